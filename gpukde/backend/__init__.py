@@ -1,0 +1,1 @@
+"""Back ends: the few operations on buffers that every method is built from."""

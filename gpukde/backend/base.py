@@ -1,0 +1,224 @@
+"""What a back end provides, and the records that the engine hands to it."""
+
+import math
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+# Contiguous memory on a back end. It has `shape`, `dtype`, `nbytes`, `len`, `reshape` and slices of rows.
+Buffer = Any
+# Hears what share of an operation is done.
+Report = Callable[[float], None]
+
+
+class BackendError(RuntimeError):
+    """A back end is missing or broken."""
+
+
+class Term(NamedTuple):
+    """What the pair loop is compiled for: weighted Gaussian terms in `d` dimensions, summed in `precision`."""
+
+    d: int
+    precision: str
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of one rounding."""
+        return 2.0**-24 if self.precision == "float32" else 2.0**-53
+
+
+class Frame(NamedTuple):
+    """Whitened coordinates z = matrix (x - origin), in which a term is 2^-|z - z'|^2.
+
+    `matrix` is lower triangular, or one column that holds a diagonal. No point has |z| over `reach`. If `wide`,
+    one float64 is too coarse for z, and tiles carry its remainder too.
+    """
+
+    origin: NDArray
+    matrix: NDArray
+    reach: float
+    wide: bool
+
+    def whiten(self, x: NDArray) -> NDArray:
+        """The plain float64 transform, for the samples that steer a job."""
+        with np.errstate(all="ignore"):
+            centred = x - self.origin
+            z = centred * self.matrix.T if self.matrix.shape[1] == 1 else np.einsum("nj,ij->ni", centred, self.matrix)
+        return np.fmax(np.fmin(z, 1e150, out=z), -1e150, out=z)
+
+
+class Tree(NamedTuple):
+    """A complete k-d tree. Node i sends z to child 2i + 1 if z[axes[i]] >= cuts[i], and else to child 2i."""
+
+    axes: NDArray
+    cuts: NDArray
+
+
+class Tiles(NamedTuple):
+    """`size` whitened rows in tiles. The last tile is filled up with copies of the last row, which weigh nothing.
+
+    `exact` is (tiles, d, TILE) float64. Sources have two more rows, the weight's exponent and its mantissa.
+    `low` is (tiles, d, TILE) of remainders in a wide frame, and otherwise has no tiles.
+    """
+
+    size: int
+    exact: Buffer
+    low: Buffer
+
+
+class FastTiles(NamedTuple):
+    """Source tiles relative to their centres, in a term's precision.
+
+    `local` is (tiles, d + 2, TILE): twice the offsets, the constant part of the exponent, and the mantissa.
+    `info` is (tiles, d + 3): the centre, RADIUS, the TOP weight exponent and the SPREAD of those exponents.
+    `boxes` is a heap whose last nodes are the tiles. A node holds d minima, d maxima and log2 of its weight.
+    """
+
+    local: Buffer
+    info: Buffer
+    boxes: Buffer
+
+
+class Budget(NamedTuple):
+    """A sum may be off by `tolerance` times itself, plus 2^log2_floor."""
+
+    tolerance: float
+    log2_floor: float
+
+    @property
+    def highest_shift(self) -> float:
+        """Terms far below the floor need not be brought into range."""
+        return float(math.ceil(20 - self.log2_floor)) if self.log2_floor > -math.inf else 1e308
+
+
+class DeviceView(NamedTuple):
+    """A caller's array on a GPU. Strides are in bytes, and a `device` of None is the current one."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+    stream: int | None
+    device: int | None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is float64 in C order."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.dtype == np.float64 and all(
+            length <= 1 or stride == 8 * math.prod(self.shape[axis + 1 :]) for axis, (length, stride) in enumerate(steps)
+        )
+
+    @property
+    def addresses(self) -> tuple[int, int]:
+        """Where its memory starts and stops."""
+        spans = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
+        start = self.pointer + sum(span for span in spans if span < 0)
+        return start, start + (sum(map(abs, spans)) + self.dtype.itemsize if all(self.shape) else 0)
+
+
+class Backend(Protocol):
+    """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
+
+    A `state` is (parts, 3, targets) float64: SUM, SHIFT and SLACK, for each part that the tiles are split in.
+    """
+
+    name: str
+    # The GPU's index, or None for the CPU.
+    device: int | None
+    # Equal for back ends that can use each other's buffers.
+    key: Hashable
+    description: str
+    # How many CPU cores it is worth, and how many it may use.
+    power: float
+    threads: int
+
+    def session(self) -> AbstractContextManager[None]:
+        """Every other operation runs inside this. It ends with all work done."""
+
+    def free_memory(self) -> int: ...
+    def synchronize(self) -> None: ...
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
+    def upload(self, array: NDArray) -> Buffer: ...
+    def download(self, buffer: Buffer) -> NDArray: ...
+
+    def box(self, x: Buffer) -> NDArray | None:
+        """Each column's minimum and maximum as (2, d), or None if a value is not finite."""
+
+    def select(self, x: Buffer, w: Buffer | None, which: int) -> Buffer:
+        """The indices of the BAD rows, or of the good ones whose weight is POSITIVE or NEGATIVE."""
+
+    def take(self, x: Buffer, rows: Buffer) -> Buffer:
+        """Those rows of points or weights."""
+
+    def expand(self, axes: list[Buffer], columns: tuple[int, ...], start: int, nodes: Buffer | int) -> Buffer:
+        """Nodes of a grid, counted from node `start`: so many, or those listed. Axis i fills `columns[i]`."""
+
+    def weight_sums(self, w: Buffer, scale: float) -> NDArray:
+        """Rows of (part of the sum of scale w, its remainder, part of the sum of its squares)."""
+
+    def moments(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+        """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
+
+    def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
+        """The rows, sorted by their leaf."""
+
+    def whiten(
+        self, x: Buffer, w: Buffer | None, order: Buffer | None, frame: Frame, weight_exponent: int, tiles: Tiles
+    ) -> None:
+        """Fill `tiles`, with weights of |w| / 2^weight_exponent."""
+
+    def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
+        """Fill `fast`."""
+
+    def parts(self, term: Term | None, tiles: int, targets: int) -> int:
+        """How many parts keep the back end busy in the pair loop, or with no `term` in `careful`."""
+
+    def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: Buffer, report: Report) -> None:
+        """Fill `state` with sums of every pair in careful arithmetic."""
+
+    def seed(
+        self, term: Term, sources: Tiles, fast: FastTiles, targets: Tiles, budget: Budget, share: float, state: Buffer
+    ) -> Buffer:
+        """Start `state`, with `share` of a near tile's sum and the floor as slack. Return those tiles' indices."""
+
+    def pairs(
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        tiles: range,
+        targets: Tiles,
+        homes: Buffer,
+        tolerance: float,
+        prune: bool,
+        state: Buffer,
+        report: Report,
+    ) -> None:
+        """Sum a range of source tiles into a seeded `state`, off by at most its slack plus `tolerance` of the sum."""
+
+    def merge(self, state: Buffer, order: Buffer | None, sign: int, sums: Buffer, shifts: Buffer) -> None:
+        """Add sign times the state's sums to the totals at `order`. A total is its sum over 2^shift."""
+
+    def finish(
+        self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool
+    ) -> None:
+        """Scale totals in place into densities, zero under `least`, or their logs. `x` are their locations."""
+
+
+class DeviceBackend(Backend, Protocol):
+    """A back end that can reach callers' arrays on its GPU. Positions count their elements in C order."""
+
+    total_memory: int
+
+    def read(self, view: DeviceView, start: int, stop: int, copy: bool = False) -> Buffer:
+        """Those elements as float64: in place if they are so already, unless `copy`."""
+
+    def write(self, view: DeviceView, start: int, values: Buffer) -> None: ...
+
+    def fetch(self, buffer: Buffer) -> NDArray:
+        """`download`, outside any session."""

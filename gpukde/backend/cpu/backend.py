@@ -1,0 +1,254 @@
+"""Splits each operation into short tasks for the CPU kernels."""
+
+import math
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpukde.backend.base import Budget, FastTiles, Frame, Report, Term, Tiles, Tree
+from gpukde.backend.constants import TILE
+from gpukde.backend.cpu import careful, packing, pairs, pool, rows, tree
+from gpukde.backend.cpu.vectors import GROUP_BYTES, INSTRUCTIONS
+from gpukde.backend.memory import host_memory
+
+# Rough nanoseconds: under the first, waking a thread does not pay; the second keeps Ctrl-C prompt.
+_SHORTEST_TASK, _LONGEST_TASK = 1.5e5, 2e7
+_TASKS_PER_THREAD = 8
+
+
+def _read_only(array: NDArray) -> NDArray:
+    """Callers' arrays may be read-only. Passing all of them so keeps to one compiled version of a kernel."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+_NO_WEIGHTS, _NO_LOCATIONS, _NO_ROWS = _read_only(np.empty(0)), _read_only(np.empty((0, 0))), np.empty(0, np.int32)
+
+
+def _weights(w: NDArray | None) -> NDArray:
+    return _NO_WEIGHTS if w is None else _read_only(w)
+
+
+class CpuBackend:
+    name = "cpu"
+    key: Hashable = "cpu"
+    device: int | None = None
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.power = threads, float(threads)
+        self.description = f"{threads} thread{'s' * (threads > 1)}, {INSTRUCTIONS}"
+
+    def _spans(self, count: int, nanoseconds: float, multiple: int = 1) -> list[tuple[int, int]]:
+        """Cut `count` items, each of which takes about `nanoseconds`, into tasks."""
+        if count * nanoseconds < 2 * _SHORTEST_TASK:
+            return [(0, count)]
+        length = min(max(count * nanoseconds / (_TASKS_PER_THREAD * self.threads), _SHORTEST_TASK), _LONGEST_TASK)
+        size = math.ceil(length / nanoseconds / multiple) * multiple
+        return [(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def split(self, work: Callable[[int, int], Any], count: int, nanoseconds: float) -> list[Any]:
+        """Run `work(start, stop)` over `count` items, each of which takes about `nanoseconds`."""
+        if count * nanoseconds < 2 * _SHORTEST_TASK:
+            return [work(0, count)]
+        return pool.run(lambda span: work(*span), self._spans(count, nanoseconds), self.threads)
+
+    def session(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def free_memory(self) -> int:
+        return host_memory() // 2
+
+    def synchronize(self) -> None:
+        """Every operation has finished when it returns."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
+        size = math.prod(shape)
+        if size < 1 << 13:
+            return np.empty(shape, dtype)
+        # Vector loads that straddle cache lines run at half the speed.
+        memory = np.empty(size + 64, dtype)
+        skip = -memory.ctypes.data % 64 // memory.itemsize
+        return memory[skip : skip + size].reshape(shape)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
+        return np.zeros(shape, dtype)
+
+    def upload(self, array: NDArray) -> NDArray:
+        return array
+
+    def download(self, buffer: NDArray) -> NDArray:
+        return buffer
+
+    def box(self, x: NDArray) -> NDArray | None:
+        x = _read_only(x)
+
+        def work(start: int, stop: int) -> NDArray | None:
+            box = np.empty((2, x.shape[1]))
+            return box if rows.box(x[start:stop], box) else None
+
+        boxes = self.split(work, len(x), 0.3 * x.shape[1])
+        if len(boxes) == 1:
+            return boxes[0]
+        if any(box is None for box in boxes):
+            return None
+        return np.array([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
+
+    def _collect(self, find: Callable[[int, int, NDArray], int], count: int, nanoseconds: float) -> NDArray:
+        """Join the indices that `find(start, stop, found)` lists."""
+
+        def work(start: int, stop: int) -> NDArray:
+            found = np.empty(stop - start, np.int32)
+            return found[: find(start, stop, found)]
+
+        return np.concatenate(self.split(work, count, nanoseconds))
+
+    def select(self, x: NDArray, w: NDArray | None, which: int) -> NDArray:
+        x, w = _read_only(x), _weights(w)
+        return self._collect(lambda *span: rows.select(x, w, which, *span), len(x), x.shape[1])
+
+    def take(self, x: NDArray, rows: NDArray) -> NDArray:
+        return x.take(rows, axis=0)
+
+    def expand(self, axes: list[NDArray], columns: tuple[int, ...], start: int, nodes: NDArray | int) -> NDArray:
+        listed = _NO_ROWS if isinstance(nodes, int) else nodes
+        x = self.empty((nodes if isinstance(nodes, int) else len(nodes), len(axes)))
+        values, layout = np.concatenate(axes), np.array([[len(axis) for axis in axes], columns])
+        self.split(lambda *span: rows.expand(values, layout, start, listed, x, *span), len(x), 3 * len(axes))
+        return x
+
+    def weight_sums(self, w: NDArray, scale: float) -> NDArray:
+        w = _read_only(w)
+        return np.array(self.split(lambda start, stop: rows.weight_sums(w[start:stop], scale), len(w), 1.5))
+
+    def moments(self, x: NDArray, w: NDArray | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+        x, w, (n, d) = _read_only(x), _weights(w), x.shape
+        out = np.zeros((d + 1, d + 1))
+        if d <= 32:
+
+            def work(start: int, stop: int) -> NDArray:
+                part = out if stop - start == n else np.zeros_like(out)
+                rows.moments(x[start:stop], w[start:stop], centre, scale, weight_scale, 0, d + 1, part)
+                return part
+
+            parts = self.split(work, n, d + d * d / 20)
+            return parts[0] if len(parts) == 1 else np.sum(parts, axis=0)
+        # A matrix for each task would be too much memory, so tasks take rows of one matrix instead.
+        for start in range(0, n, 1024):
+            chunk = x[start : start + 1024], w[start : start + 1024], centre, scale, weight_scale
+            self.split(lambda *span, chunk=chunk: rows.moments(*chunk, *span, out), d + 1, 100 * d)
+        return out
+
+    def build_tree(self, z: NDArray, leaf: int) -> tuple[Tree, NDArray]:
+        """A k-d tree over whitened rows with `leaf` of them to a leaf, and the rows in the order of its leaves."""
+        leaves = 1 << (-(-len(z) // leaf) - 1).bit_length()
+        order, keys = np.arange(len(z), dtype=np.int32), np.empty(len(z))
+        result = Tree(np.zeros(leaves, np.int32), np.zeros(leaves))
+        for depth in range(leaves.bit_length() - 1):
+            first = 1 << depth
+            self.split(
+                lambda start, stop, first=first: tree.build(z, leaf, first + start, first + stop, order, keys, *result),
+                first,
+                4 * leaves * leaf / first,
+            )
+        return result, order
+
+    def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
+        x, leaves, order = _read_only(x), np.empty(len(x), np.int32), np.empty(len(x), np.int32)
+        self.split(
+            lambda start, stop: tree.find_leaves(x[start:stop], frame.origin, frame.matrix, *guide, leaves[start:stop]),
+            len(x),
+            10 + frame.matrix.size / 2,
+        )
+        tree.sort_by_key(leaves, np.zeros(len(guide.axes), np.int32), order)
+        return order
+
+    def whiten(
+        self, x: NDArray, w: NDArray | None, order: NDArray | None, frame: Frame, weight_exponent: int, tiles: Tiles
+    ) -> None:
+        inputs = _read_only(x), _weights(w), _NO_ROWS if order is None else order, frame.origin, frame.matrix
+        self.split(
+            lambda first, last: packing.whiten(*inputs, weight_exponent, tiles.exact, tiles.low, first, last),
+            len(tiles.exact),
+            TILE * (2 * x.shape[1] + frame.matrix.size / 8),
+        )
+
+    def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
+        count = len(tiles.exact)
+        self.split(
+            lambda *span: packing.localise(tiles.exact, tiles.low, *fast, term.unit, *span), count, TILE * (term.d + 2)
+        )
+        packing.widen(fast.boxes, len(fast.boxes) - count)
+
+    def _lanes(self, term: Term | None) -> int:
+        return 1 if term is None else GROUP_BYTES // np.dtype(term.precision).itemsize
+
+    def parts(self, term: Term | None, tiles: int, targets: int) -> int:
+        if tiles < 512:
+            return 1
+        groups = -(-targets // self._lanes(term))
+        return min(-(-2 * self.threads // groups), tiles // 256)
+
+    def _over_parts(
+        self,
+        work: Callable[[int, int, int, int, NDArray], None],
+        tiles: range,
+        state: NDArray,
+        nanoseconds: float,
+        lanes: int,
+        report: Report,
+    ) -> None:
+        """Run `work(first, last, start, stop, part's state)` over all tiles and targets, at `nanoseconds` a pair."""
+        parts, _, targets = state.shape
+        spans = self._spans(targets, nanoseconds * TILE * len(tiles) / parts, lanes)
+        edges = [tiles.start + len(tiles) * part // parts for part in range(parts + 1)]
+        tasks = [(edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans]
+        pool.run(lambda task: work(*task), tasks, self.threads, report)
+
+    def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: NDArray, report: Report) -> None:
+        inputs = sources.exact, sources.low, targets.exact, targets.low, budget.highest_shift
+        nanoseconds = 0.3 + 0.05 * targets.exact.shape[1]
+        self._over_parts(
+            lambda *task: careful.careful(*inputs, *task), range(len(sources.exact)), state, nanoseconds, 1, report
+        )
+
+    def seed(
+        self, term: Term, sources: Tiles, fast: FastTiles, targets: Tiles, budget: Budget, share: float, state: NDArray
+    ) -> NDArray:
+        homes = np.empty(targets.size, np.int32)
+        inputs = sources.exact, sources.low, fast.boxes, targets.exact, targets.low, budget.highest_shift
+        self.split(
+            lambda *span: careful.seed(*inputs, share, budget.log2_floor, state, homes, *span), targets.size, 30 * term.d
+        )
+        return homes
+
+    def pairs(
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        tiles: range,
+        targets: Tiles,
+        homes: NDArray,
+        tolerance: float,
+        prune: bool,
+        state: NDArray,
+        report: Report,
+    ) -> None:
+        inputs = sources.exact, sources.low, *fast, targets.exact, targets.low, homes, tolerance, term.unit, prune
+        lanes = self._lanes(term)
+        nanoseconds = (term.d + 8) / 2 / lanes
+        self._over_parts(lambda *task: pairs.pairs(*inputs, *task), tiles, state, nanoseconds, lanes, report)
+
+    def merge(self, state: NDArray, order: NDArray | None, sign: int, sums: NDArray, shifts: NDArray) -> None:
+        listed = _NO_ROWS if order is None else order
+        self.split(lambda *span: rows.merge(state, listed, sign, sums, shifts, *span), state.shape[2], 3 * len(state))
+
+    def finish(
+        self, sums: NDArray, shifts: NDArray, x: NDArray | None, log2_scale: float, least: float, log: bool
+    ) -> None:
+        x = _NO_LOCATIONS if x is None else _read_only(x)
+        self.split(lambda *span: rows.finish(sums, shifts, x, log2_scale, least, log, *span), len(sums), 2 + 4 * log)

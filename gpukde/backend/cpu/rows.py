@@ -1,0 +1,164 @@
+"""CPU kernels that pass once over rows of points or results."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.constants import BAD, SHIFT, SUM, TILE
+from gpukde.backend.cpu.jit import inline, kernel
+from gpukde.backend.cpu.vectors import at, larger, load_tile, multiply_add, smaller, splat, store, sum_lanes
+
+
+@inline
+def two_sum(a: float, b: float) -> tuple[float, float]:
+    """The rounded sum and its exact error, for scalars or vectors."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+@kernel
+def box(x: NDArray, out: NDArray) -> bool:
+    """Write each column's minimum and maximum. Return whether all values are finite."""
+    n, d = x.shape
+    for k in range(d):
+        out[0, k], out[1, k] = np.inf, -np.inf
+    # A block of TILE rows is d vectors, and each lane of each vector stays in one column.
+    whole = n // TILE * TILE if d <= TILE else 0
+    poison = 0.0
+    lanes = np.empty(2 * TILE)
+    for start in range(0, whole, 32 * TILE):
+        for vector in range(d):
+            low = high = load_tile(x, start * d + vector * TILE)
+            zeros = splat(low, 0)
+            for row in range(start, min(start + 32 * TILE, whole), TILE):
+                values = load_tile(x, row * d + vector * TILE)
+                low, high, zeros = smaller(low, values), larger(high, values), multiply_add(values, 0, zeros)
+            store(lanes, 0, low)
+            store(lanes, TILE, high)
+            poison += sum_lanes(zeros)
+            k = vector * TILE % d
+            for lane in range(TILE):
+                out[0, k], out[1, k] = smaller(out[0, k], lanes[lane]), larger(out[1, k], lanes[TILE + lane])
+                k = k + 1 if k + 1 < d else 0
+    for row in range(whole, n):
+        for k in range(d):
+            out[0, k], out[1, k] = smaller(out[0, k], x[row, k]), larger(out[1, k], x[row, k])
+            poison += x[row, k] * 0
+    return poison == 0
+
+
+@kernel
+def select(x: NDArray, w: NDArray, which: int, start: int, stop: int, rows: NDArray) -> int:
+    """List the rows that are BAD, or are good and have a weight of the sign `which`. Return their count."""
+    count = 0
+    for row in range(start, stop):
+        weight = w[row] if len(w) else 1.0
+        poison = weight * 0
+        for k in range(x.shape[1]):
+            poison += x[row, k] * 0
+        rows[count] = row
+        count += poison != 0 if which == BAD else poison == 0 and weight * which > 0
+    return count
+
+
+@kernel
+def expand(values: NDArray, layout: NDArray, origin: int, nodes: NDArray, x: NDArray, start: int, stop: int) -> None:
+    """Write out nodes of a grid. `values` joins its axes, and `layout` holds their lengths and their columns."""
+    for row in range(start, stop):
+        node, end = np.uint64(origin + (nodes[row] if len(nodes) else row)), np.uint64(len(values))
+        for axis in range(x.shape[1] - 1, -1, -1):
+            length = np.uint64(layout[0, axis])
+            end -= length
+            x[row, layout[1, axis]] = values[end + node % length]
+            node //= length
+
+
+@kernel
+def weight_sums(w: NDArray, scale: float) -> tuple[float, float, float]:
+    """The sum of the scaled weights, as a value and its remainder, and the sum of their squares."""
+    total = remainder = squares = squares_remainder = 0.0
+    for row in range(len(w)):
+        weight = w[row] * scale
+        total, error = two_sum(total, weight)
+        squares, squares_error = two_sum(squares, weight * weight)
+        remainder += error
+        squares_remainder += squares_error
+    return total, remainder, squares + squares_remainder
+
+
+@kernel
+def moments(x: NDArray, w: NDArray, centre: NDArray, scale: NDArray, weight_scale: float, first: int, last: int, out: NDArray) -> None:
+    """Add sum(w u u') to rows `first` to `last` of the lower triangle of `out`, where u is ((x - centre) scale, 1)."""
+    n, d = x.shape
+    block = 4 * TILE
+    u = np.empty((d + 2, block))
+    for start in range(0, n, block):
+        count = min(block, n - start)
+        for k in range(d):
+            middle, factor = centre[k], scale[k]
+            for row in range(count):
+                u[k, row] = (at(x, (start + row) * d + k) - middle) * factor
+        for row in range(count):
+            u[d, row] = 1.0
+            u[d + 1, row] = at(w, start + row) * weight_scale if len(w) else 1.0
+        for k in range(d + 2):
+            for row in range(count, block):
+                u[k, row] = 0.0
+        for i in range(first, last):
+            for j in range(i + 1):
+                total = splat(load_tile(u, 0), 0)
+                for row in range(0, count, TILE):
+                    weighted = load_tile(u, i * block + row) * load_tile(u, (d + 1) * block + row)
+                    total = multiply_add(weighted, load_tile(u, j * block + row), total)
+                out[i, j] += sum_lanes(total)
+
+
+@inline
+def power_of_two(exponent: float) -> float:
+    return 1.0 if exponent == 0 else np.exp2(exponent)
+
+
+@kernel
+def merge(
+    state: NDArray, rows: NDArray, sign: float, sums: NDArray, shifts: NDArray, start: int, stop: int
+) -> None:
+    """Add every part of `state` to the totals of the locations `rows`."""
+    for target in range(start, stop):
+        row = rows[target] if len(rows) else target
+        total, shift, remainder = sums[row], shifts[row], 0.0
+        for part in range(len(state)):
+            value, own = sign * state[part, SUM, target], state[part, SHIFT, target]
+            if total == 0:
+                shift = own
+            elif value != 0:
+                lower = min(shift, own)
+                factor = power_of_two(lower - shift)
+                total, remainder, shift = total * factor, remainder * factor, lower
+                value *= power_of_two(lower - own)
+            total, error = two_sum(total, value)
+            remainder += error
+        sums[row], shifts[row] = total + remainder, shift
+
+
+@kernel
+def finish(
+    sums: NDArray, shifts: NDArray, x: NDArray, log2_scale: float, least: float, log: bool, start: int, stop: int
+) -> None:
+    """Turn totals into densities or their logs, in place. Locations `x` that are not finite get NaN or zero."""
+    last_shift, root = np.nan, 0.0
+    for row in range(start, stop):
+        value, shift = sums[row], shifts[row]
+        for k in range(x.shape[1]):
+            if not abs(x[row, k]) < np.inf:
+                value = np.nan if math.isnan(x[row, k]) or math.isnan(value) else 0.0
+        if log:
+            value = math.log(value) + (log2_scale - shift) * math.log(2)
+        elif value != 0:
+            if shift != last_shift:
+                # Applied twice, because the whole factor may overflow where the density does not.
+                last_shift, root = shift, np.exp2((log2_scale - shift) / 2)
+            value = value * root * root
+            value = 0.0 if abs(value) < least else value
+        sums[row] = value

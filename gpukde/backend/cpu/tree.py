@@ -1,0 +1,133 @@
+"""CPU kernels that put points in a spatial order."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.cpu.jit import inline, kernel
+from gpukde.backend.cpu.vectors import at
+
+# Rows that judge which axis of a node is the widest.
+_JUDGES = 32
+
+
+@inline
+def _widest_axis(z: NDArray, order: NDArray, start: int, stop: int, sums: NDArray) -> int:
+    d = z.shape[1]
+    stride = max(1, (stop - start) // _JUDGES)
+    count = 0
+    for k in range(d):
+        sums[0, k] = sums[1, k] = 0.0
+    for position in range(start, stop, stride):
+        count += 1
+        for k in range(d):
+            gap = at(z, order[position] * d + k) - at(z, order[start] * d + k)
+            sums[0, k] += gap
+            sums[1, k] += gap * gap
+    best, widest = 0, -1.0
+    for k in range(d):
+        variance = sums[1, k] - sums[0, k] * sums[0, k] / count
+        if variance > widest:
+            best, widest = k, variance
+    return best
+
+
+@inline
+def _partition(keys: NDArray, order: NDArray, start: int, stop: int, pivot: float) -> int:
+    """Move the keys under `pivot` to the front, without a branch, and return where they end."""
+    end = np.uint64(start)
+    for position in range(np.uint64(start), np.uint64(stop)):
+        key, row = keys[position], order[position]
+        keys[position], order[position] = keys[end], order[end]
+        keys[end], order[end] = key, row
+        end += np.uint64(key < pivot)
+    return int(np.int64(end))
+
+
+@inline
+def _split(keys: NDArray, order: NDArray, start: int, stop: int, middle: int) -> float:
+    """Put the smallest keys before `middle`, and return the first key of the others."""
+    state = start + 1
+    while True:
+        # Pseudo-random pivots, so that no pattern in the data makes this quadratic.
+        state = (state * 1103515245 + 12345) & 0x7FFFFFFF
+        third = (stop - start) // 3
+        first = start + (state * (third + 1) >> 31)
+        a, b, c = keys[first], keys[min(first + third, stop - 1)], keys[min(first + 2 * third, stop - 1)]
+        pivot = max(min(a, b), min(max(a, b), c))
+        end = _partition(keys, order, start, stop, pivot)
+        if end > middle:
+            stop = end
+        elif end == middle:
+            return pivot
+        elif end > start:
+            start = end
+        else:
+            start = _partition(keys, order, start, stop, np.nextafter(pivot, np.inf))
+            if start > middle:
+                return pivot
+
+
+@kernel
+def build(
+    z: NDArray, leaf: int, first: int, last: int, order: NDArray, keys: NDArray, axes: NDArray, cuts: NDArray
+) -> None:
+    """Split the nodes `first` to `last` of one level of a k-d tree over the finite rows `z`.
+
+    Node i has children 2i and 2i + 1, and each of the `len(axes)` leaves takes `leaf` rows of `order`.
+    """
+    sums = np.empty((2, z.shape[1]))
+    level = 1
+    while 2 * level <= first:
+        level *= 2
+    size = len(axes) // level * leaf
+    for node in range(first, last):
+        start = (node - level) * size
+        middle, stop = start + size // 2, min(start + size, len(z))
+        axes[node], cuts[node] = 0, np.inf
+        if middle < stop:
+            axes[node] = axis = _widest_axis(z, order, start, stop, sums)
+            for position in range(start, stop):
+                keys[position] = at(z, at(order, position) * z.shape[1] + axis)
+            cuts[node] = _split(keys, order, start, stop, middle)
+
+
+@kernel
+def find_leaves(
+    x: NDArray, origin: NDArray, matrix: NDArray, axes: NDArray, cuts: NDArray, leaves: NDArray
+) -> None:
+    """Find the leaf of each row."""
+    n, d = x.shape
+    diagonal = matrix.shape[1] == 1
+    # Rows go down the tree in blocks, so that the loads of one need not wait for those of another.
+    block = 64
+    z = np.empty((block, d))
+    for start in range(0, n, block):
+        count = min(block, n - start)
+        for row in range(count):
+            leaves[start + row] = 1
+            for i in range(d):
+                value = 0.0
+                for j in range(i if diagonal else 0, i + 1):
+                    value += at(matrix, i if diagonal else i * d + j) * (at(x, (start + row) * d + j) - origin[j])
+                z[row, i] = value
+        level = 1
+        while level < len(axes):
+            level *= 2
+            for row in range(count):
+                node = at(leaves, start + row)
+                leaves[start + row] = 2 * node + (at(z, row * d + at(axes, node)) >= at(cuts, node))
+        for row in range(count):
+            leaves[start + row] -= len(axes)
+
+
+@kernel
+def sort_by_key(keys: NDArray, starts: NDArray, order: NDArray) -> None:
+    """A stable counting sort. `starts` arrives as zeros, one for each key."""
+    for row in range(len(keys)):
+        starts[keys[row]] += 1
+    total = 0
+    for key in range(len(starts)):
+        starts[key], total = total, total + starts[key]
+    for row in range(len(keys)):
+        order[starts[keys[row]]] = row
+        starts[keys[row]] += 1

@@ -1,0 +1,1 @@
+"""The GPU back ends: one set of launch logic over thin CuPy and Numba-CUDA runtimes."""

@@ -1,0 +1,54 @@
+"""Turns a kernel's shape and a caller's tolerances into the engine's units."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Budget, Frame
+
+LEAST_RTOL = 1e-12
+# Densities under this come back as zero. It is a little under the 1e-300 that is promised, to leave room for rtol.
+LEAST_DENSITY = 8e-301
+# Jobs of at most so many pairs are done to LEAST_RTOL, unless a method is named.
+SMALL_JOB = 10**6
+
+# Whitened units in one standard deviation: exp(-t^2 / 2) is 2^-(t UNITS)^2.
+UNITS = math.sqrt(math.log2(math.e) / 2)
+
+
+def make_frame(box: NDArray, std: NDArray, unmix: NDArray | None) -> Frame:
+    """The frame of a Gaussian for points in `box`. `unmix` is the inverse Cholesky factor of its correlation."""
+    low, high = box
+    # The point of the box nearest to zero: subtracting it never swamps a small coordinate.
+    origin = np.minimum(np.maximum(low, 0), high)
+    with np.errstate(all="ignore"):
+        scale = UNITS / std
+        matrix = scale[:, None] if unmix is None else unmix * scale
+        extent = np.maximum(high - origin, origin - low) * scale
+        if unmix is not None:
+            extent = np.abs(unmix).dot(extent)
+    reach = math.hypot(*extent.tolist())
+    if not reach < 1e290:
+        raise ValueError(
+            "bw is too small for the range of points: their ratio is beyond what float64 holds. "
+            "Use a larger bw, or replace placeholder values with NaN and pass nan_policy='omit'."
+        )
+    return Frame(origin, matrix, reach, wide=False)
+
+
+def fit_frame(frame: Frame, rtol: float) -> Frame:
+    """Make the frame wide if this tolerance needs it."""
+    # Up to here, rounding a coordinate moves an exponent q by under rtol / 100 + 5e-15 q.
+    return frame._replace(wide=True) if frame.reach > 4e7 * math.sqrt(rtol) else frame
+
+
+def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, clouds: int) -> Budget:
+    """The error allowed to each of `clouds` sums, whose total times 2^log2_scale is the density."""
+    # Errors are measured against the computed sum, and a log's error exceeds the relative one.
+    # The last tenth is for adding up, scaling and storing.
+    margin = 0.9 / (1 + 2 * rtol)
+    if log:
+        return Budget(rtol * margin, -math.inf)
+    floor = math.log2(max(atol, LEAST_DENSITY / 2**60)) + math.log2(margin / max(clouds, 1))
+    return Budget(rtol * margin, min(floor - log2_scale, 20))

@@ -1,0 +1,145 @@
+"""A set of weighted points: its survey, its moments, and the clean pieces that sums are taken over."""
+
+import math
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Backend, Buffer
+from gpukde.backend.constants import BAD, NEGATIVE, POSITIVE
+from gpukde.engine.store import Store
+from gpukde.engine.tables import Table
+
+
+class Piece(NamedTuple):
+    """Finite points whose weights have one sign, on a back end. `key` names it in a store; None keeps it out."""
+
+    x: Buffer
+    w: Buffer | None
+    key: Hashable
+
+
+def subset(backend: Backend, x: Buffer, w: Buffer | None, rows: Buffer) -> tuple[Buffer, Buffer | None]:
+    return backend.take(x, rows), None if w is None else backend.take(w, rows)
+
+
+def _join(box: NDArray | None, other: NDArray) -> NDArray:
+    return other if box is None else np.array([np.minimum(box[0], other[0]), np.maximum(box[1], other[1])])
+
+
+class Points:
+    """Surveyed points. Rows that are not finite or weigh nothing are left out of everything but `bad_rows`.
+
+    `total` and `squares` are the sums of the weights and their squares, in units of 2^weight_exponent.
+    """
+
+    def __init__(self, table: Table, weights: Table | None, backend: Backend) -> None:
+        self.table, self.weights, self.d = table, weights, table.d
+        self.bad_rows, self.first_bad_row = 0, table.n
+        self._stores: dict[Hashable, Store] = {}
+        self._clean = True
+        self.counts = {POSITIVE: table.n}
+        if not self._survey(backend):
+            self._clean = False
+            self._stores.clear()
+            self._count_rows(backend)
+            self._survey(backend)
+        self.counts = {sign: count for sign, count in self.counts.items() if count}
+        self.n = sum(self.counts.values())
+        self.total = self.squares = float(self.n)
+        if weights is not None and self.n:
+            parts = np.concatenate([backend.weight_sums(piece.w, self.weight_scale) for piece in self._all(backend)])
+            self.total, self.squares = math.fsum(parts[:, :2].flat), math.fsum(parts[:, 2])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stores": {}}
+
+    @property
+    def weight_scale(self) -> float:
+        return 2.0**-self.weight_exponent
+
+    def store(self, backend: Backend) -> Store:
+        if backend.key not in self._stores:
+            self._stores[backend.key] = Store(backend.free_memory())
+        return self._stores[backend.key]
+
+    def shrink_store(self, backend: Backend) -> int:
+        """Drop what is kept and work in smaller pieces. Return the bytes that may now be used."""
+        room = self.store(backend).room // 4
+        self._stores[backend.key] = Store(room)
+        return room
+
+    def _read(self, backend: Backend, start: int, stop: int) -> tuple[Buffer, Buffer | None]:
+        w = None if self.weights is None else self.weights.rows(backend, start, stop).reshape(stop - start)
+        return self.table.rows(backend, start, stop), w
+
+    def _spans(self, backend: Backend) -> list[tuple[int, int]]:
+        step = self.store(backend).piece_rows(self.d)
+        return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
+
+    def pieces(self, backend: Backend, sign: int) -> Iterator[Piece]:
+        """The points whose weights have this sign."""
+
+        def load(span: tuple[int, int]) -> tuple[Buffer, Buffer | None]:
+            x, w = self._read(backend, *span)
+            return (x, w) if self._clean else subset(backend, x, w, backend.select(x, w, sign))
+
+        ready = self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend))
+        for span in self._spans(backend):
+            key = (span, sign)
+            x, w = load(span) if ready else self.store(backend).get(backend, key, partial(load, span))
+            if len(x):
+                yield Piece(x, w, key)
+
+    def _all(self, backend: Backend) -> Iterator[Piece]:
+        for sign in self.counts:
+            yield from self.pieces(backend, sign)
+
+    def _survey(self, backend: Backend) -> bool:
+        """Find the box and the size of the weights. Return False on meeting a row that must be set apart."""
+        box, heaviest = None, 0.0
+        for x, w, _ in self._all(backend):
+            piece_box = backend.box(x)
+            if piece_box is None:
+                return False
+            box = _join(box, piece_box)
+            if w is not None:
+                extremes = backend.box(w.reshape(len(w), 1))
+                if extremes is None or (self._clean and extremes[0, 0] <= 0):
+                    return False
+                heaviest = max(heaviest, -extremes[0, 0], extremes[1, 0])
+        self.box: NDArray = np.zeros((2, self.d)) if box is None else box
+        self.weight_exponent = max(math.frexp(heaviest)[1] - 1, -1000) if heaviest else 0
+        return True
+
+    def _count_rows(self, backend: Backend) -> None:
+        self.counts = {POSITIVE: 0, NEGATIVE: 0}
+        for start, stop in self._spans(backend):
+            x, w = self._read(backend, start, stop)
+            bad = backend.download(backend.select(x, w, BAD))
+            self.bad_rows += len(bad)
+            if len(bad):
+                self.first_bad_row = min(self.first_bad_row, start + int(bad.min()))
+            for sign in self.counts:
+                self.counts[sign] += len(backend.select(x, w, sign))
+        self.counts = {sign: count for sign, count in self.counts.items() if count}
+
+    def moments(self, backend: Backend) -> tuple[NDArray, NDArray]:
+        """The weighted mean square about the mean of x scale, and that scale, which keeps squares in range."""
+        low, high = self.box / 2
+        centre, scale = low + high, 1 / np.maximum(high - low, 1e-300)
+        for _ in range(3):
+            lower = sum(backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend))
+            lower = np.divide(lower, self.total)
+            mean = lower[-1, :-1]
+            spread = lower[:-1, :-1] + lower[:-1, :-1].T
+            spread.flat[:: self.d + 1] = lower.diagonal()[:-1]
+            spread -= mean[:, None] * mean
+            # Far from the mean, that subtraction cancels. Then go again from nearer.
+            if (mean * mean <= 4 * spread.diagonal()).all():
+                break
+            centre = centre + mean / scale
+        return spread, scale

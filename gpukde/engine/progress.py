@@ -1,0 +1,40 @@
+"""A progress bar that appears once a job has run for a while."""
+
+import sys
+import time
+from typing import Any
+
+from gpukde.backend.base import Report
+
+DELAY = 2.0
+
+
+def stretch(report: Report, start: float, stop: float) -> Report:
+    """Report a step that spans `start` to `stop` of the whole."""
+    return lambda done: report(start + done * (stop - start))
+
+
+class Progress:
+    """Shows nothing if not `enabled`, or if standard error is neither a terminal nor a notebook."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled, self._start = enabled, time.monotonic()
+        self._bar: Any = None
+
+    def __call__(self, done: float) -> None:
+        if self._bar is not None:
+            self._bar.update(max(0, done - self._bar.n))
+        elif self._enabled and time.monotonic() - self._start > DELAY:
+            from tqdm.auto import tqdm
+
+            layout = "gpukde {percentage:3.0f}%|{bar}| {remaining} left"
+            self._bar = tqdm(total=1.0, initial=done, bar_format=layout, leave=False, disable=_hidden())
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _hidden() -> bool | None:
+    """None lets tqdm test for a terminal, which a notebook is not."""
+    return False if "ipykernel" in sys.modules else None

@@ -1,0 +1,58 @@
+"""What the engine reads: tables of rows, and locations that may be a grid."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Backend, Buffer
+
+
+class Table(Protocol):
+    """Rows of real numbers, wherever they are stored."""
+
+    n: int
+    d: int
+
+    def is_ready(self, backend: Backend) -> bool:
+        """Whether `rows` costs nothing."""
+
+    def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        """Those rows as float64 on the back end."""
+
+
+class GridTable:
+    """The nodes of a grid, in C order. Axis i gives the coordinate in column `columns[i]`."""
+
+    def __init__(self, axes: tuple[NDArray, ...], columns: tuple[int, ...]) -> None:
+        self.axes, self.columns = axes, columns
+        self.n, self.d = math.prod(map(len, axes)), len(axes)
+
+    def is_ready(self, backend: Backend) -> bool:
+        return False
+
+    def nodes(self, backend: Backend, start: int, nodes: Buffer | int) -> Buffer:
+        """So many nodes from `start` on, or those listed."""
+        return backend.expand([backend.upload(axis) for axis in self.axes], self.columns, start, nodes)
+
+    def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        return self.nodes(backend, start, stop - start)
+
+
+def scattered_rows(n: int, count: int) -> NDArray:
+    """`count` rows, always the same: one from each equal stretch, at a place that follows no period in the data."""
+    if count >= n:
+        return np.arange(n)
+    stretch = np.arange(count, dtype=np.uint64)
+    mixed = stretch * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    rows = (stretch + (mixed >> np.uint64(40)) / 2**24) * (n / count)
+    return np.minimum(rows.astype(np.int64), n - 1)
+
+
+def sample(backend: Backend, x: Buffer, count: int) -> NDArray:
+    """At most `count` rows of a buffer, on the host."""
+    if count < len(x):
+        x = backend.take(x, backend.upload(scattered_rows(len(x), count).astype(np.int32)))
+    return backend.download(x)

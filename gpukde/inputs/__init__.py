@@ -1,0 +1,1 @@
+"""From any container to checked tables, and back to the library of the caller."""

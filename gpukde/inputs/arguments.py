@@ -1,0 +1,78 @@
+"""Checks the shapes of points, weights and locations against each other."""
+
+import math
+from typing import Any, NamedTuple
+
+from gpukde.backend.base import DeviceView
+from gpukde.engine.tables import GridTable, Table
+from gpukde.inputs.containers import read
+from gpukde.inputs.grid import Grid
+from gpukde.inputs.libraries import Library
+from gpukde.inputs.tables import DeviceTable, HostTable
+
+MOST_DIMENSIONS = 4096
+
+
+class Data(NamedTuple):
+    """The points and their weights. `names` are the columns of a data frame."""
+
+    table: HostTable | DeviceTable
+    weights: HostTable | DeviceTable | None
+    library: Library
+    names: tuple | None
+
+    @property
+    def views(self) -> tuple[DeviceView, ...]:
+        return self.table.views + (() if self.weights is None else self.weights.views)
+
+    @property
+    def hint(self) -> str:
+        """A sentence for any error that SciPy's (d, n) layout may have caused."""
+        n, d = self.table.n, self.table.d
+        return f" points has {n} rows of {d} columns: transposed? Pass one row for each point." if n < d else ""
+
+
+class Locations(NamedTuple):
+    """Where to evaluate, and the result's shape. A `library` of None leaves the choice to the points."""
+
+    table: Table
+    shape: tuple[int, ...]
+    library: Library | None
+    views: tuple[DeviceView, ...]
+
+
+def read_data(points: Any, weights: Any) -> Data:
+    array = read(points, "points")
+    if len(array.shape) not in (1, 2) or array.shape[1:] == (0,):
+        raise ValueError(f"points must have shape (n, d), or (n,) in 1-D, not {array.shape}.")
+    n, d = (*array.shape, 1)[:2]
+    data = Data(array.table(n, d), None, array.library, array.names)
+    if d > MOST_DIMENSIONS:
+        raise ValueError(f"points has {d} dimensions, and the limit is {MOST_DIMENSIONS}.{data.hint}")
+    if weights is None:
+        return data
+    array = read(weights, "weights")
+    if array.shape != (n,):
+        raise ValueError(f"weights must have shape ({n},), one for each point, not {array.shape}.{data.hint}")
+    return data._replace(weights=array.table(n, 1))
+
+
+def read_locations(grid: Any, data: Data) -> Locations:
+    d = data.table.d
+    if isinstance(grid, Grid):
+        if len(grid.axes) != d:
+            raise ValueError(f"grid has {len(grid.axes)} axes, but points has {d} columns.{data.hint}")
+        return Locations(GridTable(grid.axes, tuple(range(d))), grid.shape, None, ())
+    array = read(grid, "grid", data.names)
+    if array.shape == (0,) or (d == 1 and len(array.shape) < 2):
+        shape = array.shape
+    elif array.shape[-1:] == (d,):
+        shape = array.shape[:-1]
+    else:
+        raise ValueError(
+            f"grid must have shape (..., {d}), one row for each location, because points has shape "
+            f"({data.table.n}, {d}); it has shape {array.shape}. Is one of them transposed?"
+        )
+    table = array.table(math.prod(shape), d)
+    plain = isinstance(grid, list | tuple | range | int | float)
+    return Locations(table, shape, None if plain else array.library, table.views)

@@ -1,0 +1,74 @@
+"""Reads any container of real numbers."""
+
+import mmap
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import DeviceView
+from gpukde.inputs.libraries import NUMPY, Library, library_of
+from gpukde.inputs.numbers import check_dtype, real_array
+from gpukde.inputs.tables import DeviceTable, HostTable
+
+
+class Array(NamedTuple):
+    """A caller's values: a NumPy array, or with a `view`, their own array on a GPU. `names` are a frame's columns."""
+
+    values: Any
+    library: Library
+    view: DeviceView | None = None
+    names: tuple | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape if self.view is None else self.view.shape
+
+    def to_host(self) -> NDArray:
+        return self.values if self.view is None else self.library.to_host(self.values)
+
+    def table(self, n: int, d: int) -> HostTable | DeviceTable:
+        """The values as `n` rows of `d`."""
+        if self.view is None:
+            return HostTable(self.values.reshape(n, d), _is_mapped(self.values))
+        return DeviceTable(self.view, self.to_host, n, d)
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def _read_sequence(value: Any, name: str) -> NDArray:
+    if isinstance(value, tuple) and value and not isinstance(value[0], tuple) and np.ndim(value[0]) > 0:
+        raise TypeError(
+            f"{name} is a tuple of arrays, such as (x, y) or what meshgrid returns. Pass np.column_stack([x, y]) "
+            "for one row each, or as the grid gpukde.Grid(x, y) with one axis each."
+        )
+    try:
+        return np.asanyarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of one length: {error}") from None
+
+
+def read(value: Any, name: str, columns: tuple | None = None) -> Array:
+    """Read the argument called `name`. From a data frame, take `columns` if they are given."""
+    if isinstance(value, np.ndarray):
+        return Array(real_array(value, name), NUMPY)
+    if isinstance(value, list | tuple | range | int | float | np.generic):
+        return Array(real_array(_read_sequence(value, name), name), NUMPY)
+    if value is None:
+        raise TypeError(f"{name} is None; pass an array of numbers.")
+    library = library_of(value)
+    if library is NUMPY:
+        from gpukde.inputs.frames import read_frame
+
+        if frame := read_frame(value, name, columns):
+            return Array(frame[0], NUMPY, names=frame[1])
+    value = library.readable(value, name)
+    if not library.on_gpu:
+        return Array(real_array(library.to_host(value), name), library)
+    view = library.view(value)
+    check_dtype(view.dtype, name)
+    return Array(value, library, view)

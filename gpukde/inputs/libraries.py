@@ -1,0 +1,185 @@
+"""The array libraries that callers use: how to see their arrays, and how to make one of the same kind."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Backend, DeviceView
+
+
+def interface_view(array: Any, device: int | None) -> DeviceView:
+    """Read the CUDA array interface."""
+    interface = array.__cuda_array_interface__
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    strides = interface.get("strides") or [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    # The interface calls the default stream 1.
+    stream = 0 if interface.get("stream") == 1 else interface.get("stream")
+    return DeviceView(interface["data"][0] or 0, shape, tuple(strides), dtype, stream, device)
+
+
+class Library:
+    """NumPy, and the operations that other libraries override. Those on a GPU remember which one."""
+
+    on_gpu = False
+    device: int | None = None
+
+    def readable(self, array: Any, name: str) -> Any:
+        """The array in a type that NumPy has."""
+        return array
+
+    def to_host(self, array: Any) -> NDArray:
+        return np.asanyarray(array)
+
+    def from_host(self, array: NDArray) -> Any:
+        return array[()] if array.ndim == 0 else array
+
+    def view(self, array: Any) -> DeviceView:
+        return interface_view(array, self.device)
+
+    def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
+        """Float64 memory on the GPU, to be filled and passed to `adopt`."""
+        return backend.empty(shape)
+
+    def adopt(self, array: Any) -> Any:
+        return array
+
+    def assign(self, out: Any, array: NDArray) -> None:
+        out[...] = self.from_host(array)
+
+
+class _Cupy(Library):
+    on_gpu = True
+
+    def __init__(self, array: Any) -> None:
+        self.device = array.device.id
+
+    def to_host(self, array: Any) -> NDArray:
+        return array.get()
+
+    def from_host(self, array: NDArray) -> Any:
+        import cupy
+
+        with cupy.cuda.Device(self.device):
+            return cupy.asarray(array)
+
+    def view(self, array: Any) -> DeviceView:
+        import cupy
+
+        # The interface names the current stream of the current device.
+        with cupy.cuda.Device(self.device):
+            return super().view(array)
+
+    def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
+        import cupy
+
+        with cupy.cuda.Device(self.device):
+            return cupy.empty(shape, np.float64)
+
+
+class _Numba(Library):
+    on_gpu = True
+
+    def to_host(self, array: Any) -> NDArray:
+        return array.copy_to_host()
+
+    def from_host(self, array: NDArray) -> Any:
+        from numba import cuda
+
+        return cuda.to_device(array)
+
+    def view(self, array: Any) -> DeviceView:
+        view = super().view(array)
+        return view._replace(stream=view.stream or 0)
+
+    def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
+        from numba import cuda
+
+        return cuda.device_array(shape, np.float64)
+
+    def assign(self, out: Any, array: NDArray) -> None:
+        out.copy_to_device(array.astype(out.dtype))
+
+
+class _Torch(Library):
+    def __init__(self, array: Any) -> None:
+        self._place, self.on_gpu, self.device = array.device, array.is_cuda, array.device.index
+
+    def readable(self, array: Any, name: str) -> Any:
+        import torch
+
+        if array.requires_grad:
+            raise ValueError(f"{name} requires gradients, which gpukde does not propagate. Pass {name}.detach().")
+        native = not array.is_floating_point() or array.dtype in (torch.float16, torch.float32, torch.float64)
+        return array.resolve_neg() if native else array.float()
+
+    def to_host(self, array: Any) -> NDArray:
+        return array.numpy(force=True)
+
+    def from_host(self, array: NDArray) -> Any:
+        import torch
+
+        return torch.from_numpy(array).to(self._place)
+
+    def view(self, array: Any) -> DeviceView:
+        import torch
+
+        return super().view(array)._replace(stream=torch.cuda.current_stream(self._place).cuda_stream)
+
+    def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
+        import torch
+
+        return torch.empty(shape, dtype=torch.float64, device=self._place)
+
+
+class _Jax(Library):
+    def __init__(self, array: Any) -> None:
+        import jax
+
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError("gpukde cannot be traced. Call it outside jax.jit and jax.grad, or through jax.pure_callback.")
+        first, *others = sorted(array.devices(), key=lambda device: device.id)
+        # JAX's devices cannot be pickled.
+        self._place = first.platform, first.id
+        self.on_gpu = not others and "cuda" in first.client.platform_version.lower()
+        self.device = first.local_hardware_id if self.on_gpu else None
+
+    def readable(self, array: Any, name: str) -> Any:
+        return (array.astype(np.float32) if array.dtype.kind == "V" else array).block_until_ready()
+
+    def from_host(self, array: NDArray) -> Any:
+        import jax
+
+        platform, number = self._place
+        return jax.device_put(array, next(device for device in jax.devices(platform) if device.id == number))
+
+    def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
+        import jax
+
+        return backend.empty(shape, jax.dtypes.canonicalize_dtype(np.float64))
+
+    def adopt(self, array: Any) -> Any:
+        import jax.numpy as jnp
+
+        # JAX borrows the memory, so the copy must finish while `array` is alive.
+        return jnp.array(array, copy=True).block_until_ready()
+
+
+NUMPY = Library()
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` without importing: a library that was never imported made no value."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def library_of(array: Any) -> Library:
+    if is_instance(array, "cupy", "ndarray"):
+        return _Cupy(array)
+    if is_instance(array, "torch", "Tensor"):
+        return _Torch(array)
+    if is_instance(array, "jax", "Array"):
+        return _Jax(array)
+    return _Numba() if getattr(type(array), "__cuda_ndarray__", False) else NUMPY

@@ -1,0 +1,80 @@
+"""Checks the options that are single values."""
+
+import math
+import numbers
+import os
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukde.backend import registry
+from gpukde.engine.accuracy import LEAST_RTOL
+from gpukde.engine.plan import METHODS
+
+
+def number(value: Any, name: str) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    return float(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    if value is not True and value is not False and not isinstance(value, np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def choice(value: Any, name: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+class Options(NamedTuple):
+    """`threads` of None follows the process, wherever the estimator is unpickled."""
+
+    adjust: float
+    normalize: bool
+    nan_policy: str
+    rtol: float
+    atol: float
+    backend: str
+    method: str
+    threads: int | None
+    progress: bool
+
+
+def check_options(given: Options) -> Options:
+    """The options in their plain types, with defaults from the environment."""
+    adjust, rtol, atol = number(given.adjust, "adjust"), number(given.rtol, "rtol"), number(given.atol, "atol")
+    if not 0 < adjust < math.inf:
+        raise ValueError(f"adjust must be positive and finite, not {adjust}.")
+    if not 0 <= rtol <= 0.1:
+        raise ValueError(f"rtol must be from 0 to 0.1, not {rtol}.")
+    if not 0 <= atol < math.inf:
+        raise ValueError(f"atol must be finite and at least 0, not {atol}.")
+    backends = ("auto", *registry.NAMES)
+    if given.backend is None:
+        backend = choice(os.environ.get("GPUKDE_BACKEND") or "auto", "GPUKDE_BACKEND", backends)
+    else:
+        backend = choice(given.backend, "backend", backends)
+    threads = given.threads
+    if threads is not None:
+        if isinstance(threads, bool) or not isinstance(threads, numbers.Integral):
+            raise TypeError(f"threads must be a whole number or None, not {threads!r}.")
+        if (threads := int(threads)) < 1:
+            raise ValueError(f"threads must be at least 1, not {threads}. Leave it out to use every core.")
+    return Options(
+        adjust,
+        flag(given.normalize, "normalize"),
+        choice(given.nan_policy, "nan_policy", ("raise", "omit")),
+        max(rtol, LEAST_RTOL),
+        atol,
+        backend,
+        choice(given.method, "method", METHODS),
+        threads,
+        flag(given.progress, "progress"),
+    )

@@ -1,0 +1,111 @@
+"""Makes room for a result in the caller's library, or checks `out`, and lets the engine fill it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Backend, Buffer, DeviceBackend, DeviceView
+from gpukde.backend.memory import describe_bytes, host_memory
+from gpukde.inputs.containers import Array, read
+from gpukde.inputs.libraries import Library, is_instance
+from gpukde.inputs.tables import DeviceTable, HostTable, reaches
+
+
+class ResultTooLargeError(ValueError, MemoryError):
+    """The request is bad input, and a lack of memory: callers may catch it as either."""
+
+
+class _HostSink:
+    def __init__(self, array: NDArray) -> None:
+        self._flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        self._in_place = array.flags.carray and array.dtype == np.float64
+
+    def window(self, backend: Backend, start: int, stop: int) -> Buffer:
+        if backend.device is not None or not self._in_place:
+            return backend.zeros((stop - start,))
+        window = self._flat[start:stop]
+        window.fill(0)
+        return window
+
+    def commit(self, backend: Backend, start: int, window: Buffer) -> None:
+        if backend.device is not None or not self._in_place:
+            self._flat[start : start + len(window)] = backend.download(window)
+
+
+class _DeviceSink:
+    def __init__(self, view: DeviceView) -> None:
+        self._view = view
+
+    def window(self, backend: Backend, start: int, stop: int) -> Buffer:
+        return backend.zeros((stop - start,))
+
+    def commit(self, backend: Backend, start: int, window: Buffer) -> None:
+        cast(DeviceBackend, backend).write(self._view, start, window)
+
+
+def _overlap(out: Array, table: Any) -> bool:
+    if out.view is None:
+        return isinstance(table, HostTable) and np.shares_memory(out.values, table.array)
+    if not isinstance(table, DeviceTable):
+        return False
+    (start, stop), (other_start, other_stop) = out.view.addresses, table.views[0].addresses
+    return max(start, other_start) < min(stop, other_stop)
+
+
+def _read_out(out: Any, shape: tuple[int, ...], inputs: Sequence[Any]) -> Array:
+    wrong = TypeError("out must be a writable float64 or float32 array or memory map.")
+    if is_instance(out, "numpy.ma", "MaskedArray") or is_instance(out, "jax", "Array"):
+        raise wrong
+    if str(getattr(out, "dtype", None)).removeprefix("torch.") not in ("float64", "float32"):
+        raise wrong
+    array = read(out, "out")
+    if array.view is None and not (is_instance(out, "torch", "Tensor") and out.is_cpu):
+        if not (isinstance(out, np.ndarray) and out.flags.writeable):
+            raise wrong
+    if array.shape != shape:
+        raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}.")
+    if any(_overlap(array, table) for table in inputs):
+        raise ValueError("out shares memory with points, weights or grid. Pass a separate array.")
+    return array
+
+
+class Result:
+    """A result of `shape`, in `out` or else in `library`. It must not overlap the tables in `inputs`."""
+
+    def __init__(self, shape: tuple[int, ...], library: Library, out: Any, inputs: Sequence[Any]) -> None:
+        self._shape, self._out = shape, out
+        self._target = None if out is None else _read_out(out, shape, inputs)
+        self._library = library if self._target is None else self._target.library
+        self.views = () if self._target is None or self._target.view is None else (self._target.view,)
+        self.nbytes = 8 * math.prod(shape) if out is None else 0
+        self._check_room(host_memory())
+
+    def _check_room(self, room: int) -> None:
+        if self.nbytes > room:
+            raise ResultTooLargeError(
+                f"the result, of shape {self._shape}, needs {describe_bytes(self.nbytes)} of memory, and there is "
+                f"{describe_bytes(room)}. Use fewer locations in grid, or pass a memory map as out=."
+            )
+
+    def fill(self, backend: Backend, compute: Callable[[Any], None]) -> Any:
+        """Call `compute` with a sink, and return what the caller should get."""
+        library, target = self._library, self._target
+        if library.on_gpu and reaches(backend, library.device):
+            if target is not None and target.view is not None:
+                compute(_DeviceSink(target.view))
+                return self._out
+            self._check_room(cast(DeviceBackend, backend).total_memory)
+            memory = library.empty(self._shape, backend)
+            compute(_DeviceSink(library.view(memory)))
+            backend.synchronize()
+            return library.adopt(memory)
+        array = np.empty(self._shape) if target is None or target.view is not None else target.values
+        compute(_HostSink(array))
+        if target is None:
+            return library.from_host(array)
+        if target.view is not None:
+            library.assign(self._out, array)
+        return self._out

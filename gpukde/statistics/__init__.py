@@ -1,0 +1,1 @@
+"""Bandwidths and the estimator."""

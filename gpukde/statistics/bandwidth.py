@@ -1,0 +1,93 @@
+"""A kernel's size and shape."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.inputs.containers import read
+
+
+def cholesky(correlation: NDArray) -> NDArray | None:
+    """The lower factor, or None if the matrix is not positive definite."""
+    from scipy.linalg import lapack
+
+    factor, failed = lapack.dpotrf(correlation, lower=1, clean=1)
+    return None if failed else factor
+
+
+class Bandwidth:
+    """A kernel's standard deviations and covariance, in the data's units. It can be passed as `bw`.
+
+    It is stored as widths and a correlation, which stay in range where their squares would not.
+    """
+
+    def __init__(self, std: NDArray, factor: NDArray | None = None) -> None:
+        """`factor` is the lower Cholesky factor of the correlation matrix; None means uncorrelated."""
+        self._std, self._factor = std, factor
+
+    @property
+    def std(self) -> NDArray:
+        """The standard deviation along each axis, ``(d,)``."""
+        return self._std.copy()
+
+    @property
+    def covariance(self) -> NDArray:
+        """The covariance matrix, ``(d, d)``."""
+        correlation = np.eye(len(self._std)) if self._factor is None else self._factor @ self._factor.T
+        return correlation * np.outer(self._std, self._std)
+
+    def __repr__(self) -> str:
+        return f"<Bandwidth: std {np.array2string(self._std, precision=4)}{'' if self._factor is None else ', tilted'}>"
+
+    def scaled(self, factor: float) -> "Bandwidth":
+        """The same shape, `factor` times as wide."""
+        return self if factor == 1 else Bandwidth(self._std * factor, self._factor)
+
+    def whitening(self) -> tuple[NDArray, NDArray | None, float]:
+        """The widths, the inverse of the correlation's factor, and log2 of the Gaussian's height."""
+        widths, unmix = self._std.tolist(), None
+        if not (min(widths) > 0 and max(widths) < math.inf):
+            raise ValueError(f"bw times adjust must be positive and finite, not {self._std}.")
+        if self._factor is not None:
+            from scipy.linalg import lapack
+
+            widths += self._factor.diagonal().tolist()
+            unmix = np.ascontiguousarray(lapack.dtrtri(self._factor, lower=1)[0])
+        return self._std, unmix, -math.fsum(map(math.log2, widths)) - len(self._std) / 2 * math.log2(2 * math.pi)
+
+
+def _from_covariance(covariance: NDArray) -> Bandwidth:
+    invalid = "bw is a 2-D array, which is read as the kernel's covariance, but it is not {}."
+    if (covariance.diagonal() <= 0).any():
+        raise ValueError(invalid.format("positive definite") + " For one width per axis, pass a 1-D array.")
+    std = np.sqrt(covariance.diagonal())
+    if np.count_nonzero(covariance) == len(std):
+        return Bandwidth(std)
+    correlation = covariance / std / std[:, None]
+    # Loose enough for a covariance that was worked out in float32.
+    if np.abs(correlation - correlation.T).max() > 1e-6:
+        raise ValueError(invalid.format("symmetric"))
+    factor = cholesky((correlation + correlation.T) / 2)
+    if factor is None or factor.diagonal().min() ** 2 < 1e-15:
+        raise ValueError(invalid.format("positive definite") + " Add a little to its diagonal.")
+    return Bandwidth(std, factor)
+
+
+def given_bandwidth(bw: Any, d: int, hint: str) -> Bandwidth:
+    """Read a number, one per axis, a covariance matrix or a `Bandwidth`. `hint` ends errors about shape."""
+    if isinstance(bw, Bandwidth):
+        if len(bw.std) != d:
+            raise ValueError(f"bw is for {len(bw.std)} dimensions, but points has {d}.{hint}")
+        return bw
+    if isinstance(bw, float) and 0 < bw < math.inf:
+        return Bandwidth(np.array([bw] * d))
+    if isinstance(bw, bool) or callable(bw):
+        raise TypeError(f"bw must be a number, one per axis, a covariance matrix or a selector's name, not {bw!r}.")
+    values = np.array(read(bw, "bw").to_host(), np.float64)
+    if values.shape not in ((), (d,), (d, d)):
+        raise ValueError(f"bw must be a number or have shape ({d},) or ({d}, {d}), not {values.shape}.{hint}")
+    if not np.isfinite(values).all() or (values.ndim < 2 and (values <= 0).any()):
+        raise ValueError(f"bw must be positive and finite, not {values}.")
+    return _from_covariance(values) if values.ndim == 2 else Bandwidth(np.full(d, values))
