@@ -1,7 +1,7 @@
 """What a back end provides, and the records that the engine hands to it."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -46,7 +46,11 @@ class Frame(NamedTuple):
         """The plain float64 transform, for the samples that steer a job."""
         with np.errstate(all="ignore"):
             centred = x - self.origin
-            z = centred * self.matrix.T if self.matrix.shape[1] == 1 else np.einsum("nj,ij->ni", centred, self.matrix)
+            z = (
+                centred * self.matrix.T
+                if self.matrix.shape[1] == 1
+                else np.einsum("nj,ij->ni", centred, self.matrix)
+            )
         return np.fmax(np.fmin(z, 1e150, out=z), -1e150, out=z)
 
 
@@ -109,7 +113,8 @@ class DeviceView(NamedTuple):
         """Whether it is float64 in C order."""
         steps = zip(self.shape, self.strides, strict=True)
         return self.dtype == np.float64 and all(
-            length <= 1 or stride == 8 * math.prod(self.shape[axis + 1 :]) for axis, (length, stride) in enumerate(steps)
+            length <= 1 or stride == 8 * math.prod(self.shape[axis + 1 :])
+            for axis, (length, stride) in enumerate(steps)
         )
 
     @property
@@ -155,20 +160,30 @@ class Backend(Protocol):
     def take(self, x: Buffer, rows: Buffer) -> Buffer:
         """Those rows of points or weights."""
 
-    def expand(self, axes: list[Buffer], columns: tuple[int, ...], start: int, nodes: Buffer | int) -> Buffer:
+    def expand(
+        self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: Buffer | int
+    ) -> Buffer:
         """Nodes of a grid, counted from node `start`: so many, or those listed. Axis i fills `columns[i]`."""
 
     def weight_sums(self, w: Buffer, scale: float) -> NDArray:
         """Rows of (part of the sum of scale w, its remainder, part of the sum of its squares)."""
 
-    def moments(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+    def moments(
+        self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float
+    ) -> NDArray:
         """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
 
     def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
         """The rows, sorted by their leaf."""
 
     def whiten(
-        self, x: Buffer, w: Buffer | None, order: Buffer | None, frame: Frame, weight_exponent: int, tiles: Tiles
+        self,
+        x: Buffer,
+        w: Buffer | None,
+        order: Buffer | None,
+        frame: Frame,
+        weight_exponent: int,
+        tiles: Tiles,
     ) -> None:
         """Fill `tiles`, with weights of |w| / 2^weight_exponent."""
 
@@ -182,7 +197,14 @@ class Backend(Protocol):
         """Fill `state` with sums of every pair in careful arithmetic."""
 
     def seed(
-        self, term: Term, sources: Tiles, fast: FastTiles, targets: Tiles, budget: Budget, share: float, state: Buffer
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        targets: Tiles,
+        budget: Budget,
+        share: float,
+        state: Buffer,
     ) -> Buffer:
         """Start `state`, with `share` of a near tile's sum and the floor as slack. Return those tiles' indices."""
 

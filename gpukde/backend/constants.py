@@ -18,7 +18,7 @@ UNDERFLOW = 2.0**-116
 # Roundings in one subtotal: the exponential, the weight and the additions.
 SUBTOTAL_ROUNDINGS = 32
 # The largest share of a location's remaining error budget that one tile or box may spend.
-SPEND = 1 / 16
+SPEND = 1 / 4
 
 # Rows of a tile's `info`, counted from the end of its centre.
 RADIUS, TOP, SPREAD = range(3)

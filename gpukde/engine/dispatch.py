@@ -15,7 +15,9 @@ Value = TypeVar("Value")
 _regret = 0.0
 
 
-def _attempt(action: Callable[[Backend], Value], backend: Backend, named: bool, points: Points | None) -> Value:
+def _attempt(
+    action: Callable[[Backend], Value], backend: Backend, named: bool, points: Points | None
+) -> Value:
     while backend.device is not None:
         try:
             with backend.session():
@@ -35,7 +37,9 @@ def _attempt(action: Callable[[Backend], Value], backend: Backend, named: bool, 
     return action(backend)
 
 
-def beside_data(action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView]) -> Value:
+def beside_data(
+    action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView]
+) -> Value:
     """Run a single pass where the data are, since moving them would cost more. A named back end must work."""
     gpu = None
     if name not in ("auto", "cpu"):

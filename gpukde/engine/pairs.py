@@ -58,5 +58,7 @@ def add_pairs(
             budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / cloud.n / parts)))
             share = tuning.SEED_SHARE * tolerance
             homes = backend.seed(term, sources, fast, targets, budget, share / parts, state)
-            backend.pairs(term, sources, fast, tiles, targets, homes, tolerance - share, method.prune, state, progress)
+            backend.pairs(
+                term, sources, fast, tiles, targets, homes, tolerance - share, method.prune, state, progress
+            )
         backend.merge(state, rows, cloud.sign, *totals)

@@ -52,8 +52,14 @@ def pair_method(job: Job, n: int, m: int, prune: bool) -> PairMethod:
     if n <= tuning.CAREFUL_POINTS or m <= tuning.CAREFUL_LOCATIONS or n * m <= tuning.CAREFUL_PAIRS:
         return PairMethod(None)
     single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
-    size = tuning.COARSE_SAMPLE if m < 8192 else tuning.WHOLE_SAMPLE if job.backend.device is None else tuning.FINE_SAMPLE
-    return PairMethod(Term(job.points.d, "float32" if single else "float64"), prune, size, size if prune else 0)
+    size = (
+        tuning.COARSE_SAMPLE
+        if m < 8192
+        else tuning.WHOLE_SAMPLE
+        if job.backend.device is None
+        else tuning.FINE_SAMPLE
+    )
+    return PairMethod(Term(job.points.d, "float32" if single else "float64"), prune, size, size)
 
 
 def estimate_seconds(request: Request, backend: Backend) -> float:
@@ -61,5 +67,11 @@ def estimate_seconds(request: Request, backend: Backend) -> float:
 
 
 def make_plan(request: Request, backend: Backend) -> Plan:
-    method = pair_method(make_job(request, backend), request.points.n, request.locations.n, request.method == "pruned")
-    return Plan(backend.name, "pruned" if method.prune else "direct", method.term.precision if method.term else "float64")
+    method = pair_method(
+        make_job(request, backend), request.points.n, request.locations.n, request.method == "pruned"
+    )
+    return Plan(
+        backend.name,
+        "pruned" if method.prune else "direct",
+        method.term.precision if method.term else "float64",
+    )

@@ -51,7 +51,9 @@ class Points:
         self.n = sum(self.counts.values())
         self.total = self.squares = float(self.n)
         if weights is not None and self.n:
-            parts = np.concatenate([backend.weight_sums(piece.w, self.weight_scale) for piece in self._all(backend)])
+            parts = np.concatenate(
+                [backend.weight_sums(piece.w, self.weight_scale) for piece in self._all(backend)]
+            )
             self.total, self.squares = math.fsum(parts[:, :2].flat), math.fsum(parts[:, 2])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,7 +89,11 @@ class Points:
             x, w = self._read(backend, *span)
             return (x, w) if self._clean else subset(backend, x, w, backend.select(x, w, sign))
 
-        ready = self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend))
+        ready = (
+            self._clean
+            and self.table.is_ready(backend)
+            and (not self.weights or self.weights.is_ready(backend))
+        )
         for span in self._spans(backend):
             key = (span, sign)
             x, w = load(span) if ready else self.store(backend).get(backend, key, partial(load, span))
@@ -132,7 +138,9 @@ class Points:
         low, high = self.box / 2
         centre, scale = low + high, 1 / np.maximum(high - low, 1e-300)
         for _ in range(3):
-            lower = sum(backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend))
+            lower = sum(
+                backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend)
+            )
             lower = np.divide(lower, self.total)
             mean = lower[-1, :-1]
             spread = lower[:-1, :-1] + lower[:-1, :-1].T

@@ -30,7 +30,13 @@ def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> 
 
 
 def _run(request: Request, backend: Backend, sink: Sink, report: Report) -> None:
-    points, locations, m, log2_scale, log = request.points, request.locations, request.locations.n, request.log2_scale, request.log
+    points, locations, m, log2_scale, log = (
+        request.points,
+        request.locations,
+        request.locations.n,
+        request.log2_scale,
+        request.log,
+    )
     job = make_job(request, backend)
     method = pair_method(job, points.n, m, request.method == "pruned")
     step = points.store(backend).batch_rows(points.d)
@@ -43,6 +49,14 @@ def _run(request: Request, backend: Backend, sink: Sink, report: Report) -> None
         done = start / m
         for sign, count in points.counts.items():
             progress = stretch(report, done, done := done + (stop - start) / m * count / points.n)
-            add_pairs(job, method, Cloud(count, sign, partial(points.pieces, backend, sign)), x, None, totals, progress)
+            add_pairs(
+                job,
+                method,
+                Cloud(count, sign, partial(points.pieces, backend, sign)),
+                x,
+                None,
+                totals,
+                progress,
+            )
         backend.finish(*totals, x, log2_scale, LEAST_DENSITY, log)
         sink.commit(backend, start, totals.sums)

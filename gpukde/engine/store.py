@@ -34,8 +34,12 @@ class Store:
 
     def piece_rows(self, d: int) -> int:
         """How many points to take at once."""
-        return max(1, min(tuning.PIECE_ROWS, tuning.PIECE_NUMBERS // (d + 6), self.room // 4 // (32 * d + 56)))
+        return max(
+            1, min(tuning.PIECE_ROWS, tuning.PIECE_NUMBERS // (d + 6), self.room // 4 // (32 * d + 56))
+        )
 
     def batch_rows(self, d: int) -> int:
         """How many locations to take at once."""
-        return max(1, min(tuning.BATCH_ROWS, tuning.BATCH_NUMBERS // (d + 5), self.room // 4 // (32 * d + 72)))
+        return max(
+            1, min(tuning.BATCH_ROWS, tuning.BATCH_NUMBERS // (d + 5), self.room // 4 // (32 * d + 72))
+        )

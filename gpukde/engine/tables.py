@@ -34,7 +34,7 @@ class GridTable:
 
     def nodes(self, backend: Backend, start: int, nodes: Buffer | int) -> Buffer:
         """So many nodes from `start` on, or those listed."""
-        return backend.expand([backend.upload(axis) for axis in self.axes], self.columns, start, nodes)
+        return backend.expand(self.axes, self.columns, start, nodes)
 
     def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
         return self.nodes(backend, start, stop - start)

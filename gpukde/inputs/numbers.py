@@ -18,11 +18,21 @@ _CONVERSIONS = {
     "complex numbers": "Pass np.column_stack([z.real, z.imag]).",
     "records": "Pass np.column_stack([a['x'], a['y']]).",
 }
-_KINDS = {"M": "dates", "m": "durations", "U": "text", "S": "text", "T": "text", "c": "complex numbers", "V": "records"}
+_KINDS = {
+    "M": "dates",
+    "m": "durations",
+    "U": "text",
+    "S": "text",
+    "T": "text",
+    "c": "complex numbers",
+    "V": "records",
+}
 
 
 def refusal(name: str, held: str) -> TypeError:
-    return TypeError(f"{name} holds {held}, not real numbers. {_CONVERSIONS.get(held, 'Convert them to float.')}")
+    return TypeError(
+        f"{name} holds {held}, not real numbers. {_CONVERSIONS.get(held, 'Convert them to float.')}"
+    )
 
 
 def check_dtype(dtype: np.dtype, name: str) -> None:

@@ -49,7 +49,11 @@ class Options(NamedTuple):
 
 def check_options(given: Options) -> Options:
     """The options in their plain types, with defaults from the environment."""
-    adjust, rtol, atol = number(given.adjust, "adjust"), number(given.rtol, "rtol"), number(given.atol, "atol")
+    adjust, rtol, atol = (
+        number(given.adjust, "adjust"),
+        number(given.rtol, "rtol"),
+        number(given.atol, "atol"),
+    )
     if not 0 < adjust < math.inf:
         raise ValueError(f"adjust must be positive and finite, not {adjust}.")
     if not 0 <= rtol <= 0.1:

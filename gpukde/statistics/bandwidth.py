@@ -55,7 +55,11 @@ class Bandwidth:
 
             widths += self._factor.diagonal().tolist()
             unmix = np.ascontiguousarray(lapack.dtrtri(self._factor, lower=1)[0])
-        return self._std, unmix, -math.fsum(map(math.log2, widths)) - len(self._std) / 2 * math.log2(2 * math.pi)
+        return (
+            self._std,
+            unmix,
+            -math.fsum(map(math.log2, widths)) - len(self._std) / 2 * math.log2(2 * math.pi),
+        )
 
 
 def _from_covariance(covariance: NDArray) -> Bandwidth:
@@ -84,7 +88,9 @@ def given_bandwidth(bw: Any, d: int, hint: str) -> Bandwidth:
     if isinstance(bw, float) and 0 < bw < math.inf:
         return Bandwidth(np.array([bw] * d))
     if isinstance(bw, bool) or callable(bw):
-        raise TypeError(f"bw must be a number, one per axis, a covariance matrix or a selector's name, not {bw!r}.")
+        raise TypeError(
+            f"bw must be a number, one per axis, a covariance matrix or a selector's name, not {bw!r}."
+        )
     values = np.array(read(bw, "bw").to_host(), np.float64)
     if values.shape not in ((), (d,), (d, d)):
         raise ValueError(f"bw must be a number or have shape ({d},) or ({d}, {d}), not {values.shape}.{hint}")

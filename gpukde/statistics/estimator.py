@@ -35,7 +35,9 @@ def _check_points(points: Points, options: Options) -> None:
         return
     if points.bad_rows == points.table.n:
         cause = "no row of points is free of missing values" if points.bad_rows else "points is empty"
-        raise ValueError(f"{cause}, and a density needs at least one point. With normalize=False it would be zero.")
+        raise ValueError(
+            f"{cause}, and a density needs at least one point. With normalize=False it would be zero."
+        )
     if points.total <= 0:
         raise ValueError("weights must have a positive sum. Pass normalize=False to use them as they are.")
 
@@ -134,7 +136,9 @@ class KDE:
     def _request(self, locations: Locations, result: Result, log: bool, threads: int) -> Request:
         options, log = self._options, flag(log, "log")
         if log and NEGATIVE in self._points.counts:
-            raise ValueError("some weights are negative, so the density may be too, and has no log. Use log=False.")
+            raise ValueError(
+                "some weights are negative, so the density may be too, and has no log. Use log=False."
+            )
         return Request(
             points=self._points,
             frame=self._frame,
@@ -154,7 +158,8 @@ class KDE:
     def _evaluate(self, locations: Locations, result: Result, log: bool, threads: int = 0) -> Any:
         request = self._request(locations, result, log, threads)
         return dispatch.fastest(
-            lambda backend: result.fill(backend, partial(run, request, backend, self._options.progress)), request
+            lambda backend: result.fill(backend, partial(run, request, backend, self._options.progress)),
+            request,
         )
 
 

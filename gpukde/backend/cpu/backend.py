@@ -1,7 +1,7 @@
 """Splits each operation into short tasks for the CPU kernels."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -26,7 +26,11 @@ def _read_only(array: NDArray) -> NDArray:
     return view
 
 
-_NO_WEIGHTS, _NO_LOCATIONS, _NO_ROWS = _read_only(np.empty(0)), _read_only(np.empty((0, 0))), np.empty(0, np.int32)
+_NO_WEIGHTS, _NO_LOCATIONS, _NO_ROWS = (
+    _read_only(np.empty(0)),
+    _read_only(np.empty((0, 0))),
+    np.empty(0, np.int32),
+)
 
 
 def _weights(w: NDArray | None) -> NDArray:
@@ -46,7 +50,9 @@ class CpuBackend:
         """Cut `count` items, each of which takes about `nanoseconds`, into tasks."""
         if count * nanoseconds < 2 * _SHORTEST_TASK:
             return [(0, count)]
-        length = min(max(count * nanoseconds / (_TASKS_PER_THREAD * self.threads), _SHORTEST_TASK), _LONGEST_TASK)
+        length = min(
+            max(count * nanoseconds / (_TASKS_PER_THREAD * self.threads), _SHORTEST_TASK), _LONGEST_TASK
+        )
         size = math.ceil(length / nanoseconds / multiple) * multiple
         return [(start, min(start + size, count)) for start in range(0, count, size)]
 
@@ -113,7 +119,9 @@ class CpuBackend:
     def take(self, x: NDArray, rows: NDArray) -> NDArray:
         return x.take(rows, axis=0)
 
-    def expand(self, axes: list[NDArray], columns: tuple[int, ...], start: int, nodes: NDArray | int) -> NDArray:
+    def expand(
+        self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: NDArray | int
+    ) -> NDArray:
         listed = _NO_ROWS if isinstance(nodes, int) else nodes
         x = self.empty((nodes if isinstance(nodes, int) else len(nodes), len(axes)))
         values, layout = np.concatenate(axes), np.array([[len(axis) for axis in axes], columns])
@@ -124,7 +132,9 @@ class CpuBackend:
         w = _read_only(w)
         return np.array(self.split(lambda start, stop: rows.weight_sums(w[start:stop], scale), len(w), 1.5))
 
-    def moments(self, x: NDArray, w: NDArray | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+    def moments(
+        self, x: NDArray, w: NDArray | None, centre: NDArray, scale: NDArray, weight_scale: float
+    ) -> NDArray:
         x, w, (n, d) = _read_only(x), _weights(w), x.shape
         out = np.zeros((d + 1, d + 1))
         if d <= 32:
@@ -150,7 +160,9 @@ class CpuBackend:
         for depth in range(leaves.bit_length() - 1):
             first = 1 << depth
             self.split(
-                lambda start, stop, first=first: tree.build(z, leaf, first + start, first + stop, order, keys, *result),
+                lambda start, stop, first=first: tree.build(
+                    z, leaf, first + start, first + stop, order, keys, *result
+                ),
                 first,
                 4 * leaves * leaf / first,
             )
@@ -159,7 +171,9 @@ class CpuBackend:
     def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
         x, leaves, order = _read_only(x), np.empty(len(x), np.int32), np.empty(len(x), np.int32)
         self.split(
-            lambda start, stop: tree.find_leaves(x[start:stop], frame.origin, frame.matrix, *guide, leaves[start:stop]),
+            lambda start, stop: tree.find_leaves(
+                x[start:stop], frame.origin, frame.matrix, *guide, leaves[start:stop]
+            ),
             len(x),
             10 + frame.matrix.size / 2,
         )
@@ -167,7 +181,13 @@ class CpuBackend:
         return order
 
     def whiten(
-        self, x: NDArray, w: NDArray | None, order: NDArray | None, frame: Frame, weight_exponent: int, tiles: Tiles
+        self,
+        x: NDArray,
+        w: NDArray | None,
+        order: NDArray | None,
+        frame: Frame,
+        weight_exponent: int,
+        tiles: Tiles,
     ) -> None:
         inputs = _read_only(x), _weights(w), _NO_ROWS if order is None else order, frame.origin, frame.matrix
         self.split(
@@ -179,7 +199,9 @@ class CpuBackend:
     def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
         count = len(tiles.exact)
         self.split(
-            lambda *span: packing.localise(tiles.exact, tiles.low, *fast, term.unit, *span), count, TILE * (term.d + 2)
+            lambda *span: packing.localise(tiles.exact, tiles.low, *fast, term.unit, *span),
+            count,
+            TILE * (term.d + 2),
         )
         packing.widen(fast.boxes, len(fast.boxes) - count)
 
@@ -205,23 +227,39 @@ class CpuBackend:
         parts, _, targets = state.shape
         spans = self._spans(targets, nanoseconds * TILE * len(tiles) / parts, lanes)
         edges = [tiles.start + len(tiles) * part // parts for part in range(parts + 1)]
-        tasks = [(edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans]
+        tasks = [
+            (edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans
+        ]
         pool.run(lambda task: work(*task), tasks, self.threads, report)
 
     def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: NDArray, report: Report) -> None:
         inputs = sources.exact, sources.low, targets.exact, targets.low, budget.highest_shift
         nanoseconds = 0.3 + 0.05 * targets.exact.shape[1]
         self._over_parts(
-            lambda *task: careful.careful(*inputs, *task), range(len(sources.exact)), state, nanoseconds, 1, report
+            lambda *task: careful.careful(*inputs, *task),
+            range(len(sources.exact)),
+            state,
+            nanoseconds,
+            1,
+            report,
         )
 
     def seed(
-        self, term: Term, sources: Tiles, fast: FastTiles, targets: Tiles, budget: Budget, share: float, state: NDArray
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        targets: Tiles,
+        budget: Budget,
+        share: float,
+        state: NDArray,
     ) -> NDArray:
         homes = np.empty(targets.size, np.int32)
         inputs = sources.exact, sources.low, fast.boxes, targets.exact, targets.low, budget.highest_shift
         self.split(
-            lambda *span: careful.seed(*inputs, share, budget.log2_floor, state, homes, *span), targets.size, 30 * term.d
+            lambda *span: careful.seed(*inputs, share, budget.log2_floor, state, homes, *span),
+            targets.size,
+            30 * term.d,
         )
         return homes
 
@@ -238,17 +276,31 @@ class CpuBackend:
         state: NDArray,
         report: Report,
     ) -> None:
-        inputs = sources.exact, sources.low, *fast, targets.exact, targets.low, homes, tolerance, term.unit, prune
+        inputs = (
+            sources.exact,
+            sources.low,
+            *fast,
+            targets.exact,
+            targets.low,
+            homes,
+            tolerance,
+            term.unit,
+            prune,
+        )
         lanes = self._lanes(term)
         nanoseconds = (term.d + 8) / 2 / lanes
         self._over_parts(lambda *task: pairs.pairs(*inputs, *task), tiles, state, nanoseconds, lanes, report)
 
     def merge(self, state: NDArray, order: NDArray | None, sign: int, sums: NDArray, shifts: NDArray) -> None:
         listed = _NO_ROWS if order is None else order
-        self.split(lambda *span: rows.merge(state, listed, sign, sums, shifts, *span), state.shape[2], 3 * len(state))
+        self.split(
+            lambda *span: rows.merge(state, listed, sign, sums, shifts, *span), state.shape[2], 3 * len(state)
+        )
 
     def finish(
         self, sums: NDArray, shifts: NDArray, x: NDArray | None, log2_scale: float, least: float, log: bool
     ) -> None:
         x = _NO_LOCATIONS if x is None else _read_only(x)
-        self.split(lambda *span: rows.finish(sums, shifts, x, log2_scale, least, log, *span), len(sums), 2 + 4 * log)
+        self.split(
+            lambda *span: rows.finish(sums, shifts, x, log2_scale, least, log, *span), len(sums), 2 + 4 * log
+        )

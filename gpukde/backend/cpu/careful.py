@@ -4,9 +4,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import FAR, HEADROOM, SHIFT, SLACK, SUM, TILE
-from gpukde.backend.cpu.jit import inline, kernel
+from gpukde.backend.cpu.jit import inline, kernel, reordered
 from gpukde.backend.cpu.rows import power_of_two, two_sum
-from gpukde.backend.cpu.vectors import at, exp2, larger, largest_lane, load_tile, multiply_add, splat, sum_lanes
+from gpukde.backend.cpu.vectors import (
+    at,
+    exp2,
+    larger,
+    largest_lane,
+    load_tile,
+    multiply_add,
+    splat,
+    sum_lanes,
+)
 
 
 @inline
@@ -58,16 +67,25 @@ def careful(
 
 
 @inline
-def _box_exponent(boxes: NDArray, node: int, z: NDArray) -> float:
-    d = len(z)
-    exponent = np.float64(at(boxes, node * (2 * d + 1) + 2 * d))
+def _distance(y: float, low: float, high: float) -> float:
+    above, below = y - high, low - y
+    gap = larger(larger(above, below), 0)
+    # The weak pull of the middle decides between boxes that both hold the target.
+    pull = (above - below) * np.float32(1 / 64)
+    return gap * gap + pull * pull
+
+
+@reordered
+def _prefers_second(boxes: NDArray, node: int, z: NDArray, row: int) -> bool:
+    """Whether the box after `node` is likely to add more than `node` does at a row of `z`."""
+    d = z.shape[1]
+    first, second = node * (2 * d + 1), (node + 1) * (2 * d + 1)
+    advantage = at(boxes, second + 2 * d) - at(boxes, first + 2 * d)
     for k in range(d):
-        low, high = at(boxes, node * (2 * d + 1) + k), at(boxes, node * (2 * d + 1) + d + k)
-        gap = larger(larger(z[k] - high, low - z[k]), 0.0)
-        # The weak pull of the middle decides between boxes that both hold the target.
-        pull = z[k] - (low + high) / 2
-        exponent -= gap * gap + pull * pull / 1024
-    return float(exponent)
+        y = at(z, row * d + k)
+        advantage += _distance(y, at(boxes, first + k), at(boxes, first + d + k))
+        advantage -= _distance(y, at(boxes, second + k), at(boxes, second + d + k))
+    return bool(advantage > 0)
 
 
 @kernel
@@ -87,20 +105,29 @@ def seed(
 ) -> None:
     """Start each target from a near tile, its home, which gives a shift and a first error budget."""
     d, span = targets.shape[1], len(boxes) - len(exact)
-    z = np.empty(d)
-    for target in range(start, stop):
-        reachable = True
-        for k in range(d):
-            z[k] = targets[target // TILE, k, target % TILE]
-            reachable &= abs(z[k]) < FAR
-        node, width = 1, span
+    z = np.empty((TILE, d), boxes.dtype)
+    # Targets go down the heap in blocks, so that the loads of one need not wait for those of another.
+    for block in range(start, stop, TILE):
+        count, unreachable = min(TILE, stop - block), 0
+        for row in range(count):
+            target, homes[block + row] = block + row, 1
+            for k in range(d):
+                z[row, k] = value = at(targets, (target // TILE * d + k) * TILE + target % TILE)
+                unreachable |= (not abs(value) < FAR) << row
+        width = span
         while width > 1:
-            node, width = 2 * node, width // 2
-            if (node + 1) * width < len(boxes):
-                node += _box_exponent(boxes, node + 1, z) > _box_exponent(boxes, node, z)
-        homes[target] = node - span
-        value, shift = careful_tile(exact, low, node - span, targets, targets_low, target, highest_shift)
-        slack = share * value + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else 0.0)
-        for part in range(len(state)):
-            state[part, SUM, target], state[part, SHIFT, target] = 0.0, shift
-            state[part, SLACK, target] = slack if reachable else -1.0
+            width //= 2
+            for row in range(count):
+                node = 2 * homes[block + row]
+                homes[block + row] = node + (
+                    (node + 1) * width < len(boxes) and _prefers_second(boxes, node, z, row)
+                )
+        for target in range(block, block + count):
+            homes[target] -= span
+            value, shift = careful_tile(
+                exact, low, homes[target], targets, targets_low, target, highest_shift
+            )
+            slack = share * value + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else 0.0)
+            for part in range(len(state)):
+                state[part, SUM, target], state[part, SHIFT, target] = 0.0, shift
+                state[part, SLACK, target] = -1.0 if unreachable >> (target - block) & 1 else slack

@@ -68,7 +68,14 @@ def whiten(
 
 @kernel
 def localise(
-    exact: NDArray, low: NDArray, local: NDArray, info: NDArray, boxes: NDArray, unit: float, first: int, last: int
+    exact: NDArray,
+    low: NDArray,
+    local: NDArray,
+    info: NDArray,
+    boxes: NDArray,
+    unit: float,
+    first: int,
+    last: int,
 ) -> None:
     """Describe tiles relative to their centres, in the precision of `local`, whose rounding is `unit`."""
     d = exact.shape[1] - 2

@@ -36,7 +36,9 @@ _TOTAL, _CARRY, _SLACK, _SHIFT, _SUBTOTAL, _AXES = range(6)
 
 
 @inline
-def _fast_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float) -> tuple[Any, Any, Any]:
+def _fast_tile(
+    local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float
+) -> tuple[Any, Any, Any]:
     """One tile's subtotals, bounds on their errors, and bounds on the errors of their exponents."""
     d, lanes = local.shape[1] - 2, scratch.shape[1]
     base, offsets = tile * (d + 2) * TILE, (_AXES + 2 * d) * lanes
@@ -99,7 +101,9 @@ def _load_group(
             z = targets[target // TILE, k, target % TILE]
             scratch[_AXES + k, lane] = z
             z -= scratch[_AXES + k, lane]
-            scratch[_AXES + d + k, lane] = z + targets_low[target // TILE, k, target % TILE] if len(targets_low) else z
+            scratch[_AXES + d + k, lane] = (
+                z + targets_low[target // TILE, k, target % TILE] if len(targets_low) else z
+            )
         scratch[_TOTAL, lane] = scratch[_CARRY, lane] = 0
         scratch[_SLACK, lane], scratch[_SHIFT, lane] = state[SLACK, target], state[SHIFT, target]
         live |= (start + lane < count and state[SLACK, target] >= 0) << lane
@@ -174,7 +178,10 @@ def pairs(
                 subtotal, slack = load_group(scratch, _SUBTOTAL * lanes), load_group(scratch, _SLACK * lanes)
             slack = multiply_add(subtotal, tolerance, slack)
             # Kahan's sum.
-            total, addend = load_group(scratch, _TOTAL * lanes), subtotal + load_group(scratch, _CARRY * lanes)
+            total, addend = (
+                load_group(scratch, _TOTAL * lanes),
+                subtotal + load_group(scratch, _CARRY * lanes),
+            )
             store(scratch, _TOTAL * lanes, total + addend)
             store(scratch, _CARRY * lanes, addend - ((total + addend) - total))
             step += block

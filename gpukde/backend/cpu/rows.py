@@ -64,7 +64,9 @@ def select(x: NDArray, w: NDArray, which: int, start: int, stop: int, rows: NDAr
 
 
 @kernel
-def expand(values: NDArray, layout: NDArray, origin: int, nodes: NDArray, x: NDArray, start: int, stop: int) -> None:
+def expand(
+    values: NDArray, layout: NDArray, origin: int, nodes: NDArray, x: NDArray, start: int, stop: int
+) -> None:
     """Write out nodes of a grid. `values` joins its axes, and `layout` holds their lengths and their columns."""
     for row in range(start, stop):
         node, end = np.uint64(origin + (nodes[row] if len(nodes) else row)), np.uint64(len(values))
@@ -89,7 +91,16 @@ def weight_sums(w: NDArray, scale: float) -> tuple[float, float, float]:
 
 
 @kernel
-def moments(x: NDArray, w: NDArray, centre: NDArray, scale: NDArray, weight_scale: float, first: int, last: int, out: NDArray) -> None:
+def moments(
+    x: NDArray,
+    w: NDArray,
+    centre: NDArray,
+    scale: NDArray,
+    weight_scale: float,
+    first: int,
+    last: int,
+    out: NDArray,
+) -> None:
     """Add sum(w u u') to rows `first` to `last` of the lower triangle of `out`, where u is ((x - centre) scale, 1)."""
     n, d = x.shape
     block = 4 * TILE
@@ -144,7 +155,14 @@ def merge(
 
 @kernel
 def finish(
-    sums: NDArray, shifts: NDArray, x: NDArray, log2_scale: float, least: float, log: bool, start: int, stop: int
+    sums: NDArray,
+    shifts: NDArray,
+    x: NDArray,
+    log2_scale: float,
+    least: float,
+    log: bool,
+    start: int,
+    stop: int,
 ) -> None:
     """Turn totals into densities or their logs, in place. Locations `x` that are not finite get NaN or zero."""
     last_shift, root = np.nan, 0.0

@@ -108,7 +108,9 @@ def find_leaves(
             for i in range(d):
                 value = 0.0
                 for j in range(i if diagonal else 0, i + 1):
-                    value += at(matrix, i if diagonal else i * d + j) * (at(x, (start + row) * d + j) - origin[j])
+                    value += at(matrix, i if diagonal else i * d + j) * (
+                        at(x, (start + row) * d + j) - origin[j]
+                    )
                 z[row, i] = value
         level = 1
         while level < len(axes):

@@ -36,7 +36,9 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
+        super().__init__(
+            manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes)
+        )
 
 
 def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
@@ -49,7 +51,9 @@ def _constant(like: Any, value: float) -> Any:
 
 
 def _lanes_of(builder: Any, first: Any, second: Any, start: int, count: int) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, count)(list(range(start, start + count))))
+    return builder.shuffle_vector(
+        first, second, ir.VectorType(_INT32, count)(list(range(start, start + count)))
+    )
 
 
 def _call(builder: Any, name: str, *args: Any) -> Any:
@@ -60,7 +64,11 @@ def _call(builder: Any, name: str, *args: Any) -> Any:
 
 def _math(builder: Any, name: str, *args: Any) -> Any:
     kind = args[0].type
-    suffix = f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+    suffix = (
+        f"v{kind.count}{kind.element.intrinsic_name}"
+        if isinstance(kind, ir.VectorType)
+        else kind.intrinsic_name
+    )
     return _call(builder, f"llvm.{name}.{suffix}", *args)
 
 
@@ -192,12 +200,16 @@ def _exp2_by_avx512(builder: Any, x: Any, bits: int) -> Any:
     """Two instructions, which no generic operation maps to, do the work of six."""
     lanes = x.type.count
     if lanes * bits > 512:
-        halves = [_exp2_by_avx512(builder, _lanes_of(builder, x, x, at, lanes // 2), bits) for at in (0, lanes // 2)]
+        halves = [
+            _exp2_by_avx512(builder, _lanes_of(builder, x, x, at, lanes // 2), bits) for at in (0, lanes // 2)
+        ]
         return _lanes_of(builder, halves[0], halves[1], 0, lanes)
     name = "llvm.x86.avx512.mask.{}." + ("ps" if bits == 32 else "pd") + ".512"
     unmasked, round_down = (x, ir.IntType(lanes)(-1), _INT32(4)), _INT32(9)
     fraction = _call(builder, name.format("reduce"), x, round_down, *unmasked)
-    return _call(builder, name.format("scalef"), _horner(builder, fraction, exp2_polynomial(bits, 0)), x, *unmasked)
+    return _call(
+        builder, name.format("scalef"), _horner(builder, fraction, exp2_polynomial(bits, 0)), x, *unmasked
+    )
 
 
 @intrinsic
@@ -250,7 +262,9 @@ def loader(lanes: Callable[[int], int]) -> Any:
 
         def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             pointer = _pointer(context, builder, array, *args)
-            return builder.load(builder.bitcast(pointer, context.get_value_type(vector).as_pointer()), align=4)
+            return builder.load(
+                builder.bitcast(pointer, context.get_value_type(vector).as_pointer()), align=4
+            )
 
         return vector(array, types.intp), code
 

@@ -1,0 +1,225 @@
+"""The launch logic of both GPU back ends."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Budget, Buffer, DeviceView, FastTiles, Frame, Report, Term, Tiles, Tree
+from gpukde.backend.constants import TILE
+from gpukde.backend.cuda.device import Device
+from gpukde.backend.cuda.runtime import Runtime
+from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
+
+_ROWS, _ORDER = Program("rows.cu"), Program("order.cu")
+# Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
+_PACKING, _CAREFUL = in_precision("packing.cu", "float32"), in_precision("careful.cu", "float32")
+
+# Warps that give a multiprocessor several full loads, so that little of it idles at the end of a launch.
+WARPS_PER_PROCESSOR = 128
+# Thread instructions for each multiprocessor in one launch: about 50 ms. Float64 counts as 32, since workstation
+# cards are that slow at it, and a display's watchdog ends a launch after 2 s.
+LAUNCH_WORK = 1e10
+_FLOAT64_COST = 32
+_COUNTERS_PER_LEAF = 8
+
+
+class CudaBackend(Device):
+    def __init__(self, runtime: Runtime, threads: int, views: Sequence[DeviceView]) -> None:
+        super().__init__(runtime, views)
+        self.key: Hashable = (runtime.name, runtime.device)
+        self.threads, self.power = threads, 2.0 * runtime.processors
+        self._processors, self._warps = runtime.processors, WARPS_PER_PROCESSOR * runtime.processors
+
+    def _chunks(self, n: int, columns: int) -> int:
+        """Into how many chunks to split `n` rows, when a reduction takes `columns` warps for each."""
+        return max(1, min(n // (8 * WARP), self._warps // 4 // columns))
+
+    def box(self, x: Buffer) -> NDArray | None:
+        n, d = x.shape
+        out = self.empty((self._chunks(n, d), d, 3))
+        self.launch(_ROWS, "kde_box", len(out) * d * WARP, x, n, d, len(out), out)
+        low, high, poison = self.download(out).T
+        return None if poison.any() else np.array([low.min(axis=1), high.max(axis=1)])
+
+    def collect(self, program: Program, name: str, n: int, *arguments: object) -> Buffer:
+        """The rows that a kernel appends to a list, which it takes with a counter as its last arguments."""
+        rows, count = self.empty((n,), np.int32), self.zeros((1,), np.int32)
+        self.launch(program, name, n, *arguments, rows, count)
+        return rows[: int(self.download(count)[0])]
+
+    def select(self, x: Buffer, w: Buffer | None, which: int) -> Buffer:
+        return self.collect(_ROWS, "kde_select", len(x), x, w, *x.shape, which)
+
+    def weight_sums(self, w: Buffer, scale: float) -> NDArray:
+        out = self.empty((self._chunks(len(w), 1), 3))
+        self.launch(_ROWS, "kde_weight_sums", len(out) * WARP, w, len(w), scale, len(out), out)
+        return self.download(out)
+
+    def moments(
+        self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float
+    ) -> NDArray:
+        n, d = x.shape
+        blocks = (d // 4 + 1) ** 2
+        out, frame = (
+            self.zeros((self._chunks(n, blocks), d + 1, d + 1)),
+            self.upload(np.concatenate([centre, scale])),
+        )
+        self.launch(
+            _ROWS, "kde_moments", len(out) * blocks * WARP, x, w, n, d, frame, weight_scale, len(out), out
+        )
+        return self.download(out).sum(axis=0)
+
+    def _frame(self, frame: Frame) -> tuple[Buffer, Buffer, bool]:
+        both = self.upload(np.concatenate([frame.origin, frame.matrix.ravel()]))
+        return both[: len(frame.origin)], both[len(frame.origin) :], frame.matrix.shape[1] == 1
+
+    def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
+        n, leaves = len(x), len(guide.axes)
+        keys, ranks, order = (self.empty((n,), np.int32) for _ in range(3))
+        counts = self.zeros((leaves * _COUNTERS_PER_LEAF,), np.int32)
+        tree = self.upload(guide.axes), self.upload(guide.cuts), leaves, _COUNTERS_PER_LEAF
+        self.launch(
+            _ORDER, "kde_count_leaves", n, x, *x.shape, *self._frame(frame), *tree, counts, keys, ranks
+        )
+        sizes = self.download(counts)
+        self.launch(
+            _ORDER, "kde_place", n, keys, ranks, n, self.upload(sizes.cumsum(dtype=np.int32) - sizes), order
+        )
+        return order
+
+    def whiten(
+        self,
+        x: Buffer,
+        w: Buffer | None,
+        order: Buffer | None,
+        frame: Frame,
+        weight_exponent: int,
+        tiles: Tiles,
+    ) -> None:
+        count, rows, _ = tiles.exact.shape
+        inputs = x, w, order, *x.shape, *self._frame(frame), weight_exponent
+        self.launch(_PACKING, "kde_whiten", count * x.shape[1] * TILE, *inputs, rows, tiles.exact, tiles.low)
+
+    def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
+        program, count, nodes = in_precision("packing.cu", term.precision), len(tiles.exact), len(fast.boxes)
+        outputs = fast.local, fast.info, fast.boxes[nodes - count :]
+        self.launch(
+            program, "kde_localise", count * WARP, tiles.exact, tiles.low, count, term.d, term.unit, *outputs
+        )
+        first = nodes - count
+        while first := first // 2:
+            self.launch(program, "kde_widen", first * (2 * term.d + 1), fast.boxes, nodes, term.d, first)
+
+    def _group(self, term: Term | None) -> int:
+        """The targets of one warp."""
+        return 1 if term is None else WARP * targets_per_thread(term)
+
+    def parts(self, term: Term | None, tiles: int, targets: int) -> int:
+        groups = -(-targets // self._group(term))
+        return max(1, min(self._warps // groups, tiles // 16))
+
+    def _pace(self, launches: Sequence[Callable[[], None]], report: Report) -> None:
+        """Wait between launches, so that Ctrl-C and the progress bar are not left behind a long queue."""
+        for done, launch in enumerate(launches):
+            if done:
+                self.synchronize()
+                report(done / len(launches))
+            launch()
+
+    def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: Buffer, report: Report) -> None:
+        (parts, _, m), d, tiles = state.shape, targets.exact.shape[1], len(sources.exact)
+        inputs = sources.exact, sources.low, tiles, targets.exact, targets.low, m, d, budget.highest_shift
+        step = max(1, int(LAUNCH_WORK * self._processors / (_FLOAT64_COST * (2 * d + 30) * TILE * tiles)))
+
+        def launch(start: int, stop: int) -> Callable[[], None]:
+            threads = (stop - start) * parts * WARP
+            return lambda: self.launch(_CAREFUL, "kde_careful", threads, *inputs, start, stop, parts, state)
+
+        self._pace([launch(start, min(start + step, m)) for start in range(0, m, step)], report)
+
+    def seed(
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        targets: Tiles,
+        budget: Budget,
+        share: float,
+        state: Buffer,
+    ) -> Buffer:
+        homes, tiles, m = self.empty((targets.size,), np.int32), len(sources.exact), targets.size
+        inputs = (
+            sources.exact,
+            sources.low,
+            fast.boxes,
+            tiles,
+            len(fast.boxes) - tiles,
+            targets.exact,
+            targets.low,
+        )
+        start = budget.highest_shift, share, budget.log2_floor, len(state), state, homes
+        self.launch(in_precision("careful.cu", term.precision), "kde_seed", m, *inputs, m, term.d, *start)
+        return homes
+
+    def pairs(
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        tiles: range,
+        targets: Tiles,
+        homes: Buffer,
+        tolerance: float,
+        prune: bool,
+        state: Buffer,
+        report: Report,
+    ) -> None:
+        (parts, _, m), count, group = state.shape, len(targets.exact), self._group(term)
+        splits = self.empty((count, 2 * term.d, TILE), term.precision)
+        packing = in_precision("packing.cu", term.precision)
+        self.launch(
+            packing, "kde_split", targets.exact.size, targets.exact, targets.low, count, term.d, splits
+        )
+        span = len(fast.boxes) - len(sources.exact)
+        inputs = (
+            sources.exact,
+            sources.low,
+            *fast,
+            span,
+            targets.exact,
+            targets.low,
+            splits,
+            homes,
+            m,
+            tolerance,
+            prune,
+        )
+
+        # A launch takes enough targets to fill the device, and then as many tiles as its time allows.
+        work = term.d + 4 if term.precision == "float32" else _FLOAT64_COST * (term.d + 16)
+        pairs = LAUNCH_WORK * self._processors / work
+        step = max(self._warps // parts, int(pairs / (TILE * len(tiles) * group)), 1) * group
+        step = -(-m // (max(1, m // step) * group)) * group
+        window = max(parts, int(pairs / (TILE * min(step, m))))
+
+        def launch(part: range, start: int, stop: int) -> Callable[[], None]:
+            threads, ranges = -(-(stop - start) // group) * parts * WARP, (part.start, part.stop, start, stop)
+            return lambda: self.launch(
+                pair_loop(term), "kde_pairs", threads, *inputs, *ranges, parts, state, block=WARP
+            )
+
+        windows = [tiles[first : first + window] for first in range(0, len(tiles), window)]
+        self._pace(
+            [launch(part, at, min(at + step, m)) for at in range(0, m, step) for part in windows], report
+        )
+
+    def merge(self, state: Buffer, order: Buffer | None, sign: int, sums: Buffer, shifts: Buffer) -> None:
+        parts, _, m = state.shape
+        self.launch(_ROWS, "kde_merge", m, state, parts, m, order, sign, sums, shifts)
+
+    def finish(
+        self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool
+    ) -> None:
+        d = 0 if x is None else x.shape[1]
+        self.launch(_ROWS, "kde_finish", len(sums), sums, shifts, len(sums), x, d, log2_scale, least, log)

@@ -1,0 +1,83 @@
+"""The runtime on CuPy."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.cuda.runtime import Launcher, Parameter
+
+
+class _ForeignStream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def current_device() -> int:
+    return int(cupy.cuda.runtime.getDevice())
+
+
+class CupyRuntime:
+    name = "cupy"
+
+    def __init__(self, device: int) -> None:
+        properties = cupy.cuda.runtime.getDeviceProperties(device)
+        self.device, self.description = device, f"{properties['name'].decode()}, CuPy {cupy.__version__}"
+        self.processors, self.total_memory = properties["multiProcessorCount"], properties["totalGlobalMem"]
+        self._module = functools.cache(lambda source: cupy.RawModule(code=source, options=("--std=c++17",)))
+
+    @contextmanager
+    def activate(self, stream: int | None) -> Iterator[int]:
+        # The stream must be current, because CuPy's pool reuses memory in the order of the current stream.
+        with cupy.cuda.Device(self.device):
+            if stream is None or stream == cupy.cuda.get_current_stream().ptr:
+                scope = nullcontext()
+            else:
+                scope = (
+                    cupy.cuda.Stream.from_external(_ForeignStream(stream))
+                    if stream
+                    else cupy.cuda.Stream.null
+                )
+            with scope:
+                yield cupy.cuda.get_current_stream().ptr
+
+    def free_memory(self) -> int:
+        return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+
+    def synchronize(self, stream: int) -> None:
+        cupy.cuda.runtime.streamSynchronize(stream)
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        memory = cupy.cuda.alloc(size)
+        return memory.ptr, memory
+
+    def copy_in(self, pointer: int, array: NDArray, stream: int) -> None:
+        api = cupy.cuda.runtime
+        api.memcpyAsync(pointer, array.ctypes.data, array.nbytes, api.memcpyHostToDevice, stream)
+
+    def copy_out(self, pointer: int, array: NDArray, stream: int) -> None:
+        api = cupy.cuda.runtime
+        api.memcpyAsync(array.ctypes.data, pointer, array.nbytes, api.memcpyDeviceToHost, stream)
+
+    def compile(self, source: str, name: str, parameters: Sequence[Parameter]) -> Launcher:
+        kernel = self._module(source).get_function(name)
+        # CuPy passes a NumPy scalar as its own bytes, and checks nothing.
+        kinds = [np.uint64 if parameter.is_pointer else parameter.dtype.type for parameter in parameters]
+
+        def launch(blocks: int, threads: int, stream: int, arguments: Sequence[Any]) -> None:
+            kernel(
+                (blocks,),
+                (threads,),
+                tuple(kind(value) for kind, value in zip(kinds, arguments, strict=True)),
+            )
+
+        return launch
+
+
+open_runtime = CupyRuntime

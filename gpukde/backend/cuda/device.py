@@ -1,0 +1,156 @@
+"""Memory, launches and errors on one GPU and stream."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpukde.backend.base import BackendError, DeviceView
+from gpukde.backend.cuda.runtime import DeviceBuffer, Launcher, Parameter, Runtime
+from gpukde.backend.cuda.source import Program, source
+
+_THREADS = 128
+_ARRAYS = Program("arrays.cu")
+_TYPES = {"double": "f8", "float": "f4", "i64": "i8", "int": "i4", "unsigned char": "u1"}
+
+
+def parameters_of(program: Program, name: str) -> list[Parameter]:
+    """The types in a kernel's C++ declaration."""
+    declaration = re.search(rf"KERNEL {name}\((.*?)\)", source(program), re.DOTALL)
+    assert declaration is not None, name
+    parameters = []
+    for text in declaration[1].split(","):
+        *kind, _ = re.sub(r"\b(const|__restrict__)\b|\*", " ", text).split()
+        spelled = str(dict(program.macros).get(kind[0], " ".join(kind)))
+        parameters.append(Parameter(np.dtype(_TYPES[spelled]), "*" in text))
+    return parameters
+
+
+@functools.cache
+def _compiled(runtime: Runtime, program: Program, name: str) -> tuple[Launcher, list[Parameter]]:
+    parameters = parameters_of(program, name)
+    return runtime.compile(source(program), name, parameters), parameters
+
+
+def _argument(value: Any, parameter: Parameter) -> int | float:
+    """Neither package checks arguments against C++, and a mismatch would corrupt memory."""
+    if parameter.is_pointer:
+        if value is None:
+            return 0
+        if isinstance(value, DeviceBuffer) and value.dtype == parameter.dtype:
+            return value.pointer if value.size else 0
+    elif isinstance(value, int | np.integer) or (isinstance(value, float) and parameter.dtype.kind == "f"):
+        return float(value) if parameter.dtype.kind == "f" else int(value)
+    raise TypeError(f"{value!r} cannot be passed to a kernel as {parameter}")
+
+
+class Device:
+    """Works on the stream of the first of `views` that is on this GPU, after waiting for those of the others."""
+
+    def __init__(self, runtime: Runtime, views: Sequence[DeviceView]) -> None:
+        self._runtime, self.name, self.description = runtime, runtime.name, runtime.description
+        self.device: int | None = runtime.device
+        self.total_memory = runtime.total_memory
+        near = (view for view in views if view.device in (None, runtime.device))
+        self._streams = [view.stream for view in near if view.stream is not None]
+        self._stream = 0
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise BackendError(f"the {self.name} back end failed: {type(error).__name__}: {error}") from error
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._stream = self._call(
+                stack.enter_context, self._runtime.activate(next(iter(self._streams), None))
+            )
+            for other in set(self._streams) - {self._stream}:
+                self._call(self._runtime.synchronize, other)
+            yield
+            self.synchronize()
+
+    def launch(
+        self, program: Program, name: str, threads: int, *arguments: Any, block: int = _THREADS
+    ) -> None:
+        """Run at least `threads` threads of a kernel."""
+        if threads:
+            launcher, parameters = self._call(_compiled, self._runtime, program, name)
+            values = [_argument(*pair) for pair in zip(arguments, parameters, strict=True)]
+            self._call(launcher, -(-threads // block), block, self._stream, values)
+
+    def free_memory(self) -> int:
+        return int(self._call(self._runtime.free_memory))
+
+    def synchronize(self) -> None:
+        self._call(self._runtime.synchronize, self._stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        pointer, owner = self._call(self._runtime.allocate, size) if size else (0, None)
+        return DeviceBuffer(pointer, shape, dtype, owner)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:
+        buffer = self.empty(shape, dtype)
+        self.launch(_ARRAYS, "kde_clear", buffer.nbytes // 4, buffer.words(), buffer.nbytes // 4)
+        return buffer
+
+    def upload(self, array: NDArray) -> DeviceBuffer:
+        buffer = self.empty(array.shape, array.dtype)
+        if buffer.size:
+            self._call(self._runtime.copy_in, buffer.pointer, array.ravel().view(np.uint8), self._stream)
+        return buffer
+
+    def download(self, buffer: DeviceBuffer) -> NDArray:
+        array = np.empty(buffer.shape, buffer.dtype)
+        if buffer.size:
+            self._call(self._runtime.copy_out, buffer.pointer, array.reshape(-1).view(np.uint8), self._stream)
+            self.synchronize()
+        return array
+
+    def fetch(self, buffer: DeviceBuffer) -> NDArray:
+        # The stream that filled the buffer may be gone by now.
+        device = Device(self._runtime, ())
+        with device.session():
+            return device.download(buffer)
+
+    def _strided(self, view: DeviceView) -> tuple[DeviceBuffer, DeviceBuffer, int]:
+        layout = np.array(list(zip(view.shape, view.strides, strict=True)) or [(1, 0)], np.int64)
+        return DeviceBuffer(view.pointer, (1,), np.uint8, None), self.upload(layout), len(layout)
+
+    def read(self, view: DeviceView, start: int, stop: int, copy: bool = False) -> DeviceBuffer:
+        count = stop - start
+        if view.is_plain and not copy:
+            return DeviceBuffer(view.pointer + 8 * start, (count,), np.float64, None)
+        values, kind = self.empty((count,)), (ord(view.dtype.kind), view.dtype.itemsize)
+        self.launch(_ARRAYS, "kde_read", count, *self._strided(view), *kind, start, count, values)
+        return values
+
+    def write(self, view: DeviceView, start: int, values: DeviceBuffer) -> None:
+        count = len(values)
+        self.launch(
+            _ARRAYS, "kde_write", count, *self._strided(view), view.dtype.itemsize, start, count, values
+        )
+
+    def take(self, x: DeviceBuffer, rows: DeviceBuffer) -> DeviceBuffer:
+        taken, width = self.empty((len(rows), *x.shape[1:]), x.dtype), x[:1].nbytes // 4
+        self.launch(_ARRAYS, "kde_take", len(rows) * width, x.words(), width, rows, len(rows), taken.words())
+        return taken
+
+    def expand(
+        self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: Any
+    ) -> DeviceBuffer:
+        listed, count = (None, nodes) if isinstance(nodes, int) else (nodes, len(nodes))
+        x, layout = self.empty((count, len(axes))), np.array([*map(len, axes), *columns], np.int64)
+        grid = self.upload(np.concatenate(axes)), self.upload(layout), len(axes)
+        self.launch(_ARRAYS, "kde_expand", count, *grid, start, listed, count, x)
+        return x

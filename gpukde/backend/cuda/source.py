@@ -1,0 +1,59 @@
+"""Assembles the CUDA C++ of one file in kernels_cuda/, with its constants and headers."""
+
+import functools
+import re
+from importlib import resources
+from typing import NamedTuple
+
+from gpukde.backend import constants
+from gpukde.backend.base import Term
+
+WARP = 32
+# Up to so many dimensions, the pair loop holds its targets in registers.
+_HELD_AXES = 16
+
+
+class Program(NamedTuple):
+    """A file, and the macros that it is compiled with."""
+
+    file: str
+    macros: tuple[tuple[str, object], ...] = ()
+
+
+def in_precision(file: str, precision: str) -> Program:
+    return Program(file, (("REAL", "float" if precision == "float32" else "double"),))
+
+
+def targets_per_thread(term: Term) -> int:
+    """As many as fit the registers: each shares the cost of loading a source."""
+    return (4 if term.d <= _HELD_AXES else 2) // (1 if term.precision == "float32" else 2)
+
+
+def pair_loop(term: Term) -> Program:
+    shape = (
+        ("D", term.d),
+        ("UNIT", term.unit),
+        ("TARGETS", targets_per_thread(term)),
+        ("HELD_AXES", _HELD_AXES),
+    )
+    return Program("pairs.cu", in_precision("pairs.cu", term.precision).macros + shape)
+
+
+def _with_headers(file: str, seen: set[str]) -> str:
+    if file in seen:
+        return ""
+    seen.add(file)
+    text = (
+        resources.files("gpukde.kernels_cuda").joinpath(file).read_text("utf-8").replace("#pragma once", "")
+    )
+    return re.sub(r'#include "(.+)"', lambda match: _with_headers(match[1], seen), text)
+
+
+@functools.cache
+def source(program: Program) -> str:
+    """One self-contained text, so that a compiler's cache notices any change."""
+    coefficients = map(repr, constants.exp2_polynomial(64, -0.5))
+    polynomial = functools.reduce(lambda inner, coefficient: f"fma({inner}, x, {coefficient})", coefficients)
+    shared = [(name, value) for name, value in vars(constants).items() if name.isupper()]
+    macros = [*shared, ("EXP2_POLYNOMIAL(x)", polynomial), *program.macros]
+    return "".join(f"#define {name} {value}\n" for name, value in macros) + _with_headers(program.file, set())

@@ -1,0 +1,63 @@
+// Whole sums in careful arithmetic, and the seeds that the pair loop starts from.
+#include "careful.cuh"
+
+// A warp sums one part of the tiles at one of the targets `start` to `stop`.
+KERNEL kde_careful(const double* exact, const double* low, i64 tiles, const double* targets, const double* targets_low,
+                   i64 m, i64 d, double highest_shift, i64 start, i64 stop, i64 parts, double* state) {
+  const i64 part = warp_index() / (stop - start), target = start + warp_index() % (stop - start);
+  if (part >= parts) return;
+  double total = 0, remainder = 0, shift = highest_shift;
+  for (i64 tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
+    const double before = shift, value = careful_tile({exact, low}, tile, {targets, targets_low}, target, d, shift);
+    if (shift < before && total > 0) {
+      const double factor = exp2(shift - before);
+      total *= factor, remainder *= factor;
+    }
+    remainder += add_exactly(total, value);
+  }
+  if (lane_index() == 0) state[(3 * part + SUM) * m + target] = total + remainder, state[(3 * part + SHIFT) * m + target] = shift;
+}
+
+// Roughly log2 of what a box adds at the target whose first coordinate is at `z`.
+INLINE REAL promise(const REAL* box, const double* z, i64 d) {
+  REAL exponent = box[2 * d];
+  for (i64 k = 0; k < d; k++) {
+    const REAL y = (REAL)z[k * TILE], above = y - box[d + k], below = box[k] - y;
+    // The weak pull of the middle decides between boxes that both hold the target.
+    const REAL gap = fmax(fmax(above, below), (REAL)0), pull = (above - below) / 64;
+    exponent -= gap * gap + pull * pull;
+  }
+  return exponent;
+}
+
+// Starts each target from a near tile, its home, which gives a shift and a first error budget.
+KERNEL kde_seed(const double* exact, const double* low, const REAL* boxes, i64 tiles, i64 span, const double* targets,
+                const double* targets_low, i64 m, i64 d, double highest_shift, double share, double log2_floor,
+                i64 parts, double* state, int* homes) {
+  const i64 first = warp_index() * WARP, target = thread_index() < m ? thread_index() : m - 1;
+  if (first >= m) return;
+  const double* z = targets + tiled(target, d, 0);
+  i64 node = 1;
+  for (i64 width = span / 2; width; width /= 2) {
+    node *= 2;
+    const REAL* box = boxes + node * (2 * d + 1);
+    if ((node + 1) * width < span + tiles && promise(box + 2 * d + 1, z, d) > promise(box, z, d)) node++;
+  }
+  const int home = (int)(node - span);
+  double value = 0, shift = 0;
+  for (int lane = 0; lane < WARP && first + lane < m; lane++) {
+    double lower = highest_shift;
+    const int tile = __shfl_sync(ALL_LANES, home, lane);
+    const double sum = careful_tile({exact, low}, tile, {targets, targets_low}, first + lane, d, lower);
+    if (lane == lane_index()) value = sum, shift = lower;
+  }
+  if (thread_index() >= m) return;
+  double slack = share * value + exp2(log2_floor + shift);
+  for (i64 k = 0; k < d; k++)
+    if (!(fabs(z[k * TILE]) < FAR)) slack = -1;
+  homes[target] = home;
+  for (i64 part = 0; part < parts; part++) {
+    double* own = state + 3 * part * m + target;
+    own[SUM * m] = 0, own[SHIFT * m] = shift, own[SLACK * m] = slack;
+  }
+}

@@ -1,0 +1,1 @@
+"""Runs the real kernel source and launch logic without a GPU."""

@@ -1,0 +1,79 @@
+"""Compiles CUDA C++ for the host, and launches it with checked arguments."""
+
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import re
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+
+HEADER = Path(__file__).with_name("device.h")
+BUILD = Path(__file__).parents[2] / "build" / "emulator"
+SANITIZED = bool(os.environ.get("GPUKDE_TEST_SANITIZE"))
+FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
+if SANITIZED:
+    # The address sanitizer cannot follow fibres from stack to stack; it still guards the heap and shared memory.
+    FLAGS += ["-fsanitize=address,undefined,float-cast-overflow", "--param=asan-stack=0"]
+    FLAGS += ["--param=asan-instrument-allocas=0", "-fno-sanitize-recover=all"]
+
+_lock = threading.Lock()
+_turns = itertools.count()
+
+
+class LaunchError(RuntimeError):
+    pass
+
+
+@functools.cache
+def build(source):
+    exports = "".join(f"\nEXPORT({name})" for name in re.findall(r"^KERNEL (\w+)\(", source, re.MULTILINE))
+    text = HEADER.read_text() + source + exports
+    library = BUILD / f"{hashlib.sha256((text + str(FLAGS)).encode()).hexdigest()[:20]}.so"
+    if not library.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        command = ["g++", *FLAGS, "-x", "c++", "-", "-o", partial]
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        result = subprocess.run(command, input=text, text=True, capture_output=True, env=environment)
+        if result.returncode:
+            raise LaunchError(result.stderr)
+        partial.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+class Kernel:
+    """Takes NumPy scalars, as CuPy's RawKernel does. Unlike it, checks them against the compiler's signature."""
+
+    def __init__(self, source, name, is_device_pointer=lambda pointer: True):
+        library = build(source)
+        describe = getattr(library, f"signature_{name}")
+        describe.restype = ctypes.c_char_p
+        self.name, self.signature = name, describe().decode().split()
+        self._launch, self._is_device_pointer = getattr(library, f"launch_{name}"), is_device_pointer
+
+    def __call__(self, grid, block, arguments, backwards=None):
+        expected = ["u8" if code.endswith("*") else code for code in self.signature]
+        given = [
+            value.dtype.str[1:] if isinstance(value, np.generic) else type(value).__name__
+            for value in arguments
+        ]
+        if given != expected:
+            raise LaunchError(f"{self.name} takes {self.signature}, not {given}")
+        for code, value in zip(self.signature, arguments, strict=True):
+            if code.endswith("*") and value and not self._is_device_pointer(int(value)):
+                raise LaunchError(f"{self.name} was passed {int(value):#x}, which is not live device memory")
+        values = [np.array(value) for value in arguments]
+        pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+        # Lanes and blocks run forwards and backwards in turn, with no period that a job's launches could share.
+        backwards = next(_turns).bit_count() % 2 if backwards is None else backwards
+        with _lock:
+            outcome = self._launch(pointers, *map(ctypes.c_long, (grid[0], block[0], backwards)))
+        if outcome:
+            raise LaunchError(
+                f"{self.name}: " + ("a warp diverged at a warp-wide call", "bad launch shape")[outcome - 1]
+            )
