@@ -22,6 +22,11 @@ def interface_view(array: Any, device: int | None) -> DeviceView:
     return DeviceView(interface["data"][0] or 0, shape, tuple(strides), dtype, stream, device)
 
 
+def _is_extension(dtype: np.dtype) -> bool:
+    """Whether it is a type that NumPy lacks, such as bfloat16. Their `kind` does not tell."""
+    return dtype.type.__module__.startswith("ml_dtypes")
+
+
 class Library:
     """NumPy, and the operations that other libraries override. Those on a GPU remember which one."""
 
@@ -58,6 +63,14 @@ class _Cupy(Library):
     def __init__(self, array: Any) -> None:
         self.device = array.device.id
 
+    def readable(self, array: Any, name: str) -> Any:
+        import cupy
+
+        if not _is_extension(array.dtype):
+            return array
+        with cupy.cuda.Device(self.device):
+            return array.astype(np.float32)
+
     def to_host(self, array: Any) -> NDArray:
         return array.get()
 
@@ -80,29 +93,64 @@ class _Cupy(Library):
         with cupy.cuda.Device(self.device):
             return cupy.empty(shape, np.float64)
 
+    def assign(self, out: Any, array: NDArray) -> None:
+        import cupy
+
+        with cupy.cuda.Device(self.device):
+            super().assign(out, array)
+
 
 class _Numba(Library):
     on_gpu = True
 
+    def __init__(self, array: Any) -> None:
+        self.device = int(array.gpu_data.context.device.id)
+
+    def _span(self, array: Any) -> tuple[Any, NDArray, NDArray]:
+        """The bytes that it spans, a host copy of them, and its values there. Numba refuses some strides."""
+        from numba import cuda
+
+        view = self.view(array)
+        start, stop = view.addresses
+        span = cuda.from_cuda_array_interface(
+            {"shape": (stop - start,), "typestr": "|u1", "data": (start, False), "version": 3}
+        )
+        if array.stream:
+            array.stream.synchronize()
+        copy = span.copy_to_host()
+        return span, copy, np.ndarray(view.shape, view.dtype, copy, view.pointer - start, view.strides)
+
     def to_host(self, array: Any) -> NDArray:
-        return array.copy_to_host()
+        from numba import cuda
+
+        with cuda.gpus[self.device]:
+            return self._span(array)[2] if array.size else np.empty(array.shape, array.dtype)
 
     def from_host(self, array: NDArray) -> Any:
         from numba import cuda
 
-        return cuda.to_device(array)
+        with cuda.gpus[self.device]:
+            return cuda.to_device(array)
 
     def view(self, array: Any) -> DeviceView:
-        view = super().view(array)
-        return view._replace(stream=view.stream or 0)
+        # Its interface warns when the array is bound to `default_stream()`.
+        pointer, stream = array.device_ctypes_pointer.value or 0, array.stream and int(array.stream.handle)
+        return DeviceView(pointer, array.shape, array.strides, array.dtype, stream, self.device)
 
     def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
         from numba import cuda
 
-        return cuda.device_array(shape, np.float64)
+        with cuda.gpus[self.device]:
+            return cuda.device_array(shape, np.float64)
 
     def assign(self, out: Any, array: NDArray) -> None:
-        out.copy_to_device(array.astype(out.dtype))
+        from numba import cuda
+
+        if out.size:
+            with cuda.gpus[self.device]:
+                span, copy, values = self._span(out)
+                values[...] = array
+                span.copy_to_device(copy)
 
 
 class _Torch(Library):
@@ -153,7 +201,7 @@ class _Jax(Library):
         self.device = first.local_hardware_id if self.on_gpu else None
 
     def readable(self, array: Any, name: str) -> Any:
-        return (array.astype(np.float32) if array.dtype.kind == "V" else array).block_until_ready()
+        return (array.astype(np.float32) if _is_extension(array.dtype) else array).block_until_ready()
 
     def from_host(self, array: NDArray) -> Any:
         import jax
@@ -188,4 +236,4 @@ def library_of(array: Any) -> Library:
         return _Torch(array)
     if is_instance(array, "jax", "Array"):
         return _Jax(array)
-    return _Numba() if getattr(type(array), "__cuda_ndarray__", False) else NUMPY
+    return _Numba(array) if getattr(type(array), "__cuda_ndarray__", False) else NUMPY

@@ -1,4 +1,4 @@
-"""Stands in for the parts of CuPy that gpukde calls, on host memory. Its arrays refuse to be read as NumPy's."""
+"""Stands in for the parts of CuPy that gpukde calls, on host memory. NumPy cannot read its arrays."""
 
 import bisect
 import ctypes
@@ -64,19 +64,24 @@ class _Stream:
     def from_external(cls, stream):
         return cls(ptr=stream.__cuda_stream__()[1])
 
-    def __enter__(self):
-        _local.streams = [*getattr(_local, "streams", ()), self]
+    def use(self):
+        _local.current = self
         return self
+
+    def __enter__(self):
+        _local.streams = [*getattr(_local, "streams", [_Stream.null]), self]
+        return self.use()
 
     def __exit__(self, *error):
         _local.streams.pop()
+        _local.streams[-1].use()
 
 
 _Stream.null = _Stream(ptr=0)
 
 
 def _current_stream():
-    return (getattr(_local, "streams", None) or [_Stream.null])[-1]
+    return getattr(_local, "current", _Stream.null)
 
 
 def _copy(destination, source, size, kind, stream):
@@ -127,6 +132,9 @@ class ndarray:
     @property
     def T(self):
         return ndarray(self._values.T, self._memory)
+
+    def astype(self, dtype):
+        return asarray(self._values.astype(dtype))
 
     def get(self):
         Gpu.bytes_out += self._values.nbytes

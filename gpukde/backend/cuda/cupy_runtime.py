@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cupy
@@ -36,16 +36,17 @@ class CupyRuntime:
     def activate(self, stream: int | None) -> Iterator[int]:
         # The stream must be current, because CuPy's pool reuses memory in the order of the current stream.
         with cupy.cuda.Device(self.device):
-            if stream is None or stream == cupy.cuda.get_current_stream().ptr:
-                scope = nullcontext()
-            else:
-                scope = (
-                    cupy.cuda.Stream.from_external(_ForeignStream(stream))
-                    if stream
-                    else cupy.cuda.Stream.null
-                )
-            with scope:
-                yield cupy.cuda.get_current_stream().ptr
+            previous = cupy.cuda.get_current_stream()
+            if stream is None or stream == previous.ptr:
+                yield previous.ptr
+                return
+            # On leaving a `with` block, CuPy would forget a stream that the caller chose with `use`.
+            streams = cupy.cuda.Stream
+            (streams.from_external(_ForeignStream(stream)) if stream else streams.null).use()
+            try:
+                yield stream
+            finally:
+                previous.use()
 
     def free_memory(self) -> int:
         return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())

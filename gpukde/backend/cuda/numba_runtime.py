@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numba
+import numba_cuda
 import numpy as np
 from numba import cuda, types
 from numpy.typing import NDArray
@@ -23,15 +24,15 @@ def _check_install() -> None:
         )
     if numba.config.ENABLE_CUDASIM:
         raise RuntimeError("NUMBA_ENABLE_CUDASIM is set, and the simulator cannot run CUDA C++; unset it")
-    if not hasattr(np, "row_stack") and tuple(map(int, cuda.__version__.split(".")[:2])) <= (0, 30):
+    if not hasattr(np, "row_stack") and tuple(map(int, numba_cuda.__version__.split(".")[:2])) <= (0, 30):
         raise RuntimeError(
-            f'numba-cuda {cuda.__version__} fails under NumPy {np.__version__}; pip install "numpy<2.5"'
+            f'numba-cuda {numba_cuda.__version__} fails under NumPy {np.__version__}; pip install "numpy<2.5"'
         )
 
 
 def current_device() -> int:
     _check_install()
-    return int(cuda.current_context().device.id)
+    return int(getattr(cuda.gpus.current, "id", 0))
 
 
 def entry_point(source: str, name: str, parameters: Sequence[Parameter]) -> tuple[Callable[..., None], Any]:
@@ -49,14 +50,15 @@ def entry_point(source: str, name: str, parameters: Sequence[Parameter]) -> tupl
     return entry, types.void(types.Tuple(kinds))
 
 
-def _stream(handle: int) -> Any:
-    return cuda.external_stream(handle) if handle else cuda.default_stream()
-
-
-def _bytes_at(pointer: int, size: int) -> Any:
-    return cuda.from_cuda_array_interface(
-        {"shape": (size,), "typestr": "|u1", "data": (pointer, False), "version": 3}
-    )
+@contextmanager
+def _current(context: Any) -> Iterator[None]:
+    """Leaves the caller's context as it was, whichever library set it."""
+    driver = cuda.cudadrv.driver.driver
+    driver.cuCtxPushCurrent(context)
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
 
 
 class NumbaRuntime:
@@ -64,52 +66,48 @@ class NumbaRuntime:
 
     def __init__(self, device: int) -> None:
         _check_install()
-        self.device, self._context = device, cuda.gpus[device].get_primary_context()
-        gpu = self._context.device
-        model = gpu.name.decode() if isinstance(gpu.name, bytes) else gpu.name
-        self.description, self.processors = (
-            f"{model}, numba-cuda {cuda.__version__}",
-            gpu.MULTIPROCESSOR_COUNT,
-        )
-        with self.activate(None):
+        self.device, self._driver = device, cuda.cudadrv.driver.driver
+        # Left to open the context itself, Numba-CUDA drops whichever one was current.
+        with _current(self._driver.cuDevicePrimaryCtxRetain(device)):
+            self._context = cuda.current_context()
             self.total_memory = int(self._context.get_memory_info().total)
+        gpu = self._context.device
+        self.description = f"{gpu.name}, numba-cuda {numba_cuda.__version__}"
+        self.processors = int(gpu.MULTIPROCESSOR_COUNT)
 
     @contextmanager
     def activate(self, stream: int | None) -> Iterator[int]:
-        # Pushing and popping leaves the caller's context as it was, whichever library set it.
-        self._context.push()
-        try:
+        with _current(self._context.handle):
             yield stream or 0
-        finally:
-            self._context.pop()
 
     def free_memory(self) -> int:
         return int(self._context.get_memory_info().free)
 
     def synchronize(self, stream: int) -> None:
-        _stream(stream).synchronize()
+        self._driver.cuStreamSynchronize(stream)
 
     def allocate(self, size: int) -> tuple[int, object]:
         try:
-            array = cuda.device_array(size, np.uint8)
+            memory = self._context.memalloc(size)
         except cuda.cudadrv.driver.CudaAPIError as error:
             if error.code == _OUT_OF_MEMORY:
                 raise MemoryError(f"the GPU has no room for {size} more bytes") from error
             raise
-        return array.__cuda_array_interface__["data"][0], array
+        return int(memory.device_pointer_value), memory
 
     def copy_in(self, pointer: int, array: NDArray, stream: int) -> None:
-        _bytes_at(pointer, array.nbytes).copy_to_device(array, stream=_stream(stream))
+        self._driver.cuMemcpyHtoDAsync(pointer, array.ctypes.data, array.nbytes, stream)
 
     def copy_out(self, pointer: int, array: NDArray, stream: int) -> None:
-        _bytes_at(pointer, array.nbytes).copy_to_host(array, stream=_stream(stream))
+        self._driver.cuMemcpyDtoHAsync(array.ctypes.data, pointer, array.nbytes, stream)
 
     def compile(self, source: str, name: str, parameters: Sequence[Parameter]) -> Launcher:
         entry, signature = entry_point(source, name, parameters)
         kernel = cuda.jit(signature)(entry)
 
         def launch(blocks: int, threads: int, stream: int, arguments: Sequence[Any]) -> None:
-            kernel[max(blocks, _FEWEST_BLOCKS), threads, _stream(stream)](tuple(arguments))
+            queue = self._context.create_external_stream(stream) if stream else 0
+            kernel[max(blocks, _FEWEST_BLOCKS), threads, queue](tuple(arguments))
 
         return launch
 
