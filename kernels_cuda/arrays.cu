@@ -26,7 +26,9 @@ KERNEL kde_read(const unsigned char* array, const i64* layout, i64 axes, i64 kin
   if (i >= count) return;
   const unsigned char* at = array + byte_offset(start + i, layout, axes);
   if (kind == 'f')
-    values[i] = size == 8 ? *(const double*)at : size == 4 ? *(const float*)at : from_half(*(const unsigned short*)at);
+    values[i] = size == 8   ? *(const double*)at
+                : size == 4 ? to_double(*(const float*)at)
+                            : from_half(*(const unsigned short*)at);
   else if (kind == 'i')
     values[i] = size == 8   ? *(const i64*)at
                 : size == 4 ? *(const int*)at
@@ -47,7 +49,7 @@ KERNEL kde_write(unsigned char* array, const i64* layout, i64 axes, i64 size, i6
   if (size == 8)
     *(double*)at = values[i];
   else
-    *(float*)at = (float)values[i];
+    *(float*)at = to_float(values[i]);
 }
 
 KERNEL kde_clear(int* words, i64 count) {

@@ -70,6 +70,19 @@ INLINE float fast_sqrt(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Casts that keep subnormals, which CuPy has the compiler flush.
+INLINE double to_double(float x) {
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
+  return wide;
+}
+
+INLINE float to_float(double x) {
+  float narrow;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(x));
+  return narrow;
+}
 #endif
 
 // 2^x, held between about 2^-1020 and 2^100.

@@ -16,6 +16,8 @@ HEADER = Path(__file__).with_name("device.h")
 BUILD = Path(__file__).parents[2] / "build" / "emulator"
 SANITIZED = bool(os.environ.get("GPUKDE_TEST_SANITIZE"))
 FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
+# Else libraries for different terms would share the arrays that stand in for shared memory.
+FLAGS += ["-fno-gnu-unique"]
 if SANITIZED:
     # The address sanitizer cannot follow fibres from stack to stack; it still guards the heap and shared memory.
     FLAGS += ["-fsanitize=address,undefined,float-cast-overflow", "--param=asan-stack=0"]

@@ -167,3 +167,5 @@ static float fast_exp2(float x) {
   return value < 0x1p-126f ? 0 : value;
 }
 static float fast_sqrt(float x) { return sqrtf(x) * (1 - 0x1p-23f); }
+static double to_double(float x) { return x; }
+static float to_float(double x) { return (float)x; }

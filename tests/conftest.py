@@ -1,0 +1,82 @@
+"""Back ends for the tests: the CPU, each GPU back end that works, and without one the emulator.
+
+GPUKDE_TEST_BACKENDS, a list with commas, narrows them down.
+"""
+
+import functools
+import importlib.util
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import gpukde
+from gpukde.backend import registry
+from gpukde.engine import dispatch
+from tests.emulator import cupy as emulated_cupy
+
+os.environ.pop("GPUKDE_BACKEND", None)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+REAL_GPUS = [name for name, status in gpukde.backends().items() if status and name != "cpu"]
+BACKENDS = ["cpu", *(REAL_GPUS or ["emulator"])]
+if chosen := os.environ.get("GPUKDE_TEST_BACKENDS"):
+    BACKENDS = chosen.split(",")
+GPUS = [name for name in BACKENDS if name != "cpu"]
+
+_RUNTIME = "gpukde.backend.cuda.cupy_runtime"
+_emulated_runtimes = {}
+
+
+def pytest_report_header():
+    return f"gpukde back ends: {', '.join(BACKENDS)}"
+
+
+@functools.cache
+def _runtime_on_emulator():
+    spec = importlib.util.find_spec(_RUNTIME)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """Makes the emulator the machine's CuPy and GPU, and gives its counters."""
+    monkeypatch.setitem(sys.modules, "cupy", emulated_cupy)
+    monkeypatch.setitem(sys.modules, _RUNTIME, _runtime_on_emulator())
+    monkeypatch.setattr(registry, "driver_version", lambda: 13)
+    monkeypatch.setattr(registry, "_installed", lambda name: name == "cupy")
+    monkeypatch.setattr(registry, "_runtimes", _emulated_runtimes)
+    monkeypatch.setattr(registry, "_given_up", {})
+    monkeypatch.setattr(dispatch, "_regret", 0.0)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    gpu = emulated_cupy.Gpu
+    fresh = dict.fromkeys(["peak", "launches", "bytes_in", "bytes_out"], 0)
+    fresh.update(capacity=1 << 32, claimed_free=None, failure=None, streams_used=set(), streams_awaited=set())
+    for name, value in fresh.items():
+        monkeypatch.setattr(gpu, name, value)
+    return gpu
+
+
+def _open(request):
+    if request.param != "emulator":
+        return request.param
+    request.getfixturevalue("emulator")
+    return "cupy"
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return _open(request)
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request):
+    return _open(request)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2027)

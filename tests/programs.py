@@ -1,0 +1,25 @@
+"""Every CUDA file, in each shape that it is compiled in."""
+
+import re
+from importlib import resources
+
+from gpukde.backend.base import Term
+from gpukde.backend.cuda.source import Program, in_precision, pair_loop, source
+
+PRECISIONS = ("float32", "float64")
+
+
+def programs(dimensions=(2, 40)):
+    for file in sorted(resources.files("gpukde.kernels_cuda").iterdir(), key=str):
+        if file.name == "pairs.cu":
+            yield from (pair_loop(Term(d, precision)) for d in dimensions for precision in PRECISIONS)
+        elif file.name.endswith(".cu") and "REAL" in file.read_text():
+            yield from (in_precision(file.name, precision) for precision in PRECISIONS)
+        elif file.name.endswith(".cu"):
+            yield Program(file.name)
+
+
+def kernels():
+    for program in programs():
+        for name in re.findall(r"^KERNEL (\w+)\(", source(program), re.MULTILINE):
+            yield program, name

@@ -1,0 +1,47 @@
+"""Every kernel compiles for real architectures, and links for Numba-CUDA without a warning."""
+
+import importlib.util
+
+import pytest
+
+from gpukde.backend.base import Term
+from gpukde.backend.cuda.source import pair_loop
+from tests.programs import kernels, programs
+
+pytestmark = pytest.mark.filterwarnings("error:NVRTC")
+
+
+def label(program):
+    return "-".join([program.file, *(str(value) for name, value in program.macros if name in ("REAL", "D"))])
+
+
+@pytest.fixture(scope="module")
+def sass():
+    if importlib.util.find_spec("numba_cuda") is None:
+        pytest.skip("needs the test-cuda extra")
+    from tests import sass
+
+    return sass
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize("program", list(programs((1, 2, 16, 17, 4096))), ids=label)
+def test_compiles(sass, program, arch):
+    assert sass.compile_for_cupy(program, arch).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize(
+    ("program", "name"), list(kernels()), ids=lambda x: x if isinstance(x, str) else label(x)
+)
+def test_links_for_numba(sass, program, name, arch):
+    assert sass.link_for_numba(program, name, arch).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize(("d", "most"), [(2, 7), (16, 22)])
+def test_the_inner_loop_is_tight(sass, d, most, arch):
+    program = pair_loop(Term(d, "float32"))
+    for cubin in (sass.compile_for_cupy(program, arch), sass.link_for_numba(program, "kde_pairs", arch)):
+        assert sass.instructions_per_pair(cubin) <= most
+        assert sass.spilled_bytes(cubin) == 0

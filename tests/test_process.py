@@ -1,0 +1,163 @@
+"""Threads, forks, signals, imports and caches."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpukde
+from gpukde.engine import progress
+from gpukde.engine.plan import METHODS
+from tests import shapes
+
+
+def python(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_importing_starts_nothing():
+    heavy = "{'numba', 'cupy', 'cuda', 'scipy', 'narwhals', 'tqdm', 'matplotlib'}"
+    assert python(f"import sys, gpukde; print(sorted({heavy} & set(sys.modules)))") == "[]"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_same_bits_whatever_ran_before(rng, method):
+    case = shapes.clusters(rng, 30_000, 2)
+    at, options = shapes.locations(rng, case, 9000), {"method": method, "backend": "cpu", "threads": 3}
+    first = gpukde.evaluate(case.points, at, **options)
+    kde = gpukde.KDE(case.points, **options)
+    for earlier in (at[:5], at[:700], at * 3, kde.grid(40)):
+        kde.logpdf(earlier)
+    np.testing.assert_array_equal(kde.pdf(at), first)
+
+
+def test_calls_from_several_threads(backend, rng):
+    points, batches = rng.normal(size=(5000, 2)), list(rng.normal(size=(8, 300, 2)))
+    kde = gpukde.KDE(points, backend=backend)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(kde.pdf, batches))
+    alone = [gpukde.evaluate(points, batch, backend="cpu") for batch in batches]
+    np.testing.assert_allclose(together, alone, rtol=0 if backend == "cpu" else 2e-5)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_after_fork():
+    code = """
+import multiprocessing, numpy as np, gpukde
+x = np.random.default_rng(0).normal(size=(9000, 2))
+def job(_):
+    return gpukde.evaluate(x, x, method="direct", backend="cpu", threads=2).sum()
+before = job(0)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(pool.map(job, range(2)) == [before] * 2)
+"""
+    assert python(code) == "True"
+
+
+def test_without_a_writable_cache():
+    # Numba may only use the folder that the environment names, and that cannot be made.
+    environment = {
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+        "NUMBA_CACHE_DIR": os.devnull + "/cache",
+    }
+    code = "import gpukde; print(f'{gpukde.evaluate([0, 1], 0, 1):.6f}')"
+    assert python(code, **environment) == "0.320457"
+
+
+def test_a_second_process_compiles_nothing():
+    code = """
+import numpy as np, gpukde
+from numba.core import event
+x = np.random.default_rng(0).normal(size=(9000, 2))
+with event.install_recorder("numba:compile") as compiled:
+    gpukde.evaluate(x, x, backend="cpu"), gpukde.evaluate(x, x, method="direct", backend="cpu")
+print(len(compiled.buffer))
+"""
+    python(code)
+    assert python(code) == "0"
+
+
+def test_without_avx512(tmp_path):
+    code = """
+import numpy as np, gpukde
+from tests import shapes, test_accuracy
+case, at, reference = test_accuracy.judged(shapes.wild_weights, 2)
+for method in ("pruned", "lattice"):
+    for rtol in (1e-5, 1e-11):
+        test_accuracy.check_both_scales(reference, case.points, at, case.bw, case.weights, rtol=rtol, method=method, backend="cpu")
+print(gpukde.backends()["cpu"].detail)
+"""
+    assert "generic vectors" in python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
+def test_ctrl_c_stops_a_long_job():
+    code = """
+import numpy as np, gpukde
+x = np.random.default_rng(0).normal(size=(2_000_000, 2))
+gpukde.evaluate(x[:9000], x[:9000], method="direct", backend="cpu")
+print("ready", flush=True)
+try:
+    gpukde.evaluate(x, x, method="direct", backend="cpu", threads=2)
+except KeyboardInterrupt:
+    print("stopped", f"{gpukde.evaluate([0, 1], 0, 1, backend='cpu'):.6f}", flush=True)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as child:
+        try:
+            assert child.stdout.readline() == "ready\n"
+            time.sleep(1.5)
+            child.send_signal(signal.SIGINT)
+            # The whole job takes minutes. The benchmarks hold the stop to one second.
+            assert child.communicate(timeout=30)[0] == "stopped 0.320457\n"
+        finally:
+            child.kill()
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("stream", "enabled", "delay", "shown"),
+    [
+        (Terminal, True, 0, True),
+        (Terminal, False, 0, False),
+        (Terminal, True, 1e9, False),
+        (io.StringIO, True, 0, False),
+    ],
+)
+def test_progress_bar(monkeypatch, rng, stream, enabled, delay, shown):
+    monkeypatch.setattr(progress, "DELAY", delay)
+    monkeypatch.setattr(sys, "stderr", stream())
+    points = rng.normal(size=(20_000, 2))
+    gpukde.evaluate(points, points, method="direct", backend="cpu", progress=enabled)
+    assert ("%" in sys.stderr.getvalue()) == shown
+
+
+@pytest.mark.parametrize("method", ["auto", "direct"])
+def test_workspace_is_linear_whatever_the_range(rng, method):
+    points = rng.uniform(0, 1e9, (40_000, 2))
+    gpukde.evaluate(points[:9000], points[:9000], 1.0, method=method, backend="cpu")
+    tracemalloc.start()
+    try:
+        gpukde.evaluate(points, points, 1.0, method=method, backend="cpu")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * points.nbytes
