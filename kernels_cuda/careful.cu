@@ -1,21 +1,21 @@
 // Whole sums in careful arithmetic, and the seeds that the pair loop starts from.
 #include "careful.cuh"
+#include "totals.cuh"
 
 // A warp sums one part of the tiles at one of the targets `start` to `stop`.
 KERNEL kde_careful(const double* exact, const double* low, i64 tiles, const double* targets, const double* targets_low,
                    i64 m, i64 d, double highest_shift, i64 start, i64 stop, i64 parts, double* state) {
   const i64 part = warp_index() / (stop - start), target = start + warp_index() % (stop - start);
   if (part >= parts) return;
-  double total = 0, remainder = 0, shift = highest_shift;
+  Total total = {0, 0, highest_shift};
   for (i64 tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
-    const double before = shift, value = careful_tile({exact, low}, tile, {targets, targets_low}, target, d, shift);
-    if (shift < before && total > 0) {
-      const double factor = exp2(shift - before);
-      total *= factor, remainder *= factor;
-    }
-    remainder += add_exactly(total, value);
+    double shift = total.shift;
+    const double value = careful_tile({exact, low}, tile, {targets, targets_low}, target, d, shift);
+    total.add(value, shift);
   }
-  if (lane_index() == 0) state[(3 * part + SUM) * m + target] = total + remainder, state[(3 * part + SHIFT) * m + target] = shift;
+  if (lane_index() != 0) return;
+  state[(3 * part + SUM) * m + target] = total.sum + total.remainder;
+  state[(3 * part + SHIFT) * m + target] = total.shift;
 }
 
 // Roughly log2 of what a box adds at the target whose first coordinate is at `z`.

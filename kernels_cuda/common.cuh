@@ -24,7 +24,6 @@ INLINE i64 warp_index() { return thread_index() / WARP; }
 INLINE int lane_index() { return threadIdx.x % WARP; }
 
 INLINE bool is_finite(double x) { return fabs(x) < INFINITE; }
-INLINE double power_of_two(double exponent) { return exponent == 0 ? 1.0 : exp2(exponent); }
 
 // Where axis k of a row is, in tiles of `rows` rows.
 INLINE i64 tiled(i64 row, i64 rows, i64 k) { return (row / TILE * rows + k) * TILE + row % TILE; }

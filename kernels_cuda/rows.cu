@@ -1,5 +1,5 @@
 // Kernels that pass once over rows of points or results. Those that reduce leave one record for each warp.
-#include "common.cuh"
+#include "totals.cuh"
 
 // `out` is (chunks, d, 3): the minimum, the maximum, and zero unless a value is not finite.
 KERNEL kde_box(const double* x, i64 n, i64 d, i64 chunks, double* out) {
@@ -75,20 +75,10 @@ KERNEL kde_merge(const double* state, i64 parts, i64 m, const int* order, double
   const i64 target = thread_index();
   if (target >= m) return;
   const i64 row = order ? order[target] : target;
-  double total = sums[row], shift = shifts[row], remainder = 0;
-  for (i64 part = 0; part < parts; part++) {
-    double value = sign * state[(3 * part + SUM) * m + target];
-    const double own = state[(3 * part + SHIFT) * m + target];
-    if (total == 0) {
-      shift = own;
-    } else if (value != 0) {
-      const double lower = fmin(shift, own), factor = power_of_two(lower - shift);
-      total *= factor, remainder *= factor, shift = lower;
-      value *= power_of_two(lower - own);
-    }
-    remainder += add_exactly(total, value);
-  }
-  sums[row] = total + remainder, shifts[row] = shift;
+  Total total = {sums[row], 0, shifts[row]};
+  for (i64 part = 0; part < parts; part++)
+    total.add(sign * state[(3 * part + SUM) * m + target], state[(3 * part + SHIFT) * m + target]);
+  sums[row] = total.sum + total.remainder, shifts[row] = total.shift;
 }
 
 KERNEL kde_finish(double* sums, const double* shifts, i64 m, const double* x, i64 d, double log2_scale, double least,

@@ -4,7 +4,7 @@ import re
 from importlib import resources
 
 from gpukde.backend.base import Term
-from gpukde.backend.cuda.source import Program, in_precision, pair_loop, source
+from gpukde.backend.cuda.source import Program, in_precision, pair_loop, source, splines
 
 PRECISIONS = ("float32", "float64")
 
@@ -13,6 +13,8 @@ def programs(dimensions=(2, 40)):
     for file in sorted(resources.files("gpukde.kernels_cuda").iterdir(), key=str):
         if file.name == "pairs.cu":
             yield from (pair_loop(Term(d, precision)) for d in dimensions for precision in PRECISIONS)
+        elif file.name == "lattice.cu":
+            yield from (splines(d, order) for d, order in ((1, 4), (2, 6), (2, 8), (3, 12)))
         elif file.name.endswith(".cu") and "REAL" in file.read_text():
             yield from (in_precision(file.name, precision) for precision in PRECISIONS)
         elif file.name.endswith(".cu"):

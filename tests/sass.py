@@ -23,14 +23,10 @@ def compile_for_cupy(program, arch):
 
 def link_for_numba(program, name, arch):
     entry, signature = entry_point(source(program), name, parameters_of(program, name))
-    parts, _ = cuda.compile_all(
-        entry, signature, device=False, abi="numba", cc=divmod(arch, 10), output="ltoir"
-    )
+    parts, _ = cuda.compile_all(entry, signature, device=False, abi="numba", cc=divmod(arch, 10), output="ltoir")
     parts = [ObjectCode.from_ltoir(part) if isinstance(part, bytes) else part for part in parts]
     return bytes(
-        Linker(*parts, options=LinkerOptions(arch=f"sm_{arch}", link_time_optimization=True))
-        .link("cubin")
-        .code
+        Linker(*parts, options=LinkerOptions(arch=f"sm_{arch}", link_time_optimization=True)).link("cubin").code
     )
 
 

@@ -116,9 +116,7 @@ def test_atol(backend, method, share):
 
 def test_small_jobs_are_done_to_full_accuracy(backend):
     case, locations, reference = judged(shapes.clusters, 2, n=4000, m=250)
-    reference.check(
-        gpukde.evaluate(case.points, locations, case.bw, rtol=0.1, atol=1, backend=backend), 1e-12
-    )
+    reference.check(gpukde.evaluate(case.points, locations, case.bw, rtol=0.1, atol=1, backend=backend), 1e-12)
 
 
 @pytest.mark.parametrize("method", PAIR_METHODS)
@@ -147,9 +145,7 @@ def test_agrees_with_scipy(backend, rng, rule, d, weighted):
     np.testing.assert_allclose(ours.pdf(locations), theirs.pdf(locations.T), rtol=1e-5)
 
 
-@settings(
-    max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     seed=st.integers(0, 2**32),
     n=st.one_of(st.integers(1, 300), st.integers(2000, 6000)),
@@ -165,9 +161,7 @@ def test_random_jobs(backend, seed, n, m, d, shape, widen, tilted, digits, norma
     rng = np.random.default_rng(seed)
     case = shape(rng, max(n, 50), d)
     locations, points = shapes.locations(rng, case, m), case.points[:n]
-    weights = (
-        None if case.weights is None else np.append(1 + np.abs(case.weights[1:n]).sum(), case.weights[1:n])
-    )
+    weights = None if case.weights is None else np.append(1 + np.abs(case.weights[1:n]).sum(), case.weights[1:n])
     bw = np.asarray(case.bw) * 10**widen
     if tilted and bw.ndim < 2:
         mixing = (np.eye(d) + rng.normal(size=(d, d)) / 3) * np.full(d, bw)[:, None]

@@ -82,9 +82,7 @@ def test_frames_are_matched_by_name(library):
 
 
 @pytest.mark.parametrize("library", FRAMES)
-@pytest.mark.parametrize(
-    "column", [[0, None, 1], [False, None, True], [decimal.Decimal(0), None, decimal.Decimal(1)]]
-)
+@pytest.mark.parametrize("column", [[0, None, 1], [False, None, True], [decimal.Decimal(0), None, decimal.Decimal(1)]])
 def test_missing_values_in_frames(library, column):
     frame = frame_in(library, {"x": column})
     for points in (frame, frame["x"], frame.convert_dtypes() if library == "pandas" else frame):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("error:NVRTC")
 
 
 def label(program):
-    return "-".join([program.file, *(str(value) for name, value in program.macros if name in ("REAL", "D"))])
+    return "-".join([program.file, *(str(value) for name, value in program.macros if name in ("REAL", "D", "ORDER"))])
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +31,7 @@ def test_compiles(sass, program, arch):
 
 
 @pytest.mark.parametrize("arch", [75, 90])
-@pytest.mark.parametrize(
-    ("program", "name"), list(kernels()), ids=lambda x: x if isinstance(x, str) else label(x)
-)
+@pytest.mark.parametrize(("program", "name"), list(kernels()), ids=lambda x: x if isinstance(x, str) else label(x))
 def test_links_for_numba(sass, program, name, arch):
     assert sass.link_for_numba(program, name, arch).startswith(b"\x7fELF")
 

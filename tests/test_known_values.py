@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpukde
-from gpukde.engine.plan import METHODS
+from gpukde.engine.request import METHODS
 
 LATTICE = np.stack(np.meshgrid(range(10), range(10)), axis=-1).reshape(-1, 2)
 KNOWN = {
@@ -42,9 +42,7 @@ def test_known_value(backend, name, large, method):
 
 def test_a_determinant_that_overflows(backend):
     point = np.zeros((1, 2000))
-    assert gpukde.evaluate(point, point[0], 1, log=True, backend=backend) == pytest.approx(
-        -1837.877066, abs=1e-6
-    )
+    assert gpukde.evaluate(point, point[0], 1, log=True, backend=backend) == pytest.approx(-1837.877066, abs=1e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)

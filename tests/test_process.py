@@ -14,7 +14,7 @@ import pytest
 
 import gpukde
 from gpukde.engine import progress
-from gpukde.engine.plan import METHODS
+from gpukde.engine.request import METHODS
 from tests import shapes
 
 

@@ -46,11 +46,7 @@ class Frame(NamedTuple):
         """The plain float64 transform, for the samples that steer a job."""
         with np.errstate(all="ignore"):
             centred = x - self.origin
-            z = (
-                centred * self.matrix.T
-                if self.matrix.shape[1] == 1
-                else np.einsum("nj,ij->ni", centred, self.matrix)
-            )
+            z = centred * self.matrix.T if self.matrix.shape[1] == 1 else np.einsum("nj,ij->ni", centred, self.matrix)
         return np.fmax(np.fmin(z, 1e150, out=z), -1e150, out=z)
 
 
@@ -84,6 +80,37 @@ class FastTiles(NamedTuple):
     local: Buffer
     info: Buffer
     boxes: Buffer
+
+
+class Mesh(NamedTuple):
+    """Regular nodes or cells, `sizes` of them, among which x is at matrix (x - anchor) + offset.
+
+    `transform` stacks the anchor, the offset and the matrix. On a lattice, a position touches the node that it
+    rounds down to and the next ones, and the `guard` nodes at each end of an axis take every point beyond.
+    """
+
+    transform: NDArray
+    sizes: tuple[int, ...]
+    guard: int = 0
+
+
+class Band(NamedTuple):
+    """A matrix from the nodes on one axis to `outputs` places, in blocks of BAND outputs.
+
+    A row of `blocks` holds a block's first node, the node after its last, and its first row in `matrix`.
+    """
+
+    outputs: int
+    blocks: Buffer
+    matrix: Buffer
+
+
+class Certificate(NamedTuple):
+    """A value that is stored times 2^shift counts if it is within tolerance times itself plus `floor` of its upper bound."""
+
+    tolerance: float
+    floor: float
+    shift: float
 
 
 class Budget(NamedTuple):
@@ -160,17 +187,13 @@ class Backend(Protocol):
     def take(self, x: Buffer, rows: Buffer) -> Buffer:
         """Those rows of points or weights."""
 
-    def expand(
-        self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: Buffer | int
-    ) -> Buffer:
+    def expand(self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: Buffer | int) -> Buffer:
         """Nodes of a grid, counted from node `start`: so many, or those listed. Axis i fills `columns[i]`."""
 
     def weight_sums(self, w: Buffer, scale: float) -> NDArray:
         """Rows of (part of the sum of scale w, its remainder, part of the sum of its squares)."""
 
-    def moments(
-        self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float
-    ) -> NDArray:
+    def moments(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
         """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
 
     def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
@@ -222,6 +245,42 @@ class Backend(Protocol):
         report: Report,
     ) -> None:
         """Sum a range of source tiles into a seeded `state`, off by at most its slack plus `tolerance` of the sum."""
+
+    def copies(self, nodes: int, n: int) -> int:
+        """How many copies of a lattice let `n` points be spread in parallel."""
+
+    def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
+        """Add scale |w| to the (copies, nodes) of a lattice, with the spline whose polynomials are `taps`."""
+
+    def fold(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
+        """Add the copies to the lattice. With a `carry`, do so by Kahan's sum and clear them for more."""
+
+    def band(self, lattice: Buffer, band: Band) -> Buffer:
+        """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
+
+    def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
+        """Read two lattices with a spline. Off the mesh, the first gives zero and the second infinity."""
+
+    def certify(
+        self,
+        values: Buffer,
+        uppers: Buffer,
+        certificate: Certificate,
+        rows: Buffer | None,
+        sign: int,
+        sums: Buffer,
+        shifts: Buffer,
+    ) -> Buffer:
+        """Add sign times the values that pass to the totals at `rows`. Return the indices of the others."""
+
+    def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
+        """Each row's cell, in C order. The outermost cells reach to infinity."""
+
+    def weigh_cells(self, cells: Buffer, w: Buffer | None, scale: float, size: int) -> NDArray:
+        """The sum of scale |w| in each of `size` cells, with at least 1e-300 for each row."""
+
+    def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
+        """The indices of the rows whose cell has a 1 in the bytes `wanted`."""
 
     def merge(self, state: Buffer, order: Buffer | None, sign: int, sums: Buffer, shifts: Buffer) -> None:
         """Add sign times the state's sums to the totals at `order`. A total is its sum over 2^shift."""

@@ -20,6 +20,11 @@ SUBTOTAL_ROUNDINGS = 32
 # The largest share of a location's remaining error budget that one tile or box may spend.
 SPEND = 1 / 4
 
+# Outputs in one block of a band matrix.
+BAND = 32
+# Each band matrix is scaled by 2^LATTICE_SHIFT, so that a Gaussian's farthest tail stays a normal number.
+LATTICE_SHIFT = 200
+
 # Rows of a tile's `info`, counted from the end of its centre.
 RADIUS, TOP, SPREAD = range(3)
 # Rows of the running state of a set of locations.

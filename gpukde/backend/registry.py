@@ -117,9 +117,7 @@ def any_gpu(threads: int, views: Sequence[DeviceView] = ()) -> Backend | None:
         return None
     installed = [name for name in _GPU if _installed(name)]
     if not installed:
-        give_up(
-            "the GPU", BackendError(f"there is an NVIDIA driver but no GPU package; {_install_hint('cupy')}")
-        )
+        give_up("the GPU", BackendError(f"there is an NVIDIA driver but no GPU package; {_install_hint('cupy')}"))
     for name in installed:
         if name not in _given_up:
             try:

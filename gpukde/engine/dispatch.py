@@ -6,8 +6,9 @@ from typing import TypeVar
 from gpukde.backend import registry
 from gpukde.backend.base import Backend, BackendError, DeviceView
 from gpukde.engine import tuning
-from gpukde.engine.plan import Request, estimate_seconds
+from gpukde.engine.plan import make_plan
 from gpukde.engine.points import Points
+from gpukde.engine.request import Request
 
 Value = TypeVar("Value")
 
@@ -15,9 +16,7 @@ Value = TypeVar("Value")
 _regret = 0.0
 
 
-def _attempt(
-    action: Callable[[Backend], Value], backend: Backend, named: bool, points: Points | None
-) -> Value:
+def _attempt(action: Callable[[Backend], Value], backend: Backend, named: bool, points: Points | None) -> Value:
     while backend.device is not None:
         try:
             with backend.session():
@@ -37,9 +36,7 @@ def _attempt(
     return action(backend)
 
 
-def beside_data(
-    action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView]
-) -> Value:
+def beside_data(action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView]) -> Value:
     """Run a single pass where the data are, since moving them would cost more. A named back end must work."""
     gpu = None
     if name not in ("auto", "cpu"):
@@ -56,7 +53,7 @@ def _automatic(request: Request, dry: bool) -> Backend:
         return registry.any_gpu(request.threads, request.views) or cpu
     if registry.driver_version() is None or request.points.n * request.locations.n <= tuning.CAREFUL_PAIRS:
         return cpu
-    seconds = estimate_seconds(request, cpu)
+    seconds = make_plan(request, cpu).seconds
     moved = 8 * (request.points.n * request.points.d + request.locations.n)
     overhead = tuning.GPU_LATENCY + moved / tuning.GPU_BANDWIDTH
     if seconds <= overhead:

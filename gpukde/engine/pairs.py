@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukde.backend.base import Budget, Buffer, FastTiles, Report, Term, Tiles
+from gpukde.backend.base import Budget, FastTiles, Report, Term, Tiles
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job, Totals
+from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.points import Piece
 from gpukde.engine.progress import stretch
 from gpukde.engine.tiles import localise, pack, spatial_order
@@ -34,31 +34,27 @@ def _sources(job: Job, method: PairMethod, piece: Piece) -> tuple[Tiles, FastTil
     return tiles, job.prepared(piece.key, details, partial(localise, job.backend, method.term, tiles))
 
 
-def add_pairs(
-    job: Job, method: PairMethod, cloud: Cloud, x: Buffer, rows: Buffer | None, totals: Totals, report: Report
-) -> None:
-    """Add the cloud's sums at the locations `x` to the totals at `rows`, which are all of them if None."""
+def add_pairs(job: Job, method: PairMethod, cloud: Cloud, targets: Targets, totals: Totals, report: Report) -> None:
+    """Add the cloud's sums at the targets to the totals."""
     backend, term, (tolerance, log2_floor) = job.backend, method.term, job.budget
-    order = None
+    x, rows, order = targets.x(), targets.rows, None
     if method.targets_sample_size:
         order = spatial_order(backend, x, job.frame, method.targets_sample_size)
         rows = order if rows is None else backend.take(rows, order)
-    targets = pack(backend, x, order, job.frame)
+    packed = pack(backend, x, order, job.frame)
     done = 0
     for piece in cloud.pieces():
         sources, fast = _sources(job, method, piece)
         tiles = range(len(sources.exact))
-        parts = backend.parts(term, len(tiles), targets.size)
-        state = backend.empty((parts, 3, targets.size))
+        parts = backend.parts(term, len(tiles), packed.size)
+        state = backend.empty((parts, 3, packed.size))
         progress = stretch(report, done / cloud.n, (done := done + sources.size) / cloud.n)
         if term is None or fast is None:
-            backend.careful(sources, targets, job.budget, state, progress)
+            backend.careful(sources, packed, job.budget, state, progress)
         else:
             # Each part of each piece works alone, on its own share of the floor and of the seed's slack.
             budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / cloud.n / parts)))
             share = tuning.SEED_SHARE * tolerance
-            homes = backend.seed(term, sources, fast, targets, budget, share / parts, state)
-            backend.pairs(
-                term, sources, fast, tiles, targets, homes, tolerance - share, method.prune, state, progress
-            )
+            homes = backend.seed(term, sources, fast, packed, budget, share / parts, state)
+            backend.pairs(term, sources, fast, tiles, packed, homes, tolerance - share, method.prune, state, progress)
         backend.merge(state, rows, cloud.sign, *totals)

@@ -1,77 +1,104 @@
-"""Plans a job."""
+"""Describes what a job would do."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from gpukde.backend.base import Backend, DeviceView, Frame, Term
-from gpukde.engine import accuracy, tuning
-from gpukde.engine.job import Job
-from gpukde.engine.pairs import PairMethod
-from gpukde.engine.points import Points
-from gpukde.engine.tables import Table
-
-METHODS = ("auto", "direct", "pruned")
+from gpukde.backend.base import Backend
+from gpukde.backend.memory import describe_bytes
+from gpukde.engine import accuracy
+from gpukde.engine.planner import Choice, choose
+from gpukde.engine.request import LATTICE_DIMENSIONS, Request
+from gpukde.engine.store import location_bytes, point_bytes
 
 
-class Request(NamedTuple):
-    """What the caller asked for. The density is 2^log2_scale times the engine's sum."""
-
-    points: Points
-    frame: Frame
-    log2_scale: float
-    locations: Table
-    log: bool
-    rtol: float
-    atol: float
-    method: str
-    backend: str
-    threads: int
-    # The caller's arrays that are on a GPU.
-    views: tuple[DeviceView, ...]
-    # Whether the points will be asked about again.
-    lasting: bool
-    result_bytes: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
+    """How a job will run. Print it to see why.
+
+    `precision` is that of the fast pass; values that it cannot certify are redone in float64. `memory` estimates
+    the bytes that are needed beyond the inputs, and `seconds` is the cost model's rough guess at the time.
+    """
+
     backend: str
     method: str
     precision: str
+    memory: int
+    seconds: float
+    reasons: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        head = (
+            f"{self.method} in {self.precision} on {self.backend}, with about {describe_bytes(self.memory)} of memory"
+        )
+        return "\n  ".join([head, *self.reasons])
 
 
-def make_job(request: Request, backend: Backend) -> Job:
-    rtol, atol, points = request.rtol, request.atol, request.points
-    if request.method == "auto" and points.n * request.locations.n <= accuracy.SMALL_JOB:
-        rtol, atol = accuracy.LEAST_RTOL, 0.0
-    budget = accuracy.make_budget(rtol, atol, request.log2_scale, request.log, len(points.counts))
-    return Job(backend, points, accuracy.fit_frame(request.frame, rtol), budget, request.lasting)
+def _time(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e6:.2g} ms" if nanoseconds < 1e8 else f"{nanoseconds / 1e9:,.1f} s"
 
 
-def pair_method(job: Job, n: int, m: int, prune: bool) -> PairMethod:
-    if n <= tuning.CAREFUL_POINTS or m <= tuning.CAREFUL_LOCATIONS or n * m <= tuning.CAREFUL_PAIRS:
-        return PairMethod(None)
-    single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
-    size = (
-        tuning.COARSE_SAMPLE
-        if m < 8192
-        else tuning.WHOLE_SAMPLE
-        if job.backend.device is None
-        else tuning.FINE_SAMPLE
-    )
-    return PairMethod(Term(job.points.d, "float32" if single else "float64"), prune, size, size)
+def _why_backend(request: Request, backend: Backend) -> str:
+    if request.backend != "auto":
+        why = "it was asked for"
+    elif backend.device is not None:
+        why = "the data are on it" if request.views else "it is faster, transfers included"
+    else:
+        why = "no GPU works here, or the job is too short to gain from one"
+    return f"Back end: {backend.name} ({backend.description}), because {why}."
 
 
-def estimate_seconds(request: Request, backend: Backend) -> float:
-    return request.points.n * request.locations.n * (request.points.d + 8) * 8e-12 / backend.power
+def _why_method(request: Request, choice: Choice) -> list[str]:
+    pairs, lattice, by_lattice = choice
+    times = f"pairs would take about {_time(pairs.total)}"
+    if lattice is not None:
+        times += f", and a lattice {_time(lattice.total)}"
+    elif request.method == "auto" and request.points.d > LATTICE_DIMENSIONS:
+        times += f", and lattices stop at {LATTICE_DIMENSIONS} dimensions"
+    lines = [f"Method: {'' if request.method == 'auto' else f'{request.method} was asked for; '}{times}."]
+    if lattice is not None and by_lattice:
+        order, step = lattice.method.spline
+        lines.append(
+            f"Lattice: {lattice.nodes:,.0f} nodes, {step:.2g} bandwidths apart, with a spline of order {order}. It "
+            f"certifies values to about {lattice.certified:.0f} bandwidths from the points; the others are redone."
+        )
+    elif pairs.method.term is None:
+        lines.append("Precision: with so few points or locations, every pair is done in careful float64.")
+    elif pairs.method.term.precision == "float32":
+        lines.append("Precision: float32 tiles. Those whose error bound does not fit are redone in float64.")
+    else:
+        lines.append("Precision: float64 tiles, because float32 would have to redo too many of them.")
+    return lines
 
 
 def make_plan(request: Request, backend: Backend) -> Plan:
-    method = pair_method(
-        make_job(request, backend), request.points.n, request.locations.n, request.method == "pruned"
-    )
-    return Plan(
-        backend.name,
-        "pruned" if method.prune else "direct",
-        method.term.precision if method.term else "float64",
-    )
+    """The plan of the first batch of locations and the largest cloud, which stand for the rest."""
+    points, m, (rtol, atol) = request.points, request.locations.n, request.tolerances
+    size = f"Job: {points.n:,} points at {m:,} locations in {points.d}-D, to rtol={rtol:g} and atol={atol:g}"
+    small = f", as any job of up to {accuracy.SMALL_JOB:,} pairs" if rtol < request.rtol else ""
+    reasons = [f"{size}{small}.", _why_backend(request, backend)]
+    if not points.n or not m:
+        return Plan(
+            backend.name,
+            "direct",
+            "float64",
+            request.result_bytes,
+            0.0,
+            (*reasons, "There is nothing to sum."),
+        )
+    job, (_, targets) = request.job(backend), next(request.batches(backend))
+    cloud = max(request.clouds(backend), key=lambda cloud: cloud.n)
+    choice = choose(job, cloud, targets, m, request.method, first=True)
+    held = points.n if job.reused else min(points.n, points.store(backend).piece_rows)
+    memory: float = request.result_bytes + targets.size * location_bytes(points.d)
+    if choice.lattice is not None and choice.by_lattice:
+        method, precision = "lattice", "float64"
+        memory += 32 * choice.lattice.nodes + held * point_bytes(points.d) / 4
+    else:
+        term = choice.pairs.method.term
+        method, precision = (
+            "pruned" if choice.pairs.method.prune else "direct",
+            term.precision if term else "float64",
+        )
+        memory += held * point_bytes(points.d)
+    seconds = choice.nanoseconds * points.n / cloud.n / 1e9
+    return Plan(backend.name, method, precision, math.ceil(memory), seconds, (*reasons, *_why_method(request, choice)))

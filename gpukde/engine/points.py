@@ -51,9 +51,7 @@ class Points:
         self.n = sum(self.counts.values())
         self.total = self.squares = float(self.n)
         if weights is not None and self.n:
-            parts = np.concatenate(
-                [backend.weight_sums(piece.w, self.weight_scale) for piece in self._all(backend)]
-            )
+            parts = np.concatenate([backend.weight_sums(piece.w, self.weight_scale) for piece in self._all(backend)])
             self.total, self.squares = math.fsum(parts[:, :2].flat), math.fsum(parts[:, 2])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,13 +63,13 @@ class Points:
 
     def store(self, backend: Backend) -> Store:
         if backend.key not in self._stores:
-            self._stores[backend.key] = Store(backend.free_memory())
+            self._stores[backend.key] = Store(backend.free_memory(), self.d)
         return self._stores[backend.key]
 
     def shrink_store(self, backend: Backend) -> int:
         """Drop what is kept and work in smaller pieces. Return the bytes that may now be used."""
         room = self.store(backend).room // 4
-        self._stores[backend.key] = Store(room)
+        self._stores[backend.key] = Store(room, self.d)
         return room
 
     def _read(self, backend: Backend, start: int, stop: int) -> tuple[Buffer, Buffer | None]:
@@ -79,7 +77,7 @@ class Points:
         return self.table.rows(backend, start, stop), w
 
     def _spans(self, backend: Backend) -> list[tuple[int, int]]:
-        step = self.store(backend).piece_rows(self.d)
+        step = self.store(backend).piece_rows
         return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
 
     def pieces(self, backend: Backend, sign: int) -> Iterator[Piece]:
@@ -89,11 +87,7 @@ class Points:
             x, w = self._read(backend, *span)
             return (x, w) if self._clean else subset(backend, x, w, backend.select(x, w, sign))
 
-        ready = (
-            self._clean
-            and self.table.is_ready(backend)
-            and (not self.weights or self.weights.is_ready(backend))
-        )
+        ready = self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend))
         for span in self._spans(backend):
             key = (span, sign)
             x, w = load(span) if ready else self.store(backend).get(backend, key, partial(load, span))
@@ -138,9 +132,7 @@ class Points:
         low, high = self.box / 2
         centre, scale = low + high, 1 / np.maximum(high - low, 1e-300)
         for _ in range(3):
-            lower = sum(
-                backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend)
-            )
+            lower = sum(backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend))
             lower = np.divide(lower, self.total)
             mean = lower[-1, :-1]
             spread = lower[:-1, :-1] + lower[:-1, :-1].T

@@ -1,14 +1,17 @@
-"""Runs a plan: batch by batch over the locations, and cloud by cloud over the points."""
+"""Runs a job: batch by batch over the locations, and cloud by cloud over the points."""
 
-from functools import partial
 from typing import Protocol
 
 from gpukde.backend.base import Backend, Buffer, Report
+from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
-from gpukde.engine.job import Cloud, Job, Totals
-from gpukde.engine.pairs import PairMethod, add_pairs
+from gpukde.engine.job import Cloud, Job, Targets, Totals
+from gpukde.engine.lattice import add_lattice
+from gpukde.engine.pairs import add_pairs
+from gpukde.engine.planner import choose
 from gpukde.engine.progress import Progress, stretch
-from gpukde.engine.plan import Request, make_job, pair_method
+from gpukde.engine.request import Request
+from gpukde.engine.thinning import thin
 
 
 class Sink(Protocol):
@@ -21,42 +24,38 @@ class Sink(Protocol):
         """Keep what the window holds."""
 
 
+def _add_cloud(job: Job, cloud: Cloud, targets: Targets, totals: Totals, m: int, method: str, report: Report) -> None:
+    """Lattices for as long as they pay, each on what the last one left, and then pairs."""
+    for stage in range(tuning.MOST_LATTICES + 1):
+        choice = choose(job, cloud, targets, m, method if stage < tuning.MOST_LATTICES else "pruned", stage == 0)
+        if choice.lattice is None or not choice.by_lattice:
+            add_pairs(job, choice.pairs.method, cloud, targets, totals, report)
+            return
+        lattice = choice.lattice.method
+        failures = add_lattice(job, lattice, cloud, targets, totals, stretch(report, 0, 0.7))
+        if len(failures) == 0:
+            return
+        if stage and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size:
+            method = "pruned"
+        targets, m, report = targets.subset(failures), len(failures), stretch(report, 0.7, 1)
+        if cloud.n >= tuning.LEAST_THINNED:
+            job, cloud = thin(job, cloud, lattice.window, targets.x())
+            if cloud.n == 0:
+                return
+
+
 def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
+    job, clouds, m = request.job(backend), request.clouds(backend), request.locations.n
     progress = Progress(show_progress)
     try:
-        _run(request, backend, sink, progress)
+        for start, targets in request.batches(backend):
+            totals = Totals(sink.window(backend, start, start + targets.size), backend.zeros((targets.size,)))
+            done = start / m
+            for cloud in clouds:
+                report = stretch(progress, done, done := done + targets.size / m * cloud.n / request.points.n)
+                _add_cloud(job, cloud, targets, totals, m, request.method, report)
+            x = None if targets.grid else targets.x()
+            backend.finish(*totals, x, request.log2_scale, LEAST_DENSITY, request.log)
+            sink.commit(backend, start, totals.sums)
     finally:
         progress.close()
-
-
-def _run(request: Request, backend: Backend, sink: Sink, report: Report) -> None:
-    points, locations, m, log2_scale, log = (
-        request.points,
-        request.locations,
-        request.locations.n,
-        request.log2_scale,
-        request.log,
-    )
-    job = make_job(request, backend)
-    method = pair_method(job, points.n, m, request.method == "pruned")
-    step = points.store(backend).batch_rows(points.d)
-    if m > step:
-        job = job._replace(reused=True)
-    for start in range(0, m, step):
-        stop = min(start + step, m)
-        x = locations.rows(backend, start, stop)
-        totals = Totals(sink.window(backend, start, stop), backend.zeros((stop - start,)))
-        done = start / m
-        for sign, count in points.counts.items():
-            progress = stretch(report, done, done := done + (stop - start) / m * count / points.n)
-            add_pairs(
-                job,
-                method,
-                Cloud(count, sign, partial(points.pieces, backend, sign)),
-                x,
-                None,
-                totals,
-                progress,
-            )
-        backend.finish(*totals, x, log2_scale, LEAST_DENSITY, log)
-        sink.commit(backend, start, totals.sums)

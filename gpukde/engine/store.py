@@ -13,11 +13,23 @@ def _size(value: Any) -> int:
     return sum(map(_size, value)) if isinstance(value, tuple | list) else getattr(value, "nbytes", 0)
 
 
+def point_bytes(d: int) -> int:
+    """About what a point takes in tiles, with its copy and its place in the order."""
+    return 28 * d + 40
+
+
+def location_bytes(d: int) -> int:
+    return 28 * d + 64
+
+
 class Store:
     """A cache for one back end. What it holds never changes a result, and threads may race to fill it."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: int, d: int) -> None:
         self.room = room
+        # How many points, and how many locations, to take at once.
+        self.piece_rows = min(tuning.PIECE_ROWS, tuning.PIECE_NUMBERS // (d + 6), room // 4 // point_bytes(d) + 1)
+        self.batch_rows = min(tuning.BATCH_ROWS, tuning.BATCH_NUMBERS // (d + 5), room // 4 // location_bytes(d) + 1)
         self._kept: dict[Hashable, tuple[Any, int]] = {}
 
     def get(self, backend: Backend, key: Hashable, make: Callable[[], Value]) -> Value:
@@ -31,15 +43,3 @@ class Store:
             backend.synchronize()
             self._kept[key] = value, size
         return value
-
-    def piece_rows(self, d: int) -> int:
-        """How many points to take at once."""
-        return max(
-            1, min(tuning.PIECE_ROWS, tuning.PIECE_NUMBERS // (d + 6), self.room // 4 // (32 * d + 56))
-        )
-
-    def batch_rows(self, d: int) -> int:
-        """How many locations to take at once."""
-        return max(
-            1, min(tuning.BATCH_ROWS, tuning.BATCH_NUMBERS // (d + 5), self.room // 4 // (32 * d + 72))
-        )

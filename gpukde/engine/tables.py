@@ -1,5 +1,6 @@
 """What the engine reads: tables of rows, and locations that may be a grid."""
 
+import functools
 import math
 from typing import Protocol
 
@@ -32,6 +33,14 @@ class GridTable:
     def is_ready(self, backend: Backend) -> bool:
         return False
 
+    def sample(self, nodes: NDArray) -> NDArray:
+        """A few nodes, on the host."""
+        x = np.empty((len(nodes), self.d))
+        indices = np.unravel_index(nodes, [len(axis) for axis in self.axes])
+        for axis, column, index in zip(self.axes, self.columns, indices, strict=True):
+            x[:, column] = axis[index]
+        return x
+
     def nodes(self, backend: Backend, start: int, nodes: Buffer | int) -> Buffer:
         """So many nodes from `start` on, or those listed."""
         return backend.expand(self.axes, self.columns, start, nodes)
@@ -40,6 +49,33 @@ class GridTable:
         return self.nodes(backend, start, stop - start)
 
 
+def as_grid(x: NDArray) -> GridTable | None:
+    """The grid that rows of 2 or 3 columns list, as a flattened `meshgrid` does, or None."""
+    if x.shape[1] not in (2, 3):
+        return None
+    axes: list[NDArray] = []
+    columns: list[int] = []
+    rest = x
+    # From the fastest axis to the slowest: one column changes until the others do.
+    while len(columns) < x.shape[1]:
+        changing = np.flatnonzero(rest[0] != rest[1]) if len(rest) > 1 else []
+        if len(changing) != 1 or changing[0] in columns:
+            return None
+        others = np.delete(rest[: 1 << 14], changing[0], axis=1)
+        length = int((others != others[0]).any(axis=1).argmax()) or len(rest)
+        if len(rest) % length:
+            return None
+        axes.insert(0, rest[:length, changing[0]].copy())
+        columns.insert(0, int(changing[0]))
+        rest = rest[::length]
+    if len(rest) > 1 or not all(np.isfinite(axis).all() for axis in axes):
+        return None
+    nodes = x.reshape(*map(len, axes), len(axes))
+    matches = ((nodes[..., column] == axis).all() for column, axis in zip(columns, np.ix_(*axes), strict=True))
+    return GridTable(tuple(axes), tuple(columns)) if all(matches) else None
+
+
+@functools.lru_cache(maxsize=16)
 def scattered_rows(n: int, count: int) -> NDArray:
     """`count` rows, always the same: one from each equal stretch, at a place that follows no period in the data."""
     if count >= n:

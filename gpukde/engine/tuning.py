@@ -1,24 +1,66 @@
-"""Every constant that affects speed or memory alone. None of them changes what is promised."""
+"""The engine's constants that affect speed or memory alone. None of them changes what is promised."""
+
+from typing import NamedTuple
+
+
+class Rates(NamedTuple):
+    """Nanoseconds for one CPU core, or for the share of a GPU that `Backend.power` counts as one."""
+
+    latency: float  # the fixed cost of a few operations, which no number of cores shortens
+    pair: float  # a float32 pair, for each of d + 10
+    float64: float  # how many times as long a float64 pair takes
+    careful: float  # a careful pair, for each of d + 12
+    pack: float  # one number into a tile
+    order: float  # one row down a tree and into its place
+    stencil: float  # working out a point's weights on one axis, in rows of a stencil
+    spread: float  # one row of a stencil
+    gather: float
+    node: float  # making, reading or writing one node
+    product: float  # one multiplication in a band
+    tail_point: float  # what a point and a location cost when all locations are in the tails
+    tail_location: float
+
+
+# Fitted on one AVX-512 core. Only their ratios matter.
+CPU = Rates(5e4, 0.0075, 2.8, 0.022, 2.0, 16, 2.0, 0.55, 0.6, 0.8, 0.022, 12, 200)
+# Estimated from instruction counts and the H100's published rates; not measured.
+GPU = Rates(1.5e5, 0.007, 5.0, 0.04, 2.5, 40, 1.0, 9.0, 6.0, 1.5, 0.15, 40, 300)
+# Work that the host does for any back end: a row of a k-d tree, and an entry of two band matrices.
+TREE, ENTRY = 70.0, 1.2
+
+# Seconds that a GPU takes to start, and for the launches of any one job; bytes a second to and from it.
+GPU_START, GPU_LATENCY, GPU_BANDWIDTH = 2.0, 5e-4, 8e9
+# A GPU with fewer bytes than this to spare is out of memory.
+LEAST_ROOM = 1 << 16
 
 # A piece of points has at most so many rows, and numbers; a batch of locations likewise.
 PIECE_ROWS, PIECE_NUMBERS = 1 << 24, 1 << 27
 BATCH_ROWS, BATCH_NUMBERS = 1 << 22, 1 << 25
-# A GPU with fewer bytes than this to spare is out of memory.
-LEAST_ROOM = 1 << 16
 
-# Rows in the sample that a k-d tree is built from, and how many of them share a leaf.
-COARSE_SAMPLE, FINE_SAMPLE, WHOLE_SAMPLE = 1 << 12, 1 << 16, 1 << 21
-SAMPLE_LEAF = 4
+# Jobs that are expected to take over so many latencies are planned from samples of these sizes.
+PROBE_LATENCIES, PROBE_POINTS, PROBE_LOCATIONS = 10, 1024, 64
 
+# Rows in the sample that a k-d tree may be built from, the share of a job's time that it may take, and how many
+# of the rows share a leaf.
+SAMPLE_SIZES, TREE_SHARE, SAMPLE_LEAF = (1 << 21, 1 << 16, 1 << 12), 0.5, 4
 # The share of the tolerance that a location may spend before it has summed anything.
 SEED_SHARE = 1 / 8
-
-# Float32 needs room in the tolerance, and tiles that are compact or few enough to redo.
-FLOAT32_LEAST_RTOL = 4e-6
-FLOAT32_LEAST_POINTS = 2048
-
+# Float32 needs room in the tolerance, tiles that are compact, and few of the sampled points in need of float64.
+FLOAT32_LEAST_RTOL, FLOAT32_LEAST_POINTS, REDONE_SAMPLE = 4e-6, 2048, 40
 # Up to these, packing for the fast loop costs more than it saves.
 CAREFUL_POINTS, CAREFUL_LOCATIONS, CAREFUL_PAIRS = 256, 48, 1 << 19
+# Pruning pays if it leaves under this share of the pairs.
+PRUNED_SHARE = 0.9
 
-# Seconds that a GPU takes to start, and for the launches of any one job; bytes a second to and from it.
-GPU_START, GPU_LATENCY, GPU_BANDWIDTH = 2.0, 5e-4, 8e9
+# A lattice's fixed allowance of memory, and about how many of its nodes stay in a cache.
+LATTICE_BYTES, CACHED_NODES = 200e6, 1e6
+# Points that are spread between two looks for Ctrl-C.
+SPREAD_ROWS = 1 << 22
+# A grid with a longer axis is read like scattered locations. Fewer locations are not searched for a grid.
+LONGEST_AXIS, LEAST_MESHGRID = 1 << 14, 1 << 12
+# The share of locations beyond a distance from the points falls by e over so many bandwidths.
+TAIL_LENGTH = 4.0
+# A job stops making lattices after so many, or when one certifies under this share of its locations.
+MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
+# Clouds of this size are thinned between stages, on so many cells an axis, if at most this share of them stays.
+LEAST_THINNED, THINNING_CELLS, THINNED_SHARE = 20_000, {1: 192, 2: 96, 3: 40}, 0.8

@@ -29,9 +29,7 @@ class Data(NamedTuple):
     def hint(self) -> str:
         """A sentence for any error that SciPy's (d, n) layout may have caused."""
         n, d = self.table.n, self.table.d
-        return (
-            f" points has {n} rows of {d} columns: transposed? Pass one row for each point." if n < d else ""
-        )
+        return f" points has {n} rows of {d} columns: transposed? Pass one row for each point." if n < d else ""
 
 
 class Locations(NamedTuple):

@@ -58,7 +58,5 @@ class Grid:
         return tuple(edges)
 
     def __repr__(self) -> str:
-        axes = (
-            f"{len(axis)} from {axis[0]:g} to {axis[-1]:g}" if len(axis) else "none" for axis in self._axes
-        )
+        axes = (f"{len(axis)} from {axis[0]:g} to {axis[-1]:g}" if len(axis) else "none" for axis in self._axes)
         return f"<Grid: {', '.join(axes)}>"

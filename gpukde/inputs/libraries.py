@@ -14,9 +14,7 @@ def interface_view(array: Any, device: int | None) -> DeviceView:
     """Read the CUDA array interface."""
     interface = array.__cuda_array_interface__
     shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
-    strides = interface.get("strides") or [
-        dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))
-    ]
+    strides = interface.get("strides") or [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     # The interface calls the default stream 1.
     stream = 0 if interface.get("stream") == 1 else interface.get("stream")
     return DeviceView(interface["data"][0] or 0, shape, tuple(strides), dtype, stream, device)
@@ -161,9 +159,7 @@ class _Torch(Library):
         import torch
 
         if array.requires_grad:
-            raise ValueError(
-                f"{name} requires gradients, which gpukde does not propagate. Pass {name}.detach()."
-            )
+            raise ValueError(f"{name} requires gradients, which gpukde does not propagate. Pass {name}.detach().")
         native = not array.is_floating_point() or array.dtype in (torch.float16, torch.float32, torch.float64)
         return array.resolve_neg() if native else array.float()
 

@@ -30,9 +30,7 @@ _KINDS = {
 
 
 def refusal(name: str, held: str) -> TypeError:
-    return TypeError(
-        f"{name} holds {held}, not real numbers. {_CONVERSIONS.get(held, 'Convert them to float.')}"
-    )
+    return TypeError(f"{name} holds {held}, not real numbers. {_CONVERSIONS.get(held, 'Convert them to float.')}")
 
 
 def check_dtype(dtype: np.dtype, name: str) -> None:

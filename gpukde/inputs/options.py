@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukde.backend import registry
 from gpukde.engine.accuracy import LEAST_RTOL
-from gpukde.engine.plan import METHODS
+from gpukde.engine.request import METHODS
 
 
 def number(value: Any, name: str) -> float:

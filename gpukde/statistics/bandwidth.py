@@ -88,9 +88,7 @@ def given_bandwidth(bw: Any, d: int, hint: str) -> Bandwidth:
     if isinstance(bw, float) and 0 < bw < math.inf:
         return Bandwidth(np.array([bw] * d))
     if isinstance(bw, bool) or callable(bw):
-        raise TypeError(
-            f"bw must be a number, one per axis, a covariance matrix or a selector's name, not {bw!r}."
-        )
+        raise TypeError(f"bw must be a number, one per axis, a covariance matrix or a selector's name, not {bw!r}.")
     values = np.array(read(bw, "bw").to_host(), np.float64)
     if values.shape not in ((), (d,), (d, d)):
         raise ValueError(f"bw must be a number or have shape ({d},) or ({d}, {d}), not {values.shape}.{hint}")

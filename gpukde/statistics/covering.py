@@ -35,15 +35,11 @@ def covering_grid(box: NDArray, std: NDArray, size: Any, step: Any) -> Grid:
     elif size is not None:
         sizes = _per_axis(size, "size", d)
         if (sizes != np.floor(sizes)).any() or (sizes < 2).any():
-            raise ValueError(
-                f"size must be a whole number of at least 2, not {size!r}. For a spacing, pass step=."
-            )
+            raise ValueError(f"size must be a whole number of at least 2, not {size!r}. For a spacing, pass step=.")
     elif d in _DEFAULT_SIZES:
         sizes = np.clip(np.ceil(2 * (high - low) / std), *_DEFAULT_SIZES[d])
     else:
-        raise ValueError(
-            f"a grid in {d} dimensions has no default size: it would be huge or coarse. Pass size=."
-        )
+        raise ValueError(f"a grid in {d} dimensions has no default size: it would be huge or coarse. Pass size=.")
     if sizes.max() > _MOST_NODES:
         raise ValueError(f"an axis would have {sizes.max():.3g} nodes. Pass a smaller size or a larger step.")
     return Grid(*(np.linspace(*ends, int(count)) for *ends, count in zip(low, high, sizes, strict=True)))

@@ -10,8 +10,9 @@ from gpukde.backend.base import Backend
 from gpukde.backend.constants import NEGATIVE
 from gpukde.engine import dispatch
 from gpukde.engine.accuracy import make_frame
-from gpukde.engine.plan import Plan, Request, make_plan
+from gpukde.engine.plan import Plan, make_plan
 from gpukde.engine.points import Points
+from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.run import run
 from gpukde.inputs.arguments import Data, Locations, read_data, read_locations
 from gpukde.inputs.grid import Grid
@@ -35,9 +36,7 @@ def _check_points(points: Points, options: Options) -> None:
         return
     if points.bad_rows == points.table.n:
         cause = "no row of points is free of missing values" if points.bad_rows else "points is empty"
-        raise ValueError(
-            f"{cause}, and a density needs at least one point. With normalize=False it would be zero."
-        )
+        raise ValueError(f"{cause}, and a density needs at least one point. With normalize=False it would be zero.")
     if points.total <= 0:
         raise ValueError("weights must have a positive sum. Pass normalize=False to use them as they are.")
 
@@ -77,6 +76,11 @@ class KDE:
     def _prepare(self, data: Data, bw: Any, options: Options, lasting: bool, threads: int = 0) -> None:
         """An estimator that is not `lasting` serves one call, so it copies and keeps nothing."""
         self._options, self._lasting = options, lasting
+        if options.method == "lattice" and data.table.d > LATTICE_DIMENSIONS:
+            raise ValueError(
+                f"method='lattice' works in up to {LATTICE_DIMENSIONS} dimensions, and points has {data.table.d}. "
+                f"Use method='auto'.{data.hint}"
+            )
         if bw is None or isinstance(bw, str):
             bw = choice("scott" if bw is None else bw, "a bw given by name", RULES)
         else:
@@ -136,9 +140,7 @@ class KDE:
     def _request(self, locations: Locations, result: Result, log: bool, threads: int) -> Request:
         options, log = self._options, flag(log, "log")
         if log and NEGATIVE in self._points.counts:
-            raise ValueError(
-                "some weights are negative, so the density may be too, and has no log. Use log=False."
-            )
+            raise ValueError("some weights are negative, so the density may be too, and has no log. Use log=False.")
         return Request(
             points=self._points,
             frame=self._frame,

@@ -52,9 +52,7 @@ def rule_of_thumb(rule: str, points: Points, backend: Backend, data: Data) -> Ba
     # A column's spread, in roundings of its values.
     resolved = [
         width / factor / math.ulp(max(-low, high))
-        for width, factor, low, high in zip(
-            widths.tolist(), scale.tolist(), *points.box.tolist(), strict=True
-        )
+        for width, factor, low, high in zip(widths.tolist(), scale.tolist(), *points.box.tolist(), strict=True)
     ]
     if min(resolved) < 2:
         raise _failure(rule, f"{_columns([k for k in range(d) if resolved[k] < 2], data)} constant", data)

@@ -60,10 +60,7 @@ class Kernel:
 
     def __call__(self, grid, block, arguments, backwards=None):
         expected = ["u8" if code.endswith("*") else code for code in self.signature]
-        given = [
-            value.dtype.str[1:] if isinstance(value, np.generic) else type(value).__name__
-            for value in arguments
-        ]
+        given = [value.dtype.str[1:] if isinstance(value, np.generic) else type(value).__name__ for value in arguments]
         if given != expected:
             raise LaunchError(f"{self.name} takes {self.signature}, not {given}")
         for code, value in zip(self.signature, arguments, strict=True):

@@ -1,96 +1,21 @@
-"""Splits each operation into short tasks for the CPU kernels."""
+"""The CPU back end: its passes over rows, and its pair sums."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from gpukde.backend.base import Budget, FastTiles, Frame, Report, Term, Tiles, Tree
-from gpukde.backend.constants import TILE
-from gpukde.backend.cpu import careful, packing, pairs, pool, rows, tree
-from gpukde.backend.cpu.vectors import GROUP_BYTES, INSTRUCTIONS
-from gpukde.backend.memory import host_memory
-
-# Rough nanoseconds: under the first, waking a thread does not pay; the second keeps Ctrl-C prompt.
-_SHORTEST_TASK, _LONGEST_TASK = 1.5e5, 2e7
-_TASKS_PER_THREAD = 8
+from gpukde.backend.constants import BAND, TILE
+from gpukde.backend.cpu import careful, packing, pairs, pool, rows, steering, tree
+from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, read_only, weights_or_empty
+from gpukde.backend.cpu.lattice_tasks import CpuLattice
+from gpukde.backend.cpu.vectors import GROUP_BYTES
 
 
-def _read_only(array: NDArray) -> NDArray:
-    """Callers' arrays may be read-only. Passing all of them so keeps to one compiled version of a kernel."""
-    view = array.view()
-    view.setflags(write=False)
-    return view
-
-
-_NO_WEIGHTS, _NO_LOCATIONS, _NO_ROWS = (
-    _read_only(np.empty(0)),
-    _read_only(np.empty((0, 0))),
-    np.empty(0, np.int32),
-)
-
-
-def _weights(w: NDArray | None) -> NDArray:
-    return _NO_WEIGHTS if w is None else _read_only(w)
-
-
-class CpuBackend:
-    name = "cpu"
-    key: Hashable = "cpu"
-    device: int | None = None
-
-    def __init__(self, threads: int) -> None:
-        self.threads, self.power = threads, float(threads)
-        self.description = f"{threads} thread{'s' * (threads > 1)}, {INSTRUCTIONS}"
-
-    def _spans(self, count: int, nanoseconds: float, multiple: int = 1) -> list[tuple[int, int]]:
-        """Cut `count` items, each of which takes about `nanoseconds`, into tasks."""
-        if count * nanoseconds < 2 * _SHORTEST_TASK:
-            return [(0, count)]
-        length = min(
-            max(count * nanoseconds / (_TASKS_PER_THREAD * self.threads), _SHORTEST_TASK), _LONGEST_TASK
-        )
-        size = math.ceil(length / nanoseconds / multiple) * multiple
-        return [(start, min(start + size, count)) for start in range(0, count, size)]
-
-    def split(self, work: Callable[[int, int], Any], count: int, nanoseconds: float) -> list[Any]:
-        """Run `work(start, stop)` over `count` items, each of which takes about `nanoseconds`."""
-        if count * nanoseconds < 2 * _SHORTEST_TASK:
-            return [work(0, count)]
-        return pool.run(lambda span: work(*span), self._spans(count, nanoseconds), self.threads)
-
-    def session(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def free_memory(self) -> int:
-        return host_memory() // 2
-
-    def synchronize(self) -> None:
-        """Every operation has finished when it returns."""
-
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
-        size = math.prod(shape)
-        if size < 1 << 13:
-            return np.empty(shape, dtype)
-        # Vector loads that straddle cache lines run at half the speed.
-        memory = np.empty(size + 64, dtype)
-        skip = -memory.ctypes.data % 64 // memory.itemsize
-        return memory[skip : skip + size].reshape(shape)
-
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
-        return np.zeros(shape, dtype)
-
-    def upload(self, array: NDArray) -> NDArray:
-        return array
-
-    def download(self, buffer: NDArray) -> NDArray:
-        return buffer
-
+class CpuBackend(CpuLattice):
     def box(self, x: NDArray) -> NDArray | None:
-        x = _read_only(x)
+        x = read_only(x)
 
         def work(start: int, stop: int) -> NDArray | None:
             box = np.empty((2, x.shape[1]))
@@ -103,39 +28,23 @@ class CpuBackend:
             return None
         return np.array([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
 
-    def _collect(self, find: Callable[[int, int, NDArray], int], count: int, nanoseconds: float) -> NDArray:
-        """Join the indices that `find(start, stop, found)` lists."""
-
-        def work(start: int, stop: int) -> NDArray:
-            found = np.empty(stop - start, np.int32)
-            return found[: find(start, stop, found)]
-
-        return np.concatenate(self.split(work, count, nanoseconds))
-
     def select(self, x: NDArray, w: NDArray | None, which: int) -> NDArray:
-        x, w = _read_only(x), _weights(w)
+        x, w = read_only(x), weights_or_empty(w)
         return self._collect(lambda *span: rows.select(x, w, which, *span), len(x), x.shape[1])
 
-    def take(self, x: NDArray, rows: NDArray) -> NDArray:
-        return x.take(rows, axis=0)
-
-    def expand(
-        self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: NDArray | int
-    ) -> NDArray:
-        listed = _NO_ROWS if isinstance(nodes, int) else nodes
+    def expand(self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: NDArray | int) -> NDArray:
+        listed = NO_ROWS if isinstance(nodes, int) else nodes
         x = self.empty((nodes if isinstance(nodes, int) else len(nodes), len(axes)))
         values, layout = np.concatenate(axes), np.array([[len(axis) for axis in axes], columns])
         self.split(lambda *span: rows.expand(values, layout, start, listed, x, *span), len(x), 3 * len(axes))
         return x
 
     def weight_sums(self, w: NDArray, scale: float) -> NDArray:
-        w = _read_only(w)
+        w = read_only(w)
         return np.array(self.split(lambda start, stop: rows.weight_sums(w[start:stop], scale), len(w), 1.5))
 
-    def moments(
-        self, x: NDArray, w: NDArray | None, centre: NDArray, scale: NDArray, weight_scale: float
-    ) -> NDArray:
-        x, w, (n, d) = _read_only(x), _weights(w), x.shape
+    def moments(self, x: NDArray, w: NDArray | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+        x, w, (n, d) = read_only(x), weights_or_empty(w), x.shape
         out = np.zeros((d + 1, d + 1))
         if d <= 32:
 
@@ -160,20 +69,45 @@ class CpuBackend:
         for depth in range(leaves.bit_length() - 1):
             first = 1 << depth
             self.split(
-                lambda start, stop, first=first: tree.build(
-                    z, leaf, first + start, first + stop, order, keys, *result
-                ),
+                lambda start, stop, first=first: tree.build(z, leaf, first + start, first + stop, order, keys, *result),
                 first,
                 4 * leaves * leaf / first,
             )
         return result, order
 
-    def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
-        x, leaves, order = _read_only(x), np.empty(len(x), np.int32), np.empty(len(x), np.int32)
+    def probe(self, points: NDArray, locations: NDArray, margin: float) -> NDArray:
+        out = np.empty((4, len(locations)))
+        steering.probe(points, np.ascontiguousarray(locations), margin, out)
+        return out
+
+    def band_matrices(
+        self, nodes: NDArray, blocks: NDArray, size: int, guard: int, profile: tuple, rows: int
+    ) -> list[NDArray]:
+        matrices = [self.empty((rows, BAND)), self.empty((rows, BAND))]
         self.split(
-            lambda start, stop: tree.find_leaves(
-                x[start:stop], frame.origin, frame.matrix, *guide, leaves[start:stop]
-            ),
+            lambda *span: steering.fill_bands(nodes, blocks, size, guard, *profile, *matrices, *span),
+            len(blocks),
+            BAND * (1 + rows / len(blocks)),
+        )
+        return matrices
+
+    def max_plus(self, matrix: NDArray, values: NDArray) -> NDArray:
+        matrix, values, out = (
+            np.ascontiguousarray(matrix),
+            np.ascontiguousarray(values),
+            np.empty((len(matrix), values.shape[1])),
+        )
+        self.split(
+            lambda start, stop: steering.max_plus(matrix[start:stop], values, out[start:stop]),
+            len(out),
+            values.size / 10,
+        )
+        return out
+
+    def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
+        x, leaves, order = read_only(x), np.empty(len(x), np.int32), np.empty(len(x), np.int32)
+        self.split(
+            lambda start, stop: tree.find_leaves(x[start:stop], frame.origin, frame.matrix, *guide, leaves[start:stop]),
             len(x),
             10 + frame.matrix.size / 2,
         )
@@ -189,7 +123,13 @@ class CpuBackend:
         weight_exponent: int,
         tiles: Tiles,
     ) -> None:
-        inputs = _read_only(x), _weights(w), _NO_ROWS if order is None else order, frame.origin, frame.matrix
+        inputs = (
+            read_only(x),
+            weights_or_empty(w),
+            NO_ROWS if order is None else order,
+            frame.origin,
+            frame.matrix,
+        )
         self.split(
             lambda first, last: packing.whiten(*inputs, weight_exponent, tiles.exact, tiles.low, first, last),
             len(tiles.exact),
@@ -227,9 +167,7 @@ class CpuBackend:
         parts, _, targets = state.shape
         spans = self._spans(targets, nanoseconds * TILE * len(tiles) / parts, lanes)
         edges = [tiles.start + len(tiles) * part // parts for part in range(parts + 1)]
-        tasks = [
-            (edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans
-        ]
+        tasks = [(edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans]
         pool.run(lambda task: work(*task), tasks, self.threads, report)
 
     def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: NDArray, report: Report) -> None:
@@ -292,15 +230,11 @@ class CpuBackend:
         self._over_parts(lambda *task: pairs.pairs(*inputs, *task), tiles, state, nanoseconds, lanes, report)
 
     def merge(self, state: NDArray, order: NDArray | None, sign: int, sums: NDArray, shifts: NDArray) -> None:
-        listed = _NO_ROWS if order is None else order
-        self.split(
-            lambda *span: rows.merge(state, listed, sign, sums, shifts, *span), state.shape[2], 3 * len(state)
-        )
+        listed = NO_ROWS if order is None else order
+        self.split(lambda *span: rows.merge(state, listed, sign, sums, shifts, *span), state.shape[2], 3 * len(state))
 
     def finish(
         self, sums: NDArray, shifts: NDArray, x: NDArray | None, log2_scale: float, least: float, log: bool
     ) -> None:
-        x = _NO_LOCATIONS if x is None else _read_only(x)
-        self.split(
-            lambda *span: rows.finish(sums, shifts, x, log2_scale, least, log, *span), len(sums), 2 + 4 * log
-        )
+        x = NO_LOCATIONS if x is None else read_only(x)
+        self.split(lambda *span: rows.finish(sums, shifts, x, log2_scale, least, log, *span), len(sums), 2 + 4 * log)

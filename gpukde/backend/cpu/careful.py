@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import FAR, HEADROOM, SHIFT, SLACK, SUM, TILE
 from gpukde.backend.cpu.jit import inline, kernel, reordered
-from gpukde.backend.cpu.rows import power_of_two, two_sum
+from gpukde.backend.cpu.rows import add_to_total
 from gpukde.backend.cpu.vectors import (
     at,
     exp2,
@@ -58,11 +58,7 @@ def careful(
         total, remainder, shift = 0.0, 0.0, highest_shift
         for tile in range(first, last):
             value, lower = careful_tile(exact, low, tile, targets, targets_low, target, shift)
-            if lower < shift and total > 0:
-                factor = power_of_two(lower - shift)
-                total, remainder = total * factor, remainder * factor
-            total, error = two_sum(total, value)
-            remainder, shift = remainder + error, lower
+            total, remainder, shift = add_to_total(total, remainder, shift, value, lower)
         state[SUM, target], state[SHIFT, target] = total + remainder, shift
 
 
@@ -119,14 +115,10 @@ def seed(
             width //= 2
             for row in range(count):
                 node = 2 * homes[block + row]
-                homes[block + row] = node + (
-                    (node + 1) * width < len(boxes) and _prefers_second(boxes, node, z, row)
-                )
+                homes[block + row] = node + ((node + 1) * width < len(boxes) and _prefers_second(boxes, node, z, row))
         for target in range(block, block + count):
             homes[target] -= span
-            value, shift = careful_tile(
-                exact, low, homes[target], targets, targets_low, target, highest_shift
-            )
+            value, shift = careful_tile(exact, low, homes[target], targets, targets_low, target, highest_shift)
             slack = share * value + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else 0.0)
             for part in range(len(state)):
                 state[part, SUM, target], state[part, SHIFT, target] = 0.0, shift

@@ -33,6 +33,4 @@ def kernel(function: Callable[..., Any]) -> Any:
 # Compiles a function into the kernels that call it. It cannot allocate, and so need not count references.
 inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
 # The same for heuristics, whose sums may be taken in any order.
-reordered: Any = numba.njit(
-    forceinline=True, no_cpython_wrapper=True, _nrt=False, fastmath={"reassoc"}, **_OPTIONS
-)
+reordered: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, fastmath={"reassoc"}, **_OPTIONS)

@@ -13,7 +13,6 @@ from gpukde.backend import constants
 from gpukde.backend.constants import RADIUS, SHIFT, SLACK, SPEND, SPREAD, SUM, TILE, TOP
 from gpukde.backend.cpu.careful import careful_tile
 from gpukde.backend.cpu.jit import inline, kernel
-from gpukde.backend.cpu.rows import power_of_two
 from gpukde.backend.cpu.vectors import (
     GROUP_BYTES,
     at,
@@ -36,9 +35,7 @@ _TOTAL, _CARRY, _SLACK, _SHIFT, _SUBTOTAL, _AXES = range(6)
 
 
 @inline
-def _fast_tile(
-    local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float
-) -> tuple[Any, Any, Any]:
+def _fast_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float) -> tuple[Any, Any, Any]:
     """One tile's subtotals, bounds on their errors, and bounds on the errors of their exponents."""
     d, lanes = local.shape[1] - 2, scratch.shape[1]
     base, offsets = tile * (d + 2) * TILE, (_AXES + 2 * d) * lanes
@@ -101,9 +98,7 @@ def _load_group(
             z = targets[target // TILE, k, target % TILE]
             scratch[_AXES + k, lane] = z
             z -= scratch[_AXES + k, lane]
-            scratch[_AXES + d + k, lane] = (
-                z + targets_low[target // TILE, k, target % TILE] if len(targets_low) else z
-            )
+            scratch[_AXES + d + k, lane] = z + targets_low[target // TILE, k, target % TILE] if len(targets_low) else z
         scratch[_TOTAL, lane] = scratch[_CARRY, lane] = 0
         scratch[_SLACK, lane], scratch[_SHIFT, lane] = state[SLACK, target], state[SHIFT, target]
         live |= (start + lane < count and state[SLACK, target] >= 0) << lane
@@ -173,8 +168,9 @@ def pairs(
                     scratch[_SUBTOTAL, lane] = value
                     if lower < shift:
                         state[SHIFT, group + lane] = scratch[_SHIFT, lane] = lower
+                        factor = np.exp2(lower - shift)
                         for row in (_TOTAL, _CARRY, _SLACK):
-                            scratch[row, lane] *= power_of_two(lower - shift)
+                            scratch[row, lane] *= factor
                 subtotal, slack = load_group(scratch, _SUBTOTAL * lanes), load_group(scratch, _SLACK * lanes)
             slack = multiply_add(subtotal, tolerance, slack)
             # Kahan's sum.

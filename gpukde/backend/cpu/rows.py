@@ -64,9 +64,7 @@ def select(x: NDArray, w: NDArray, which: int, start: int, stop: int, rows: NDAr
 
 
 @kernel
-def expand(
-    values: NDArray, layout: NDArray, origin: int, nodes: NDArray, x: NDArray, start: int, stop: int
-) -> None:
+def expand(values: NDArray, layout: NDArray, origin: int, nodes: NDArray, x: NDArray, start: int, stop: int) -> None:
     """Write out nodes of a grid. `values` joins its axes, and `layout` holds their lengths and their columns."""
     for row in range(start, stop):
         node, end = np.uint64(origin + (nodes[row] if len(nodes) else row)), np.uint64(len(values))
@@ -127,29 +125,28 @@ def moments(
 
 
 @inline
-def power_of_two(exponent: float) -> float:
-    return 1.0 if exponent == 0 else np.exp2(exponent)
+def add_to_total(total: float, remainder: float, shift: float, value: float, own: float) -> tuple[float, float, float]:
+    """Add a value that is stored times 2^own to a sum that is stored times 2^shift."""
+    if total == 0:
+        shift = own
+    elif value != 0 and own != shift:
+        lower = min(shift, own)
+        factor = np.exp2(lower - shift)
+        total, remainder, shift = total * factor, remainder * factor, lower
+        value *= np.exp2(lower - own)
+    total, error = two_sum(total, value)
+    return total, remainder + error, shift
 
 
 @kernel
-def merge(
-    state: NDArray, rows: NDArray, sign: float, sums: NDArray, shifts: NDArray, start: int, stop: int
-) -> None:
+def merge(state: NDArray, rows: NDArray, sign: float, sums: NDArray, shifts: NDArray, start: int, stop: int) -> None:
     """Add every part of `state` to the totals of the locations `rows`."""
     for target in range(start, stop):
         row = rows[target] if len(rows) else target
         total, shift, remainder = sums[row], shifts[row], 0.0
         for part in range(len(state)):
             value, own = sign * state[part, SUM, target], state[part, SHIFT, target]
-            if total == 0:
-                shift = own
-            elif value != 0:
-                lower = min(shift, own)
-                factor = power_of_two(lower - shift)
-                total, remainder, shift = total * factor, remainder * factor, lower
-                value *= power_of_two(lower - own)
-            total, error = two_sum(total, value)
-            remainder += error
+            total, remainder, shift = add_to_total(total, remainder, shift, value, own)
         sums[row], shifts[row] = total + remainder, shift
 
 

@@ -92,9 +92,7 @@ def build(
 
 
 @kernel
-def find_leaves(
-    x: NDArray, origin: NDArray, matrix: NDArray, axes: NDArray, cuts: NDArray, leaves: NDArray
-) -> None:
+def find_leaves(x: NDArray, origin: NDArray, matrix: NDArray, axes: NDArray, cuts: NDArray, leaves: NDArray) -> None:
     """Find the leaf of each row."""
     n, d = x.shape
     diagonal = matrix.shape[1] == 1
@@ -108,9 +106,7 @@ def find_leaves(
             for i in range(d):
                 value = 0.0
                 for j in range(i if diagonal else 0, i + 1):
-                    value += at(matrix, i if diagonal else i * d + j) * (
-                        at(x, (start + row) * d + j) - origin[j]
-                    )
+                    value += at(matrix, i if diagonal else i * d + j) * (at(x, (start + row) * d + j) - origin[j])
                 z[row, i] = value
         level = 1
         while level < len(axes):

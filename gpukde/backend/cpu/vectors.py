@@ -36,9 +36,7 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(
-            manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes)
-        )
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
 
 
 def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
@@ -51,9 +49,7 @@ def _constant(like: Any, value: float) -> Any:
 
 
 def _lanes_of(builder: Any, first: Any, second: Any, start: int, count: int) -> Any:
-    return builder.shuffle_vector(
-        first, second, ir.VectorType(_INT32, count)(list(range(start, start + count)))
-    )
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, count)(list(range(start, start + count))))
 
 
 def _call(builder: Any, name: str, *args: Any) -> Any:
@@ -64,11 +60,7 @@ def _call(builder: Any, name: str, *args: Any) -> Any:
 
 def _math(builder: Any, name: str, *args: Any) -> Any:
     kind = args[0].type
-    suffix = (
-        f"v{kind.count}{kind.element.intrinsic_name}"
-        if isinstance(kind, ir.VectorType)
-        else kind.intrinsic_name
-    )
+    suffix = f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
     return _call(builder, f"llvm.{name}.{suffix}", *args)
 
 
@@ -81,9 +73,7 @@ def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     if not isinstance(common, Vector):
         return [context.cast(builder, value, kind, common) for kind, value in zip(kinds, values, strict=True)]
     return [
-        value
-        if kind == common
-        else _broadcast(builder, context.cast(builder, value, kind, common.dtype), common.lanes)
+        value if kind == common else _broadcast(builder, context.cast(builder, value, kind, common.dtype), common.lanes)
         for kind, value in zip(kinds, values, strict=True)
     ]
 
@@ -200,16 +190,12 @@ def _exp2_by_avx512(builder: Any, x: Any, bits: int) -> Any:
     """Two instructions, which no generic operation maps to, do the work of six."""
     lanes = x.type.count
     if lanes * bits > 512:
-        halves = [
-            _exp2_by_avx512(builder, _lanes_of(builder, x, x, at, lanes // 2), bits) for at in (0, lanes // 2)
-        ]
+        halves = [_exp2_by_avx512(builder, _lanes_of(builder, x, x, at, lanes // 2), bits) for at in (0, lanes // 2)]
         return _lanes_of(builder, halves[0], halves[1], 0, lanes)
     name = "llvm.x86.avx512.mask.{}." + ("ps" if bits == 32 else "pd") + ".512"
     unmasked, round_down = (x, ir.IntType(lanes)(-1), _INT32(4)), _INT32(9)
     fraction = _call(builder, name.format("reduce"), x, round_down, *unmasked)
-    return _call(
-        builder, name.format("scalef"), _horner(builder, fraction, exp2_polynomial(bits, 0)), x, *unmasked
-    )
+    return _call(builder, name.format("scalef"), _horner(builder, fraction, exp2_polynomial(bits, 0)), x, *unmasked)
 
 
 @intrinsic
@@ -239,9 +225,16 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
 
 def _reduction(combine: Callable[..., Any]) -> Any:
     def emit(builder: Any, x: Any) -> Any:
-        while (half := x.type.count // 2) > 0:
-            x = combine(builder, _lanes_of(builder, x, x, 0, half), _lanes_of(builder, x, x, half, half))
-        return builder.extract_element(x, _INT32(0))
+        count = x.type.count
+        if count == 1:
+            return builder.extract_element(x, _INT32(0))
+        if count % 2:
+            return combine(
+                builder,
+                emit(builder, _lanes_of(builder, x, x, 1, count - 1)),
+                builder.extract_element(x, _INT32(0)),
+            )
+        return emit(builder, combine(builder, *(_lanes_of(builder, x, x, at, count // 2) for at in (0, count // 2))))
 
     return intrinsic(lambda _, x: _lanewise(emit, x.dtype)(x))
 
@@ -253,22 +246,30 @@ def _pointer(context: Any, builder: Any, array: Any, value: Any, index: Any) -> 
     return builder.gep(context.make_array(array)(context, builder, value).data, [index])
 
 
+def _load(array: Any, lanes: int, *others: Any) -> Any:
+    vector = Vector(array.dtype, lanes)
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _pointer(context, builder, array, args[0], args[1])
+        return builder.load(builder.bitcast(pointer, context.get_value_type(vector).as_pointer()), align=4)
+
+    return vector(array, types.intp, *others), code
+
+
 def loader(lanes: Callable[[int], int]) -> Any:
     """Make `load(array, index)` for vectors of `lanes(itemsize)` lanes."""
+    return intrinsic(lambda _, array, index: _load(array, lanes(array.dtype.bitwidth // 8)))
 
-    @intrinsic
-    def load(_: Any, array: Any, index: Any) -> Any:
-        vector = Vector(array.dtype, lanes(array.dtype.bitwidth // 8))
 
-        def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer = _pointer(context, builder, array, *args)
-            return builder.load(
-                builder.bitcast(pointer, context.get_value_type(vector).as_pointer()), align=4
-            )
+@intrinsic
+def load_like(_: Any, array: Any, index: Any, pattern: Any) -> Any:
+    """Load as many lanes as the tuple `pattern` has items."""
+    return _load(array, len(pattern), pattern)
 
-        return vector(array, types.intp), code
 
-    return load
+@intrinsic
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    return vector.dtype(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
 
 
 load_group = loader(lambda itemsize: GROUP_BYTES // itemsize)

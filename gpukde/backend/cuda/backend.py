@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.base import Budget, Buffer, DeviceView, FastTiles, Frame, Report, Term, Tiles, Tree
 from gpukde.backend.constants import TILE
-from gpukde.backend.cuda.device import Device
+from gpukde.backend.cuda.lattice import CudaLattice
 from gpukde.backend.cuda.runtime import Runtime
 from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
 
@@ -24,7 +24,7 @@ _FLOAT64_COST = 32
 _COUNTERS_PER_LEAF = 8
 
 
-class CudaBackend(Device):
+class CudaBackend(CudaLattice):
     def __init__(self, runtime: Runtime, threads: int, views: Sequence[DeviceView]) -> None:
         super().__init__(runtime, views)
         self.key: Hashable = (runtime.name, runtime.device)
@@ -42,12 +42,6 @@ class CudaBackend(Device):
         low, high, poison = self.download(out).T
         return None if poison.any() else np.array([low.min(axis=1), high.max(axis=1)])
 
-    def collect(self, program: Program, name: str, n: int, *arguments: object) -> Buffer:
-        """The rows that a kernel appends to a list, which it takes with a counter as its last arguments."""
-        rows, count = self.empty((n,), np.int32), self.zeros((1,), np.int32)
-        self.launch(program, name, n, *arguments, rows, count)
-        return rows[: int(self.download(count)[0])]
-
     def select(self, x: Buffer, w: Buffer | None, which: int) -> Buffer:
         return self.collect(_ROWS, "kde_select", len(x), x, w, *x.shape, which)
 
@@ -56,18 +50,14 @@ class CudaBackend(Device):
         self.launch(_ROWS, "kde_weight_sums", len(out) * WARP, w, len(w), scale, len(out), out)
         return self.download(out)
 
-    def moments(
-        self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float
-    ) -> NDArray:
+    def moments(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
         n, d = x.shape
         blocks = (d // 4 + 1) ** 2
         out, frame = (
             self.zeros((self._chunks(n, blocks), d + 1, d + 1)),
             self.upload(np.concatenate([centre, scale])),
         )
-        self.launch(
-            _ROWS, "kde_moments", len(out) * blocks * WARP, x, w, n, d, frame, weight_scale, len(out), out
-        )
+        self.launch(_ROWS, "kde_moments", len(out) * blocks * WARP, x, w, n, d, frame, weight_scale, len(out), out)
         return self.download(out).sum(axis=0)
 
     def _frame(self, frame: Frame) -> tuple[Buffer, Buffer, bool]:
@@ -79,13 +69,9 @@ class CudaBackend(Device):
         keys, ranks, order = (self.empty((n,), np.int32) for _ in range(3))
         counts = self.zeros((leaves * _COUNTERS_PER_LEAF,), np.int32)
         tree = self.upload(guide.axes), self.upload(guide.cuts), leaves, _COUNTERS_PER_LEAF
-        self.launch(
-            _ORDER, "kde_count_leaves", n, x, *x.shape, *self._frame(frame), *tree, counts, keys, ranks
-        )
+        self.launch(_ORDER, "kde_count_leaves", n, x, *x.shape, *self._frame(frame), *tree, counts, keys, ranks)
         sizes = self.download(counts)
-        self.launch(
-            _ORDER, "kde_place", n, keys, ranks, n, self.upload(sizes.cumsum(dtype=np.int32) - sizes), order
-        )
+        self.launch(_ORDER, "kde_place", n, keys, ranks, n, self.upload(sizes.cumsum(dtype=np.int32) - sizes), order)
         return order
 
     def whiten(
@@ -104,9 +90,7 @@ class CudaBackend(Device):
     def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
         program, count, nodes = in_precision("packing.cu", term.precision), len(tiles.exact), len(fast.boxes)
         outputs = fast.local, fast.info, fast.boxes[nodes - count :]
-        self.launch(
-            program, "kde_localise", count * WARP, tiles.exact, tiles.low, count, term.d, term.unit, *outputs
-        )
+        self.launch(program, "kde_localise", count * WARP, tiles.exact, tiles.low, count, term.d, term.unit, *outputs)
         first = nodes - count
         while first := first // 2:
             self.launch(program, "kde_widen", first * (2 * term.d + 1), fast.boxes, nodes, term.d, first)
@@ -178,9 +162,7 @@ class CudaBackend(Device):
         (parts, _, m), count, group = state.shape, len(targets.exact), self._group(term)
         splits = self.empty((count, 2 * term.d, TILE), term.precision)
         packing = in_precision("packing.cu", term.precision)
-        self.launch(
-            packing, "kde_split", targets.exact.size, targets.exact, targets.low, count, term.d, splits
-        )
+        self.launch(packing, "kde_split", targets.exact.size, targets.exact, targets.low, count, term.d, splits)
         span = len(fast.boxes) - len(sources.exact)
         inputs = (
             sources.exact,
@@ -210,9 +192,7 @@ class CudaBackend(Device):
             )
 
         windows = [tiles[first : first + window] for first in range(0, len(tiles), window)]
-        self._pace(
-            [launch(part, at, min(at + step, m)) for at in range(0, m, step) for part in windows], report
-        )
+        self._pace([launch(part, at, min(at + step, m)) for at in range(0, m, step) for part in windows], report)
 
     def merge(self, state: Buffer, order: Buffer | None, sign: int, sums: Buffer, shifts: Buffer) -> None:
         parts, _, m = state.shape

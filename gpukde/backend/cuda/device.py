@@ -71,22 +71,24 @@ class Device:
     @contextmanager
     def session(self) -> Iterator[None]:
         with ExitStack() as stack:
-            self._stream = self._call(
-                stack.enter_context, self._runtime.activate(next(iter(self._streams), None))
-            )
+            self._stream = self._call(stack.enter_context, self._runtime.activate(next(iter(self._streams), None)))
             for other in set(self._streams) - {self._stream}:
                 self._call(self._runtime.synchronize, other)
             yield
             self.synchronize()
 
-    def launch(
-        self, program: Program, name: str, threads: int, *arguments: Any, block: int = _THREADS
-    ) -> None:
+    def launch(self, program: Program, name: str, threads: int, *arguments: Any, block: int = _THREADS) -> None:
         """Run at least `threads` threads of a kernel."""
         if threads:
             launcher, parameters = self._call(_compiled, self._runtime, program, name)
             values = [_argument(*pair) for pair in zip(arguments, parameters, strict=True)]
             self._call(launcher, -(-threads // block), block, self._stream, values)
+
+    def collect(self, program: Program, name: str, n: int, *arguments: object) -> DeviceBuffer:
+        """The rows that a kernel appends to a list, which it takes with a counter as its last arguments."""
+        rows, count = self.empty((n,), np.int32), self.zeros((1,), np.int32)
+        self.launch(program, name, n, *arguments, rows, count)
+        return rows[: int(self.download(count)[0])]
 
     def free_memory(self) -> int:
         return int(self._call(self._runtime.free_memory))
@@ -137,18 +139,14 @@ class Device:
 
     def write(self, view: DeviceView, start: int, values: DeviceBuffer) -> None:
         count = len(values)
-        self.launch(
-            _ARRAYS, "kde_write", count, *self._strided(view), view.dtype.itemsize, start, count, values
-        )
+        self.launch(_ARRAYS, "kde_write", count, *self._strided(view), view.dtype.itemsize, start, count, values)
 
     def take(self, x: DeviceBuffer, rows: DeviceBuffer) -> DeviceBuffer:
         taken, width = self.empty((len(rows), *x.shape[1:]), x.dtype), x[:1].nbytes // 4
         self.launch(_ARRAYS, "kde_take", len(rows) * width, x.words(), width, rows, len(rows), taken.words())
         return taken
 
-    def expand(
-        self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: Any
-    ) -> DeviceBuffer:
+    def expand(self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: Any) -> DeviceBuffer:
         listed, count = (None, nodes) if isinstance(nodes, int) else (nodes, len(nodes))
         x, layout = self.empty((count, len(axes))), np.array([*map(len, axes), *columns], np.int64)
         grid = self.upload(np.concatenate(axes)), self.upload(layout), len(axes)

@@ -38,9 +38,7 @@ def current_device() -> int:
 def entry_point(source: str, name: str, parameters: Sequence[Parameter]) -> tuple[Callable[..., None], Any]:
     """A Python kernel that calls the C++ function `name`, and its signature."""
     kinds = [numba.from_dtype(parameter.dtype) for parameter in parameters]
-    kinds = [
-        types.CPointer(kind) if p.is_pointer else kind for kind, p in zip(kinds, parameters, strict=True)
-    ]
+    kinds = [types.CPointer(kind) if p.is_pointer else kind for kind, p in zip(kinds, parameters, strict=True)]
     linked = cuda.CUSource("#define LINKED\n" + source, name=f"{name}.cu")
     body = cuda.declare_device(name, types.void(*kinds), link=[linked], abi="c")
 

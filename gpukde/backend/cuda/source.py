@@ -39,13 +39,15 @@ def pair_loop(term: Term) -> Program:
     return Program("pairs.cu", in_precision("pairs.cu", term.precision).macros + shape)
 
 
+def splines(d: int, order: int) -> Program:
+    return Program("lattice.cu", (("D", d), ("ORDER", order)))
+
+
 def _with_headers(file: str, seen: set[str]) -> str:
     if file in seen:
         return ""
     seen.add(file)
-    text = (
-        resources.files("gpukde.kernels_cuda").joinpath(file).read_text("utf-8").replace("#pragma once", "")
-    )
+    text = resources.files("gpukde.kernels_cuda").joinpath(file).read_text("utf-8").replace("#pragma once", "")
     return re.sub(r'#include "(.+)"', lambda match: _with_headers(match[1], seen), text)
 
 

@@ -1,0 +1,101 @@
+"""Memory on the host, and how work is split into short tasks."""
+
+import math
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpukde.backend.cpu import pool
+from gpukde.backend.cpu.vectors import INSTRUCTIONS
+from gpukde.backend.memory import host_memory
+
+# Rough nanoseconds: under the first, waking a thread does not pay; the second keeps Ctrl-C prompt.
+_SHORTEST_TASK, _LONGEST_TASK = 1.5e5, 2e7
+_TASKS_PER_THREAD = 8
+
+
+def read_only(array: NDArray) -> NDArray:
+    """Callers' arrays may be read-only. Passing all of them so keeps to one compiled version of a kernel."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+NO_WEIGHTS, NO_LOCATIONS, NO_ROWS = (
+    read_only(np.empty(0)),
+    read_only(np.empty((0, 0))),
+    np.empty(0, np.int32),
+)
+
+
+def weights_or_empty(w: NDArray | None) -> NDArray:
+    return NO_WEIGHTS if w is None else read_only(w)
+
+
+class Host:
+    name = "cpu"
+    key: Hashable = "cpu"
+    device: int | None = None
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.power = threads, float(threads)
+        self.description = f"{threads} thread{'s' * (threads > 1)}, {INSTRUCTIONS}"
+
+    def _spans(self, count: int, nanoseconds: float, multiple: int = 1) -> list[tuple[int, int]]:
+        """Cut `count` items, each of which takes about `nanoseconds`, into tasks."""
+        if count * nanoseconds < 2 * _SHORTEST_TASK:
+            return [(0, count)]
+        length = min(max(count * nanoseconds / (_TASKS_PER_THREAD * self.threads), _SHORTEST_TASK), _LONGEST_TASK)
+        size = math.ceil(length / nanoseconds / multiple) * multiple
+        return [(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def split(self, work: Callable[[int, int], Any], count: int, nanoseconds: float) -> list[Any]:
+        """Run `work(start, stop)` over `count` items, each of which takes about `nanoseconds`."""
+        if count * nanoseconds < 2 * _SHORTEST_TASK:
+            return [work(0, count)]
+        return pool.run(lambda span: work(*span), self._spans(count, nanoseconds), self.threads)
+
+    def session(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def free_memory(self) -> int:
+        return host_memory() // 2
+
+    def synchronize(self) -> None:
+        """Every operation has finished when it returns."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
+        size = math.prod(shape)
+        if size < 1 << 13:
+            return np.empty(shape, dtype)
+        # Vector loads that straddle cache lines run at half the speed.
+        memory = np.empty(size + 64, dtype)
+        skip = -memory.ctypes.data % 64 // memory.itemsize
+        return memory[skip : skip + size].reshape(shape)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
+        return np.zeros(shape, dtype)
+
+    def upload(self, array: NDArray) -> NDArray:
+        return array
+
+    def download(self, buffer: NDArray) -> NDArray:
+        return buffer
+
+    def take(self, x: NDArray, rows: NDArray) -> NDArray:
+        taken = np.empty((len(rows), *x.shape[1:]), x.dtype)
+        # Only "clip" spares NumPy a buffered copy. The rows are in range.
+        self.split(lambda start, stop: x.take(rows[start:stop], 0, taken[start:stop], "clip"), len(rows), 3)
+        return taken
+
+    def _collect(self, find: Callable[[int, int, NDArray], int], count: int, nanoseconds: float) -> NDArray:
+        """Join the indices that `find(start, stop, found)` lists."""
+
+        def work(start: int, stop: int) -> NDArray:
+            found = np.empty(stop - start, np.int32)
+            return found[: find(start, stop, found)]
+
+        return np.concatenate(self.split(work, count, nanoseconds))

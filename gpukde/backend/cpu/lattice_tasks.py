@@ -1,0 +1,115 @@
+"""Splits the lattice method's operations into tasks for the CPU kernels."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Band, Certificate, Mesh
+from gpukde.backend.cpu import lattice as kernels
+from gpukde.backend.cpu import pool, tree
+from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
+
+# All threads' copies of a lattice have at most so many nodes. A larger lattice is shared, in columns.
+_COPIED_NODES = 1 << 22
+# Nodes across a column: at least a stencil, so that columns two apart never touch the same node.
+_COLUMN = 16
+_NO_CARRY = np.empty(0)
+
+
+class CpuLattice(Host):
+    def copies(self, nodes: int, n: int) -> int:
+        if nodes * self.threads > _COPIED_NODES:
+            return 1
+        return max(1, min(self.threads, n // 20_000, 8 * n // nodes))
+
+    def _into_copies(self, add: Callable[[int, int, NDArray], None], n: int, copies: NDArray) -> None:
+        """Each copy takes a fixed share of the rows, so the result does not depend on timing."""
+        count = len(copies)
+        pool.run(
+            lambda copy: add(n * copy // count, n * (copy + 1) // count, copies[copy]),
+            range(count),
+            self.threads,
+        )
+
+    def _columns(self, x: NDArray, mesh: Mesh) -> tuple[NDArray, list[NDArray]]:
+        """Sort rows by column. Also return, for each of the classes of columns that never touch, where they start."""
+        d = len(mesh.sizes)
+        transform = mesh.transform.copy()
+        transform[1:] /= _COLUMN
+        # The last column is wide, so that it holds the nodes on which points beyond the far guard land.
+        sizes = tuple(max(1, size // _COLUMN - 1) for size in mesh.sizes)
+        cells = self.cells(x, Mesh(transform, sizes))
+        parity = np.indices(sizes)[:2] % 2
+        colours = (parity[0] + 2 * parity[-1] * (d > 1)).ravel()
+        rank = np.empty(len(colours), np.int32)
+        rank[np.argsort(colours, kind="stable")] = np.arange(len(colours))
+        ends, order = np.zeros(len(rank) + 1, np.int32), np.empty(len(x), np.int32)
+        tree.sort_by_key(rank[cells], ends[1:], order)
+        # In 3-D, a column is all the cells along the last axis.
+        depth, bounds = math.prod(sizes[2:]), np.cumsum([0, *np.bincount(colours, minlength=4)])
+        return order, [ends[first : last + 1 : depth] for first, last in pairwise(bounds)]
+
+    def spread(self, x: NDArray, w: NDArray | None, scale: float, mesh: Mesh, taps: NDArray, copies: NDArray) -> None:
+        def adder(x: NDArray, w: NDArray | None) -> Callable[[int, int, NDArray], None]:
+            inputs = read_only(x), weights_or_empty(w), scale, *mesh, taps, (0,) * len(taps)
+            return lambda *task: kernels.spread(*inputs, *task)
+
+        if copies.shape[1] * self.threads <= _COPIED_NODES or len(x) < 20_000:
+            self._into_copies(adder(x, w), len(x), copies)
+            return
+        order, classes = self._columns(x, mesh)
+        add = adder(self.take(x, order), None if w is None else self.take(w, order))
+        for starts in classes:
+            shares = np.linspace(starts[0], starts[-1], 8 * self.threads + 1)
+            tasks = list(pairwise(np.unique(starts[np.searchsorted(starts, shares)]).tolist()))
+            pool.run(lambda task: add(*task, copies[0]), tasks, self.threads)
+
+    def fold(self, copies: NDArray, lattice: NDArray, carry: NDArray | None) -> None:
+        carried = _NO_CARRY if carry is None else carry
+        self.split(lambda *span: kernels.fold(copies, lattice, carried, *span), len(lattice), 0.6 * len(copies))
+
+    def band(self, lattice: NDArray, band: Band) -> NDArray:
+        width, blocks = lattice.shape[1], band.blocks
+        out, length = self.empty((width, band.outputs)), 8 + (blocks[:, 1] - blocks[:, 0]).mean()
+        self.split(
+            lambda *span: kernels.band(lattice, blocks, band.matrix, out, *span),
+            len(blocks) * -(-width // 64),
+            0.7 * length * min(width + 3, 64),
+        )
+        return out
+
+    def gather(self, x: NDArray, mesh: Mesh, taps: NDArray, value: NDArray, upper: NDArray) -> tuple[NDArray, NDArray]:
+        (m, d), order = x.shape, len(taps)
+        results = self.empty((m,)), self.empty((m,))
+        inputs = read_only(x), mesh.transform, mesh.sizes, taps, (0,) * order, value, upper
+        self.split(lambda *span: kernels.gather(*inputs, *results, *span), m, 4 + order ** (d - 1))
+        return results
+
+    def certify(
+        self,
+        values: NDArray,
+        uppers: NDArray,
+        certificate: Certificate,
+        rows: NDArray | None,
+        sign: int,
+        sums: NDArray,
+        shifts: NDArray,
+    ) -> NDArray:
+        inputs = values, uppers, *certificate, NO_ROWS if rows is None else rows, sign, sums, shifts
+        return self._collect(lambda *task: kernels.certify(*inputs, *task), len(values), 2)
+
+    def cells(self, x: NDArray, mesh: Mesh) -> NDArray:
+        x, cells = read_only(x), np.empty(len(x), np.int32)
+        self.split(lambda *span: kernels.find_cells(x, mesh.transform, mesh.sizes, cells, *span), len(x), x.shape[1])
+        return cells
+
+    def weigh_cells(self, cells: NDArray, w: NDArray | None, scale: float, size: int) -> NDArray:
+        w, copies = weights_or_empty(w), np.zeros((self.copies(size, len(cells) // 16), size))
+        self._into_copies(lambda *task: kernels.weigh_cells(cells, w, scale, *task), len(cells), copies)
+        return copies.sum(axis=0)
+
+    def select_cells(self, cells: NDArray, wanted: NDArray) -> NDArray:
+        return self._collect(lambda *task: kernels.select_cells(cells, wanted, *task), len(cells), 0.5)

@@ -1,0 +1,121 @@
+"""Small computations that run on the host for every back end: probes, band matrices and products of logs."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.constants import BAND, LATTICE_SHIFT, TILE
+from gpukde.backend.cpu.jit import inline, kernel
+from gpukde.backend.cpu.vectors import (
+    count_bits,
+    exp2,
+    larger,
+    load_tile,
+    loader,
+    magnitude,
+    multiply_add,
+    smaller,
+    smallest_lane,
+    splat,
+    store,
+    sum_lanes,
+    where,
+)
+
+_load_band = loader(lambda itemsize: BAND)
+_HALF_LOG2_E = math.log2(math.e) / 2
+
+
+@kernel
+def probe(points: NDArray, locations: NDArray, margin: float, out: NDArray) -> None:
+    """Compare `points`, as (d, a multiple of 8 tiles), with rows of `locations`. Lengths are in bandwidths.
+
+    The rows of `out` get the least squared distance, the count of points within `margin` of that, the same count
+    for the first eighth of the points alone, and the Gaussian sum.
+    """
+    d, n = points.shape
+    squares = np.empty(n)
+    for row in range(len(locations)):
+        total = splat(load_tile(points, 0), 0)
+        least = least_of_few = splat(total, np.inf)
+        for start in range(0, n, TILE):
+            square = splat(total, 0)
+            for k in range(d):
+                gap = load_tile(points, k * n + start) - locations[row, k]
+                square = multiply_add(gap, gap, square)
+            store(squares, start, square)
+            least, total = smaller(square, least), total + exp2(square * -_HALF_LOG2_E)
+            if start < n // 8:
+                least_of_few = least
+        nearest, nearest_of_few, count, count_of_few = smallest_lane(least), smallest_lane(least_of_few), 0, 0
+        for start in range(0, n, TILE):
+            count += count_bits(load_tile(squares, start) <= nearest + margin)
+            if start < n // 8:
+                count_of_few += count_bits(load_tile(squares, start) <= nearest_of_few + margin)
+        out[0, row], out[1, row], out[2, row], out[3, row] = nearest, count, count_of_few, sum_lanes(total)
+
+
+@inline
+def _horner(coefficients: NDArray, x: Any) -> Any:
+    value = splat(x, coefficients[0])
+    for power in range(1, len(coefficients)):
+        value = multiply_add(value, x, coefficients[power])
+    return value
+
+
+@kernel
+def fill_bands(
+    positions: NDArray,
+    blocks: NDArray,
+    size: int,
+    guard: int,
+    step: float,
+    reach: float,
+    sharpened: NDArray,
+    envelope: NDArray,
+    blur: float,
+    values: NDArray,
+    uppers: NDArray,
+    start: int,
+    stop: int,
+) -> None:
+    """Fill blocks of the two matrices from a lattice's `size` nodes on one axis to `positions`, given in nodes.
+
+    `blur` bounds the rounding of a distance.
+    """
+    for block in range(start, stop):
+        first, last, offset = blocks[block, 0], blocks[block, 1], blocks[block, 2]
+        if block > 0 and offset == blocks[block - 1, 2] and blocks[block - 1, 1] > blocks[block - 1, 0]:
+            continue
+        here = _load_band(positions, block * BAND)
+        for node in range(first, last):
+            guarding = not guard <= node < size - guard
+            if guarding:
+                # Its points are anywhere beyond the edge, and a gathering spline looks half a stencil around.
+                t = larger(here - 2 * guard if node < guard else (size - 1 - 2 * guard) - here, 0) * step
+            else:
+                t = magnitude(here - node) * step
+            near = t <= reach
+            t = smaller(t, reach)
+            gaussian = where(near, exp2(multiply_add(t * t, -_HALF_LOG2_E, LATTICE_SHIFT)), 0)
+            value, error = splat(t, 0), splat(t, 1.01)
+            if not guarding:
+                value = _horner(sharpened, t * t)
+                error = _horner(envelope, t * t) + (t + 1) * blur + (t * t + 16) * 2.0**-51
+            store(values, (offset + node - first) * BAND, value * gaussian)
+            store(uppers, (offset + node - first) * BAND, (magnitude(value) + error) * gaussian)
+
+
+@kernel
+def max_plus(matrix: NDArray, values: NDArray, out: NDArray) -> None:
+    """out[i, k] = max(matrix[i, j] + values[j, k]) over j: the largest term of a product, in logs."""
+    for i in range(len(out)):
+        row = out[i]
+        for k in range(len(row)):
+            row[k] = -np.inf
+        for j in range(len(values)):
+            entry, others = matrix[i, j], values[j]
+            for k in range(len(row)):
+                row[k] = larger(entry + others[k], row[k])

@@ -1,0 +1,70 @@
+"""Launches the kernels of the lattice method."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Band, Buffer, Certificate, Mesh
+from gpukde.backend.cuda.device import Device
+from gpukde.backend.cuda.source import WARP, Program, splines
+
+_NODES = Program("nodes.cu")
+# Copies of a small lattice keep atomics apart. Together they should still fit the L2 cache.
+_MOST_COPIES, _COPIED_NODES = 64, 1 << 21
+
+
+class CudaLattice(Device):
+    def _mesh(self, mesh: Mesh, taps: NDArray | None = None) -> tuple[Buffer, Buffer]:
+        """The mesh and the taps, in one transfer."""
+        both = self.upload(np.concatenate([mesh.transform.ravel(), mesh.sizes, () if taps is None else taps.ravel()]))
+        return both, both[mesh.transform.size + len(mesh.sizes) :]
+
+    def copies(self, nodes: int, n: int) -> int:
+        return max(1, min(_MOST_COPIES, _COPIED_NODES // nodes, n // nodes))
+
+    def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
+        (n, d), (layout, weights) = x.shape, self._mesh(mesh, taps)
+        arguments = x, w, n, scale, layout, mesh.guard, weights, len(copies), copies
+        self.launch(splines(d, len(taps)), "kde_spread", n * len(taps), *arguments)
+
+    def fold(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
+        self.launch(_NODES, "kde_fold", len(lattice), copies, *copies.shape, lattice, carry)
+
+    def band(self, lattice: Buffer, band: Band) -> Buffer:
+        width = lattice.shape[1]
+        out, threads = self.empty((width, band.outputs)), -(-width // 4) * len(band.blocks) * WARP
+        self.launch(_NODES, "kde_band", threads, lattice, width, band.blocks, band.matrix, band.outputs, out)
+        return out
+
+    def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
+        m, d = x.shape
+        results = self.empty((m,)), self.empty((m,))
+        self.launch(splines(d, len(taps)), "kde_gather", m, x, m, *self._mesh(mesh, taps), value, upper, *results)
+        return results
+
+    def certify(
+        self,
+        values: Buffer,
+        uppers: Buffer,
+        certificate: Certificate,
+        rows: Buffer | None,
+        sign: int,
+        sums: Buffer,
+        shifts: Buffer,
+    ) -> Buffer:
+        m = len(values)
+        return self.collect(_NODES, "kde_certify", m, values, uppers, m, *certificate, rows, sign, sums, shifts)
+
+    def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
+        cells = self.empty((len(x),), np.int32)
+        self.launch(_NODES, "kde_find_cells", len(x), x, *x.shape, self._mesh(mesh)[0], cells)
+        return cells
+
+    def weigh_cells(self, cells: Buffer, w: Buffer | None, scale: float, size: int) -> NDArray:
+        n = len(cells)
+        copies, masses = self.zeros((self.copies(size, n), size)), self.zeros((size,))
+        self.launch(_NODES, "kde_weigh_cells", n, cells, w, n, scale, *copies.shape, copies)
+        self.fold(copies, masses, None)
+        return self.download(masses)
+
+    def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
+        return self.collect(_NODES, "kde_select_cells", len(cells), cells, len(cells), self.upload(wanted))

@@ -1,0 +1,123 @@
+"""The cost model: how long each way of summing would take, judged from small samples. Times are nanoseconds."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.backend.base import Term
+from gpukde.backend.constants import TILE
+from gpukde.engine import tuning
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.pairs import PairMethod
+from gpukde.engine.tables import sample
+from gpukde.engine.window import whiten
+
+
+class Probe(NamedTuple):
+    """Samples of the points and the locations, raw, and what they show. Lengths are in bandwidths.
+
+    For each sampled location, `distances` is to the nearest sampled point, and `needed` estimates how many of
+    all the points matter to it.
+    """
+
+    points: NDArray
+    locations: NDArray
+    distances: NDArray
+    needed: NDArray
+    # A point where the cloud is dense, the sum there, and the cloud's typical spacing.
+    densest: NDArray
+    peak: float
+    spacing: float
+    # Whether float32's error bound would send much of the work to careful arithmetic.
+    too_coarse: bool
+
+
+def _survey_sample(job: Job, cloud: Cloud) -> tuple[NDArray, NDArray, NDArray, float, float]:
+    size, host = tuning.PROBE_POINTS, registry.host(job.backend)
+    x = np.concatenate([sample(job.backend, piece.x, -(-size * len(piece.x) // cloud.n)) for piece in cloud.pieces()])
+    # Reordered so that the first eighth is a sample too.
+    x = x[np.arange(size).reshape(-1, 8).T.ravel() * len(x) // size]
+    z = whiten(job, x, job.frame.origin)
+    columns, few = np.ascontiguousarray(z.T), tuning.PROBE_LOCATIONS
+    sums = host.probe(columns, z[: size // 8 : size // 8 // few], 0.0)[3]
+    quartiles = np.sort(z[: size // 8], axis=0)[[size // 32, 3 * size // 32]]
+    width = math.exp(np.log(2 * (quartiles[1] - quartiles[0]) + 1e-3).mean())
+    return x, columns, x[sums.argmax() * (size // 8 // few)], float(sums.max()) * cloud.weight / size, width
+
+
+def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
+    x, columns, densest, peak, width = job.prepared(cloud.key, "sample", lambda: _survey_sample(job, cloud))
+    d, tolerance, host = job.points.d, job.budget.tolerance, registry.host(job.backend)
+    locations = targets.sample(tuning.PROBE_LOCATIONS)
+    z = whiten(job, locations, job.frame.origin)
+    margin = 2 * math.log(10 / tolerance)
+    nearest, count, count_of_few, _ = host.probe(columns, z, margin)
+    # In a tail, more points bring the nearest one closer instead of adding to those that matter.
+    sparse = count < 32
+    growth = math.log(max(1, count[sparse].sum() / max(1, count_of_few[sparse].sum()))) / math.log(8)
+    needed = count * (cloud.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
+    needed *= nearest < 2 * math.log(2) * (math.log2(cloud.weight) - job.budget.log2_floor) + margin
+
+    too_coarse = False
+    if d > 3:
+        drift = 2.0**-24 * (d + 6) * 2.5 * float(np.median(nearest))
+        if drift > tolerance:
+            heavy = host.probe(columns, z, 2 * math.log(drift / tolerance) + 2)[1]
+            too_coarse = float(np.median(heavy)) > tuning.REDONE_SAMPLE
+    return Probe(x, locations, np.sqrt(nearest), needed, densest, peak, width, too_coarse)
+
+
+def rates(job: Job) -> tuning.Rates:
+    return tuning.CPU if job.backend.device is None else tuning.GPU
+
+
+class PairCost(NamedTuple):
+    """`setup` is for the points, and `each` for all locations, shared out among the sampled ones."""
+
+    method: PairMethod
+    setup: float
+    each: NDArray | float
+    total: float
+
+
+def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) -> PairCost:
+    """The best way to sum `n` points at `m` locations by pairs. `prune` of None leaves that open."""
+    d, rate, power = job.points.d, rates(job), job.backend.power
+    packing = rate.pack * (d + 2 + job.frame.matrix.size / 16) / power
+    careful = rate.careful * (d + 12) / power
+    if n <= tuning.CAREFUL_POINTS or m <= tuning.CAREFUL_LOCATIONS or n * m <= tuning.CAREFUL_PAIRS:
+        each = m * (packing + max(n, TILE) * careful)
+        return PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + each)
+
+    visited: NDArray | float = float(n)
+    if seen is not None and prune is not False:
+        # Whole tiles are visited, by whole groups of locations.
+        cut = math.sqrt(2 * math.log(10 / job.budget.tolerance))
+        padding = seen.spacing * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
+        visited = np.minimum(seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + 4 * TILE * (seen.needed > 0), n)
+    typical = float(np.mean(visited))
+    if prune is None:
+        prune = seen is not None and typical < tuning.PRUNED_SHARE * n
+        visited, typical = (visited, typical) if prune else (float(n), n)
+    single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and typical >= tuning.FLOAT32_LEAST_POINTS
+    term = Term(d, "float32" if single and not (seen and seen.too_coarse) else "float64")
+    pair = rate.pair * (d + 10) * (1 if term.precision == "float32" else rate.float64) / power
+
+    def ordering(count: int, work: float) -> tuple[int, float]:
+        """The largest sample whose tree costs little beside the work that it serves."""
+        for size in tuning.SAMPLE_SIZES:
+            tree = tuning.TREE * min(size, count) / min(2, job.backend.threads)
+            if tree < tuning.TREE_SHARE * work:
+                break
+        return size, tree + count * (size < count) * rate.order / power
+
+    work = m * typical * pair
+    size, sorting = ordering(n, work + n * packing)
+    targets_size, targets_sorting = ordering(m, work) if prune or d > 3 else (0, 0.0)
+    setup = sorting + 2 * n * packing
+    each = targets_sorting + m * (packing + careful * TILE * (2 + 2 * prune) + visited * pair * (1 + 0.2 * prune))
+    method = PairMethod(term, prune, size, targets_size)
+    return PairCost(method, setup, each, 3 * rate.latency + setup + float(np.mean(each)))

@@ -1,0 +1,143 @@
+"""Chooses a lattice: its window, its spline's order and step, and its reach. Times are nanoseconds."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.constants import BAND
+from gpukde.engine import spline, tuning
+from gpukde.engine.costs import PairCost, Probe, rates
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.lattice import LatticeMethod, longest_run
+from gpukde.engine.window import Window, whiten, whitened_box
+
+_ORDER, _STEP = (axis.ravel() for axis in np.meshgrid(spline.ORDERS, spline.STEPS))
+# A Gaussian is under 1e-338 here, which is below any density that is not reported as zero.
+_LONGEST_REACH = 39.5
+# Windows that are tried: the sampled points within so many bandwidths of the focus.
+_RADII = np.array([1e9, 4096, 1024, 256, 64, 24, 6])
+
+
+class LatticeCost(NamedTuple):
+    """`certified` is the distance from a point, in bandwidths, out to which values should pass."""
+
+    method: LatticeMethod
+    certified: float
+    nodes: float
+    total: float
+
+
+@functools.lru_cache(maxsize=64)
+def _quality(tolerance: float, d: int, passes: int) -> tuple[NDArray, NDArray]:
+    """For each spline, the distance that it certifies and its error bound near a peak."""
+    usable = 0.6 * tolerance / passes - (d - 1) * spline.aliasing(_ORDER, _STEP, 1)
+    return spline.certified_distance(_ORDER, _STEP, usable), passes * d * spline.aliasing(_ORDER, _STEP, _ORDER / 3)
+
+
+def _windows(job: Job, seen: Probe, anchor: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray]:
+    """The candidates' low and high corners, whether they need guards, and the share of points that each holds."""
+    z = whiten(job, seen.points, anchor).T
+    distances = np.abs(z).max(axis=0)
+    # The first radius that leaves out a point is the first that makes another window.
+    radii = _RADII[max(0, np.count_nonzero(distances.max() <= _RADII) - 1) :]
+    inside = (distances <= radii[:, None])[:, None, :]
+    low, high = np.where(inside, z, 0).min(axis=2), np.where(inside, z, 0).max(axis=2)
+    least, most = whitened_box(job, job.points.box, anchor)
+    # All the points reach farther than a sample. Take their box where that costs little more.
+    span = high - low
+    whole = inside.all(axis=2) & (job.frame.matrix.shape[1] == 1)
+    generous, pad = np.where(whole, 0.5 * span + 8, 0), 0.2 * span * inside.all(axis=2) + 4
+    low = np.where(low - np.maximum(generous, pad) <= least, least, low - pad)
+    high = np.where(high + np.maximum(generous, pad) >= most, most, high + pad)
+    return low, high, ((low > least) | (high < most)).any(axis=1), inside.mean(axis=(1, 2))
+
+
+def lattice_cost(
+    job: Job, cloud: Cloud, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool
+) -> LatticeCost | None:
+    """The best lattice, with what it leaves for later, or None if none fits in memory.
+
+    The `first` lattice of a job hardly depends on the locations, so that an estimator can keep it.
+    """
+    d, n, rate, power, (tolerance, log2_floor) = (
+        job.points.d,
+        cloud.n,
+        rates(job),
+        job.backend.power,
+        job.budget,
+    )
+    each = np.broadcast_to(pairs.each, seen.distances.shape) / len(seen.distances)
+    grid = targets.grid if d > 1 and job.frame.matrix.shape[1] == 1 else None
+    if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS:
+        grid = None
+    passes = 1 if grid else 2
+    certified, bulk_error = _quality(tolerance, d, passes)
+
+    # Bands must reach until all that they cut off is small beside a certified value, or beside the floor.
+    lost = math.log(24 * d * cloud.weight)
+    floor_reach = math.sqrt(2 * max(lost - log2_floor * math.log(2), 8))
+    under_floor = bulk_error * 1.2 * seen.peak <= 2**log2_floor
+    certified = np.where(under_floor, _LONGEST_REACH, certified)
+    reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(floor_reach, _LONGEST_REACH))
+    usable = reach * _STEP <= spline.MOST_PHASE
+    margin = np.minimum(reach if not first else 3, certified) + 1
+
+    anchor = seen.densest if first else seen.locations[each.argmax()]
+    if not np.isfinite(anchor).all():
+        return None
+    low, high, guarded, held = _windows(job, seen, anchor)
+    z = whiten(job, seen.locations, anchor)
+    # Near a guard, the points beyond it spoil the bound.
+    inset = np.where(guarded, 3, -np.inf if grid or not first else -3)[:, None, None]
+    covered = ((z >= low[:, None] + inset) & (z <= high[:, None] - inset)).all(axis=2)
+
+    # Arrays from here on are (windows, splines).
+    sizes = (high - low).T[:, :, None] / _STEP + _ORDER * (1 + 2 * guarded[:, None])
+    nodes, usual = sizes.prod(axis=0), 8 ** math.ceil(math.log(max(m / n, 1), 8)) * n
+    outputs = [float(len(axis)) for axis in grid.axes] if grid else list(sizes + 2 * margin / _STEP)
+    products, entries, largest, current = 0.0, 0.0, nodes, nodes
+    for size, output in zip(sizes[list(grid.columns)] if grid else sizes, outputs, strict=True):
+        length = np.minimum(2 * reach / _STEP + BAND * size / output, size)
+        current = current / size * output
+        products = products + 2 * current * (length + rate.node / rate.product) * (4 if d == 1 else 1)
+        entries = entries + length * (output if grid else np.minimum(output, 2 * length))
+        largest = np.maximum(largest, current)
+    stencil = (
+        _ORDER ** (d - 1) * np.maximum(_ORDER / 8, 0.6) * (1 + nodes / (nodes + tuning.CACHED_NODES)) + rate.stencil * d
+    )
+    folds = n // longest_run(tolerance) * (rate.latency / 20 + 2 * rate.node * nodes / power)
+    build = n * stencil * rate.spread / power + folds + (nodes * rate.node + products * rate.product) / power
+    build += entries * tuning.ENTRY / min(2, job.backend.threads) + 4 * rate.latency
+    read = (3 * rate.node + (0 if grid else stencil * rate.gather)) / power
+
+    left = pairs.setup * (1 - held) + (~covered).dot(each)
+    if first:
+        # Without a look at the locations: a share that falls with the distance certified is in the tails.
+        tails = np.exp((3 - certified) / tuning.TAIL_LENGTH) * ~under_floor
+        redo = np.where(certified < 3.5, pairs.total, 0)
+        fixed = build + redo + left[:, None]
+        tail_costs = (
+            tails * rate.tail_point / power,
+            tails * rate.tail_location / power * (1 if targets.grid else 0.3),
+        )
+        steady = fixed + n * tail_costs[0] + (m if grid else usual) * (read + tail_costs[1])
+        total = fixed + n * tail_costs[0] + m * (read + tail_costs[1])
+    else:
+        missed = (seen.distances[:, None] > certified) & (reach < floor_reach)
+        later = (covered * each).dot(missed) + pairs.setup * (covered.dot(missed) > 0) / 2
+        steady = total = build + m * read + left[:, None] + later
+
+    room = min(tuning.LATTICE_BYTES + 96 * (n + m), job.points.store(job.backend).room // 2)
+    steady = np.where(usable & (8 * (nodes + 3 * largest + 2 * entries) <= room), steady, np.inf)
+    window, best = np.unravel_index(steady.argmin(), steady.shape)
+    if steady[window, best] == np.inf:
+        return None
+    box = Window(tuple(anchor.tolist()), tuple(low[window].tolist()), tuple(high[window].tolist()))
+    chosen = spline.Spline(int(_ORDER[best]), float(_STEP[best]))
+    method = LatticeMethod(
+        chosen, box, bool(guarded[window]), float(reach[best]), grid is not None, float(margin[best])
+    )
+    return LatticeCost(method, float(certified[best]), float(nodes[window, best]), float(total[window, best]))

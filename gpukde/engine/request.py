@@ -1,0 +1,77 @@
+"""What a caller asks of the engine, and how it becomes a job on batches of locations."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from gpukde.backend.base import Backend, DeviceView, Frame
+from gpukde.backend.constants import NEGATIVE
+from gpukde.engine import accuracy, tuning
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.points import Points
+from gpukde.engine.tables import GridTable, Table, as_grid
+
+METHODS = ("auto", "direct", "pruned", "lattice")
+LATTICE_DIMENSIONS = 3
+
+
+class Request(NamedTuple):
+    """The density is 2^log2_scale times the engine's sum."""
+
+    points: Points
+    frame: Frame
+    log2_scale: float
+    locations: Table
+    log: bool
+    rtol: float
+    atol: float
+    method: str
+    backend: str
+    threads: int
+    # The caller's arrays that are on a GPU.
+    views: tuple[DeviceView, ...]
+    # Whether the points will be asked about again.
+    lasting: bool
+    result_bytes: int
+
+    @property
+    def tolerances(self) -> tuple[float, float]:
+        """The rtol and atol that are kept, which for a small job are tighter than asked."""
+        small = self.method == "auto" and self.points.n * self.locations.n <= accuracy.SMALL_JOB
+        return (accuracy.LEAST_RTOL, 0.0) if small else (self.rtol, self.atol)
+
+    def job(self, backend: Backend) -> Job:
+        (rtol, atol), points = self.tolerances, self.points
+        budget = accuracy.make_budget(rtol, atol, self.log2_scale, self.log, len(points.counts))
+        reused = self.lasting or self.locations.n > points.store(backend).batch_rows
+        return Job(backend, points, accuracy.fit_frame(self.frame, rtol), budget, reused)
+
+    def clouds(self, backend: Backend) -> list[Cloud]:
+        points = self.points
+        return [
+            Cloud(
+                n,
+                2.0 * n if NEGATIVE in points.counts else points.total,
+                sign,
+                sign,
+                partial(points.pieces, backend, sign),
+            )
+            for sign, n in points.counts.items()
+        ]
+
+    def batches(self, backend: Backend) -> Iterator[tuple[int, Targets]]:
+        """Each batch of locations, and where it starts."""
+        table, step = self.locations, self.points.store(backend).batch_rows
+        # On a GPU, gathering costs less than the look would.
+        if table.n >= tuning.LEAST_MESHGRID and backend.device is None and table.is_ready(backend):
+            table = as_grid(table.rows(backend, 0, table.n)) or table
+        if isinstance(table, GridTable) and table.n and (slab := table.n // len(table.axes[0])) <= step:
+            first, *others = table.axes
+            for row in range(0, len(first), step // slab):
+                yield (
+                    row * slab,
+                    Targets(backend, GridTable((first[row : row + step // slab], *others), table.columns)),
+                )
+            return
+        for start in range(0, table.n, step):
+            yield start, Targets(backend, table.rows(backend, start, min(start + step, table.n)))

@@ -1,0 +1,70 @@
+"""B-splines, and the Gaussians that undo their blur. Lengths are in bandwidths; docs/methods.md has the theory."""
+
+import functools
+import math
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial import hermite_e, polynomial
+from numpy.typing import NDArray
+
+ORDERS = (4, 6, 8, 12)
+STEPS = tuple(2 ** (-thirds / 3) for thirds in range(3, 22))
+# The series in `sharpened` holds for nodes up to MOST_PHASE / step away.
+MOST_PHASE = 3.0
+
+
+def aliasing(order: Any, step: Any, squared_distance: Any) -> Any:
+    """A bound on the relative error of one term, from one spline on one axis."""
+    return 2.2 * (step / (2 * np.pi)) ** order * (squared_distance + order * (0.5 + step**2)) ** (order // 2)
+
+
+def certified_distance(order: Any, step: Any, error: Any) -> Any:
+    """The distance at which `aliasing` reaches `error`; zero if it starts above."""
+    squared = (np.maximum(error, 0) / 2.2) ** (2 / order) * (2 * np.pi / step) ** 2 - order * (0.5 + step**2)
+    return np.sqrt(np.maximum(squared, 0))
+
+
+@functools.cache
+def taps(order: int) -> NDArray:
+    """A point's weights on `order` nodes as polynomials, highest power first, in its place in its cell minus 1/2."""
+    table = np.empty((order, order))
+    for node in range(order):
+        for power in range(order):
+            # The spline is an alternating sum of truncated powers. Fractions keep that sum exact.
+            total = sum(
+                (-1) ** k * math.comb(order, k) * Fraction(2 * (order - node - k) - 1, 2) ** (order - 1 - power)
+                for k in range(order - node)
+            )
+            table[order - 1 - power, node] = total * math.comb(order - 1, power) / math.factorial(order - 1)
+    return table
+
+
+class Spline(NamedTuple):
+    order: int
+    step: float
+
+    @functools.cache  # noqa: B019 - there are few splines, and they are small
+    def sharpened(self, passes: int) -> NDArray:
+        """P, highest power first, such that `passes` of the spline blur P(t^2) exp(-t^2 / 2) into the Gaussian.
+
+        A pass multiplies the spectrum by sinc^order. Its inverse is a series in the frequency squared, and each
+        power of that is a Hermite polynomial in t.
+        """
+        terms = passes * self.order + 8
+        sinc = [(-(self.step**2) / 4) ** k / math.factorial(2 * k + 1) for k in range(terms)]
+        blur = polynomial.polypow(sinc, passes * self.order, maxpower=passes * self.order)[:terms]
+        inverse = np.zeros(terms)
+        inverse[0] = 1
+        for k in range(1, terms):
+            inverse[k] = -blur[1 : k + 1].dot(inverse[k - 1 :: -1])
+        series = np.zeros(2 * terms - 1)
+        series[::2] = inverse * (-1.0) ** np.arange(terms)
+        return np.ascontiguousarray(hermite_e.herme2poly(series)[::2][::-1])
+
+    def envelope(self, passes: int) -> NDArray:
+        """`aliasing` for all passes as a polynomial in t^2, highest power first."""
+        half, offset = self.order // 2, self.order * (0.5 + self.step**2)
+        scale = passes * aliasing(self.order, self.step, 1 - offset)
+        return np.array([scale * math.comb(half, k) * offset**k for k in range(half + 1)])

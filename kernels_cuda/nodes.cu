@@ -1,0 +1,71 @@
+// The lattice method's work on nodes and cells, which is the same for every spline.
+#include "mesh.cuh"
+#include "totals.cuh"
+
+// Moves the copies into the lattice, by Kahan's sum if there is a `carry`.
+KERNEL kde_fold(double* copies, i64 count, i64 nodes, double* lattice, double* carry) {
+  const i64 node = thread_index();
+  if (node >= nodes) return;
+  double total = lattice[node], remainder = carry ? carry[node] : 0;
+  for (i64 copy = 0; copy < count; copy++) {
+    remainder = add_exactly(total, copies[copy * nodes + node] + remainder);
+    copies[copy * nodes + node] = 0;
+  }
+  lattice[node] = total;
+  if (carry) carry[node] = remainder;
+}
+
+// A warp does one block of the band on four columns, with a lane for each output.
+KERNEL kde_band(const double* __restrict__ lattice, i64 width, const i64* __restrict__ blocks,
+                const double* __restrict__ matrix, i64 outputs, double* out) {
+  static_assert(BAND == WARP, "a lane for each output of a block");
+  const i64 count = (outputs + BAND - 1) / BAND, block = warp_index() % count, column = warp_index() / count * 4;
+  const i64 output = block * BAND + lane_index(), first = blocks[3 * block], last = blocks[3 * block + 1];
+  if (column >= width || output >= outputs) return;
+  matrix += blocks[3 * block + 2] * BAND + lane_index();
+  double sums[4] = {};
+#pragma unroll 4
+  for (i64 node = first; node < last; node++) {
+    const double entry = matrix[(node - first) * BAND];
+#pragma unroll
+    for (int c = 0; c < 4; c++) sums[c] += entry * lattice[node * width + (column + c < width ? column + c : column)];
+  }
+#pragma unroll
+  for (int c = 0; c < 4; c++)
+    if (column + c < width) out[(column + c) * outputs + output] = sums[c];
+}
+
+KERNEL kde_certify(const double* values, const double* uppers, i64 m, double tolerance, double floor, double shift,
+                   const int* rows, double sign, double* sums, double* shifts, int* failures, int* count) {
+  const i64 index = thread_index();
+  const double value = index < m ? fmax(values[index], 0.0) : 0;
+  const bool certified = index < m && fabs(uppers[index] - value) <= tolerance * value + floor;
+  if (certified) {
+    const i64 row = rows ? rows[index] : index;
+    Total total = {sums[row], 0, shifts[row]};
+    total.add(sign * value, shift);
+    sums[row] = total.sum + total.remainder, shifts[row] = total.shift;
+  }
+  append(index < m && !certified, (int)index, failures, count);
+}
+
+KERNEL kde_find_cells(const double* x, i64 n, i64 d, const double* mesh, int* cells) {
+  const i64 row = thread_index();
+  if (row >= n) return;
+  i64 cell = 0;
+  for (i64 axis = 0; axis < d; axis++) {
+    const i64 size = mesh_size(mesh, d, axis);
+    cell = cell * size + (i64)fmin(fmax(place(x + row * d, mesh, d, axis), 0.0), size - 1.0);
+  }
+  cells[row] = (int)cell;
+}
+
+KERNEL kde_weigh_cells(const int* cells, const double* w, i64 n, double scale, i64 copies, i64 size, double* masses) {
+  const i64 row = thread_index();
+  if (row < n) atomicAdd(masses + blockIdx.x % copies * size + cells[row], w ? fmax(fabs(w[row]) * scale, 1e-300) : 1);
+}
+
+KERNEL kde_select_cells(const int* cells, i64 n, const unsigned char* wanted, int* rows, int* count) {
+  const i64 row = thread_index();
+  append(row < n && wanted[cells[row]], (int)row, rows, count);
+}
