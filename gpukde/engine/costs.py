@@ -97,12 +97,16 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         # Whole tiles are visited, by whole groups of locations.
         cut = math.sqrt(2 * math.log(10 / job.budget.tolerance))
         padding = seen.spacing * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
-        visited = np.minimum(seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + 4 * TILE * (seen.needed > 0), n)
+        visited = np.minimum(
+            seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0), n
+        )
     typical = float(np.mean(visited))
     if prune is None:
         prune = seen is not None and typical < tuning.PRUNED_SHARE * n
         visited, typical = (visited, typical) if prune else (float(n), n)
-    single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and typical >= tuning.FLOAT32_LEAST_POINTS
+    single = (
+        job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and (n if d > 2 else typical) >= tuning.FLOAT32_LEAST_POINTS
+    )
     term = Term(d, "float32" if single and not (seen and seen.too_coarse) else "float64")
     pair = rate.pair * (d + 10) * (1 if term.precision == "float32" else rate.float64) / power
 
@@ -118,6 +122,6 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     size, sorting = ordering(n, work + n * packing)
     targets_size, targets_sorting = ordering(m, work) if prune or d > 3 else (0, 0.0)
     setup = sorting + 2 * n * packing
-    each = targets_sorting + m * (packing + careful * TILE * (2 + 2 * prune) + visited * pair * (1 + 0.2 * prune))
+    each = targets_sorting + m * (packing + careful * TILE * (2 + 4 * prune) + visited * pair * (1 + 0.2 * prune))
     method = PairMethod(term, prune, size, targets_size)
     return PairCost(method, setup, each, 3 * rate.latency + setup + float(np.mean(each)))

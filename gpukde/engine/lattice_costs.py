@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.lattice import LatticeMethod, longest_run
 from gpukde.engine.window import Window, whiten, whitened_box
 
-_ORDER, _STEP = (axis.ravel() for axis in np.meshgrid(spline.ORDERS, spline.STEPS))
 # A Gaussian is under 1e-338 here, which is below any density that is not reported as zero.
 _LONGEST_REACH = 39.5
 # Windows that are tried: the sampled points within so many bandwidths of the focus.
@@ -30,11 +29,40 @@ class LatticeCost(NamedTuple):
     total: float
 
 
+class _Menu(NamedTuple):
+    """Splines that spread, each with one that gathers, the distance they certify, and their error near a peak."""
+
+    order: NDArray
+    step: NDArray
+    reader_order: NDArray
+    reader_step: NDArray
+    certified: NDArray
+    bulk_error: NDArray
+
+
 @functools.lru_cache(maxsize=64)
-def _quality(tolerance: float, d: int, passes: int) -> tuple[NDArray, NDArray]:
-    """For each spline, the distance that it certifies and its error bound near a peak."""
-    usable = 0.6 * tolerance / passes - (d - 1) * spline.aliasing(_ORDER, _STEP, 1)
-    return spline.certified_distance(_ORDER, _STEP, usable), passes * d * spline.aliasing(_ORDER, _STEP, _ORDER / 3)
+def _menu(tolerance: float, d: int, gathers: bool) -> _Menu:
+    order, step = (axis.ravel() for axis in np.meshgrid(spline.ORDERS, spline.STEPS))
+    allowed = 0.6 * tolerance / (1 + gathers)
+
+    def distance(order: Any, step: Any) -> NDArray:
+        return spline.certified_distance(order, step, allowed - (d - 1) * spline.aliasing(order, step, 1))
+
+    certified, reader_order, reader_step = distance(order, step), order, step
+    if gathers:
+        # A higher order certifies as far on a coarser second lattice, which makes the bands cheaper.
+        higher = np.where(order < 8, 8, 12)
+        ratio = np.max([k * (distance(higher, k * step) >= certified) for k in (1, 2, 4, 8, 16)], axis=0)
+        useful = (ratio > 1) & (certified > 0)
+        reader_order, reader_step = np.append(order, higher[useful]), np.append(step, (ratio * step)[useful])
+        order, step, certified = (np.append(values, values[useful]) for values in (order, step, certified))
+    bulk = spline.aliasing(order, step, order / 3) + gathers * spline.aliasing(reader_order, reader_step, order / 3)
+    return _Menu(order, step, reader_order, reader_step, certified, d * bulk)
+
+
+def _stencil(order: NDArray, d: int, rate: tuning.Rates) -> NDArray:
+    """A stencil's cost in cache lines: those that it touches, and the work on its weights."""
+    return order ** (d - 1) * (order + 7) / 8 + order**2 * rate.stencil * (2 if d == 1 else 1)
 
 
 def _windows(job: Job, seen: Probe, anchor: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray]:
@@ -73,8 +101,7 @@ def lattice_cost(
     grid = targets.grid if d > 1 and job.frame.matrix.shape[1] == 1 else None
     if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS:
         grid = None
-    passes = 1 if grid else 2
-    certified, bulk_error = _quality(tolerance, d, passes)
+    order, step, reader_order, reader_step, certified, bulk_error = _menu(tolerance, d, grid is None)
 
     # Bands must reach until all that they cut off is small beside a certified value, or beside the floor.
     lost = math.log(24 * d * cloud.weight)
@@ -82,7 +109,7 @@ def lattice_cost(
     under_floor = bulk_error * 1.2 * seen.peak <= 2**log2_floor
     certified = np.where(under_floor, _LONGEST_REACH, certified)
     reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(floor_reach, _LONGEST_REACH))
-    usable = reach * _STEP <= spline.MOST_PHASE
+    usable = reach * reader_step <= spline.MOST_PHASE
     margin = np.minimum(reach if not first else 3, certified) + 1
 
     anchor = seen.densest if first else seen.locations[each.argmax()]
@@ -95,23 +122,24 @@ def lattice_cost(
     covered = ((z >= low[:, None] + inset) & (z <= high[:, None] - inset)).all(axis=2)
 
     # Arrays from here on are (windows, splines).
-    sizes = (high - low).T[:, :, None] / _STEP + _ORDER * (1 + 2 * guarded[:, None])
-    nodes, usual = sizes.prod(axis=0), 8 ** math.ceil(math.log(max(m / n, 1), 8)) * n
-    outputs = [float(len(axis)) for axis in grid.axes] if grid else list(sizes + 2 * margin / _STEP)
+    sizes = (high - low).T[:, :, None] / step + order * (1 + 2 * guarded[:, None])
+    nodes, usual = sizes.prod(axis=0), 16 ** math.ceil(math.log(max(m / n, 1 / 32), 16)) * n / 2
+    outputs = [float(len(axis)) for axis in grid.axes] if grid else list((sizes * step + 2 * margin) / reader_step)
     products, entries, largest, current = 0.0, 0.0, nodes, nodes
     for size, output in zip(sizes[list(grid.columns)] if grid else sizes, outputs, strict=True):
-        length = np.minimum(2 * reach / _STEP + BAND * size / output, size)
+        length = np.minimum(2 * reach / step + BAND * size / output, size)
         current = current / size * output
         products = products + 2 * current * (length + rate.node / rate.product) * (4 if d == 1 else 1)
-        entries = entries + length * (output if grid else np.minimum(output, 2 * length))
+        entries = entries + length * (output if grid else np.minimum(output, BAND + guarded[:, None] * length))
         largest = np.maximum(largest, current)
-    stencil = (
-        _ORDER ** (d - 1) * np.maximum(_ORDER / 8, 0.6) * (1 + nodes / (nodes + tuning.CACHED_NODES)) + rate.stencil * d
-    )
     folds = n // longest_run(tolerance) * (rate.latency / 20 + 2 * rate.node * nodes / power)
-    build = n * stencil * rate.spread / power + folds + (nodes * rate.node + products * rate.product) / power
+    build = (
+        n * _stencil(order, d, rate) * rate.spread / power
+        + folds
+        + (nodes * rate.node + products * rate.product) / power
+    )
     build += entries * tuning.ENTRY / min(2, job.backend.threads) + 4 * rate.latency
-    read = (3 * rate.node + (0 if grid else stencil * rate.gather)) / power
+    read = (3 * rate.node + (0 if grid else _stencil(reader_order, d, rate) * rate.gather)) / power
 
     left = pairs.setup * (1 - held) + (~covered).dot(each)
     if first:
@@ -136,8 +164,7 @@ def lattice_cost(
     if steady[window, best] == np.inf:
         return None
     box = Window(tuple(anchor.tolist()), tuple(low[window].tolist()), tuple(high[window].tolist()))
-    chosen = spline.Spline(int(_ORDER[best]), float(_STEP[best]))
-    method = LatticeMethod(
-        chosen, box, bool(guarded[window]), float(reach[best]), grid is not None, float(margin[best])
-    )
+    spreader = spline.Spline(int(order[best]), float(step[best]))
+    reader = None if grid else spline.Spline(int(reader_order[best]), float(reader_step[best]))
+    method = LatticeMethod(spreader, box, bool(guarded[window]), float(reach[best]), reader, float(margin[best]))
     return LatticeCost(method, float(certified[best]), float(nodes[window, best]), float(total[window, best]))

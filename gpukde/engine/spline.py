@@ -6,11 +6,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.polynomial import hermite_e, polynomial
+from numpy.polynomial import Polynomial, hermite_e
 from numpy.typing import NDArray
 
 ORDERS = (4, 6, 8, 12)
-STEPS = tuple(2 ** (-thirds / 3) for thirds in range(3, 22))
+STEPS = tuple(2 ** (-thirds / 3) for thirds in range(3, 25))
 # The series in `sharpened` holds for nodes up to MOST_PHASE / step away.
 MOST_PHASE = 3.0
 
@@ -45,26 +45,31 @@ class Spline(NamedTuple):
     order: int
     step: float
 
-    @functools.cache  # noqa: B019 - there are few splines, and they are small
-    def sharpened(self, passes: int) -> NDArray:
-        """P, highest power first, such that `passes` of the spline blur P(t^2) exp(-t^2 / 2) into the Gaussian.
 
-        A pass multiplies the spectrum by sinc^order. Its inverse is a series in the frequency squared, and each
-        power of that is a Hermite polynomial in t.
-        """
-        terms = passes * self.order + 8
-        sinc = [(-(self.step**2) / 4) ** k / math.factorial(2 * k + 1) for k in range(terms)]
-        blur = polynomial.polypow(sinc, passes * self.order, maxpower=passes * self.order)[:terms]
-        inverse = np.zeros(terms)
-        inverse[0] = 1
-        for k in range(1, terms):
-            inverse[k] = -blur[1 : k + 1].dot(inverse[k - 1 :: -1])
-        series = np.zeros(2 * terms - 1)
-        series[::2] = inverse * (-1.0) ** np.arange(terms)
-        return np.ascontiguousarray(hermite_e.herme2poly(series)[::2][::-1])
+@functools.cache
+def sharpened(splines: tuple[Spline, ...]) -> NDArray:
+    """P, highest power first, such that the splines blur P(t^2) exp(-t^2 / 2) into the Gaussian.
 
-    def envelope(self, passes: int) -> NDArray:
-        """`aliasing` for all passes as a polynomial in t^2, highest power first."""
-        half, offset = self.order // 2, self.order * (0.5 + self.step**2)
-        scale = passes * aliasing(self.order, self.step, 1 - offset)
-        return np.array([scale * math.comb(half, k) * offset**k for k in range(half + 1)])
+    Each multiplies the spectrum by sinc^order. The inverse of that is a series in the frequency squared, and each
+    of its powers is a Hermite polynomial in t.
+    """
+    terms, blur = sum(spline.order for spline in splines) + 8, np.ones(1)
+    for order, step in splines:
+        sinc = [(-(step**2) / 4) ** k / math.factorial(2 * k + 1) for k in range(terms)]
+        for _ in range(order):
+            blur = np.convolve(blur, sinc)[:terms]
+    inverse = np.ones(terms)
+    for k in range(1, terms):
+        inverse[k] = -blur[1 : k + 1].dot(inverse[k - 1 :: -1])
+    series = np.zeros(2 * terms - 1)
+    series[::2] = inverse * (-1.0) ** np.arange(terms)
+    return np.ascontiguousarray(hermite_e.herme2poly(series)[::2][::-1])
+
+
+@functools.cache
+def envelope(splines: tuple[Spline, ...]) -> NDArray:
+    """The sum of the splines' `aliasing`, as a polynomial in t^2, highest power first."""
+    total = Polynomial(0)
+    for order, step in splines:
+        total += aliasing(order, step, Polynomial([0, 1]))
+    return np.ascontiguousarray(total.coef[::-1])

@@ -12,8 +12,8 @@ class Rates(NamedTuple):
     careful: float  # a careful pair, for each of d + 12
     pack: float  # one number into a tile
     order: float  # one row down a tree and into its place
-    stencil: float  # working out a point's weights on one axis, in rows of a stencil
-    spread: float  # one row of a stencil
+    stencil: float  # working out a stencil, for each of order^2, in cache lines
+    spread: float  # one cache line of a stencil
     gather: float
     node: float  # making, reading or writing one node
     product: float  # one multiplication in a band
@@ -22,9 +22,9 @@ class Rates(NamedTuple):
 
 
 # Fitted on one AVX-512 core. Only their ratios matter.
-CPU = Rates(5e4, 0.0075, 2.8, 0.022, 2.0, 16, 2.0, 0.55, 0.6, 0.8, 0.022, 12, 200)
+CPU = Rates(5e4, 0.0075, 2.8, 0.022, 2.0, 16, 0.05, 0.65, 0.9, 1.2, 0.035, 4, 200)
 # Estimated from instruction counts and the H100's published rates; not measured.
-GPU = Rates(1.5e5, 0.007, 5.0, 0.04, 2.5, 40, 1.0, 9.0, 6.0, 1.5, 0.15, 40, 300)
+GPU = Rates(1.5e5, 0.007, 5.0, 0.04, 2.5, 40, 0.02, 5.0, 4.0, 1.5, 0.15, 40, 300)
 # Work that the host does for any back end: a row of a k-d tree, and an entry of two band matrices.
 TREE, ENTRY = 70.0, 1.2
 
@@ -42,7 +42,7 @@ PROBE_LATENCIES, PROBE_POINTS, PROBE_LOCATIONS = 10, 1024, 64
 
 # Rows in the sample that a k-d tree may be built from, the share of a job's time that it may take, and how many
 # of the rows share a leaf.
-SAMPLE_SIZES, TREE_SHARE, SAMPLE_LEAF = (1 << 21, 1 << 16, 1 << 12), 0.5, 4
+SAMPLE_SIZES, TREE_SHARE, SAMPLE_LEAF = (1 << 21, 1 << 16, 1 << 12), 1.0, 4
 # The share of the tolerance that a location may spend before it has summed anything.
 SEED_SHARE = 1 / 8
 # Float32 needs room in the tolerance, tiles that are compact, and few of the sampled points in need of float64.
@@ -52,8 +52,8 @@ CAREFUL_POINTS, CAREFUL_LOCATIONS, CAREFUL_PAIRS = 256, 48, 1 << 19
 # Pruning pays if it leaves under this share of the pairs.
 PRUNED_SHARE = 0.9
 
-# A lattice's fixed allowance of memory, and about how many of its nodes stay in a cache.
-LATTICE_BYTES, CACHED_NODES = 200e6, 1e6
+# A lattice's fixed allowance of memory.
+LATTICE_BYTES = 200e6
 # Points that are spread between two looks for Ctrl-C.
 SPREAD_ROWS = 1 << 22
 # A grid with a longer axis is read like scattered locations. Fewer locations are not searched for a grid.
@@ -63,4 +63,4 @@ TAIL_LENGTH = 4.0
 # A job stops making lattices after so many, or when one certifies under this share of its locations.
 MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
 # Clouds of this size are thinned between stages, on so many cells an axis, if at most this share of them stays.
-LEAST_THINNED, THINNING_CELLS, THINNED_SHARE = 20_000, {1: 192, 2: 96, 3: 40}, 0.8
+LEAST_THINNED, THINNING_CELLS, THINNED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8

@@ -26,9 +26,7 @@ class _HostSink:
     def window(self, backend: Backend, start: int, stop: int) -> Buffer:
         if backend.device is not None or not self._in_place:
             return backend.zeros((stop - start,))
-        window = self._flat[start:stop]
-        window.fill(0)
-        return window
+        return backend.clear(self._flat[start:stop])
 
     def commit(self, backend: Backend, start: int, window: Buffer) -> None:
         if backend.device is not None or not self._in_place:

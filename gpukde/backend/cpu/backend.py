@@ -80,12 +80,11 @@ class CpuBackend(CpuLattice):
         steering.probe(points, np.ascontiguousarray(locations), margin, out)
         return out
 
-    def band_matrices(
-        self, nodes: NDArray, blocks: NDArray, size: int, guard: int, profile: tuple, rows: int
-    ) -> list[NDArray]:
+    def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, profile: tuple) -> list[NDArray]:
+        rows = int((blocks[:, 1] - blocks[:, 0]).sum())
         matrices = [self.empty((rows, BAND)), self.empty((rows, BAND))]
         self.split(
-            lambda *span: steering.fill_bands(nodes, blocks, size, guard, *profile, *matrices, *span),
+            lambda *span: steering.fill_bands(nodes, blocks, size, *profile, *matrices, *span),
             len(blocks),
             BAND * (1 + rows / len(blocks)),
         )
@@ -105,7 +104,7 @@ class CpuBackend(CpuLattice):
         return out
 
     def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
-        x, leaves, order = read_only(x), np.empty(len(x), np.int32), np.empty(len(x), np.int32)
+        x, leaves, order = read_only(x), self.empty((len(x),), np.int32), self.empty((len(x),), np.int32)
         self.split(
             lambda start, stop: tree.find_leaves(x[start:stop], frame.origin, frame.matrix, *guide, leaves[start:stop]),
             len(x),

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpukde.backend.cpu import pool
+from gpukde.backend.cpu import pool, scratch
 from gpukde.backend.cpu.vectors import INSTRUCTIONS
 from gpukde.backend.memory import host_memory
 
 # Rough nanoseconds: under the first, waking a thread does not pay; the second keeps Ctrl-C prompt.
 _SHORTEST_TASK, _LONGEST_TASK = 1.5e5, 2e7
 _TASKS_PER_THREAD = 8
+# Buffers of fewer elements come straight from NumPy.
+_SMALL = 1 << 13
 
 
 def read_only(array: NDArray) -> NDArray:
@@ -69,15 +71,19 @@ class Host:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
         size = math.prod(shape)
-        if size < 1 << 13:
+        if size < _SMALL:
             return np.empty(shape, dtype)
-        # Vector loads that straddle cache lines run at half the speed.
-        memory = np.empty(size + 64, dtype)
-        skip = -memory.ctypes.data % 64 // memory.itemsize
-        return memory[skip : skip + size].reshape(shape)
+        return scratch.allocate(size * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
-        return np.zeros(shape, dtype)
+        if math.prod(shape) < _SMALL:
+            return np.zeros(shape, dtype)
+        return self.clear(self.empty(shape, dtype))
+
+    def clear(self, buffer: NDArray) -> NDArray:
+        flat = buffer.reshape(-1)
+        self.split(lambda start, stop: flat[start:stop].fill(0), len(flat), 0.3)
+        return buffer
 
     def upload(self, array: NDArray) -> NDArray:
         return array
@@ -86,7 +92,7 @@ class Host:
         return buffer
 
     def take(self, x: NDArray, rows: NDArray) -> NDArray:
-        taken = np.empty((len(rows), *x.shape[1:]), x.dtype)
+        taken = self.empty((len(rows), *x.shape[1:]), x.dtype)
         # Only "clip" spares NumPy a buffered copy. The rows are in range.
         self.split(lambda start, stop: x.take(rows[start:stop], 0, taken[start:stop], "clip"), len(rows), 3)
         return taken
@@ -94,8 +100,9 @@ class Host:
     def _collect(self, find: Callable[[int, int, NDArray], int], count: int, nanoseconds: float) -> NDArray:
         """Join the indices that `find(start, stop, found)` lists."""
 
+        found = self.empty((count,), np.int32)
+
         def work(start: int, stop: int) -> NDArray:
-            found = np.empty(stop - start, np.int32)
-            return found[: find(start, stop, found)]
+            return found[start : start + find(start, stop, found[start:stop])]
 
         return np.concatenate(self.split(work, count, nanoseconds))

@@ -8,68 +8,90 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import BAND
+from gpukde.backend.constants import BAND, TILE
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.rows import add_to_total
 from gpukde.backend.cpu.vectors import (
     GROUP_BYTES,
     at,
-    lane,
+    floor,
     larger,
+    load_columns,
     load_group,
     load_like,
     multiply_add,
+    put,
     smaller,
     splat,
     store,
     sum_lanes,
+    where,
 )
 
 
 @inline
-def place(x: NDArray, row: int, transform: NDArray, axis: int, d: int) -> float:
-    """A row's position on one axis of a mesh."""
-    position = 0.0
-    for k in range(d):
-        position = multiply_add(at(x, row * d + k) - at(transform, k), at(transform, (axis + 2) * d + k), position)
+def _columns(x: NDArray, rows: NDArray, start: int, count: int, sizes: tuple, scratch: NDArray) -> tuple:
+    """A tile of the rows from `start` on, or of those that `rows` lists from there, as a vector for each axis."""
+    if count == TILE and not len(rows):
+        return load_columns(x, start, sizes)
+    d = len(sizes)
+    for lane in range(TILE):
+        row = start + min(lane, count - 1)
+        row = at(rows, row) if len(rows) else row
+        for k in range(d):
+            put(scratch, lane * d + k, at(x, row * d + k))
+    return load_columns(scratch, 0, sizes)
+
+
+@inline
+def _place(columns: tuple, transform: NDArray, axis: int) -> Any:
+    """The positions on one axis of a mesh."""
+    d = len(columns)
+    position = (columns[0] - at(transform, 0)) * at(transform, (axis + 2) * d)
+    for k in range(1, d):
+        position = multiply_add(columns[k] - at(transform, k), at(transform, (axis + 2) * d + k), position)
     return position + at(transform, d + axis)
 
 
 @inline
-def _weights(position: float, taps: NDArray, stencil: tuple) -> tuple[int, Any]:
-    """The first node that a position touches, and its weights on that node and the next ones."""
-    node = np.floor(position)
-    fraction, weights = position - node - 0.5, load_like(taps, 0, stencil)
-    for power in range(1, len(stencil)):
-        weights = multiply_add(weights, fraction, load_like(taps, power * len(stencil), stencil))
-    return int(node), weights
+def _stencils(
+    columns: tuple, mesh: tuple, taps: NDArray, stencil: tuple, corners: NDArray, places: NDArray, weights: NDArray
+) -> int:
+    """Write a tile's first nodes, and its (d, TILE, order) weights. Return the lanes that were inside the guards.
+
+    This runs apart from the loads and stores on the lattice, which would otherwise have to wait for it.
+    """
+    (transform, sizes, guard), order = mesh, len(stencil)
+    corner, inside = splat(columns[0], 0), -1
+    for axis in range(len(sizes)):
+        position, last = _place(columns, transform, axis), sizes[axis] - order
+        above, below = guard <= position, position < last + 1 - guard
+        position = where(above, where(below, position, last), 0)
+        store(places, axis * TILE, position - floor(position) - 0.5)
+        corner, inside = multiply_add(corner, sizes[axis], floor(position)), inside & above & below
+    store(corners, 0, corner)
+    for row in range(len(sizes) * TILE):
+        values = load_like(taps, 0, stencil)
+        for power in range(1, order):
+            values = multiply_add(values, at(places, row), load_like(taps, power * order, stencil))
+        store(weights, row * order, values)
+    return inside
 
 
 @inline
-def _guarded(
-    x: NDArray,
-    row: int,
-    transform: NDArray,
-    sizes: tuple,
-    axis: int,
-    guard: int,
-    taps: NDArray,
-    stencil: tuple,
-) -> tuple[int, Any]:
-    position, last = place(x, row, transform, axis, len(sizes)), float(sizes[axis] - len(stencil))
-    position = position if position >= guard else 0.0
-    return _weights(position if position < last + 1 - guard else last, taps, stencil)
-
-
-@inline
-def _add_row(lattice: NDArray, index: int, weights: Any, factor: float, stencil: tuple) -> None:
-    store(lattice, index, multiply_add(weights, factor, load_like(lattice, index, stencil)))
+def _add_plane(
+    lattice: NDArray, corner: int, stride: int, last: Any, weights: NDArray, own: int, stencil: tuple
+) -> None:
+    for j in range(len(stencil)):
+        index = corner + j * stride
+        store(lattice, index, multiply_add(last, at(weights, own + j), load_like(lattice, index, stencil)))
 
 
 @kernel
 def spread(
     x: NDArray,
     w: NDArray,
+    rows: NDArray,
     scale: float,
     transform: NDArray,
     sizes: tuple,
@@ -80,24 +102,24 @@ def spread(
     stop: int,
     lattice: NDArray,
 ) -> None:
-    d, order = len(sizes), len(stencil)
-    for row in range(start, stop):
-        weight = abs(at(w, row)) * scale if len(w) else 1.0
-        corner, last = _guarded(x, row, transform, sizes, d - 1, guard, taps, stencil)
-        if d == 1:
-            _add_row(lattice, corner, last, weight, stencil)
-            continue
-        node, middle = _guarded(x, row, transform, sizes, d - 2, guard, taps, stencil)
-        corner, last = corner + node * sizes[d - 1], last * weight
-        if d == 2:
-            for j in range(order):
-                _add_row(lattice, corner + j * sizes[d - 1], last, lane(middle, j), stencil)
-            continue
-        node, first = _guarded(x, row, transform, sizes, 0, guard, taps, stencil)
-        for i in range(order):
-            plane, weights = corner + (node + i) * sizes[d - 1] * sizes[d - 2], last * lane(first, i)
-            for j in range(order):
-                _add_row(lattice, plane + j * sizes[d - 1], weights, lane(middle, j), stencil)
+    d, order, mesh = len(sizes), len(stencil), (transform, sizes, guard)
+    corners, places, weights = np.empty(TILE, np.int32), np.empty(d * TILE), np.empty(d * TILE * order)
+    for block in range(start, stop, TILE):
+        count = min(TILE, stop - block)
+        _stencils(_columns(x, rows, block, count, sizes, weights), mesh, taps, stencil, corners, places, weights)
+        for row in range(count if len(w) else 0):
+            weight = abs(at(w, at(rows, block + row) if len(rows) else block + row)) * scale
+            store(weights, row * order, load_like(weights, row * order, stencil) * weight)
+        for row in range(count):
+            corner, last = at(corners, row), load_like(weights, ((d - 1) * TILE + row) * order, stencil)
+            if d == 1:
+                store(lattice, corner, load_like(lattice, corner, stencil) + last)
+            elif d == 2:
+                _add_plane(lattice, corner, sizes[d - 1], last, weights, row * order, stencil)
+            else:
+                for i in range(order):
+                    plane, scaled = corner + i * sizes[d - 1] * sizes[d - 2], last * at(weights, row * order + i)
+                    _add_plane(lattice, plane, sizes[d - 1], scaled, weights, (TILE + row) * order, stencil)
 
 
 @kernel
@@ -114,60 +136,58 @@ def fold(copies: NDArray, lattice: NDArray, carry: NDArray, start: int, stop: in
 
 
 @inline
-def _read_plane(lattice: NDArray, corner: int, stride: int, weights: Any, stencil: tuple) -> Any:
-    total = load_like(lattice, corner, stencil) * lane(weights, 0)
+def _read_plane(lattice: NDArray, corner: int, stride: int, weights: NDArray, own: int, stencil: tuple) -> Any:
+    total = load_like(lattice, corner, stencil) * at(weights, own)
     for j in range(1, len(stencil)):
-        total = multiply_add(load_like(lattice, corner + j * stride, stencil), lane(weights, j), total)
+        total = multiply_add(load_like(lattice, corner + j * stride, stencil), at(weights, own + j), total)
     return total
+
+
+@inline
+def _read(lattice: NDArray, corner: int, sizes: tuple, last: Any, weights: NDArray, row: int, stencil: tuple) -> float:
+    d, order = len(sizes), len(stencil)
+    if d == 1:
+        total = load_like(lattice, corner, stencil)
+    elif d == 2:
+        total = _read_plane(lattice, corner, sizes[d - 1], weights, row * order, stencil)
+    else:
+        total = splat(last, 0)
+        for i in range(order):
+            plane = corner + i * sizes[d - 1] * sizes[d - 2]
+            sums = _read_plane(lattice, plane, sizes[d - 1], weights, (TILE + row) * order, stencil)
+            total = multiply_add(sums, at(weights, row * order + i), total)
+    return sum_lanes(total * last)
 
 
 @kernel
 def gather(
     x: NDArray,
+    rows: NDArray,
     transform: NDArray,
     sizes: tuple,
     taps: NDArray,
     stencil: tuple,
-    value_lattice: NDArray,
-    upper_lattice: NDArray,
+    value: NDArray,
+    upper: NDArray,
     values: NDArray,
     uppers: NDArray,
     start: int,
     stop: int,
 ) -> None:
-    d, order = len(sizes), len(stencil)
-    for row in range(start, stop):
-        inside = True
-        for axis in range(d):
-            position = place(x, row, transform, axis, d)
-            inside &= (position >= 0) & (position < sizes[axis] - order + 1)
-        if not inside:
-            values[row], uppers[row] = 0.0, np.inf
-            continue
-        corner, last = _weights(place(x, row, transform, d - 1, d), taps, stencil)
-        if d == 1:
-            value, upper = (
-                load_like(value_lattice, corner, stencil),
-                load_like(upper_lattice, corner, stencil),
-            )
-        else:
-            node, middle = _weights(place(x, row, transform, d - 2, d), taps, stencil)
-            corner += node * sizes[d - 1]
-            if d == 2:
-                value = _read_plane(value_lattice, corner, sizes[d - 1], middle, stencil)
-                upper = _read_plane(upper_lattice, corner, sizes[d - 1], middle, stencil)
-            else:
-                node, first = _weights(place(x, row, transform, 0, d), taps, stencil)
-                value = upper = splat(last, 0)
-                for i in range(order):
-                    plane, weight = corner + (node + i) * sizes[d - 1] * sizes[d - 2], lane(first, i)
-                    value = multiply_add(
-                        _read_plane(value_lattice, plane, sizes[d - 1], middle, stencil), weight, value
-                    )
-                    upper = multiply_add(
-                        _read_plane(upper_lattice, plane, sizes[d - 1], middle, stencil), weight, upper
-                    )
-        values[row], uppers[row] = sum_lanes(value * last), sum_lanes(upper * last)
+    d, order, mesh = len(sizes), len(stencil), (transform, sizes, np.int64(0))
+    corners, places, weights = np.empty(TILE, np.int32), np.empty(d * TILE), np.empty(d * TILE * order)
+    for block in range(start, stop, TILE):
+        count = min(TILE, stop - block)
+        inside = _stencils(
+            _columns(x, rows, block, count, sizes, weights), mesh, taps, stencil, corners, places, weights
+        )
+        for row in range(count):
+            target = at(rows, block + row) if len(rows) else block + row
+            corner, last = at(corners, row), load_like(weights, ((d - 1) * TILE + row) * order, stencil)
+            put(values, target, _read(value, corner, sizes, last, weights, row, stencil))
+            put(uppers, target, _read(upper, corner, sizes, last, weights, row, stencil))
+            if not inside >> row & 1:
+                values[target], uppers[target] = 0.0, np.inf
 
 
 @kernel
@@ -183,17 +203,20 @@ def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, out: NDArray, start
             for output in range(block * BAND, min((block + 1) * BAND, outputs), lanes):
                 entry = offset * BAND + output % BAND
                 s0 = s1 = s2 = s3 = splat(load_group(spare, 0), 0)
-                for node in range(first, last):
+                for node in range(first, last if width == 1 else first):
+                    s0 = multiply_add(load_group(matrix, entry + (node - first) * BAND), at(lattice, node), s0)
+                for node in range(first, last if width > 1 else first):
                     entries = load_group(matrix, entry + (node - first) * BAND)
                     s0 = multiply_add(entries, at(lattice, node * width + column), s0)
                     s1 = multiply_add(entries, at(lattice, node * width + c1), s1)
                     s2 = multiply_add(entries, at(lattice, node * width + c2), s2)
                     s3 = multiply_add(entries, at(lattice, node * width + c3), s3)
                 if output + lanes <= outputs:
-                    store(out, column * outputs + output, s0)
-                    store(out, c1 * outputs + output, s1)
-                    store(out, c2 * outputs + output, s2)
+                    # Backwards, because the spare sums share the last column's place.
                     store(out, c3 * outputs + output, s3)
+                    store(out, c2 * outputs + output, s2)
+                    store(out, c1 * outputs + output, s1)
+                    store(out, column * outputs + output, s0)
                     continue
                 store(spare, 0, s0)
                 store(spare, lanes, s1)
@@ -209,7 +232,7 @@ def certify(
     values: NDArray,
     uppers: NDArray,
     tolerance: float,
-    floor: float,
+    least: float,
     shift: float,
     rows: NDArray,
     sign: float,
@@ -222,7 +245,7 @@ def certify(
     count = 0
     for index in range(np.uint64(start), np.uint64(stop)):
         value = larger(values[index], 0.0)
-        if abs(uppers[index] - value) <= tolerance * value + floor:
+        if abs(uppers[index] - value) <= tolerance * value + least:
             row = np.uint64(rows[index]) if len(rows) else index
             total, error, shifts[row] = add_to_total(sums[row], 0.0, shifts[row], sign * value, shift)
             sums[row] = total + error
@@ -232,19 +255,19 @@ def certify(
     return count
 
 
-@inline
-def _cell(x: NDArray, row: int, transform: NDArray, sizes: tuple) -> int:
-    cell = 0
-    for axis in range(len(sizes)):
-        position = larger(place(x, row, transform, axis, len(sizes)), 0.0)
-        cell = cell * sizes[axis] + int(smaller(position, sizes[axis] - 1.0))
-    return cell
-
-
 @kernel
 def find_cells(x: NDArray, transform: NDArray, sizes: tuple, cells: NDArray, start: int, stop: int) -> None:
-    for row in range(start, stop):
-        cells[np.uint64(row)] = _cell(x, row, transform, sizes)
+    scratch, found = np.empty(len(sizes) * TILE), np.empty(TILE, np.int32)
+    for block in range(start, stop, TILE):
+        count = min(TILE, stop - block)
+        columns = _columns(x, found[:0], block, count, sizes, scratch)
+        cell = splat(columns[0], 0)
+        for axis in range(len(sizes)):
+            position = smaller(larger(_place(columns, transform, axis), 0), sizes[axis] - 1)
+            cell = multiply_add(cell, sizes[axis], floor(position))
+        store(found, 0, cell)
+        for row in range(count):
+            put(cells, block + row, at(found, row))
 
 
 @kernel

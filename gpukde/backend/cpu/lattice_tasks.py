@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -16,6 +17,8 @@ from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
 _COPIED_NODES = 1 << 22
 # Nodes across a column: at least a stencil, so that columns two apart never touch the same node.
 _COLUMN = 16
+# Fewer rows are not worth a sort, or another thread.
+_LEAST_SORTED = 20_000
 _NO_CARRY = np.empty(0)
 
 
@@ -23,7 +26,7 @@ class CpuLattice(Host):
     def copies(self, nodes: int, n: int) -> int:
         if nodes * self.threads > _COPIED_NODES:
             return 1
-        return max(1, min(self.threads, n // 20_000, 8 * n // nodes))
+        return max(1, min(self.threads, n // _LEAST_SORTED, 8 * n // nodes))
 
     def _into_copies(self, add: Callable[[int, int, NDArray], None], n: int, copies: NDArray) -> None:
         """Each copy takes a fixed share of the rows, so the result does not depend on timing."""
@@ -46,22 +49,18 @@ class CpuLattice(Host):
         colours = (parity[0] + 2 * parity[-1] * (d > 1)).ravel()
         rank = np.empty(len(colours), np.int32)
         rank[np.argsort(colours, kind="stable")] = np.arange(len(colours))
-        ends, order = np.zeros(len(rank) + 1, np.int32), np.empty(len(x), np.int32)
-        tree.sort_by_key(rank[cells], ends[1:], order)
+        ends, order = np.zeros(len(rank) + 1, np.int32), self.empty((len(x),), np.int32)
+        tree.sort_by_key(self.take(rank, cells), ends[1:], order)
         # In 3-D, a column is all the cells along the last axis.
         depth, bounds = math.prod(sizes[2:]), np.cumsum([0, *np.bincount(colours, minlength=4)])
         return order, [ends[first : last + 1 : depth] for first, last in pairwise(bounds)]
 
     def spread(self, x: NDArray, w: NDArray | None, scale: float, mesh: Mesh, taps: NDArray, copies: NDArray) -> None:
-        def adder(x: NDArray, w: NDArray | None) -> Callable[[int, int, NDArray], None]:
-            inputs = read_only(x), weights_or_empty(w), scale, *mesh, taps, (0,) * len(taps)
-            return lambda *task: kernels.spread(*inputs, *task)
-
-        if copies.shape[1] * self.threads <= _COPIED_NODES or len(x) < 20_000:
-            self._into_copies(adder(x, w), len(x), copies)
-            return
-        order, classes = self._columns(x, mesh)
-        add = adder(self.take(x, order), None if w is None else self.take(w, order))
+        shared = copies.shape[1] * self.threads > _COPIED_NODES and len(x) >= _LEAST_SORTED
+        rows, classes = self._columns(x, mesh) if shared else (NO_ROWS, [])
+        add = partial(kernels.spread, read_only(x), weights_or_empty(w), rows, scale, *mesh, taps, (0,) * len(taps))
+        if not shared:
+            self._into_copies(add, len(x), copies)
         for starts in classes:
             shares = np.linspace(starts[0], starts[-1], 8 * self.threads + 1)
             tasks = list(pairwise(np.unique(starts[np.searchsorted(starts, shares)]).tolist()))
@@ -77,14 +76,16 @@ class CpuLattice(Host):
         self.split(
             lambda *span: kernels.band(lattice, blocks, band.matrix, out, *span),
             len(blocks) * -(-width // 64),
-            0.7 * length * min(width + 3, 64),
+            0.7 * length * min(width, 64),
         )
         return out
 
     def gather(self, x: NDArray, mesh: Mesh, taps: NDArray, value: NDArray, upper: NDArray) -> tuple[NDArray, NDArray]:
         (m, d), order = x.shape, len(taps)
         results = self.empty((m,)), self.empty((m,))
-        inputs = read_only(x), mesh.transform, mesh.sizes, taps, (0,) * order, value, upper
+        # In a lattice that no cache holds, neighbours are read one after another.
+        rows = self._columns(x, mesh)[0] if value.size > _COPIED_NODES // 2 and m >= _LEAST_SORTED else NO_ROWS
+        inputs = read_only(x), rows, mesh.transform, mesh.sizes, taps, (0,) * order, value, upper
         self.split(lambda *span: kernels.gather(*inputs, *results, *span), m, 4 + order ** (d - 1))
         return results
 
@@ -102,7 +103,7 @@ class CpuLattice(Host):
         return self._collect(lambda *task: kernels.certify(*inputs, *task), len(values), 2)
 
     def cells(self, x: NDArray, mesh: Mesh) -> NDArray:
-        x, cells = read_only(x), np.empty(len(x), np.int32)
+        x, cells = read_only(x), self.empty((len(x),), np.int32)
         self.split(lambda *span: kernels.find_cells(x, mesh.transform, mesh.sizes, cells, *span), len(x), x.shape[1])
         return cells
 

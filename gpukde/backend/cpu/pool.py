@@ -6,7 +6,7 @@ and run on ordinary threads.
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 Task = TypeVar("Task")
@@ -54,7 +54,8 @@ def run(
         drain(report)
     finally:
         queue.clear()
-        wait(helpers)
-    for helper in helpers:
-        helper.result()
+        # A helper that has not woken yet has nothing left to do.
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in filter(None, errors):
+        raise error
     return results

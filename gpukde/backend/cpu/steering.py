@@ -70,9 +70,9 @@ def fill_bands(
     positions: NDArray,
     blocks: NDArray,
     size: int,
-    guard: int,
     step: float,
     reach: float,
+    edge: float,
     sharpened: NDArray,
     envelope: NDArray,
     blur: float,
@@ -83,18 +83,16 @@ def fill_bands(
 ) -> None:
     """Fill blocks of the two matrices from a lattice's `size` nodes on one axis to `positions`, given in nodes.
 
-    `blur` bounds the rounding of a distance.
+    A row of `blocks` is that of a `Band`, and then the guard, whose points are anywhere in the `edge`
+    nodes at its end or beyond. `blur` bounds the rounding of a distance.
     """
     for block in range(start, stop):
-        first, last, offset = blocks[block, 0], blocks[block, 1], blocks[block, 2]
-        if block > 0 and offset == blocks[block - 1, 2] and blocks[block - 1, 1] > blocks[block - 1, 0]:
-            continue
+        first, last, offset, guard = blocks[block, 0], blocks[block, 1], blocks[block, 2], blocks[block, 3]
         here = _load_band(positions, block * BAND)
         for node in range(first, last):
-            guarding = not guard <= node < size - guard
+            guarding = guard > 0 and not guard <= node < size - guard
             if guarding:
-                # Its points are anywhere beyond the edge, and a gathering spline looks half a stencil around.
-                t = larger(here - 2 * guard if node < guard else (size - 1 - 2 * guard) - here, 0) * step
+                t = larger(here - edge if node < guard else (size - 1 - edge) - here, 0) * step
             else:
                 t = magnitude(here - node) * step
             near = t <= reach

@@ -156,6 +156,11 @@ def sqrt(_: Any, a: Any) -> Any:
 
 
 @intrinsic
+def floor(_: Any, a: Any) -> Any:
+    return _lanewise(lambda builder, a: _math(builder, "floor", a))(a)
+
+
+@intrinsic
 def magnitude(_: Any, a: Any) -> Any:
     return _lanewise(lambda builder, a: _math(builder, "fabs", a))(a)
 
@@ -268,8 +273,18 @@ def load_like(_: Any, array: Any, index: Any, pattern: Any) -> Any:
 
 
 @intrinsic
-def lane(_: Any, vector: Any, index: Any) -> Any:
-    return vector.dtype(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
+def load_columns(_: Any, array: Any, row: Any, pattern: Any) -> Any:
+    """TILE rows of as many columns as the tuple `pattern` has items, as one vector for each column."""
+    d = len(pattern)
+    signature, load = _load(array, TILE * d)
+    columns = types.UniTuple(Vector(array.dtype, TILE), d)
+
+    def code(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        rows = load(context, builder, signature, [args[0], builder.mul(args[1], _INT64(d))])
+        picks = [ir.VectorType(_INT32, TILE)(list(range(k, TILE * d, d))) for k in range(d)]
+        return context.make_tuple(builder, columns, [builder.shuffle_vector(rows, rows, pick) for pick in picks])
+
+    return columns(array, types.intp, pattern), code
 
 
 load_group = loader(lambda itemsize: GROUP_BYTES // itemsize)
@@ -286,7 +301,19 @@ def at(_: Any, array: Any, index: Any) -> Any:
     return array.dtype(array, types.intp), code
 
 
+@intrinsic
+def put(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write one element, without the test for a negative index."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _pointer(context, builder, array, args[0], args[1]))
+
+    return types.void(array, types.intp, array.dtype), code
+
+
 def _convert(builder: Any, x: Any, dtype: Any) -> Any:
+    if dtype == types.int32:
+        return builder.fptosi(x, ir.VectorType(_INT32, x.type.count))
     kind = ir.VectorType(ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType(), x.type.count)
     return x if kind == x.type else (builder.fptrunc if dtype.bitwidth == 32 else builder.fpext)(x, kind)
 

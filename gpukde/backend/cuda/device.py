@@ -102,7 +102,9 @@ class Device:
         return DeviceBuffer(pointer, shape, dtype, owner)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:
-        buffer = self.empty(shape, dtype)
+        return self.clear(self.empty(shape, dtype))
+
+    def clear(self, buffer: DeviceBuffer) -> DeviceBuffer:
         self.launch(_ARRAYS, "kde_clear", buffer.nbytes // 4, buffer.words(), buffer.nbytes // 4)
         return buffer
 
