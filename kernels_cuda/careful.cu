@@ -30,7 +30,21 @@ INLINE REAL promise(const REAL* box, const double* z, i64 d) {
   return exponent;
 }
 
-// Starts each target from a near tile, its home, which gives a shift and a first error budget.
+// Whether a target is finite, and all the points together may pass the floor there.
+INLINE bool in_reach(const REAL* root, const double* z, i64 d, double log2_floor) {
+  double squares = 0;
+  for (i64 k = 0; k < d; k++) {
+    // A corner beyond float32's range is infinite, so it is pulled back in.
+    const double y = z[k * TILE], low = fmin((double)root[k], 1e38), high = fmax((double)root[d + k], -1e38);
+    const double gap = fmax(fmax(y - high, low - y), 0.0);
+    if (!(fabs(y) < FAR)) return false;
+    squares += gap * gap;
+  }
+  return squares * 0.999 <= root[2 * d] + 1 - log2_floor;
+}
+
+// Starts each target from a near tile, its home, which gives a shift and a first slack.
+// A negative slack marks a target that is out of reach, and gets no sum.
 KERNEL kde_seed(const double* exact, const double* low, const REAL* boxes, i64 tiles, i64 span, const double* targets,
                 const double* targets_low, i64 m, i64 d, double highest_shift, double share, double log2_floor,
                 i64 parts, double* state, int* homes) {
@@ -44,17 +58,17 @@ KERNEL kde_seed(const double* exact, const double* low, const REAL* boxes, i64 t
     if ((node + 1) * width < span + tiles && promise(box + 2 * d + 1, z, d) > promise(box, z, d)) node++;
   }
   const int home = (int)(node - span);
-  double value = 0, shift = 0;
-  for (int lane = 0; lane < WARP && first + lane < m; lane++) {
+  const bool reached = thread_index() < m && in_reach(boxes + 2 * d + 1, z, d, log2_floor);
+  double value = 0, shift = highest_shift;
+  for (unsigned lanes = __ballot_sync(ALL_LANES, reached); lanes; lanes &= lanes - 1) {
+    const int lane = __ffs(lanes) - 1;
     double lower = highest_shift;
     const int tile = __shfl_sync(ALL_LANES, home, lane);
     const double sum = careful_tile({exact, low}, tile, {targets, targets_low}, first + lane, d, lower);
     if (lane == lane_index()) value = sum, shift = lower;
   }
   if (thread_index() >= m) return;
-  double slack = share * value + exp2(log2_floor + shift);
-  for (i64 k = 0; k < d; k++)
-    if (!(fabs(z[k * TILE]) < FAR)) slack = -1;
+  const double slack = reached ? share * value + exp2(log2_floor + shift) : -1;
   homes[target] = home;
   for (i64 part = 0; part < parts; part++) {
     double* own = state + 3 * part * m + target;

@@ -134,7 +134,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
   }
 
   // Step i visits tile i ^ home: the home first, then ever larger aligned blocks around it.
-  const int home = homes[min(group + GROUP / 2, end - 1)];
+  const int home = homes[group];
   for (int step = 0, level = 0; step < span;) {
     const int tile = step ^ home, block = 1 << level;
     unsigned need = live;

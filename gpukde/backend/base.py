@@ -42,13 +42,6 @@ class Frame(NamedTuple):
     reach: float
     wide: bool
 
-    def whiten(self, x: NDArray) -> NDArray:
-        """The plain float64 transform, for the samples that steer a job."""
-        with np.errstate(all="ignore"):
-            centred = x - self.origin
-            z = centred * self.matrix.T if self.matrix.shape[1] == 1 else np.einsum("nj,ij->ni", centred, self.matrix)
-        return np.fmax(np.fmin(z, 1e150, out=z), -1e150, out=z)
-
 
 class Tree(NamedTuple):
     """A complete k-d tree. Node i sends z to child 2i + 1 if z[axes[i]] >= cuts[i], and else to child 2i."""

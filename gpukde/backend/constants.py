@@ -25,6 +25,9 @@ BAND = 32
 # Each band matrix is scaled by 2^LATTICE_SHIFT, so that a Gaussian's farthest tail stays a normal number.
 LATTICE_SHIFT = 200
 
+# The planner judges a density from the distance to so many sampled points.
+NEIGHBOURS = 5
+
 # Rows of a tile's `info`, counted from the end of its centre.
 RADIUS, TOP, SPREAD = range(3)
 # Rows of the running state of a set of locations.

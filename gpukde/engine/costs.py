@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend import registry
 from gpukde.backend.base import Term
-from gpukde.backend.constants import TILE
+from gpukde.backend.constants import NEIGHBOURS, TILE
 from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.pairs import PairMethod
@@ -27,10 +27,10 @@ class Probe(NamedTuple):
     locations: NDArray
     distances: NDArray
     needed: NDArray
-    # A point where the cloud is dense, the sum there, and the cloud's typical spacing.
-    densest: NDArray
+    # A point in the middle of the cloud, about the largest sum anywhere, and the cloud's typical width.
+    middle: NDArray
     peak: float
-    spacing: float
+    width: float
     # Whether float32's error bound would send much of the work to careful arithmetic.
     too_coarse: bool
 
@@ -43,23 +43,28 @@ def _survey_sample(job: Job, cloud: Cloud) -> tuple[NDArray, NDArray, NDArray, f
     z = whiten(job, x, job.frame.origin)
     columns, few = np.ascontiguousarray(z.T), tuning.PROBE_LOCATIONS
     sums = host.probe(columns, z[: size // 8 : size // 8 // few], 0.0)[3]
-    quartiles = np.sort(z[: size // 8], axis=0)[[size // 32, 3 * size // 32]]
-    width = math.exp(np.log(2 * (quartiles[1] - quartiles[0]) + 1e-3).mean())
-    return x, columns, x[sums.argmax() * (size // 8 // few)], float(sums.max()) * cloud.weight / size, width
+    lower, median, upper = np.sort(columns[:, : size // 4])[:, [size // 16, size // 8, 3 * size // 16]].T
+    width = math.exp(np.log(2 * (upper - lower) + 1e-3).mean())
+    middle = x[np.abs(columns - median[:, None]).max(axis=0).argmin()]
+    return x, columns, middle, float(sums.max()) * cloud.weight / size, width
 
 
 def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
-    x, columns, densest, peak, width = job.prepared(cloud.key, "sample", lambda: _survey_sample(job, cloud))
+    x, columns, middle, peak, width = job.prepared(cloud.key, "sample", lambda: _survey_sample(job, cloud))
     d, tolerance, host = job.points.d, job.budget.tolerance, registry.host(job.backend)
     locations = targets.sample(tuning.PROBE_LOCATIONS)
     z = whiten(job, locations, job.frame.origin)
     margin = 2 * math.log(10 / tolerance)
-    nearest, count, count_of_few, _ = host.probe(columns, z, margin)
+    nearest, count, count_of_few, _, farther = host.probe(columns, z, margin)
     # In a tail, more points bring the nearest one closer instead of adding to those that matter.
     sparse = count < 32
     growth = math.log(max(1, count[sparse].sum() / max(1, count_of_few[sparse].sum()))) / math.log(8)
     needed = count * (cloud.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
-    needed *= nearest < 2 * math.log(2) * (math.log2(cloud.weight) - job.budget.log2_floor) + margin
+    # Among sampled points that lie far apart, judge by their density, as far as they are on all sides.
+    farther = np.clip(farther, margin, 1e300)
+    around = np.square(1 - np.minimum(nearest / farther, 1) ** (d / 2))
+    needed = np.maximum(needed, cloud.n / len(x) * NEIGHBOURS * (margin / farther) ** (d / 2) * around)
+    needed *= (around > 0.1) | (nearest < 2 * math.log(2) * (math.log2(cloud.weight) - job.budget.log2_floor) + margin)
 
     too_coarse = False
     if d > 3:
@@ -67,7 +72,7 @@ def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
         if drift > tolerance:
             heavy = host.probe(columns, z, 2 * math.log(drift / tolerance) + 2)[1]
             too_coarse = float(np.median(heavy)) > tuning.REDONE_SAMPLE
-    return Probe(x, locations, np.sqrt(nearest), needed, densest, peak, width, too_coarse)
+    return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse)
 
 
 def rates(job: Job) -> tuning.Rates:
@@ -96,7 +101,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     if seen is not None and prune is not False:
         # Whole tiles are visited, by whole groups of locations.
         cut = math.sqrt(2 * math.log(10 / job.budget.tolerance))
-        padding = seen.spacing * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
+        padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
         visited = np.minimum(
             seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0), n
         )
@@ -104,23 +109,21 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     if prune is None:
         prune = seen is not None and typical < tuning.PRUNED_SHARE * n
         visited, typical = (visited, typical) if prune else (float(n), n)
-    single = (
-        job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and (n if d > 2 else typical) >= tuning.FLOAT32_LEAST_POINTS
-    )
+    single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
     term = Term(d, "float32" if single and not (seen and seen.too_coarse) else "float64")
     pair = rate.pair * (d + 10) * (1 if term.precision == "float32" else rate.float64) / power
 
-    def ordering(count: int, work: float) -> tuple[int, float]:
-        """The largest sample whose tree costs little beside the work that it serves."""
+    def ordering(count: int, loss: float) -> tuple[float, int]:
+        """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
+        costs = []
         for size in tuning.SAMPLE_SIZES:
-            tree = tuning.TREE * min(size, count) / min(2, job.backend.threads)
-            if tree < tuning.TREE_SHARE * work:
-                break
-        return size, tree + count * (size < count) * rate.order / power
+            rest = count * rate.order / power + loss * (count / size / 16) ** 0.25 if size < count else 0
+            costs.append((tuning.TREE * min(size, count) / min(2, job.backend.threads) + rest, size))
+        return min(costs)
 
-    work = m * typical * pair
-    size, sorting = ordering(n, work + n * packing)
-    targets_size, targets_sorting = ordering(m, work) if prune or d > 3 else (0, 0.0)
+    loss = m * pair * (prune * 32 * TILE + typical * (0.15 if prune or d > 3 else 0.01))
+    sorting, size = ordering(n, loss)
+    targets_sorting, targets_size = ordering(m, loss / 3) if prune or d > 3 else (0.0, 0)
     setup = sorting + 2 * n * packing
     each = targets_sorting + m * (packing + careful * TILE * (2 + 4 * prune) + visited * pair * (1 + 0.2 * prune))
     method = PairMethod(term, prune, size, targets_size)

@@ -16,8 +16,8 @@ from gpukde.engine.window import Window, whiten, whitened_box
 
 # A Gaussian is under 1e-338 here, which is below any density that is not reported as zero.
 _LONGEST_REACH = 39.5
-# Windows that are tried: the sampled points within so many bandwidths of the focus.
-_RADII = np.array([1e9, 4096, 1024, 256, 64, 24, 6])
+# Points beyond a guard spoil the bounds for about so many bandwidths inside it.
+_SPOILED = 5
 
 
 class LatticeCost(NamedTuple):
@@ -65,22 +65,27 @@ def _stencil(order: NDArray, d: int, rate: tuning.Rates) -> NDArray:
     return order ** (d - 1) * (order + 7) / 8 + order**2 * rate.stencil * (2 if d == 1 else 1)
 
 
-def _windows(job: Job, seen: Probe, anchor: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray]:
-    """The candidates' low and high corners, whether they need guards, and the share of points that each holds."""
-    z = whiten(job, seen.points, anchor).T
-    distances = np.abs(z).max(axis=0)
-    # The first radius that leaves out a point is the first that makes another window.
-    radii = _RADII[max(0, np.count_nonzero(distances.max() <= _RADII) - 1) :]
-    inside = (distances <= radii[:, None])[:, None, :]
-    low, high = np.where(inside, z, 0).min(axis=2), np.where(inside, z, 0).max(axis=2)
-    least, most = whitened_box(job, job.points.box, anchor)
+def _windows(job: Job, seen: Probe, anchor: NDArray, least: NDArray, most: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    """The candidates' low and high corners, and the share of points that each holds.
+
+    Each is the hull of the sampled points within some distance of the anchor, which is one of them. All the
+    points lie between `least` and `most`.
+    """
+    z = whiten(job, seen.points, anchor).T.copy()
+    d, size = z.shape
+    low, high, counts = z.min(axis=1)[None], z.max(axis=1)[None], np.array([size])
+    if math.prod((4 * (high[0] - low[0]) + 50).tolist()) > tuning.SMALL_LATTICE:
+        distances = np.abs(z).max(axis=0)
+        order = distances.argsort()
+        radii = np.geomspace(3, tuning.LARGEST_LATTICE ** (1 / d) / 4, tuning.WINDOWS)
+        counts = np.unique(np.append(distances[order].searchsorted(radii), size))
+        low, high = (extreme.accumulate(z[:, order], axis=1).T[counts - 1] for extreme in (np.minimum, np.maximum))
     # All the points reach farther than a sample. Take their box where that costs little more.
-    span = high - low
-    whole = inside.all(axis=2) & (job.frame.matrix.shape[1] == 1)
-    generous, pad = np.where(whole, 0.5 * span + 8, 0), 0.2 * span * inside.all(axis=2) + 4
-    low = np.where(low - np.maximum(generous, pad) <= least, least, low - pad)
-    high = np.where(high + np.maximum(generous, pad) >= most, most, high + pad)
-    return low, high, ((low > least) | (high < most)).any(axis=1), inside.mean(axis=(1, 2))
+    spans = (high - low) * (counts == size)[:, None]
+    pad = 0.2 * spans + _SPOILED
+    limit = pad + (0.3 * spans + 4) * (job.frame.matrix.shape[1] == 1)
+    low, high = np.where(low - limit <= least, least, low - pad), np.where(high + limit >= most, most, high + pad)
+    return low, high, counts / size
 
 
 def lattice_cost(
@@ -110,16 +115,21 @@ def lattice_cost(
     certified = np.where(under_floor, _LONGEST_REACH, certified)
     reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(floor_reach, _LONGEST_REACH))
     usable = reach * reader_step <= spline.MOST_PHASE
-    margin = np.minimum(reach if not first else 3, certified) + 1
 
-    anchor = seen.densest if first else seen.locations[each.argmax()]
-    if not np.isfinite(anchor).all():
-        return None
-    low, high, guarded, held = _windows(job, seen, anchor)
+    anchor = seen.middle
+    if not first:
+        anchor = seen.points[np.square(whiten(job, seen.points, seen.locations[each.argmax()])).sum(axis=1).argmin()]
+    least, most = whitened_box(job, job.points.box, anchor)
+    low, high, held = _windows(job, seen, anchor, least, most)
     z = whiten(job, seen.locations, anchor)
-    # Near a guard, the points beyond it spoil the bound.
-    inset = np.where(guarded, 3, -np.inf if grid or not first else -3)[:, None, None]
-    covered = ((z >= low[:, None] + inset) & (z <= high[:, None] - inset)).all(axis=2)
+    guarded = ((low > least) | (high < most)).any(axis=1)
+    below, above = low[:, None] - z, z - high[:, None]
+    beyond = np.maximum(below, above).max(axis=2)
+    spoiled = (low > least)[:, None] & (below > -_SPOILED) | (high < most)[:, None] & (above > -_SPOILED)
+    covered = ~spoiled.any(axis=2) & (beyond <= (np.inf if grid or not first else 3))
+    enclosed = ((low > least) & (high < most)).all(axis=1)
+    wanted = np.full(len(low), 3.0) if first else np.where(covered, beyond, 0).max(axis=1, initial=0)
+    margin = np.minimum(np.where(enclosed, 1 - _SPOILED, wanted)[:, None], certified) + 1
 
     # Arrays from here on are (windows, splines).
     sizes = (high - low).T[:, :, None] / step + order * (1 + 2 * guarded[:, None])
@@ -154,11 +164,14 @@ def lattice_cost(
         steady = fixed + n * tail_costs[0] + (m if grid else usual) * (read + tail_costs[1])
         total = fixed + n * tail_costs[0] + m * (read + tail_costs[1])
     else:
-        missed = (seen.distances[:, None] > certified) & (reach < floor_reach)
-        later = (covered * each).dot(missed) + pairs.setup * (covered.dot(missed) > 0) / 2
+        missed = 1.0 * ((np.maximum(seen.distances, 3.5)[:, None] > certified) & (reach < floor_reach))
+        share = covered.dot(missed) / len(each) + (~covered).mean(axis=1)[:, None]
+        later = (covered * each).dot(missed) + pairs.setup * held[:, None] * np.sqrt(share)
         steady = total = build + m * read + left[:, None] + later
 
-    room = min(tuning.LATTICE_BYTES + 96 * (n + m), job.points.store(job.backend).room // 2)
+    room = min(
+        *(fixed + (n + m) * more for fixed, more in tuning.LATTICE_BYTES), job.points.store(job.backend).room // 2
+    )
     steady = np.where(usable & (8 * (nodes + 3 * largest + 2 * entries) <= room), steady, np.inf)
     window, best = np.unravel_index(steady.argmin(), steady.shape)
     if steady[window, best] == np.inf:
@@ -166,5 +179,7 @@ def lattice_cost(
     box = Window(tuple(anchor.tolist()), tuple(low[window].tolist()), tuple(high[window].tolist()))
     spreader = spline.Spline(int(order[best]), float(step[best]))
     reader = None if grid else spline.Spline(int(reader_order[best]), float(reader_step[best]))
-    method = LatticeMethod(spreader, box, bool(guarded[window]), float(reach[best]), reader, float(margin[best]))
+    method = LatticeMethod(
+        spreader, box, bool(guarded[window]), float(reach[best]), reader, float(margin[window, best])
+    )
     return LatticeCost(method, float(certified[best]), float(nodes[window, best]), float(total[window, best]))

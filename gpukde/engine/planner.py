@@ -33,4 +33,8 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
     if prune is not None or job.points.d > LATTICE_DIMENSIONS:
         return Choice(pairs, None, False)
     lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first)
-    return Choice(pairs, lattice, lattice is not None and (forced or lattice.total < pairs.total))
+    return Choice(
+        pairs,
+        lattice,
+        lattice is not None and (forced or lattice.total < pairs.total * (1 if first else tuning.LATER_GAIN)),
+    )

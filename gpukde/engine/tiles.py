@@ -14,7 +14,7 @@ def spatial_order(backend: Backend, x: Buffer, frame: Frame, sample_size: int) -
 
     A k-d tree over a sample follows any outliers and scales. A larger sample gives more compact tiles.
     """
-    z = frame.whiten(sample(backend, x, sample_size))
+    z = registry.host(backend).whiten_sample(sample(backend, x, sample_size), frame)
     if len(z) == len(x):
         return backend.upload(registry.host(backend).build_tree(z, TILE)[1])
     leaf = max(tuning.SAMPLE_LEAF, TILE * len(z) // len(x) // 2)

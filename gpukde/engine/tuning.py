@@ -22,11 +22,11 @@ class Rates(NamedTuple):
 
 
 # Fitted on one AVX-512 core. Only their ratios matter.
-CPU = Rates(5e4, 0.0075, 2.8, 0.022, 2.0, 16, 0.05, 0.65, 0.9, 1.2, 0.035, 4, 200)
+CPU = Rates(5e4, 0.0075, 2.8, 0.022, 3.0, 16, 0.05, 0.65, 0.9, 1.2, 0.035, 4, 200)
 # Estimated from instruction counts and the H100's published rates; not measured.
 GPU = Rates(1.5e5, 0.007, 5.0, 0.04, 2.5, 40, 0.02, 5.0, 4.0, 1.5, 0.15, 40, 300)
 # Work that the host does for any back end: a row of a k-d tree, and an entry of two band matrices.
-TREE, ENTRY = 70.0, 1.2
+TREE, ENTRY = 100.0, 1.2
 
 # Seconds that a GPU takes to start, and for the launches of any one job; bytes a second to and from it.
 GPU_START, GPU_LATENCY, GPU_BANDWIDTH = 2.0, 5e-4, 8e9
@@ -40,9 +40,8 @@ BATCH_ROWS, BATCH_NUMBERS = 1 << 22, 1 << 25
 # Jobs that are expected to take over so many latencies are planned from samples of these sizes.
 PROBE_LATENCIES, PROBE_POINTS, PROBE_LOCATIONS = 10, 1024, 64
 
-# Rows in the sample that a k-d tree may be built from, the share of a job's time that it may take, and how many
-# of the rows share a leaf.
-SAMPLE_SIZES, TREE_SHARE, SAMPLE_LEAF = (1 << 21, 1 << 16, 1 << 12), 1.0, 4
+# Rows in the sample that a k-d tree may be built from, and how many of them share a leaf.
+SAMPLE_SIZES, SAMPLE_LEAF = (1 << 21, 1 << 16, 1 << 12), 4
 # The share of the tolerance that a location may spend before it has summed anything.
 SEED_SHARE = 1 / 8
 # Float32 needs room in the tolerance, tiles that are compact, and few of the sampled points in need of float64.
@@ -52,8 +51,10 @@ CAREFUL_POINTS, CAREFUL_LOCATIONS, CAREFUL_PAIRS = 256, 48, 1 << 19
 # Pruning pays if it leaves under this share of the pairs.
 PRUNED_SHARE = 0.9
 
-# A lattice's fixed allowance of memory.
-LATTICE_BYTES = 200e6
+# A lattice may take the lesser of these: so many bytes, and so many more for each point and location.
+LATTICE_BYTES = (200e6, 200), (650e6, 16)
+# If a lattice over all the points would have over so many nodes, this many smaller windows are tried too.
+SMALL_LATTICE, WINDOWS, LARGEST_LATTICE = 3e5, 20, 6e7
 # Points that are spread between two looks for Ctrl-C.
 SPREAD_ROWS = 1 << 22
 # A grid with a longer axis is read like scattered locations. Fewer locations are not searched for a grid.
@@ -62,5 +63,7 @@ LONGEST_AXIS, LEAST_MESHGRID = 1 << 14, 1 << 12
 TAIL_LENGTH = 4.0
 # A job stops making lattices after so many, or when one certifies under this share of its locations.
 MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
+# A later lattice must promise to take under this share of the pairs' time, since its gain is less sure.
+LATER_GAIN = 0.7
 # Clouds of this size are thinned between stages, on so many cells an axis, if at most this share of them stays.
 LEAST_THINNED, THINNING_CELLS, THINNED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8

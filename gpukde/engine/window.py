@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.engine.accuracy import UNITS
 from gpukde.engine.job import Job
 
@@ -26,7 +27,7 @@ class Window(NamedTuple):
 
 def whiten(job: Job, x: NDArray, anchor: NDArray) -> NDArray:
     """Rows in bandwidths from the anchor, for planning."""
-    return job.frame._replace(origin=anchor).whiten(x) / UNITS
+    return registry.host(job.backend).whiten_sample(x, job.frame._replace(origin=np.array(anchor))) / UNITS
 
 
 def whitened_box(job: Job, box: NDArray, anchor: NDArray) -> tuple[NDArray, NDArray]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.base import Budget, FastTiles, Frame, Report, Term, Tiles, Tree
 from gpukde.backend.constants import BAND, TILE
-from gpukde.backend.cpu import careful, packing, pairs, pool, rows, steering, tree
+from gpukde.backend.cpu import careful, packing, pairs, pool, rows, seeds, steering, tree
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, read_only, weights_or_empty
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.vectors import GROUP_BYTES
@@ -61,6 +61,12 @@ class CpuBackend(CpuLattice):
             self.split(lambda *span, chunk=chunk: rows.moments(*chunk, *span, out), d + 1, 100 * d)
         return out
 
+    def whiten_sample(self, x: NDArray, frame: Frame) -> NDArray:
+        """Rows in plain float64 and within 1e150, for steering a job."""
+        x, z = read_only(np.ascontiguousarray(x)), self.empty(x.shape)
+        self.split(lambda *span: tree.whiten(x, frame.origin, frame.matrix, z, *span), len(x), 1 + frame.matrix.size)
+        return z
+
     def build_tree(self, z: NDArray, leaf: int) -> tuple[Tree, NDArray]:
         """A k-d tree over whitened rows with `leaf` of them to a leaf, and the rows in the order of its leaves."""
         leaves = 1 << (-(-len(z) // leaf) - 1).bit_length()
@@ -76,7 +82,7 @@ class CpuBackend(CpuLattice):
         return result, order
 
     def probe(self, points: NDArray, locations: NDArray, margin: float) -> NDArray:
-        out = np.empty((4, len(locations)))
+        out = np.empty((5, len(locations)))
         steering.probe(points, np.ascontiguousarray(locations), margin, out)
         return out
 
@@ -194,9 +200,9 @@ class CpuBackend(CpuLattice):
         homes = np.empty(targets.size, np.int32)
         inputs = sources.exact, sources.low, fast.boxes, targets.exact, targets.low, budget.highest_shift
         self.split(
-            lambda *span: careful.seed(*inputs, share, budget.log2_floor, state, homes, *span),
-            targets.size,
-            30 * term.d,
+            lambda *span: seeds.seed(*inputs, share, budget.log2_floor, state, homes, *span),
+            len(targets.exact),
+            30 * TILE * term.d,
         )
         return homes
 

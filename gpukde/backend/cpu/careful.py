@@ -3,13 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import FAR, HEADROOM, SHIFT, SLACK, SUM, TILE
-from gpukde.backend.cpu.jit import inline, kernel, reordered
+from gpukde.backend.constants import HEADROOM, SHIFT, SUM, TILE
+from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.rows import add_to_total
 from gpukde.backend.cpu.vectors import (
     at,
     exp2,
-    larger,
     largest_lane,
     load_tile,
     multiply_add,
@@ -60,66 +59,3 @@ def careful(
             value, lower = careful_tile(exact, low, tile, targets, targets_low, target, shift)
             total, remainder, shift = add_to_total(total, remainder, shift, value, lower)
         state[SUM, target], state[SHIFT, target] = total + remainder, shift
-
-
-@inline
-def _distance(y: float, low: float, high: float) -> float:
-    above, below = y - high, low - y
-    gap = larger(larger(above, below), 0)
-    # The weak pull of the middle decides between boxes that both hold the target.
-    pull = (above - below) * np.float32(1 / 64)
-    return gap * gap + pull * pull
-
-
-@reordered
-def _prefers_second(boxes: NDArray, node: int, z: NDArray, row: int) -> bool:
-    """Whether the box after `node` is likely to add more than `node` does at a row of `z`."""
-    d = z.shape[1]
-    first, second = node * (2 * d + 1), (node + 1) * (2 * d + 1)
-    advantage = at(boxes, second + 2 * d) - at(boxes, first + 2 * d)
-    for k in range(d):
-        y = at(z, row * d + k)
-        advantage += _distance(y, at(boxes, first + k), at(boxes, first + d + k))
-        advantage -= _distance(y, at(boxes, second + k), at(boxes, second + d + k))
-    return bool(advantage > 0)
-
-
-@kernel
-def seed(
-    exact: NDArray,
-    low: NDArray,
-    boxes: NDArray,
-    targets: NDArray,
-    targets_low: NDArray,
-    highest_shift: float,
-    share: float,
-    log2_floor: float,
-    state: NDArray,
-    homes: NDArray,
-    start: int,
-    stop: int,
-) -> None:
-    """Start each target from a near tile, its home, which gives a shift and a first error budget."""
-    d, span = targets.shape[1], len(boxes) - len(exact)
-    z = np.empty((TILE, d), boxes.dtype)
-    # Targets go down the heap in blocks, so that the loads of one need not wait for those of another.
-    for block in range(start, stop, TILE):
-        count, unreachable = min(TILE, stop - block), 0
-        for row in range(count):
-            target, homes[block + row] = block + row, 1
-            for k in range(d):
-                z[row, k] = value = at(targets, (target // TILE * d + k) * TILE + target % TILE)
-                unreachable |= (not abs(value) < FAR) << row
-        width = span
-        while width > 1:
-            width //= 2
-            for row in range(count):
-                node = 2 * homes[block + row]
-                homes[block + row] = node + ((node + 1) * width < len(boxes) and _prefers_second(boxes, node, z, row))
-        for target in range(block, block + count):
-            homes[target] -= span
-            value, shift = careful_tile(exact, low, homes[target], targets, targets_low, target, highest_shift)
-            slack = share * value + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else 0.0)
-            for part in range(len(state)):
-                state[part, SUM, target], state[part, SHIFT, target] = 0.0, shift
-                state[part, SLACK, target] = -1.0 if unreachable >> (target - block) & 1 else slack

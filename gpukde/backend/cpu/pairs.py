@@ -132,7 +132,7 @@ def pairs(
     for group in range(start, stop, lanes):
         live = _load_group(targets, targets_low, group, stop, state, scratch)
         slack = load_group(scratch, _SLACK * lanes)
-        home = homes[min(group + lanes // 2, stop - 1)]
+        home = homes[group + lowest_bit(live) if live else group]
         # Step i visits tile i ^ home: the home first, then ever larger aligned blocks around it.
         step, level = 0, 0
         while step < span:

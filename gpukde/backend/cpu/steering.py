@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import BAND, LATTICE_SHIFT, TILE
+from gpukde.backend.constants import BAND, LATTICE_SHIFT, NEIGHBOURS, TILE
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.vectors import (
     count_bits,
@@ -33,7 +33,7 @@ def probe(points: NDArray, locations: NDArray, margin: float, out: NDArray) -> N
     """Compare `points`, as (d, a multiple of 8 tiles), with rows of `locations`. Lengths are in bandwidths.
 
     The rows of `out` get the least squared distance, the count of points within `margin` of that, the same count
-    for the first eighth of the points alone, and the Gaussian sum.
+    for the first eighth of the points alone, the Gaussian sum, and the NEIGHBOURS-th least squared distance.
     """
     d, n = points.shape
     squares = np.empty(n)
@@ -54,6 +54,14 @@ def probe(points: NDArray, locations: NDArray, margin: float, out: NDArray) -> N
             count += count_bits(load_tile(squares, start) <= nearest + margin)
             if start < n // 8:
                 count_of_few += count_bits(load_tile(squares, start) <= nearest_of_few + margin)
+        farther = nearest
+        for _ in range(NEIGHBOURS - 1):
+            least = splat(total, np.inf)
+            for start in range(0, n, TILE):
+                square = load_tile(squares, start)
+                least = where(farther < square, smaller(square, least), least)
+            farther = smallest_lane(least)
+        out[4, row] = farther
         out[0, row], out[1, row], out[2, row], out[3, row] = nearest, count, count_of_few, sum_lanes(total)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.cpu.jit import inline, kernel
-from gpukde.backend.cpu.vectors import at
+from gpukde.backend.cpu.vectors import at, larger, put, smaller
 
 # Rows that judge which axis of a node is the widest.
 _JUDGES = 32
@@ -91,11 +91,26 @@ def build(
             cuts[node] = _split(keys, order, start, stop, middle)
 
 
+@inline
+def _whiten_row(x: NDArray, row: int, origin: NDArray, matrix: NDArray, z: NDArray, to: int) -> None:
+    d, diagonal = x.shape[1], matrix.shape[1] == 1
+    for i in range(d):
+        value = 0.0
+        for j in range(i if diagonal else 0, i + 1):
+            value += at(matrix, i if diagonal else i * d + j) * (at(x, row * d + j) - at(origin, j))
+        put(z, to * d + i, larger(smaller(value, 1e150), -1e150))
+
+
+@kernel
+def whiten(x: NDArray, origin: NDArray, matrix: NDArray, z: NDArray, start: int, stop: int) -> None:
+    for row in range(start, stop):
+        _whiten_row(x, row, origin, matrix, z, row)
+
+
 @kernel
 def find_leaves(x: NDArray, origin: NDArray, matrix: NDArray, axes: NDArray, cuts: NDArray, leaves: NDArray) -> None:
     """Find the leaf of each row."""
     n, d = x.shape
-    diagonal = matrix.shape[1] == 1
     # Rows go down the tree in blocks, so that the loads of one need not wait for those of another.
     block = 64
     z = np.empty((block, d))
@@ -103,11 +118,7 @@ def find_leaves(x: NDArray, origin: NDArray, matrix: NDArray, axes: NDArray, cut
         count = min(block, n - start)
         for row in range(count):
             leaves[start + row] = 1
-            for i in range(d):
-                value = 0.0
-                for j in range(i if diagonal else 0, i + 1):
-                    value += at(matrix, i if diagonal else i * d + j) * (at(x, (start + row) * d + j) - origin[j])
-                z[row, i] = value
+            _whiten_row(x, start + row, origin, matrix, z, row)
         level = 1
         while level < len(axes):
             level *= 2
