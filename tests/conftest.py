@@ -7,13 +7,14 @@ import functools
 import importlib.util
 import os
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gpukde
 from gpukde.backend import registry
-from gpukde.engine import dispatch
+from gpukde.engine import dispatch, run
 from tests.emulator import cupy as emulated_cupy
 
 os.environ.pop("GPUKDE_BACKEND", None)
@@ -80,3 +81,17 @@ def gpu(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(2027)
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    """Records each lattice that runs: its method, its points, its locations, and how many of them it left."""
+    recorded, add_lattice = [], run.add_lattice
+
+    def spy(job, method, cloud, targets, *rest):
+        failures = add_lattice(job, method, cloud, targets, *rest)
+        recorded.append(SimpleNamespace(method=method, n=cloud.n, m=targets.size, left=len(failures)))
+        return failures
+
+    monkeypatch.setattr(run, "add_lattice", spy)
+    return recorded

@@ -168,5 +168,5 @@ def test_random_jobs(backend, seed, n, m, d, shape, widen, tilted, digits, norma
         bw = mixing @ mixing.T
     reference = Reference(points, locations, bw, weights, normalize)
     options = {"rtol": 10.0**-digits, "normalize": normalize, "backend": backend}
-    for method in ("auto", "direct"):
+    for method in ("auto", "direct", "lattice")[: 2 + (d <= 3 and backend == "cpu")]:
         check_both_scales(reference, points, locations, bw, weights, method=method, **options)

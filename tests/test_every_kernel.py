@@ -4,6 +4,7 @@ import numpy as np
 
 import gpukde
 from gpukde.backend.cuda.device import Device
+from gpukde.engine import tuning
 from tests import shapes
 from tests.programs import kernels
 from tests.reference import Reference, grid_rows
@@ -33,6 +34,17 @@ def test_every_kernel(gpu, monkeypatch, rng):
                 backend=gpu,
             )
             reference.check(arrays.get(kde.logpdf(arrays.put(at))), rtol, log=True)
+
+    monkeypatch.setattr(tuning, "LEAST_THINNED", 0)
+    for d, rtol in ((1, 1e-12), (2, 1e-5), (3, 1e-2)):
+        case = shapes.outlier(rng, 3011, d)
+        weights, bw = rng.random(3011), 3 * case.bw
+        grid = gpukde.Grid(*np.linspace(*case.box * 3, 37 if d < 3 else 7).T)
+        reference = Reference(case.points, grid_rows(grid), bw, weights)
+        for at in (grid, grid_rows(grid)):
+            reference.check(
+                gpukde.evaluate(case.points, at, bw, weights=weights, rtol=rtol, method="lattice", backend=gpu), rtol
+            )
 
     points = rng.normal(size=(301, 2))
     kde = gpukde.KDE(arrays.put(points), backend=gpu)

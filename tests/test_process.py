@@ -99,7 +99,8 @@ from tests import shapes, test_accuracy
 case, at, reference = test_accuracy.judged(shapes.wild_weights, 2)
 for method in ("pruned", "lattice"):
     for rtol in (1e-5, 1e-11):
-        test_accuracy.check_both_scales(reference, case.points, at, case.bw, case.weights, rtol=rtol, method=method, backend="cpu")
+        options = {"rtol": rtol, "method": method, "backend": "cpu"}
+        test_accuracy.check_both_scales(reference, case.points, at, case.bw, case.weights, **options)
 print(gpukde.backends()["cpu"].detail)
 """
     assert "generic vectors" in python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")

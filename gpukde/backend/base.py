@@ -99,7 +99,7 @@ class Band(NamedTuple):
 
 
 class Certificate(NamedTuple):
-    """A value that is stored times 2^shift counts if it is within tolerance times itself plus `floor` of its upper bound."""
+    """A value, stored times 2^shift, counts if its upper bound is within `tolerance` of it, plus `floor`."""
 
     tolerance: float
     floor: float

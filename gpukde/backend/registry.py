@@ -43,9 +43,8 @@ def default_threads() -> int:
     """The cores that this process may use, lowered by NUMBA_NUM_THREADS or OMP_NUM_THREADS."""
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
-        limit = os.environ.get(name, "").partition(",")[0].strip()
-        if limit.isdecimal() and int(limit) > 0:
-            threads = min(threads, int(limit))
+        if (text := os.environ.get(name)) and (limit := text.partition(",")[0].strip()).isdecimal():
+            threads = min(threads, int(limit) or threads)
     return threads
 
 

@@ -19,28 +19,24 @@ UNITS = math.sqrt(math.log2(math.e) / 2)
 
 def make_frame(box: NDArray, std: NDArray, unmix: NDArray | None) -> Frame:
     """The frame of a Gaussian for points in `box`. `unmix` is the inverse Cholesky factor of its correlation."""
-    low, high = box
+    # Python's floats overflow quietly, and for a few axes they are faster than arrays.
+    ends, scale = list(zip(*box.tolist(), strict=True)), [UNITS / width for width in std.tolist()]
     # The point of the box nearest to zero: subtracting it never swamps a small coordinate.
-    origin = np.minimum(np.maximum(low, 0), high)
-    with np.errstate(all="ignore"):
-        scale = UNITS / std
-        matrix = scale[:, None] if unmix is None else unmix * scale
-        extent = np.maximum(high - origin, origin - low) * scale
-        if unmix is not None:
-            extent = np.abs(unmix).dot(extent)
-    reach = math.hypot(*extent.tolist())
-    if not reach < 1e290:
+    origin = [low if low > 0 else high if high < 0 else 0.0 for low, high in ends]
+    extent = [max(high - at, at - low) * factor for (low, high), at, factor in zip(ends, origin, scale, strict=True)]
+    reach = math.hypot(*extent) * (1 if unmix is None else math.sqrt(np.vdot(unmix, unmix)))
+    if not (reach < 1e290 and max(scale) < 1e295):
         raise ValueError(
             "bw is too small for the range of points: their ratio is beyond what float64 holds. "
             "Use a larger bw, or replace placeholder values with NaN and pass nan_policy='omit'."
         )
-    return Frame(origin, matrix, reach, wide=False)
+    return Frame(np.array(origin), np.array(scale)[:, None] if unmix is None else unmix * scale, reach, False)
 
 
 def fit_frame(frame: Frame, rtol: float) -> Frame:
     """Make the frame wide if this tolerance needs it."""
     # Up to here, rounding a coordinate moves an exponent q by under rtol / 100 + 5e-15 q.
-    return frame._replace(wide=True) if frame.reach > 4e7 * math.sqrt(rtol) else frame
+    return Frame(*frame[:3], True) if frame.reach > 4e7 * math.sqrt(rtol) else frame
 
 
 def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, clouds: int) -> Budget:

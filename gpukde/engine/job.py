@@ -1,6 +1,6 @@
 """The records that the methods share while they work on one job."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ class Cloud(NamedTuple):
     weight: float
     sign: int
     key: Hashable
-    pieces: Callable[[], Iterator[Piece]]
+    pieces: Callable[[], Iterable[Piece]]
 
 
 class Totals(NamedTuple):
@@ -39,8 +39,9 @@ class Targets:
 
     def __init__(self, backend: Backend, locations: Buffer | GridTable, rows: Buffer | None = None) -> None:
         self._backend, self.rows = backend, rows
-        self.grid, self._x = (locations, None) if isinstance(locations, GridTable) else (None, locations)
-        self.size = self.grid.n if self.grid else len(locations)
+        self.grid = locations if isinstance(locations, GridTable) else None
+        self._x: Buffer = None if self.grid else locations
+        self.size: int = self.grid.n if self.grid else len(self._x)
 
     def x(self) -> Buffer:
         if self._x is None and self.grid:

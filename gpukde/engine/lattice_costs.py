@@ -18,6 +18,8 @@ from gpukde.engine.window import Window, whiten, whitened_box
 _LONGEST_REACH = 39.5
 # Points beyond a guard spoil the bounds for about so many bandwidths inside it.
 _SPOILED = 5
+# A spline that certifies less far fails even among the points.
+_LEAST_CERTIFIED = 3.5
 
 
 class LatticeCost(NamedTuple):
@@ -89,11 +91,12 @@ def _windows(job: Job, seen: Probe, anchor: NDArray, least: NDArray, most: NDArr
 
 
 def lattice_cost(
-    job: Job, cloud: Cloud, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool
+    job: Job, cloud: Cloud, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool, forced: bool
 ) -> LatticeCost | None:
     """The best lattice, with what it leaves for later, or None if none fits in memory.
 
-    The `first` lattice of a job hardly depends on the locations, so that an estimator can keep it.
+    The `first` lattice of a job hardly depends on the locations, so that an estimator can keep it. One that is
+    `forced` covers as much as it can, even where pairs would be faster.
     """
     d, n, rate, power, (tolerance, log2_floor) = (
         job.points.d,
@@ -114,7 +117,9 @@ def lattice_cost(
     under_floor = bulk_error * 1.2 * seen.peak <= 2**log2_floor
     certified = np.where(under_floor, _LONGEST_REACH, certified)
     reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(floor_reach, _LONGEST_REACH))
-    usable = reach * reader_step <= spline.MOST_PHASE
+    usable = (reach * reader_step <= spline.MOST_PHASE) & (certified >= _LEAST_CERTIFIED)
+    # A band's own rounding must fit the tolerance too.
+    usable &= 2 * d * reach / step < longest_run(tolerance) / 2
 
     anchor = seen.middle
     if not first:
@@ -122,7 +127,7 @@ def lattice_cost(
     least, most = whitened_box(job, job.points.box, anchor)
     low, high, held = _windows(job, seen, anchor, least, most)
     z = whiten(job, seen.locations, anchor)
-    guarded = ((low > least) | (high < most)).any(axis=1)
+    guarded = np.asarray(((low > least) | (high < most)).any(axis=1))
     below, above = low[:, None] - z, z - high[:, None]
     beyond = np.maximum(below, above).max(axis=2)
     spoiled = (low > least)[:, None] & (below > -_SPOILED) | (high < most)[:, None] & (above > -_SPOILED)
@@ -155,8 +160,7 @@ def lattice_cost(
     if first:
         # Without a look at the locations: a share that falls with the distance certified is in the tails.
         tails = np.exp((3 - certified) / tuning.TAIL_LENGTH) * ~under_floor
-        redo = np.where(certified < 3.5, pairs.total, 0)
-        fixed = build + redo + left[:, None]
+        fixed = build + left[:, None]
         tail_costs = (
             tails * rate.tail_point / power,
             tails * rate.tail_location / power * (1 if targets.grid else 0.3),
@@ -164,11 +168,13 @@ def lattice_cost(
         steady = fixed + n * tail_costs[0] + (m if grid else usual) * (read + tail_costs[1])
         total = fixed + n * tail_costs[0] + m * (read + tail_costs[1])
     else:
-        missed = 1.0 * ((np.maximum(seen.distances, 3.5)[:, None] > certified) & (reach < floor_reach))
+        missed = 1.0 * ((seen.distances[:, None] > certified) & (reach < floor_reach))
         share = covered.dot(missed) / len(each) + (~covered).mean(axis=1)[:, None]
         later = (covered * each).dot(missed) + pairs.setup * held[:, None] * np.sqrt(share)
         steady = total = build + m * read + left[:, None] + later
 
+    if forced:
+        steady = steady + 1e12 * (2 - held - covered.mean(axis=1))[:, None]
     room = min(
         *(fixed + (n + m) * more for fixed, more in tuning.LATTICE_BYTES), job.points.store(job.backend).room // 2
     )

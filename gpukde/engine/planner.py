@@ -32,7 +32,7 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
     pairs = pair_cost(job, cloud.n, m, seen, prune)
     if prune is not None or job.points.d > LATTICE_DIMENSIONS:
         return Choice(pairs, None, False)
-    lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first)
+    lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first, forced)
     return Choice(
         pairs,
         lattice,

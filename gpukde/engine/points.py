@@ -1,13 +1,14 @@
 """A set of weighted points: its survey, its moments, and the clean pieces that sums are taken over."""
 
 import math
-from collections.abc import Hashable, Iterator
-from functools import partial
+from collections.abc import Hashable, Iterable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.backend.base import Backend, Buffer
 from gpukde.backend.constants import BAD, NEGATIVE, POSITIVE
 from gpukde.engine.store import Store
@@ -80,23 +81,27 @@ class Points:
         step = self.store(backend).piece_rows
         return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
 
-    def pieces(self, backend: Backend, sign: int) -> Iterator[Piece]:
+    def _load(self, backend: Backend, span: tuple[int, int], sign: int) -> Piece:
+        x, w = self._read(backend, *span)
+        return Piece(*((x, w) if self._clean else subset(backend, x, w, backend.select(x, w, sign))), (span, sign))
+
+    def pieces(self, backend: Backend, sign: int) -> Iterable[Piece]:
         """The points whose weights have this sign."""
+        store = self.store(backend)
+        if store.views is not None:
+            return store.views
+        if self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend)):
+            store.views = [self._load(backend, span, sign) for span in self._spans(backend)]
+            return store.views
+        loaded = (
+            store.get(backend, (span, sign), partial(self._load, backend, span, sign)) for span in self._spans(backend)
+        )
+        return (piece for piece in loaded if len(piece.x))
 
-        def load(span: tuple[int, int]) -> tuple[Buffer, Buffer | None]:
-            x, w = self._read(backend, *span)
-            return (x, w) if self._clean else subset(backend, x, w, backend.select(x, w, sign))
-
-        ready = self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend))
-        for span in self._spans(backend):
-            key = (span, sign)
-            x, w = load(span) if ready else self.store(backend).get(backend, key, partial(load, span))
-            if len(x):
-                yield Piece(x, w, key)
-
-    def _all(self, backend: Backend) -> Iterator[Piece]:
-        for sign in self.counts:
-            yield from self.pieces(backend, sign)
+    def _all(self, backend: Backend) -> Iterable[Piece]:
+        if self._clean:
+            return self.pieces(backend, POSITIVE)
+        return (piece for sign in self.counts for piece in self.pieces(backend, sign))
 
     def _survey(self, backend: Backend) -> bool:
         """Find the box and the size of the weights. Return False on meeting a row that must be set apart."""
@@ -129,17 +134,13 @@ class Points:
 
     def moments(self, backend: Backend) -> tuple[NDArray, NDArray]:
         """The weighted mean square about the mean of x scale, and that scale, which keeps squares in range."""
-        low, high = self.box / 2
-        centre, scale = low + high, 1 / np.maximum(high - low, 1e-300)
+        ends = list(zip(*self.box.tolist(), strict=True))
+        centre = np.array([low / 2 + high / 2 for low, high in ends])
+        scale = np.array([1 / max(high / 2 - low / 2, 1e-300) for low, high in ends])
         for _ in range(3):
-            lower = sum(backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend))
-            lower = np.divide(lower, self.total)
-            mean = lower[-1, :-1]
-            spread = lower[:-1, :-1] + lower[:-1, :-1].T
-            spread.flat[:: self.d + 1] = lower.diagonal()[:-1]
-            spread -= mean[:, None] * mean
-            # Far from the mean, that subtraction cancels. Then go again from nearer.
-            if (mean * mean <= 4 * spread.diagonal()).all():
+            parts = (backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend))
+            spread, mean, settled = registry.host(backend).about_mean(reduce(np.add, parts), self.total)
+            if settled:
                 break
             centre = centre + mean / scale
         return spread, scale

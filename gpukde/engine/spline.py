@@ -13,16 +13,18 @@ ORDERS = (4, 6, 8, 12)
 STEPS = tuple(2 ** (-thirds / 3) for thirds in range(3, 25))
 # The series in `sharpened` holds for nodes up to MOST_PHASE / step away.
 MOST_PHASE = 3.0
+# The two nearest aliases, and room for all the others.
+ALIASES = 2.2
 
 
 def aliasing(order: Any, step: Any, squared_distance: Any) -> Any:
     """A bound on the relative error of one term, from one spline on one axis."""
-    return 2.2 * (step / (2 * np.pi)) ** order * (squared_distance + order * (0.5 + step**2)) ** (order // 2)
+    return ALIASES * (step / (2 * np.pi)) ** order * (squared_distance + order * (0.5 + step**2)) ** (order // 2)
 
 
 def certified_distance(order: Any, step: Any, error: Any) -> Any:
     """The distance at which `aliasing` reaches `error`; zero if it starts above."""
-    squared = (np.maximum(error, 0) / 2.2) ** (2 / order) * (2 * np.pi / step) ** 2 - order * (0.5 + step**2)
+    squared = (np.maximum(error, 0) / ALIASES) ** (2 / order) * (2 * np.pi / step) ** 2 - order * (0.5 + step**2)
     return np.sqrt(np.maximum(squared, 0))
 
 
@@ -53,7 +55,7 @@ def sharpened(splines: tuple[Spline, ...]) -> NDArray:
     Each multiplies the spectrum by sinc^order. The inverse of that is a series in the frequency squared, and each
     of its powers is a Hermite polynomial in t.
     """
-    terms, blur = sum(spline.order for spline in splines) + 8, np.ones(1)
+    terms, blur = sum(spline.order for spline in splines) + 14, np.ones(1)
     for order, step in splines:
         sinc = [(-(step**2) / 4) ** k / math.factorial(2 * k + 1) for k in range(terms)]
         for _ in range(order):
@@ -69,7 +71,7 @@ def sharpened(splines: tuple[Spline, ...]) -> NDArray:
 @functools.cache
 def envelope(splines: tuple[Spline, ...]) -> NDArray:
     """The sum of the splines' `aliasing`, as a polynomial in t^2, highest power first."""
-    total = Polynomial(0)
+    total = Polynomial([0.0])
     for order, step in splines:
         total += aliasing(order, step, Polynomial([0, 1]))
     return np.ascontiguousarray(total.coef[::-1])

@@ -30,6 +30,8 @@ class Store:
         # How many points, and how many locations, to take at once.
         self.piece_rows = min(tuning.PIECE_ROWS, tuning.PIECE_NUMBERS // (d + 6), room // 4 // point_bytes(d) + 1)
         self.batch_rows = min(tuning.BATCH_ROWS, tuning.BATCH_NUMBERS // (d + 5), room // 4 // location_bytes(d) + 1)
+        # Pieces that only point into the caller's arrays, and so take no room.
+        self.views: list[Any] | None = None
         self._kept: dict[Hashable, tuple[Any, int]] = {}
 
     def get(self, backend: Backend, key: Hashable, make: Callable[[], Value]) -> Value:

@@ -58,7 +58,7 @@ def as_grid(x: NDArray) -> GridTable | None:
     rest = x
     # From the fastest axis to the slowest: one column changes until the others do.
     while len(columns) < x.shape[1]:
-        changing = np.flatnonzero(rest[0] != rest[1]) if len(rest) > 1 else []
+        changing = np.flatnonzero(rest[0] != rest[min(1, len(rest) - 1)])
         if len(changing) != 1 or changing[0] in columns:
             return None
         others = np.delete(rest[: 1 << 14], changing[0], axis=1)

@@ -52,6 +52,8 @@ def _as_float(value: Any, name: str) -> float:
 
 def real_array(array: NDArray, name: str) -> NDArray:
     """The array with a real dtype, and NaN for missing or masked values. It is copied only where it must be."""
+    if type(array) is np.ndarray and array.dtype.kind == "f":
+        return array
     mask = array.mask if is_instance(array, "numpy.ma", "MaskedArray") else None  # type: ignore[attr-defined]
     array = np.asarray(array)
     if array.dtype.kind == "O":

@@ -60,9 +60,9 @@ def _read_out(out: Any, shape: tuple[int, ...], inputs: Sequence[Any]) -> Array:
     if str(getattr(out, "dtype", None)).removeprefix("torch.") not in ("float64", "float32"):
         raise wrong
     array = read(out, "out")
-    if array.view is None and not (is_instance(out, "torch", "Tensor") and out.is_cpu):
-        if not (isinstance(out, np.ndarray) and out.flags.writeable):
-            raise wrong
+    on_host = out.flags.writeable if isinstance(out, np.ndarray) else is_instance(out, "torch", "Tensor") and out.is_cpu
+    if array.view is None and not on_host:
+        raise wrong
     if array.shape != shape:
         raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}.")
     if any(_overlap(array, table) for table in inputs):

@@ -1,5 +1,6 @@
 """A kernel's size and shape."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,11 +10,16 @@ from numpy.typing import NDArray
 from gpukde.inputs.containers import read
 
 
-def cholesky(correlation: NDArray) -> NDArray | None:
-    """The lower factor, or None if the matrix is not positive definite."""
+@functools.cache
+def _lapack() -> Any:
     from scipy.linalg import lapack
 
-    factor, failed = lapack.dpotrf(correlation, lower=1, clean=1)
+    return lapack
+
+
+def cholesky(correlation: NDArray) -> NDArray | None:
+    """The lower factor, or None if the matrix is not positive definite."""
+    factor, failed = _lapack().dpotrf(correlation, lower=1, clean=1)
     return None if failed else factor
 
 
@@ -51,10 +57,8 @@ class Bandwidth:
         if not (min(widths) > 0 and max(widths) < math.inf):
             raise ValueError(f"bw times adjust must be positive and finite, not {self._std}.")
         if self._factor is not None:
-            from scipy.linalg import lapack
-
             widths += self._factor.diagonal().tolist()
-            unmix = np.ascontiguousarray(lapack.dtrtri(self._factor, lower=1)[0])
+            unmix = np.ascontiguousarray(_lapack().dtrtri(self._factor, lower=1)[0])
         return (
             self._std,
             unmix,

@@ -42,4 +42,4 @@ def covering_grid(box: NDArray, std: NDArray, size: Any, step: Any) -> Grid:
         raise ValueError(f"a grid in {d} dimensions has no default size: it would be huge or coarse. Pass size=.")
     if sizes.max() > _MOST_NODES:
         raise ValueError(f"an axis would have {sizes.max():.3g} nodes. Pass a smaller size or a larger step.")
-    return Grid(*(np.linspace(*ends, int(count)) for *ends, count in zip(low, high, sizes, strict=True)))
+    return Grid(*(np.linspace(first, last, int(count)) for first, last, count in zip(low, high, sizes, strict=True)))

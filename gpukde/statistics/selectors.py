@@ -48,15 +48,15 @@ def rule_of_thumb(rule: str, points: Points, backend: Backend, data: Data) -> Ba
     if size < 1 + 1e-12:
         raise _failure(rule, "one point has all the weight", data)
     spread, scale = points.moments(backend)
-    widths = np.sqrt(np.abs(spread.diagonal()))
+    widths = np.sqrt(abs(spread.diagonal()))
+    std = widths / scale
     # A column's spread, in roundings of its values.
     resolved = [
-        width / factor / math.ulp(max(-low, high))
-        for width, factor, low, high in zip(widths.tolist(), scale.tolist(), *points.box.tolist(), strict=True)
+        width / math.ulp(max(-low, high)) for width, low, high in zip(std.tolist(), *points.box.tolist(), strict=True)
     ]
     if min(resolved) < 2:
         raise _failure(rule, f"{_columns([k for k in range(d) if resolved[k] < 2], data)} constant", data)
-    std = widths / scale * (RULES[rule](size, d) * math.sqrt(size / (size - 1)))
+    std *= RULES[rule](size, d) * math.sqrt(size / (size - 1))
     if d == 1:
         return Bandwidth(std)
     correlation = spread / (widths * widths[:, None])

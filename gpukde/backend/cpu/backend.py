@@ -1,6 +1,7 @@
 """The CPU back end: its passes over rows, and its pair sums."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +62,11 @@ class CpuBackend(CpuLattice):
             self.split(lambda *span, chunk=chunk: rows.moments(*chunk, *span, out), d + 1, 100 * d)
         return out
 
+    def about_mean(self, moments: NDArray, total: float) -> tuple[NDArray, NDArray, bool]:
+        d = len(moments) - 1
+        results = np.empty((d, d)), np.empty(d)
+        return *results, rows.about_mean(moments, total, *results)
+
     def whiten_sample(self, x: NDArray, frame: Frame) -> NDArray:
         """Rows in plain float64 and within 1e150, for steering a job."""
         x, z = read_only(np.ascontiguousarray(x)), self.empty(x.shape)
@@ -73,12 +79,8 @@ class CpuBackend(CpuLattice):
         order, keys = np.arange(len(z), dtype=np.int32), np.empty(len(z))
         result = Tree(np.zeros(leaves, np.int32), np.zeros(leaves))
         for depth in range(leaves.bit_length() - 1):
-            first = 1 << depth
-            self.split(
-                lambda start, stop, first=first: tree.build(z, leaf, first + start, first + stop, order, keys, *result),
-                first,
-                4 * leaves * leaf / first,
-            )
+            nodes = 1 << depth
+            self.split(partial(tree.build, z, leaf, order, keys, *result, nodes), nodes, 4 * leaves * leaf / nodes)
         return result, order
 
     def probe(self, points: NDArray, locations: NDArray, margin: float) -> NDArray:
@@ -170,6 +172,9 @@ class CpuBackend(CpuLattice):
     ) -> None:
         """Run `work(first, last, start, stop, part's state)` over all tiles and targets, at `nanoseconds` a pair."""
         parts, _, targets = state.shape
+        if parts == 1 and self._is_short(nanoseconds * TILE * len(tiles) * targets):
+            work(tiles.start, tiles.stop, 0, targets, state[0])
+            return
         spans = self._spans(targets, nanoseconds * TILE * len(tiles) / parts, lanes)
         edges = [tiles.start + len(tiles) * part // parts for part in range(parts + 1)]
         tasks = [(edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans]

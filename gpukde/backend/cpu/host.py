@@ -46,17 +46,18 @@ class Host:
         self.threads, self.power = threads, float(threads)
         self.description = f"{threads} thread{'s' * (threads > 1)}, {INSTRUCTIONS}"
 
+    def _is_short(self, nanoseconds: float) -> bool:
+        return nanoseconds < 2 * _SHORTEST_TASK
+
     def _spans(self, count: int, nanoseconds: float, multiple: int = 1) -> list[tuple[int, int]]:
         """Cut `count` items, each of which takes about `nanoseconds`, into tasks."""
-        if count * nanoseconds < 2 * _SHORTEST_TASK:
-            return [(0, count)]
         length = min(max(count * nanoseconds / (_TASKS_PER_THREAD * self.threads), _SHORTEST_TASK), _LONGEST_TASK)
         size = math.ceil(length / nanoseconds / multiple) * multiple
         return [(start, min(start + size, count)) for start in range(0, count, size)]
 
     def split(self, work: Callable[[int, int], Any], count: int, nanoseconds: float) -> list[Any]:
         """Run `work(start, stop)` over `count` items, each of which takes about `nanoseconds`."""
-        if count * nanoseconds < 2 * _SHORTEST_TASK:
+        if self._is_short(count * nanoseconds):
             return [work(0, count)]
         return pool.run(lambda span: work(*span), self._spans(count, nanoseconds), self.threads)
 
@@ -81,6 +82,9 @@ class Host:
         return self.clear(self.empty(shape, dtype))
 
     def clear(self, buffer: NDArray) -> NDArray:
+        if buffer.size < _SMALL:
+            buffer.fill(0)
+            return buffer
         flat = buffer.reshape(-1)
         self.split(lambda start, stop: flat[start:stop].fill(0), len(flat), 0.3)
         return buffer

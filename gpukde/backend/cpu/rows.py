@@ -124,6 +124,18 @@ def moments(
                 out[i, j] += sum_lanes(total)
 
 
+@kernel
+def about_mean(moments: NDArray, total: float, spread: NDArray, mean: NDArray) -> bool:
+    """Turn `moments` into the mean and the mean square about it. Return False if that subtraction cancelled."""
+    d, settled = len(mean), True
+    for i in range(d):
+        mean[i] = moments[d, i] / total
+        for j in range(i + 1):
+            spread[i, j] = spread[j, i] = moments[i, j] / total - mean[i] * mean[j]
+        settled &= mean[i] * mean[i] <= 4 * spread[i, i]
+    return settled
+
+
 @inline
 def add_to_total(total: float, remainder: float, shift: float, value: float, own: float) -> tuple[float, float, float]:
     """Add a value that is stored times 2^own to a sum that is stored times 2^shift."""

@@ -69,18 +69,23 @@ def _split(keys: NDArray, order: NDArray, start: int, stop: int, middle: int) ->
 
 @kernel
 def build(
-    z: NDArray, leaf: int, first: int, last: int, order: NDArray, keys: NDArray, axes: NDArray, cuts: NDArray
+    z: NDArray,
+    leaf: int,
+    order: NDArray,
+    keys: NDArray,
+    axes: NDArray,
+    cuts: NDArray,
+    level: int,
+    first: int,
+    last: int,
 ) -> None:
-    """Split the nodes `first` to `last` of one level of a k-d tree over the finite rows `z`.
+    """Split those from `first` to `last` of the `level` nodes at one depth of a k-d tree over the finite rows `z`.
 
     Node i has children 2i and 2i + 1, and each of the `len(axes)` leaves takes `leaf` rows of `order`.
     """
     sums = np.empty((2, z.shape[1]))
-    level = 1
-    while 2 * level <= first:
-        level *= 2
     size = len(axes) // level * leaf
-    for node in range(first, last):
+    for node in range(level + first, level + last):
         start = (node - level) * size
         middle, stop = start + size // 2, min(start + size, len(z))
         axes[node], cuts[node] = 0, np.inf
