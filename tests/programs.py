@@ -1,16 +1,15 @@
 """Every CUDA file, in each shape that it is compiled in."""
 
 import re
-from importlib import resources
 
 from gpukde.backend.base import Term
-from gpukde.backend.cuda.source import Program, in_precision, pair_loop, source, splines
+from gpukde.backend.cuda.source import FOLDER, Program, in_precision, pair_loop, source, splines
 
 PRECISIONS = ("float32", "float64")
 
 
 def programs(dimensions=(2, 40)):
-    for file in sorted(resources.files("gpukde.kernels_cuda").iterdir(), key=str):
+    for file in sorted(FOLDER.iterdir()):
         if file.name == "pairs.cu":
             yield from (pair_loop(Term(d, precision)) for d in dimensions for precision in PRECISIONS)
         elif file.name == "lattice.cu":

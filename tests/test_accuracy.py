@@ -4,8 +4,6 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from scipy.stats import gaussian_kde
 
 import gpukde
@@ -95,7 +93,8 @@ def test_a_heavy_point_far_away_and_light_ones_near(backend, rng):
 def test_a_placeholder_value_in_most_rows(backend, rng):
     points, locations = rng.normal(size=(4500, 2)), rng.normal(size=(300, 2))
     points[:3000] = 9.97e36
-    check_both_scales(Reference(points, locations, 0.3), points, locations, 0.3, backend=backend)
+    for bw in (0.3, np.array([[0.1, 0.07], [0.07, 0.1]])):
+        check_both_scales(Reference(points, locations, bw), points, locations, bw, backend=backend)
 
 
 @pytest.mark.parametrize("rtol", [1e-5, 1e-12])
@@ -145,20 +144,18 @@ def test_agrees_with_scipy(backend, rng, rule, d, weighted):
     np.testing.assert_allclose(ours.pdf(locations), theirs.pdf(locations.T), rtol=1e-5)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(
-    seed=st.integers(0, 2**32),
-    n=st.one_of(st.integers(1, 300), st.integers(2000, 6000)),
-    m=st.one_of(st.integers(1, 70), st.integers(250, 400)),
-    d=st.sampled_from([1, 2, 3, 8]),
-    shape=st.sampled_from(shapes.SHAPES),
-    widen=st.floats(-1.5, 1.5),
-    tilted=st.booleans(),
-    digits=st.integers(1, 12),
-    normalize=st.booleans(),
-)
-def test_random_jobs(backend, seed, n, m, d, shape, widen, tilted, digits, normalize):
+@pytest.mark.parametrize("seed", range(60))
+def test_random_jobs(backend, seed):
     rng = np.random.default_rng(seed)
+    n = rng.choice([rng.integers(1, 300), rng.integers(2000, 6000)], p=[0.3, 0.7])
+    m = rng.choice([rng.integers(1, 70), rng.integers(250, 400)], p=[0.3, 0.7])
+    d, shape, widen, digits = (
+        rng.choice([1, 2, 3, 8]),
+        rng.choice(shapes.SHAPES),
+        rng.uniform(-1.5, 1.5),
+        rng.integers(1, 13),
+    )
+    tilted, normalize = rng.random(2) < 0.5
     case = shape(rng, max(n, 50), d)
     locations, points = shapes.locations(rng, case, m), case.points[:n]
     weights = None if case.weights is None else np.append(1 + np.abs(case.weights[1:n]).sum(), case.weights[1:n])

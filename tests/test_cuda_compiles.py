@@ -1,6 +1,7 @@
 """Every kernel compiles for real architectures, and links for Numba-CUDA without a warning."""
 
 import importlib.util
+import os
 
 import pytest
 
@@ -17,8 +18,8 @@ def label(program):
 
 @pytest.fixture(scope="module")
 def sass():
-    if importlib.util.find_spec("numba_cuda") is None:
-        pytest.skip("needs the test-cuda extra")
+    if importlib.util.find_spec("numba_cuda") is None and not os.environ.get("CI"):
+        pytest.skip("needs a numba-cuda extra and test-cuda")
     from tests import sass
 
     return sass

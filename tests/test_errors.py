@@ -38,6 +38,7 @@ REFUSALS = [
     ({"points": [3], "grid": 0, "bw": "scott"}, ValueError, "constant.*number"),
     ({"points": [[0, 0], [1, 1], [2, 2]], "bw": "scott"}, ValueError, "columns 0, 1 of points are collinear"),
     ({"points": LINE, "grid": LINE, "bw": "silverman"}, ValueError, "columns 0, 2 of points are collinear"),
+    ({"points": [[-3e38, 0], [0, 0]], "grid": [-3e38, 3], "bw": [[1, 0.7], [0.7, 1]]}, ValueError, "placeholder"),
     ({"bw": "scot"}, ValueError, "bw.*'scott', 'silverman'"),
     ({"bw": 0}, ValueError, "bw must be positive"),
     ({"bw": np.nan}, ValueError, "bw must be positive"),
@@ -95,7 +96,6 @@ def test_transposed_points_that_would_work_get_a_warning():
     ("make", "message"),
     [
         (lambda: gpukde.Grid(*np.meshgrid([0, 1], [0, 1])), "1-D axes"),
-        (lambda: gpukde.Grid([0, np.nan]), "finite"),
         (lambda: gpukde.KDE(X).grid(5, step=1), "not both"),
         (lambda: gpukde.KDE(X).grid(0.1), "whole number"),
         (lambda: gpukde.KDE(X).grid(step=1e-12), "larger step"),

@@ -79,6 +79,7 @@ def test_locations_that_are_not_finite(backend, rng, n):
     np.testing.assert_array_equal(values[:5], [np.nan, 0, np.nan, 0, 0])
     np.testing.assert_array_equal(logs[:4], [np.nan, -np.inf, np.nan, -np.inf])
     assert logs[4] < -1e300
+    np.testing.assert_array_equal(kde.pdf(gpukde.Grid([np.nan, np.inf], at[:, 1]))[:, 9], [np.nan, 0])
     Reference(points, at[5:], kde.bandwidth.covariance).check(values[5:])
 
 

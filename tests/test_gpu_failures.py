@@ -87,3 +87,15 @@ def test_a_driver_without_a_package_is_mentioned_once_by_a_long_job(emulator, mo
             gpukde.evaluate(points, points, 0.5)
     assert len(caught) == 1
     assert "cupy-cuda13" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("room", [4e5, 8e5, 1.6e6, 3.2e6])
+def test_a_store_that_keeps_only_some_of_what_was_prepared(emulator, job, room):
+    points, at, _ = job
+    emulator.claimed_free = int(room)
+    kde, reference = (
+        gpukde.KDE(points[:20_000], 0.05, method="pruned", backend="cupy"),
+        Reference(points[:20_000], 3 * at, 0.05),
+    )
+    for _ in range(2):
+        reference.check(kde.logpdf(3 * at), log=True)

@@ -69,6 +69,18 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert python(code) == "True"
 
 
+def test_a_thread_that_outlives_the_main_script():
+    code = """
+import threading, numpy as np, gpukde
+x = np.random.default_rng(0).normal(size=(9000, 2))
+def job():
+    return gpukde.evaluate(x, x, method="direct", backend="cpu", threads=2).sum()
+before = job()
+threading.Thread(target=lambda: (threading.main_thread().join(), print(job() == before))).start()
+"""
+    assert python(code) == "True"
+
+
 def test_without_a_writable_cache():
     # Numba may only use the folder that the environment names, and that cannot be made.
     environment = {

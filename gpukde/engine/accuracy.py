@@ -48,3 +48,8 @@ def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, clouds: 
         return Budget(rtol * margin, -math.inf)
     floor = math.log2(max(atol, LEAST_DENSITY / 2**60)) + math.log2(margin / max(clouds, 1))
     return Budget(rtol * margin, min(floor - log2_scale, 20))
+
+
+def tilted_limit(frame: Frame, rtol: float) -> float:
+    """How far from the origin a point and a location may both be. A tilt mixes the axes, with 104 bits for each."""
+    return math.inf if frame.matrix.shape[1] == 1 else rtol * 2.0**104 / 400

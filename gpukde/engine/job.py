@@ -40,8 +40,8 @@ class Targets:
     def __init__(self, backend: Backend, locations: Buffer | GridTable, rows: Buffer | None = None) -> None:
         self._backend, self.rows = backend, rows
         self.grid = locations if isinstance(locations, GridTable) else None
-        self._x: Buffer = None if self.grid else locations
-        self.size: int = self.grid.n if self.grid else len(self._x)
+        self._x: Buffer = None if isinstance(locations, GridTable) else locations
+        self.size: int = locations.n if isinstance(locations, GridTable) else len(locations)
 
     def x(self) -> Buffer:
         if self._x is None and self.grid:

@@ -137,7 +137,7 @@ def lattice_cost(
     margin = np.minimum(np.where(enclosed, 1 - _SPOILED, wanted)[:, None], certified) + 1
 
     # Arrays from here on are (windows, splines).
-    sizes = (high - low).T[:, :, None] / step + order * (1 + 2 * guarded[:, None])
+    sizes = np.minimum(high - low, 1e12).T[:, :, None] / step + order * (1 + 2 * guarded[:, None])
     nodes, usual = sizes.prod(axis=0), 16 ** math.ceil(math.log(max(m / n, 1 / 32), 16)) * n / 2
     outputs = [float(len(axis)) for axis in grid.axes] if grid else list((sizes * step + 2 * margin) / reader_step)
     products, entries, largest, current = 0.0, 0.0, nodes, nodes
@@ -148,11 +148,10 @@ def lattice_cost(
         entries = entries + length * (output if grid else np.minimum(output, BAND + guarded[:, None] * length))
         largest = np.maximum(largest, current)
     folds = n // longest_run(tolerance) * (rate.latency / 20 + 2 * rate.node * nodes / power)
-    build = (
-        n * _stencil(order, d, rate) * rate.spread / power
-        + folds
-        + (nodes * rate.node + products * rate.product) / power
-    )
+    # Rows are sorted before they touch a lattice that no cache holds.
+    sorting = rate.order * np.minimum(nodes / tuning.CACHED_NODES, 1) ** 2
+    build = n * (_stencil(order, d, rate) * rate.spread + sorting) + nodes * rate.node + products * rate.product
+    build = build / power + folds
     build += entries * tuning.ENTRY / min(2, job.backend.threads) + 4 * rate.latency
     read = (3 * rate.node + (0 if grid else _stencil(reader_order, d, rate) * rate.gather)) / power
 

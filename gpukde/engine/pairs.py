@@ -1,6 +1,5 @@
 """The direct and pruned methods: sums over pairs of tiles."""
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,15 +22,15 @@ class PairMethod(NamedTuple):
 
 
 def _sources(job: Job, method: PairMethod, piece: Piece) -> tuple[Tiles, FastTiles | None]:
-    def ordered() -> Tiles:
-        order = spatial_order(job.backend, piece.x, job.frame, method.sample_size) if method.term else None
-        return pack(job.backend, piece.x, order, job.frame, piece.w, job.points.weight_exponent)
+    backend, term = job.backend, method.term
 
-    tiles = job.prepared(piece.key, method.sample_size, ordered)
-    if method.term is None:
-        return tiles, None
-    details = method.sample_size, method.term
-    return tiles, job.prepared(piece.key, details, partial(localise, job.backend, method.term, tiles))
+    def make() -> tuple[Tiles, FastTiles | None]:
+        order = spatial_order(backend, piece.x, job.frame, method.sample_size) if term else None
+        tiles = pack(backend, piece.x, order, job.frame, piece.w, job.points.weight_exponent)
+        return tiles, localise(backend, term, tiles) if term else None
+
+    # They are kept together or not at all, because a GPU orders the points differently each time.
+    return job.prepared(piece.key, (method.sample_size, term), make)
 
 
 def add_pairs(job: Job, method: PairMethod, cloud: Cloud, targets: Targets, totals: Totals, report: Report) -> None:

@@ -25,16 +25,13 @@ class Progress:
         if self._bar is not None:
             self._bar.update(max(0, done - self._bar.n))
         elif self._enabled and time.monotonic() - self._start > DELAY:
-            from tqdm.auto import tqdm
+            self._enabled = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+            if self._enabled:
+                from tqdm.auto import tqdm
 
-            layout = "gpukde {percentage:3.0f}%|{bar}| {remaining} left"
-            self._bar = tqdm(total=1.0, initial=done, bar_format=layout, leave=False, disable=_hidden())
+                layout = "gpukde {percentage:3.0f}%|{bar}| {remaining} left"
+                self._bar = tqdm(total=1.0, initial=done, bar_format=layout, leave=False)
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-
-
-def _hidden() -> bool | None:
-    """None lets tqdm test for a terminal, which a notebook is not."""
-    return False if "ipykernel" in sys.modules else None

@@ -65,7 +65,12 @@ class Request(NamedTuple):
         # On a GPU, gathering costs less than the look would.
         if table.n >= tuning.LEAST_MESHGRID and backend.device is None and table.is_ready(backend):
             table = as_grid(table.rows(backend, 0, table.n)) or table
-        if isinstance(table, GridTable) and table.n and (slab := table.n // len(table.axes[0])) <= step:
+        if (
+            isinstance(table, GridTable)
+            and table.n
+            and table.is_finite()
+            and (slab := table.n // len(table.axes[0])) <= step
+        ):
             first, *others = table.axes
             for row in range(0, len(first), step // slab):
                 yield (

@@ -2,9 +2,12 @@
 
 from typing import Protocol
 
+import numpy as np
+
 from gpukde.backend.base import Backend, Buffer, Report
+from gpukde.backend.constants import POSITIVE
 from gpukde.engine import tuning
-from gpukde.engine.accuracy import LEAST_DENSITY
+from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.lattice import add_lattice
 from gpukde.engine.pairs import add_pairs
@@ -12,6 +15,7 @@ from gpukde.engine.planner import choose
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.thinning import thin
+from gpukde.engine.window import whitened_box
 
 
 class Sink(Protocol):
@@ -44,11 +48,24 @@ def _add_cloud(job: Job, cloud: Cloud, targets: Targets, totals: Totals, m: int,
                 return
 
 
+def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
+    backend = job.backend
+    x = backend.take(targets.x(), backend.select(targets.x(), None, POSITIVE))
+    box = backend.box(x) if len(x) else None
+    if box is not None and np.abs(whitened_box(job, box, job.frame.origin)).max() > limit:
+        raise ValueError(
+            f"points and grid both reach over {limit:.0e} bandwidths from the rest of the data, which is too far for "
+            "a tilted bw. Replace placeholder values with NaN and pass nan_policy='omit', or give one width per axis."
+        )
+
+
 def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
     job, clouds, m = request.job(backend), request.clouds(backend), request.locations.n
-    progress = Progress(show_progress)
+    progress, limit = Progress(show_progress), tilted_limit(job.frame, job.budget.tolerance)
     try:
         for start, targets in request.batches(backend):
+            if job.frame.reach > limit:
+                _refuse_far_locations(job, targets, limit)
             totals = Totals(sink.window(backend, start, start + targets.size), backend.zeros((targets.size,)))
             done = start / m
             for cloud in clouds:

@@ -33,6 +33,9 @@ class GridTable:
     def is_ready(self, backend: Backend) -> bool:
         return False
 
+    def is_finite(self) -> bool:
+        return all(np.isfinite(axis).all() for axis in self.axes)
+
     def sample(self, nodes: NDArray) -> NDArray:
         """A few nodes, on the host."""
         x = np.empty((len(nodes), self.d))
@@ -68,11 +71,12 @@ def as_grid(x: NDArray) -> GridTable | None:
         axes.insert(0, rest[:length, changing[0]].copy())
         columns.insert(0, int(changing[0]))
         rest = rest[::length]
-    if len(rest) > 1 or not all(np.isfinite(axis).all() for axis in axes):
+    grid = GridTable(tuple(axes), tuple(columns))
+    if len(rest) > 1 or not grid.is_finite():
         return None
     nodes = x.reshape(*map(len, axes), len(axes))
     matches = ((nodes[..., column] == axis).all() for column, axis in zip(columns, np.ix_(*axes), strict=True))
-    return GridTable(tuple(axes), tuple(columns)) if all(matches) else None
+    return grid if all(matches) else None
 
 
 @functools.lru_cache(maxsize=16)

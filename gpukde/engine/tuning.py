@@ -55,6 +55,8 @@ PRUNED_SHARE = 0.9
 LATTICE_BYTES = (200e6, 200), (650e6, 16)
 # If a lattice over all the points would have over so many nodes, this many smaller windows are tried too.
 SMALL_LATTICE, WINDOWS, LARGEST_LATTICE = 3e5, 20, 6e7
+# About how many nodes fit a cache.
+CACHED_NODES = 3e6
 # Points that are spread between two looks for Ctrl-C.
 SPREAD_ROWS = 1 << 22
 # A grid with a longer axis is read like scattered locations. Fewer locations are not searched for a grid.

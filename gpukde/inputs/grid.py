@@ -15,8 +15,6 @@ def _read_axis(axis: Any, number: int) -> NDArray:
             f"axis {number} of Grid has shape {values.shape}. Pass the 1-D axes themselves, as in Grid(x, y), "
             "not what meshgrid makes of them."
         )
-    if not np.isfinite(values).all():
-        raise ValueError(f"axis {number} of Grid holds NaN or infinity. Pass finite coordinates.")
     values.setflags(write=False)
     return values
 

@@ -63,5 +63,9 @@ def rule_of_thumb(rule: str, points: Points, backend: Backend, data: Data) -> Ba
     noise = 1e-14 * d + min(resolved) ** -2
     factor = cholesky(correlation)
     if factor is None or min(factor.diagonal().tolist()) ** 2 < noise:
-        raise _failure(rule, f"{_columns(_collinear_axes(correlation, noise), data)} collinear", data)
+        raise _failure(
+            rule,
+            f"{_columns(_collinear_axes(correlation, noise), data)} collinear, or look so beside a far outlier",
+            data,
+        )
     return Bandwidth(std, factor)

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import hashlib
-import itertools
 import os
+import random
 import re
 import subprocess
 import threading
@@ -24,7 +24,7 @@ if SANITIZED:
     FLAGS += ["--param=asan-instrument-allocas=0", "-fno-sanitize-recover=all"]
 
 _lock = threading.Lock()
-_turns = itertools.count()
+_mixer = random.Random(0)
 
 
 class LaunchError(RuntimeError):
@@ -58,7 +58,7 @@ class Kernel:
         self.name, self.signature = name, describe().decode().split()
         self._launch, self._is_device_pointer = getattr(library, f"launch_{name}"), is_device_pointer
 
-    def __call__(self, grid, block, arguments, backwards=None):
+    def __call__(self, grid, block, arguments, mixing=None):
         expected = ["u8" if code.endswith("*") else code for code in self.signature]
         given = [value.dtype.str[1:] if isinstance(value, np.generic) else type(value).__name__ for value in arguments]
         if given != expected:
@@ -68,10 +68,10 @@ class Kernel:
                 raise LaunchError(f"{self.name} was passed {int(value):#x}, which is not live device memory")
         values = [np.array(value) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        # Lanes and blocks run forwards and backwards in turn, with no period that a job's launches could share.
-        backwards = next(_turns).bit_count() % 2 if backwards is None else backwards
+        # Its lowest bit runs lanes and blocks backwards, and the rest picks the first block.
+        mixing = _mixer.getrandbits(30) if mixing is None else mixing
         with _lock:
-            outcome = self._launch(pointers, *map(ctypes.c_long, (grid[0], block[0], backwards)))
+            outcome = self._launch(pointers, *map(ctypes.c_long, (grid[0], block[0], mixing)))
         if outcome:
             raise LaunchError(
                 f"{self.name}: " + ("a warp diverged at a warp-wide call", "bad launch shape")[outcome - 1]

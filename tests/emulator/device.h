@@ -81,12 +81,14 @@ static bool run_warp(unsigned first_thread, bool backwards) {
   }
 }
 
-static Outcome launch(void (*kernel)(void**), void** values, long blocks, long threads, bool backwards) {
+static Outcome launch(void (*kernel)(void**), void** values, long blocks, long threads, long mixing) {
   if (blocks < 1 || blocks > INT32_MAX || threads < 1 || threads > 1024 || threads % LANES) return BAD_SHAPE;
   for (current = 0; !started && current < LANES; current++) start_lane();
   started = true, body = kernel, arguments = values, gridDim.x = blocks, blockDim.x = threads;
+  // A GPU starts blocks in no fixed order.
+  const bool backwards = mixing % 2;
   for (long turn = 0; turn < blocks; turn++) {
-    blockIdx.x = backwards ? blocks - 1 - turn : turn;
+    blockIdx.x = ((backwards ? blocks - 1 - turn : turn) + mixing / 2) % blocks;
     for (long first = 0; first < threads; first += LANES)
       if (!run_warp(first, backwards)) return started = false, DIVERGED;
   }
@@ -125,8 +127,8 @@ template <class... Parameters> static void call(void (*kernel)(Parameters...), v
     static const std::string text = emulator::signature(kernel);                                        \
     return text.c_str();                                                                                \
   }                                                                                                     \
-  extern "C" int launch_##kernel(void** values, long blocks, long threads, long backwards) {            \
-    return emulator::launch([](void** v) { emulator::call(kernel, v); }, values, blocks, threads, backwards); \
+  extern "C" int launch_##kernel(void** values, long blocks, long threads, long mixing) {               \
+    return emulator::launch([](void** v) { emulator::call(kernel, v); }, values, blocks, threads, mixing); \
   }
 
 static void __syncwarp(int line = __builtin_LINE()) { emulator::exchange(~0u, 0, line); }

@@ -1,27 +1,42 @@
 """One thread pool for the process.
 
-Numba's own `parallel=True` aborts under concurrent callers or after `fork`, so kernels release the GIL
-and run on ordinary threads.
+Numba's own `parallel=True` aborts under concurrent callers or after `fork`, and `concurrent.futures` refuses work
+once the main script has ended. So kernels release the GIL and run on daemon threads.
 """
 
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Task = TypeVar("Task")
 
 
-def _reset() -> None:
-    global _pool
-    # Threads start on demand, so the limit costs nothing.
-    _pool = ThreadPoolExecutor(1024, thread_name_prefix="gpukde")
+class _Pool:
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._size = 0
+
+    def _serve(self) -> None:
+        while True:
+            self._calls.get()()
+
+    def submit(self, call: Callable[[], None], times: int) -> None:
+        while self._size < times:
+            try:
+                threading.Thread(target=self._serve, name="gpukde", daemon=True).start()
+            except RuntimeError:
+                # The process has no threads to spare, or is ending. The caller does the work.
+                break
+            self._size += 1
+        for _ in range(min(times, self._size)):
+            self._calls.put(call)
 
 
-_pool: ThreadPoolExecutor
-_reset()
+_pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
 def run(
@@ -38,6 +53,9 @@ def run(
         return [work(tasks[0])]
     results: list[Any] = [None] * len(tasks)
     queue = list(range(len(tasks)))[::-1]
+    # A held lock for each helper that has woken. One that wakes late finds nothing to do, and is not waited for.
+    helping: list[threading.Lock] = []
+    errors: list[BaseException] = []
 
     def drain(report: Callable[[float], None] | None = None) -> None:
         while True:
@@ -49,13 +67,22 @@ def run(
             if report:
                 report(1 - len(queue) / len(tasks))
 
-    helpers = [_pool.submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
+    def assist() -> None:
+        with (busy := threading.Lock()):
+            helping.append(busy)
+            try:
+                drain()
+            except BaseException as error:
+                errors.append(error)
+
     try:
+        _pool.submit(assist, min(threads, len(tasks)) - 1)
         drain(report)
     finally:
         queue.clear()
-        # A helper that has not woken yet has nothing left to do.
-        errors = [helper.exception() for helper in helpers if not helper.cancel()]
-    for error in filter(None, errors):
-        raise error
+        for busy in helping:
+            with busy:
+                pass
+    if errors:
+        raise errors[0]
     return results

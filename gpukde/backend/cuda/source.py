@@ -2,12 +2,14 @@
 
 import functools
 import re
-from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 from gpukde.backend import constants
 from gpukde.backend.base import Term
 
+# The sources are inside the package when it is installed, and beside it in a checkout.
+FOLDER = next(filter(Path.is_dir, (folder / "kernels_cuda" for folder in Path(__file__).parents[2:4])))
 WARP = 32
 # Up to so many dimensions, the pair loop holds its targets in registers.
 _HELD_AXES = 16
@@ -47,7 +49,7 @@ def _with_headers(file: str, seen: set[str]) -> str:
     if file in seen:
         return ""
     seen.add(file)
-    text = resources.files("gpukde.kernels_cuda").joinpath(file).read_text("utf-8").replace("#pragma once", "")
+    text = (FOLDER / file).read_text("utf-8").replace("#pragma once", "")
     return re.sub(r'#include "(.+)"', lambda match: _with_headers(match[1], seen), text)
 
 

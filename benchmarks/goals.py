@@ -1,0 +1,67 @@
+"""What each job should reach."""
+
+from typing import NamedTuple
+
+
+class Goal(NamedTuple):
+    """`who` is `ratio` times as fast as the fastest of `rivals`, or without rivals takes at most `seconds`."""
+
+    job: str
+    who: str = "gpukde"
+    rivals: tuple[str, ...] = ()
+    ratio: float = 0
+    seconds: float = 0
+
+
+# The contender whose `atol` is the worst error of the faster rival.
+EQUAL_ERROR = "at equal error"
+# The most time that awkward data may take beside clusters, and "auto" beside the best forced method.
+CLIFF, PLANNER = 5, 1.5
+MOST_BYTES = 1e9
+
+
+def cpu_goals(avx512):
+    def pairs(d, rival, wide, narrow, who="gpukde"):
+        return Goal(f"30,000 x 30,000, d = {d}", who, (rival,), wide if avx512 else narrow)
+
+    binned = "KDEpy", "KDExpress"
+    return [
+        pairs(2, "JAX", 3, 2.5),
+        pairs(2, "SciPy", 100, 60),
+        pairs(2, "SciPy", 30, 20, "rtol=1e-12"),
+        pairs(8, "JAX", 2, 2),
+        pairs(8, "SciPy", 50, 50),
+        pairs(32, "SciPy", 50, 30),
+        pairs(32, "JAX", 2, 1.5, "rtol=1e-04"),
+        Goal("200 points at 100 locations", "gpukde", ("SciPy",), 2),
+        Goal("200 points at 100 locations", 'bw="scott"', ("SciPy",), 2),
+        Goal("a new process and one small call", "gpukde", ("SciPy",), 1),
+        Goal("a new process and one small call", "first ever", seconds=10),
+        Goal("Ctrl-C", seconds=1),
+        Goal("1e7 → 4,096", "gpukde", binned, 2),
+        Goal("1e7 → 1,024²", "gpukde", binned, 2),
+        Goal("1e7 → 1,024²", EQUAL_ERROR, binned, 4),
+        Goal("1e6 → 512²", "gpukde", ("KDEpy",), 5),
+        Goal("1e6 → 512²", EQUAL_ERROR, binned, 2),
+        Goal("1e6 → 128³", "gpukde", ("KDEpy",), 5),
+        Goal("1e6 → 128³", EQUAL_ERROR, binned, 2),
+        Goal("1e6 at themselves, d = 2", "gpukde", ("KDEpy",), 5),
+        Goal("1e5 at themselves, d = 4", "gpukde", ("JAX",), 5),
+        Goal("1e5 at themselves, d = 8", "gpukde", ("JAX",), 5),
+    ]
+
+
+def gpu_goals(who):
+    """For an H100."""
+    keops = "PyKeOps GPU_1D", "PyKeOps GPU_2D"
+    return [
+        *(Goal(f"GPU 1e6 x 1e6, d = {d}", who, seconds=1e12 / 3.3e12) for d in (2, 3)),
+        *(Goal(f"GPU 1e6 x 1e6, d = {d}", who, keops, 1.2) for d in (2, 3)),
+        *(Goal(f"GPU 3e5 x 3e5, d = {d}, rtol=1e-4", who, keops, 2) for d in (16, 64)),
+        Goal("GPU 1e7 x 1,000, d = 2", who, seconds=1e10 / 2.5e12),
+        Goal("GPU 5e5 x 5e5, d = 2, rtol=1e-12", who, seconds=2.5e11 / 6e11),
+        Goal("GPU 1e6 at themselves", who, keops, 50),
+        Goal("GPU 1e8 → 2,048²", who, seconds=0.1),
+        Goal("GPU 1e9 → 2,048²", who, seconds=1),
+        Goal("GPU 1e4 → 128²", who, seconds=1e-3),
+    ]

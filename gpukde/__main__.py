@@ -1,0 +1,3 @@
+from gpukde.edges.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,43 @@
+"""The command, and the code in the docs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpukde
+from gpukde.edges import cli
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_info():
+    output = subprocess.check_output([sys.executable, "-m", "gpukde", "info"], text=True)
+    assert f"gpukde {gpukde.__version__}" in output
+    assert re.search(r"^cpu +works", output, re.MULTILINE)
+    assert "numba-cuda" in output
+
+
+def test_demo(backend, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "demo.png"
+    assert cli.main(["demo", "-n", "200", "--backend", backend, "-o", str(picture)]) == 0
+    assert ", within 1e-05" in capsys.readouterr().out
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_failure_is_one_line(capsys):
+    assert cli.main(["demo", "-n", "1"]) == 1
+    assert capsys.readouterr().err == "gpukde: the demo needs at least 10 points, not 1.\n"
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text("utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists()
