@@ -162,7 +162,7 @@ def lattice_cost(
         fixed = build + left[:, None]
         tail_costs = (
             tails * rate.tail_point / power,
-            tails * rate.tail_location / power * (1 if targets.grid else 0.3),
+            tails * rate.tail_location / power * (1 if targets.grid else 0.3) * 2 ** (d - 2),
         )
         steady = fixed + n * tail_costs[0] + (m if grid else usual) * (read + tail_costs[1])
         total = fixed + n * tail_costs[0] + m * (read + tail_costs[1])

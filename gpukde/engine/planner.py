@@ -33,6 +33,8 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
     if prune is not None or job.points.d > LATTICE_DIMENSIONS:
         return Choice(pairs, None, False)
     lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first, forced)
+    if forced and lattice is None:
+        raise ValueError("method='lattice' needs more memory than it may take at this rtol. Use method='auto'.")
     return Choice(
         pairs,
         lattice,
