@@ -25,7 +25,7 @@ def prepared(job):
     """The case, its grid, and values at every node that are far more exact than any being judged."""
     n, d, size = GRIDS[job]
     case = jobs.shaped(n, d)
-    grid, rtol = jobs.grid_over(case, size), 1e-12 if job == "1e6 → 512²" else 1e-7
+    grid, rtol = jobs.grid_over(case, size), 1e-12 if job == "1e6 → 512²" else 1e-10
     exact = evaluate(case.points, grid, case.bw, rtol=rtol)
     jobs.check(exact, case.points, grid, case.bw, rtol=rtol)
     return case, grid, exact

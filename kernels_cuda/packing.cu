@@ -32,7 +32,7 @@ KERNEL kde_localise(const double* exact, const double* low, i64 tiles, i64 d, do
   const i64 tile = warp_index(), base = tile * (d + 2) * TILE + lane_index();
   if (tile >= tiles) return;
   const bool leads = lane_index() == 0;
-  info += tile * (d + 3), leaves += tile * (2 * d + 1);
+  local += tile * (d + 1) * TILE + lane_index(), info += tile * (d + 3), leaves += tile * (2 * d + 1);
   double norms[2] = {}, centre_norm = 0;
   for (i64 k = 0; k < d; k++) {
     const double z[2] = {exact[base + k * TILE], exact[base + k * TILE + WARP]};
@@ -42,7 +42,7 @@ KERNEL kde_localise(const double* exact, const double* low, i64 tiles, i64 d, do
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const double offset = z[half] - centre + (low ? low[(tile * d + k) * TILE + lane_index() + half * WARP] : 0);
-      local[base + k * TILE + half * WARP] = (REAL)(2 * offset);
+      local[k * TILE + half * WARP] = (REAL)(2 * offset);
       norms[half] += offset * offset;
     }
     centre_norm += centre * centre;
@@ -51,13 +51,11 @@ KERNEL kde_localise(const double* exact, const double* low, i64 tiles, i64 d, do
   const double top = warp_max(fmax(exponents[0], exponents[WARP])), bottom = warp_min(fmin(exponents[0], exponents[WARP]));
   const double radius = sqrt(warp_max(fmax(norms[0], norms[1]))), weight = warp_sum(mantissas[0] + mantissas[WARP]);
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
-    local[base + d * TILE + half * WARP] = (REAL)(exponents[half * WARP] - top - norms[half]);
-    local[base + (d + 1) * TILE + half * WARP] = (REAL)mantissas[half * WARP];
-  }
+  for (int half = 0; half < 2; half++)
+    local[d * TILE + half * WARP] = (REAL)(exponents[half * WARP] - top - norms[half] + log2(mantissas[half * WARP]));
   if (!leads) return;
   info[d + RADIUS] = (REAL)(radius + 2 * unit * sqrt(centre_norm));
-  info[d + TOP] = (REAL)top, info[d + SPREAD] = (REAL)(top - bottom);
+  info[d + TOP] = (REAL)top, info[d + SPREAD] = (REAL)(top - bottom + 1);
   leaves[2 * d] = (REAL)(top + log2(weight));
 }
 

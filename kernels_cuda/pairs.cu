@@ -30,13 +30,13 @@ INLINE void stage(Four* shared, const REAL* rows, int count) {
 // `split[t]` points at target t's first high part.
 INLINE void fast_tile(const REAL* local, const REAL* info, const REAL* const (&split)[TARGETS],
                       const REAL (&shift)[TARGETS], Subtotal (&result)[TARGETS]) {
-  __shared__ Four shared[(AXES + 2) * TILE / 4];
-  const Four *constants = shared + AXES * TILE / 4, *weights = constants + TILE / 4;
+  __shared__ Four shared[(AXES + 1) * TILE / 4];
+  const Four* constants = shared + AXES * TILE / 4;
   __syncwarp();
   if (HELD)
-    stage(shared, local, D + 2);
+    stage(shared, local, D + 1);
   else
-    stage(shared + AXES * TILE / 4, local + D * TILE, 2);
+    stage(shared + AXES * TILE / 4, local + D * TILE, 1);
   __syncwarp();
 
   REAL held[TARGETS][HELD ? D : 1], norm[TARGETS] = {}, total[TARGETS] = {};
@@ -75,13 +75,10 @@ INLINE void fast_tile(const REAL* local, const REAL* info, const REAL* const (&s
     }
 #pragma unroll
     for (int s = 0; s < FOURS; s++) {
-      const Four weight = weights[first + s];
       EACH_TARGET {
         const REAL own = (shift[t] + top) - norm[t];
-        REAL four = fast_exp2(exponents[t][s].of[0] + own) * weight.of[0];
-#pragma unroll
-        for (int i = 1; i < 4; i++) four += fast_exp2(exponents[t][s].of[i] + own) * weight.of[i];
-        total[t] += four;
+        const REAL(&e)[4] = exponents[t][s].of;
+        total[t] += (fast_exp2(e[0] + own) + fast_exp2(e[1] + own)) + (fast_exp2(e[2] + own) + fast_exp2(e[3] + own));
       }
     }
   }
@@ -156,7 +153,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
       continue;
     } else {
       Subtotal fast[TARGETS];
-      fast_tile(local + (i64)tile * (D + 2) * TILE, info + (i64)tile * (D + 3), split, shift, fast);
+      fast_tile(local + (i64)tile * (D + 1) * TILE, info + (i64)tile * (D + 3), split, shift, fast);
       unsigned failed = 0;
       bool doubtful = false;
       EACH_TARGET {

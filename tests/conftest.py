@@ -14,7 +14,7 @@ import pytest
 
 import gpukde
 from gpukde.backend import registry
-from gpukde.engine import dispatch, run
+from gpukde.engine import dispatch, run, tuning
 from tests.emulator import cupy as emulated_cupy
 
 os.environ.pop("GPUKDE_BACKEND", None)
@@ -76,6 +76,13 @@ def backend(request):
 @pytest.fixture(params=GPUS)
 def gpu(request):
     return _open(request)
+
+
+@pytest.fixture
+def fast_loops(monkeypatch):
+    """Prices careful arithmetic so that jobs which are small enough to judge still take the fast loops."""
+    for name in ("CPU", "GPU"):
+        monkeypatch.setattr(tuning, name, getattr(tuning, name)._replace(careful=0.2, latency=2e4))
 
 
 @pytest.fixture

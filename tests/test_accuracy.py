@@ -11,6 +11,7 @@ from gpukde.engine import tuning
 from tests import shapes
 from tests.reference import Reference, grid_rows
 
+pytestmark = pytest.mark.usefixtures("fast_loops")
 PAIR_METHODS = ["direct", "pruned"]
 
 
@@ -40,14 +41,13 @@ def test_pair_methods(backend, shape, d, method):
         check_both_scales(reference, case.points, locations, case.bw, case.weights, **options)
 
 
-def test_the_sweep_runs_the_fast_loops(backend):
-    case, locations, _ = judged(shapes.clusters, 2)
-    plans = [
-        gpukde.explain(case.points, locations, case.bw, rtol=rtol, method="direct", backend=backend)
-        for rtol in (1e-5, 1e-12)
-    ]
-    assert [plan.precision for plan in plans] == ["float32", "float64"]
-    assert len(case.points) * len(locations) > tuning.CAREFUL_PAIRS
+@pytest.mark.parametrize("method", PAIR_METHODS)
+@pytest.mark.parametrize("d", [1, 2, 8, 40])
+def test_the_sweep_runs_the_fast_loops(backend, d, method):
+    case, locations, _ = judged(shapes.clusters, d)
+    for rtol, precision in ((1e-5, "float32"), (1e-12, "float64")):
+        plan = gpukde.explain(case.points, locations, case.bw, rtol=rtol, method=method, backend=backend)
+        assert f"{precision} tiles" in str(plan)
 
 
 @pytest.mark.parametrize("method", PAIR_METHODS)

@@ -13,6 +13,8 @@ from gpukde.inputs import grid as grid_module
 from gpukde.statistics import estimator
 from tests.reference import Reference, grid_rows
 
+pytestmark = pytest.mark.usefixtures("fast_loops")
+
 
 @pytest.fixture
 def points(rng):

@@ -1,6 +1,7 @@
 """One small run of every CUDA kernel, at sizes that end in mid-tile. Sanitizers run this file."""
 
 import numpy as np
+import pytest
 
 import gpukde
 from gpukde.backend.cuda.device import Device
@@ -9,6 +10,8 @@ from tests import shapes
 from tests.programs import kernels
 from tests.reference import Reference, grid_rows
 from tests.test_gpu import Arrays
+
+pytestmark = pytest.mark.usefixtures("fast_loops")
 
 
 def test_every_kernel(gpu, monkeypatch, rng):

@@ -10,6 +10,8 @@ from gpukde.backend.cuda import backend as cuda_backend
 from tests.conftest import REAL_GPUS
 from tests.reference import Reference, grid_rows
 
+pytestmark = pytest.mark.usefixtures("fast_loops")
+
 
 class Arrays:
     """The array library of a back end."""

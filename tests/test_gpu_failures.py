@@ -10,6 +10,8 @@ from gpukde.engine import tuning
 from tests.emulator import cupy
 from tests.reference import Reference
 
+pytestmark = pytest.mark.usefixtures("fast_loops")
+
 
 @pytest.fixture
 def job(rng):

@@ -9,6 +9,7 @@ import pytest
 import gpukde
 from gpukde.engine.request import METHODS
 
+pytestmark = pytest.mark.usefixtures("fast_loops")
 LATTICE = np.stack(np.meshgrid(range(10), range(10)), axis=-1).reshape(-1, 2)
 KNOWN = {
     "collinear": ([[0, 0], [1, 1], [2, 2]], [1, 1], {}, 0.092085),

@@ -65,7 +65,7 @@ class Tiles(NamedTuple):
 class FastTiles(NamedTuple):
     """Source tiles relative to their centres, in a term's precision.
 
-    `local` is (tiles, d + 2, TILE): twice the offsets, the constant part of the exponent, and the mantissa.
+    `local` is (tiles, d + 1, TILE): twice the offsets, and the constant part of the exponent, weight included.
     `info` is (tiles, d + 3): the centre, RADIUS, the TOP weight exponent and the SPREAD of those exponents.
     `boxes` is a heap whose last nodes are the tiles. A node holds d minima, d maxima and log2 of its weight.
     """

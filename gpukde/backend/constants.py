@@ -15,7 +15,7 @@ LARGEST_SUBTOTAL = 2.0**40
 LARGEST_DRIFT = 40
 # Above what a tile of terms can lose, or gain, at the bottom of float32's range.
 UNDERFLOW = 2.0**-116
-# Roundings in one subtotal: the exponential, the weight and the additions.
+# Roundings in one subtotal: the exponential and the additions.
 SUBTOTAL_ROUNDINGS = 32
 # The largest share of a location's remaining error budget that one tile or box may spend.
 SPEND = 1 / 4

@@ -93,9 +93,10 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     d, rate, power = job.points.d, rates(job), job.backend.power
     packing = rate.pack * (d + 2 + job.frame.matrix.size / 16) / power
     careful = rate.careful * (d + 12) / power
-    if n <= tuning.CAREFUL_POINTS or m <= tuning.CAREFUL_LOCATIONS or n * m <= tuning.CAREFUL_PAIRS:
-        each = m * (packing + max(n, TILE) * careful)
-        return PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + each)
+    each: NDArray | float = m * (packing + max(n, TILE) * careful)
+    plain = PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + float(each))
+    if plain.total < 4 * rate.latency:
+        return plain
 
     visited: NDArray | float = float(n)
     if seen is not None and prune is not False:
@@ -121,10 +122,11 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
             costs.append((tuning.TREE * min(size, count) / min(2, job.backend.threads) + rest, size))
         return min(costs)
 
-    loss = m * pair * (prune * 32 * TILE + typical * (0.15 if prune or d > 3 else 0.01))
+    loss = m * pair * (prune * 32 * TILE + 0.15 * typical)
     sorting, size = ordering(n, loss)
     targets_sorting, targets_size = ordering(m, loss / 3) if prune or d > 3 else (0.0, 0)
     setup = sorting + 2 * n * packing
     each = targets_sorting + m * (packing + careful * TILE * (2 + 4 * prune) + visited * pair * (1 + 0.2 * prune))
     method = PairMethod(term, prune, size, targets_size)
-    return PairCost(method, setup, each, 3 * rate.latency + setup + float(np.mean(each)))
+    tiled = PairCost(method, setup, each, 4 * rate.latency + setup + float(np.mean(each)))
+    return plain if plain.total < tiled.total else tiled

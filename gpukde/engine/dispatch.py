@@ -51,7 +51,7 @@ def _automatic(request: Request, dry: bool) -> Backend:
     cpu = registry.cpu(request.threads)
     if request.views:
         return registry.any_gpu(request.threads, request.views) or cpu
-    if registry.driver_version() is None or request.points.n * request.locations.n <= tuning.CAREFUL_PAIRS:
+    if registry.driver_version() is None or request.points.n * request.locations.n <= tuning.GPU_LEAST_PAIRS:
         return cpu
     seconds = make_plan(request, cpu).seconds
     moved = 8 * (request.points.n * request.points.d + request.locations.n)

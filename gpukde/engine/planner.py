@@ -34,7 +34,7 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
         return Choice(pairs, None, False)
     lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first, forced)
     if forced and lattice is None:
-        raise ValueError("method='lattice' needs more memory than it may take at this rtol. Use method='auto'.")
+        raise ValueError("method='lattice' does not fit the memory that is free. Use method='auto'.")
     return Choice(
         pairs,
         lattice,

@@ -1,5 +1,6 @@
 """Runs a job: batch by batch over the locations, and cloud by cloud over the points."""
 
+import itertools
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.lattice import add_lattice
 from gpukde.engine.pairs import add_pairs
-from gpukde.engine.planner import choose
+from gpukde.engine.planner import Choice, choose
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.thinning import thin
@@ -28,10 +29,9 @@ class Sink(Protocol):
         """Keep what the window holds."""
 
 
-def _add_cloud(job: Job, cloud: Cloud, targets: Targets, totals: Totals, m: int, method: str, report: Report) -> None:
+def _add_cloud(job: Job, cloud: Cloud, targets: Targets, totals: Totals, choice: Choice, report: Report) -> None:
     """Lattices for as long as they pay, each on what the last one left, and then pairs."""
-    for stage in range(tuning.MOST_LATTICES + 1):
-        choice = choose(job, cloud, targets, m, method if stage < tuning.MOST_LATTICES else "pruned", stage == 0)
+    for stage in itertools.count(1):
         if choice.lattice is None or not choice.by_lattice:
             add_pairs(job, choice.pairs.method, cloud, targets, totals, report)
             return
@@ -39,13 +39,14 @@ def _add_cloud(job: Job, cloud: Cloud, targets: Targets, totals: Totals, m: int,
         failures = add_lattice(job, lattice, cloud, targets, totals, stretch(report, 0, 0.7))
         if len(failures) == 0:
             return
-        if stage and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size:
-            method = "pruned"
-        targets, m, report = targets.subset(failures), len(failures), stretch(report, 0.7, 1)
+        stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size
+        targets, report = targets.subset(failures), stretch(report, 0.7, 1)
         if cloud.n >= tuning.LEAST_THINNED:
             job, cloud = thin(job, cloud, lattice.window, targets.x())
             if cloud.n == 0:
                 return
+        method = "pruned" if stalled or stage == tuning.MOST_LATTICES else "auto"
+        choice = choose(job, cloud, targets, targets.size, method, first=False)
 
 
 def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
@@ -62,6 +63,8 @@ def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
 def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
     job, clouds, m = request.job(backend), request.clouds(backend), request.locations.n
     progress, limit = Progress(show_progress), tilted_limit(job.frame, job.budget.tolerance)
+    # Once a cloud is on a lattice, later batches read the same one.
+    lattices: dict[int, Choice] = {}
     try:
         for start, targets in request.batches(backend):
             if job.frame.reach > limit:
@@ -70,7 +73,10 @@ def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> 
             done = start / m
             for cloud in clouds:
                 report = stretch(progress, done, done := done + targets.size / m * cloud.n / request.points.n)
-                _add_cloud(job, cloud, targets, totals, m, request.method, report)
+                choice = lattices.get(cloud.sign) or choose(job, cloud, targets, m, request.method, first=True)
+                if choice.by_lattice:
+                    lattices[cloud.sign] = choice
+                _add_cloud(job, cloud, targets, totals, choice, report)
             x = None if targets.grid else targets.x()
             backend.finish(*totals, x, request.log2_scale, LEAST_DENSITY, request.log)
             sink.commit(backend, start, totals.sums)

@@ -45,13 +45,15 @@ def _largest(job: Job, matrices: list[NDArray], values: NDArray) -> NDArray:
 
 
 def _masses(job: Job, cloud: Cloud, mesh: Mesh) -> tuple[NDArray, list[Buffer]]:
-    """The weight in each cell, and if the cloud is one piece, each of its points' cells."""
-    backend, masses, cells = job.backend, np.zeros(math.prod(mesh.sizes)), []
+    """The weight in each cell, and where they can be kept, the cells of each piece's points."""
+    backend, masses, kept = job.backend, np.zeros(math.prod(mesh.sizes)), []
     for x, w, _ in cloud.pieces():
-        cells = [backend.cells(x, mesh)]
-        masses += backend.weigh_cells(cells[0], w, job.points.weight_scale, len(masses))
-    # A GPU may list a piece's rows in another order when it loads them again.
-    return masses, cells if len(cells[0]) == cloud.n and backend.device is None else []
+        cells = backend.cells(x, mesh)
+        masses += backend.weigh_cells(cells, w, job.points.weight_scale, len(masses))
+        # A GPU may list a piece's rows in another order when it loads them again.
+        if backend.device is None and cloud.n <= tuning.KEPT_CELLS:
+            kept.append(cells)
+    return masses, kept
 
 
 def thin(job: Job, cloud: Cloud, window: Window, x: Buffer) -> tuple[Job, Cloud]:
@@ -79,15 +81,15 @@ def thin(job: Job, cloud: Cloud, window: Window, x: Buffer) -> tuple[Job, Cloud]
     influence = _largest(job, [matrix.T for matrix in closest], np.where(occupied, -allowed, -np.inf))
     wanted = (log_masses + influence > math.log2(_SHARE / np.count_nonzero(masses))).view(np.uint8)
 
-    def keep(piece: Piece) -> tuple[Buffer, Buffer | None]:
-        cells = known_cells[0] if known_cells else backend.cells(piece.x, mesh)
+    def keep(index: int, piece: Piece) -> tuple[Buffer, Buffer | None]:
+        cells = known_cells[index] if known_cells else backend.cells(piece.x, mesh)
         return subset(backend, piece.x, piece.w, backend.select_cells(cells, wanted))
 
     store = Store(job.points.store(backend).room // 2, job.points.d)
 
     def pieces() -> Iterator[Piece]:
         for index, piece in enumerate(cloud.pieces()):
-            x, w = store.get(backend, index, partial(keep, piece))
+            x, w = store.get(backend, index, partial(keep, index, piece))
             if len(x):
                 yield Piece(x, w, None)
 

@@ -42,7 +42,7 @@ def localise(backend: Backend, term: Term, tiles: Tiles) -> FastTiles:
     count, d, real = len(tiles.exact), term.d, np.dtype(term.precision)
     span = 1 << (count - 1).bit_length()
     fast = FastTiles(
-        backend.empty((count, d + 2, TILE), real),
+        backend.empty((count, d + 1, TILE), real),
         backend.empty((count, d + 3), real),
         backend.empty((span + count, 2 * d + 1), real),
     )

@@ -22,7 +22,7 @@ class Rates(NamedTuple):
 
 
 # Fitted on one AVX-512 core. Only their ratios matter.
-CPU = Rates(5e4, 0.0075, 2.8, 0.022, 3.0, 16, 0.05, 0.65, 0.9, 1.2, 0.035, 4, 200)
+CPU = Rates(5e4, 0.0075, 2.8, 0.03, 3.0, 16, 0.05, 0.65, 0.9, 1.2, 0.035, 4, 200)
 # Estimated from instruction counts and the H100's published rates; not measured.
 GPU = Rates(1.5e5, 0.007, 5.0, 0.04, 2.5, 40, 0.02, 5.0, 4.0, 1.5, 0.15, 40, 300)
 # Work that the host does for any back end: a row of a k-d tree, and an entry of two band matrices.
@@ -30,6 +30,8 @@ TREE, ENTRY = 100.0, 1.2
 
 # Seconds that a GPU takes to start, and for the launches of any one job; bytes a second to and from it.
 GPU_START, GPU_LATENCY, GPU_BANDWIDTH = 2.0, 5e-4, 8e9
+# Jobs on host data with fewer pairs stay on the CPU without a look.
+GPU_LEAST_PAIRS = 1 << 20
 # A GPU with fewer bytes than this to spare is out of memory.
 LEAST_ROOM = 1 << 16
 
@@ -46,8 +48,6 @@ SAMPLE_SIZES, SAMPLE_LEAF = (1 << 21, 1 << 16, 1 << 12), 4
 SEED_SHARE = 1 / 8
 # Float32 needs room in the tolerance, tiles that are compact, and few of the sampled points in need of float64.
 FLOAT32_LEAST_RTOL, FLOAT32_LEAST_POINTS, REDONE_SAMPLE = 4e-6, 2048, 40
-# Up to these, packing for the fast loop costs more than it saves.
-CAREFUL_POINTS, CAREFUL_LOCATIONS, CAREFUL_PAIRS = 256, 48, 1 << 19
 # Pruning pays if it leaves under this share of the pairs.
 PRUNED_SHARE = 0.9
 
@@ -67,5 +67,7 @@ TAIL_LENGTH = 4.0
 MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
 # A later lattice must promise to take under this share of the pairs' time, since its gain is less sure.
 LATER_GAIN = 0.7
+# Up to so many points, their cells are kept instead of being found twice.
+KEPT_CELLS = 1 << 27
 # Clouds of this size are thinned between stages, on so many cells an axis, if at most this share of them stays.
 LEAST_THINNED, THINNING_CELLS, THINNED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8

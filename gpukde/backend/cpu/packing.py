@@ -79,7 +79,7 @@ def localise(
 ) -> None:
     """Describe tiles relative to their centres, in the precision of `local`, whose rounding is `unit`."""
     d = exact.shape[1] - 2
-    leaves = boxes[len(boxes) - len(exact) :]
+    leaves, constants = boxes[len(boxes) - len(exact) :], np.empty(TILE)
     for tile in range(first, last):
         base = tile * (d + 2) * TILE
         exponents, mantissas = load_tile(exact, base + d * TILE), load_tile(exact, base + (d + 1) * TILE)
@@ -94,15 +94,18 @@ def localise(
             z -= centre
             if len(low):
                 z += load_tile(low, (tile * d + k) * TILE)
-            store(local, base + k * TILE, z + z)
+            store(local, (tile * (d + 1) + k) * TILE, z + z)
             norms = multiply_add(z, z, norms)
             centre_norm += centre * centre
         top = largest_lane(exponents)
-        store(local, base + d * TILE, exponents - top - norms)
-        store(local, base + (d + 1) * TILE, mantissas)
+        store(constants, 0, exponents - top - norms)
+        if smallest_lane(mantissas) != 1 or largest_lane(mantissas) != 1:
+            for lane in range(TILE):
+                constants[lane] += np.log2(exact[tile, d + 1, lane])
+        store(local, (tile * (d + 1) + d) * TILE, load_tile(constants, 0))
         info[tile, d + RADIUS] = math.sqrt(largest_lane(norms)) + 2 * unit * math.sqrt(centre_norm)
         info[tile, d + TOP] = top
-        info[tile, d + SPREAD] = top - smallest_lane(exponents)
+        info[tile, d + SPREAD] = top - smallest_lane(exponents) + 1
         leaves[tile, 2 * d] = top + math.log2(sum_lanes(mantissas))
 
 

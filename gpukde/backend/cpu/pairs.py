@@ -37,8 +37,8 @@ _TOTAL, _CARRY, _SLACK, _SHIFT, _SUBTOTAL, _AXES = range(6)
 @inline
 def _fast_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float) -> tuple[Any, Any, Any]:
     """One tile's subtotals, bounds on their errors, and bounds on the errors of their exponents."""
-    d, lanes = local.shape[1] - 2, scratch.shape[1]
-    base, offsets = tile * (d + 2) * TILE, (_AXES + 2 * d) * lanes
+    d, lanes = local.shape[1] - 1, scratch.shape[1]
+    base, offsets = tile * (d + 1) * TILE, (_AXES + 2 * d) * lanes
     shift = load_group(scratch, _SHIFT * lanes) + at(info, tile * (d + 3) + d + TOP)
     norm = total = splat(shift, 0)
     for k in range(d):
@@ -48,7 +48,7 @@ def _fast_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit:
         norm = multiply_add(y, y, norm)
     own = shift - norm
     for s in range(base, base + TILE, 4):
-        y, constant, weight = load_group(scratch, offsets), s + d * TILE, s + (d + 1) * TILE
+        y, constant = load_group(scratch, offsets), s + d * TILE
         e0 = multiply_add(y, at(local, s), at(local, constant))
         e1 = multiply_add(y, at(local, s + 1), at(local, constant + 1))
         e2 = multiply_add(y, at(local, s + 2), at(local, constant + 2))
@@ -59,10 +59,7 @@ def _fast_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit:
             e1 = multiply_add(y, at(local, x + 1), e1)
             e2 = multiply_add(y, at(local, x + 2), e2)
             e3 = multiply_add(y, at(local, x + 3), e3)
-        four = exp2(e0 + own) * at(local, weight)
-        four = multiply_add(exp2(e1 + own), at(local, weight + 1), four)
-        four = multiply_add(exp2(e2 + own), at(local, weight + 2), four)
-        total += multiply_add(exp2(e3 + own), at(local, weight + 3), four)
+        total += (exp2(e0 + own) + exp2(e1 + own)) + (exp2(e2 + own) + exp2(e3 + own))
     reach = sqrt(norm) + at(info, tile * (d + 3) + d + RADIUS)
     roundings = multiply_add(magnitude(shift), 3, (d + 2) * at(info, tile * (d + 3) + d + SPREAD))
     drift = multiply_add(reach * reach, d + 6, roundings) * unit
