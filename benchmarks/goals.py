@@ -46,6 +46,7 @@ def cpu_goals(avx512):
         Goal("1e6 → 128³", "gpukde", ("KDEpy",), 5),
         Goal("1e6 → 128³", EQUAL_ERROR, binned, 2),
         Goal("1e6 at themselves, d = 2", "gpukde", ("KDEpy",), 5),
+        Goal("gaussian_kde, 1e5 at themselves", "gpukde", ("SciPy",), 1000),
         Goal("1e5 at themselves, d = 4", "gpukde", ("JAX",), 5),
         Goal("1e5 at themselves, d = 8", "gpukde", ("JAX",), 5),
     ]

@@ -67,6 +67,7 @@ def error_table(results):
         for job, result in results.items()
         for who, own in result.items()
         if "peak_error" in own and not who.startswith(("rtol", "error"))
+        if who != "meshgrid" or not job.endswith("4,096")
     ]
     return table(["Job", "Contender", "Time", "Worst error ÷ peak", "Worst relative error"], rows)
 

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import gpukde
 from benchmarks import jobs, rivals
@@ -75,6 +76,16 @@ def test_at_themselves(measure, d, who):
             else rivals.kdepy_interpolated(points, jobs.grid_over(case, 512), bw)
         )
         jobs.check(measure(job, who, call), points, points, bw, rtol=0.1)
+
+
+@pytest.mark.parametrize("who", ["gpukde", "SciPy"])
+def test_drop_in(measure, monkeypatch, who):
+    monkeypatch.setenv("GPUKDE_BACKEND", "cpu")
+    points, estimator = jobs.shaped(10**5, 2).points, (gpukde if who == "gpukde" else stats).gaussian_kde
+    values = measure(
+        "gaussian_kde, 1e5 at themselves", who, lambda: estimator(points.T)(points.T), warm=who == "gpukde"
+    )
+    jobs.check(values, points, points, stats.gaussian_kde(points.T).covariance, rtol=1e-10)
 
 
 @pytest.mark.parametrize(("d", "size"), [(1, 4096), (2, 512), (3, 128), (2, None), (3, None)])

@@ -10,7 +10,7 @@ import pytest
 import gpukde
 from gpukde.backend import registry
 from gpukde.inputs import grid as grid_module
-from gpukde.statistics import estimator
+from gpukde.statistics import estimator, scipy_drop_in
 from tests.reference import Reference, grid_rows
 
 pytestmark = pytest.mark.usefixtures("fast_loops")
@@ -21,7 +21,7 @@ def points(rng):
     return rng.normal(size=(500, 2)) * [1, 3]
 
 
-@pytest.mark.parametrize("module", [estimator, grid_module])
+@pytest.mark.parametrize("module", [estimator, grid_module, scipy_drop_in])
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted

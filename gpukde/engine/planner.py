@@ -26,7 +26,7 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
     prune = {"direct": False, "pruned": True}.get(method)
     pairs = pair_cost(job, cloud.n, m, None, prune)
     forced = first and method == "lattice"
-    if not forced and pairs.total < tuning.PROBE_LATENCIES * rates(job).latency:
+    if not forced and pairs.total < tuning.PROBE_LATENCIES * max(1, job.points.d / 4) * rates(job).latency:
         return Choice(pairs, None, False)
     seen = probe(job, cloud, targets)
     pairs = pair_cost(job, cloud.n, m, seen, prune)

@@ -93,9 +93,12 @@ class Points:
         if self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend)):
             store.views = [self._load(backend, span, sign) for span in self._spans(backend)]
             return store.views
-        loaded = (
-            store.get(backend, (span, sign), partial(self._load, backend, span, sign)) for span in self._spans(backend)
-        )
+        spans = self._spans(backend)
+        if backend.device is None and len(spans) > 1:
+            # Converting again is cheap, and keeping would pull all of a memory map into memory.
+            loaded = (self._load(backend, span, sign) for span in spans)
+        else:
+            loaded = (store.get(backend, (span, sign), partial(self._load, backend, span, sign)) for span in spans)
         return (piece for piece in loaded if len(piece.x))
 
     def _all(self, backend: Backend) -> Iterable[Piece]:

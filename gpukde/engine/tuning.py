@@ -39,7 +39,8 @@ LEAST_ROOM = 1 << 16
 PIECE_ROWS, PIECE_NUMBERS = 1 << 24, 1 << 27
 BATCH_ROWS, BATCH_NUMBERS = 1 << 22, 1 << 25
 
-# Jobs that are expected to take over so many latencies are planned from samples of these sizes.
+# Jobs that are expected to take over so many latencies, more in high dimensions, are planned
+# from samples of these sizes.
 PROBE_LATENCIES, PROBE_POINTS, PROBE_LOCATIONS = 10, 1024, 64
 
 # Rows in the sample that a k-d tree may be built from, and how many of them share a leaf.

@@ -33,6 +33,12 @@ def choice(value: Any, name: str, choices: Collection[str]) -> str:
     return value
 
 
+def check_rtol(value: Any) -> float:
+    if not 0 <= (rtol := number(value, "rtol")) <= 0.1:
+        raise ValueError(f"rtol must be from 0 to 0.1, not {rtol}.")
+    return max(rtol, LEAST_RTOL)
+
+
 class Options(NamedTuple):
     """`threads` of None follows the process, wherever the estimator is unpickled."""
 
@@ -51,13 +57,11 @@ def check_options(given: Options) -> Options:
     """The options in their plain types, with defaults from the environment."""
     adjust, rtol, atol = (
         number(given.adjust, "adjust"),
-        number(given.rtol, "rtol"),
+        check_rtol(given.rtol),
         number(given.atol, "atol"),
     )
     if not 0 < adjust < math.inf:
         raise ValueError(f"adjust must be positive and finite, not {adjust}.")
-    if not 0 <= rtol <= 0.1:
-        raise ValueError(f"rtol must be from 0 to 0.1, not {rtol}.")
     if not 0 <= atol < math.inf:
         raise ValueError(f"atol must be finite and at least 0, not {atol}.")
     backends = ("auto", *registry.NAMES)
@@ -75,7 +79,7 @@ def check_options(given: Options) -> Options:
         adjust,
         flag(given.normalize, "normalize"),
         choice(given.nan_policy, "nan_policy", ("raise", "omit")),
-        max(rtol, LEAST_RTOL),
+        rtol,
         atol,
         backend,
         choice(given.method, "method", METHODS),
