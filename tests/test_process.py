@@ -26,7 +26,7 @@ def python(code, **environment):
         text=True,
         timeout=240,
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.strip()
 
 
@@ -104,18 +104,16 @@ print(len(compiled.buffer))
     assert python(code) == "0"
 
 
-def test_without_avx512(tmp_path):
-    code = """
-import numpy as np, gpukde
-from tests import shapes, test_accuracy
-case, at, reference = test_accuracy.judged(shapes.wild_weights, 2)
-for method in ("pruned", "lattice"):
-    for rtol in (1e-5, 1e-11):
-        options = {"rtol": rtol, "method": method, "backend": "cpu"}
-        test_accuracy.check_both_scales(reference, case.points, at, case.bw, case.weights, **options)
-print(gpukde.backends()["cpu"].detail)
-"""
-    assert "generic vectors" in python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+@pytest.mark.skipif(
+    "AVX-512" not in gpukde.backends()["cpu"].detail, reason="the other tests already run without AVX-512"
+)
+def test_without_avx512():
+    """Most machines take the generic exponential and narrower groups, so the sweeps run once more with those."""
+    chosen = "(cpu and (test_pair_methods or test_every_value) and (clusters or wild or outlier)) or any_distance"
+    chosen += " or (cpu and (far_out or most_of_the_work or billion))"
+    arguments = ["-q", "-x", "tests/test_accuracy.py", "tests/test_lattice.py", "-k", chosen]
+    code = f"import sys, pytest, gpukde; print(gpukde.backends()['cpu'].detail); sys.exit(pytest.main({arguments}))"
+    assert "AVX2" in python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")

@@ -180,7 +180,7 @@ def _horner(builder: Any, x: Any, coefficients: list[float]) -> Any:
 
 def _exp2_by_bits(builder: Any, x: Any, bits: int) -> Any:
     mantissa = np.finfo(f"float{bits}").nmant
-    x = _smaller(builder, x, _constant(x, 100))
+    x = _smaller(builder, x, _constant(x, 100 if bits == 32 else 1000))
     # Adding this rounds x to an integer, and leaves that integer in the lowest bits.
     rounder = _constant(x, 1.5 * 2**mantissa)
     rounded = builder.fadd(x, rounder)
@@ -207,7 +207,7 @@ def _exp2_by_avx512(builder: Any, x: Any, bits: int) -> Any:
 def exp2(_: Any, x: Any) -> Any:
     """2^x. Never subnormal, which would be slow: tiny results and NaN give about the least normal number.
 
-    Results over 2^100 may come back as 2^100.
+    Results over 2^100 in float32, or 2^1000 in float64, may come back as that.
     """
     bits = x.dtype.bitwidth
     lowest = np.finfo(f"float{bits}").minexp + 1
