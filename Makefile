@@ -21,7 +21,7 @@ demo: $(VENV)/.demo
 	$(BIN)/gpukde demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
 bench: $(VENV)/.bench
 	mkdir -p build

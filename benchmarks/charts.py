@@ -12,7 +12,13 @@ def speedups(ratios, hardware, path):
     colours = [OURS if value >= 1 else BEHIND for value in values]
     axes.barh(labels, [value - 1 for value in values], left=1, color=colours)
     for row, value in enumerate(values):
-        axes.annotate(f"{value:.3g}x", (max(value, 1), row), (4, 0), textcoords="offset points", va="center")
+        axes.annotate(
+            f"{value:,.{2 if value < 10 else 0}f}x",
+            (max(value, 1), row),
+            (4, 0),
+            textcoords="offset points",
+            va="center",
+        )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlim=(0.3, 2 * max(values)), xlabel=f"times as fast as the rival ({hardware})")
     figure.savefig(path, dpi=100)

@@ -42,7 +42,7 @@ def goal_rows(results, wanted):
         label = goal.job if goal.who == "gpukde" else f"{goal.job}, {goal.who}"
         if ours and rival:
             ratio = times[rival] / ours
-            outcome = marked(f"{ratio:.3g}x", ratio >= goal.ratio)
+            outcome = marked(f"{ratio:,.{2 if ratio < 10 else 0}f}x", ratio >= goal.ratio)
             row = [label, duration(ours), f"{rival} {duration(times[rival])}", f"{goal.ratio:g}x", outcome]
             yield f"{label} / {rival}", ratio, row
         elif ours and not goal.rivals:

@@ -64,7 +64,9 @@ def test_new_process(measure, tmp_path, who):
 
 def test_ctrl_c(measure):
     code = """
-import numpy as np, gpukde
+import signal, numpy as np, gpukde
+# A background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 x = np.random.default_rng(0).normal(size=(2_000_000, 8))
 gpukde.evaluate(x[:9000], x[:9000], method="direct", backend="cpu")
 print(flush=True)

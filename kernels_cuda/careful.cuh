@@ -20,7 +20,8 @@ INLINE double careful_tile(ExactTiles sources, i64 tile, ExactTiles targets, i64
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         double gap = points[k * TILE + half * WARP] - targets.exact[own + k * TILE];
-        if (sources.low) gap += sources.low[(tile * d + k) * TILE + lane_index() + half * WARP] - targets.low[own + k * TILE];
+        if (sources.low)
+          gap += sources.low[(tile * d + k) * TILE + lane_index() + half * WARP] - targets.low[own + k * TILE];
         squares[half] += gap * gap;
       }
     }

@@ -30,7 +30,8 @@ KERNEL kde_spread(const double* __restrict__ x, const double* __restrict__ w, i6
     corner = corner * sizes[axis] + cell;
     if (axis == D - 1) weight *= tap(taps, own, position, cell);
 #pragma unroll
-    for (int node = 0; node < (axis < D - 1 ? ORDER : 0); node++) across[(axis + 3 - D) % 2][node] = tap(taps, node, position, cell);
+    for (int node = 0; node < (axis < D - 1 ? ORDER : 0); node++)
+      across[(axis + 3 - D) % 2][node] = tap(taps, node, position, cell);
   }
 #pragma unroll
   for (int i = 0; i < (D > 2 ? ORDER : 1); i++)
@@ -69,7 +70,8 @@ KERNEL kde_gather(const double* __restrict__ x, i64 m, const double* __restrict_
       const double weight = D > 2 ? middle * tap(taps, i, positions[0], cells[0]) : middle;
       double row_value = 0, row_upper = 0;
 #pragma unroll
-      for (int k = 0; k < ORDER; k++) row_value += along[k] * value_lattice[start + k], row_upper += along[k] * upper_lattice[start + k];
+      for (int k = 0; k < ORDER; k++)
+        row_value += along[k] * value_lattice[start + k], row_upper += along[k] * upper_lattice[start + k];
       value += weight * row_value, upper += weight * row_upper;
     }
   }

@@ -48,7 +48,8 @@ KERNEL kde_localise(const double* exact, const double* low, i64 tiles, i64 d, do
     centre_norm += centre * centre;
   }
   const double *exponents = exact + base + d * TILE, *mantissas = exponents + TILE;
-  const double top = warp_max(fmax(exponents[0], exponents[WARP])), bottom = warp_min(fmin(exponents[0], exponents[WARP]));
+  const double top = warp_max(fmax(exponents[0], exponents[WARP]));
+  const double bottom = warp_min(fmin(exponents[0], exponents[WARP]));
   const double radius = sqrt(warp_max(fmax(norms[0], norms[1]))), weight = warp_sum(mantissas[0] + mantissas[WARP]);
 #pragma unroll
   for (int half = 0; half < 2; half++)

@@ -115,7 +115,8 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
   const i64 groups = (stop - start + GROUP - 1) / GROUP, part = blockIdx.x / groups;
   if (part >= parts) return;
   const int group = (int)(start + blockIdx.x % groups * GROUP), end = (int)stop;
-  const int begin = (int)(first + (last - first) * part / parts), finish = (int)(first + (last - first) * (part + 1) / parts);
+  const int begin = (int)(first + (last - first) * part / parts);
+  const int finish = (int)(first + (last - first) * (part + 1) / parts);
   const REAL allowed = (REAL)tolerance, spend = (REAL)SPEND;
   state += 3 * part * m;
 
@@ -195,6 +196,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
 
   EACH_TARGET {
     const int own = group + t * WARP + threadIdx.x;
-    if (live >> t & 1) state[SUM * m + own] += (double)total[t] + carry[t], state[SLACK * m + own] = fmax(slack[t], (REAL)0);
+    if (live >> t & 1)
+      state[SUM * m + own] += (double)total[t] + carry[t], state[SLACK * m + own] = fmax(slack[t], (REAL)0);
   }
 }

@@ -119,7 +119,9 @@ def test_without_avx512():
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
 def test_ctrl_c_stops_a_long_job():
     code = """
-import numpy as np, gpukde
+import signal, numpy as np, gpukde
+# A background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 x = np.random.default_rng(0).normal(size=(2_000_000, 2))
 gpukde.evaluate(x[:9000], x[:9000], method="direct", backend="cpu")
 print("ready", flush=True)

@@ -117,7 +117,8 @@ template <class... Parameters> static std::string signature(void (*)(Parameters.
 }
 
 template <class... Parameters> static void call(void (*kernel)(Parameters...), void** values) {
-  [&]<size_t... i>(std::index_sequence<i...>) { kernel(*(Parameters*)values[i]...); }(std::index_sequence_for<Parameters...>{});
+  [&]<size_t... i>(std::index_sequence<i...>) { kernel(*(Parameters*)values[i]...); }(
+      std::index_sequence_for<Parameters...>{});
 }
 
 }  // namespace emulator
@@ -149,7 +150,9 @@ static unsigned __ballot_sync(unsigned mask, int vote, int line = __builtin_LINE
   return bits;
 }
 
-static int __any_sync(unsigned mask, int vote, int line = __builtin_LINE()) { return __ballot_sync(mask, vote, line) != 0; }
+static int __any_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
+  return __ballot_sync(mask, vote, line) != 0;
+}
 
 template <class T> static T atomicAdd(T* address, T value) { return std::exchange(*address, *address + value); }
 
@@ -161,7 +164,9 @@ static double __dmul_rn(double a, double b) { return a * b; }
 static double __longlong_as_double(long long bits) { return std::bit_cast<double>(bits); }
 static int __double2hiint(double x) { return (int)(std::bit_cast<uint64_t>(x) >> 32); }
 static int __double2loint(double x) { return (int)std::bit_cast<uint64_t>(x); }
-static double __hiloint2double(int high, int low) { return std::bit_cast<double>((uint64_t)(unsigned)high << 32 | (unsigned)low); }
+static double __hiloint2double(int high, int low) {
+  return std::bit_cast<double>((uint64_t)(unsigned)high << 32 | (unsigned)low);
+}
 
 // The hardware's approximations flush subnormals and are off by up to two units in the last place. These always err.
 static float fast_exp2(float x) {
