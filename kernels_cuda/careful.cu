@@ -3,19 +3,23 @@
 #include "totals.cuh"
 
 // A warp sums one part of the tiles at one of the targets `start` to `stop`.
-KERNEL kde_careful(const double* exact, const double* low, i64 tiles, const double* targets, const double* targets_low,
-                   i64 m, i64 d, double highest_shift, i64 start, i64 stop, i64 parts, double* state) {
+KERNEL kde_careful(const double* exact, const double* low, const double* targets, const double* targets_low,
+                   i64 family, i64 a, i64 b, const double* source_scales, const double* target_scales, const int* own,
+                   const int* hermites, i64 moments, i64 factors, double steepness, i64 tiles, i64 m, i64 d,
+                   double highest_shift, i64 start, i64 stop, i64 parts, double* state) {
   const i64 part = warp_index() / (stop - start), target = start + warp_index() % (stop - start);
   if (part >= parts) return;
+  const ExactTiles both = {exact, low, targets, targets_low, d};
+  const Details details = {
+      {(int)family, (int)a, (int)b}, source_scales, target_scales, own, hermites, moments, factors, steepness};
+  state += (MOMENTS + 2 * moments) * part * m + target;
   Total total = {0, 0, highest_shift};
   for (i64 tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
     double shift = total.shift;
-    const double value = careful_tile({exact, low}, tile, {targets, targets_low}, target, d, shift);
+    const double value = careful_tile(both, tile, target, shift, details, moments ? state + MOMENTS * m : 0, m).value;
     total.add(value, shift);
   }
-  if (lane_index() != 0) return;
-  state[(3 * part + SUM) * m + target] = total.sum + total.remainder;
-  state[(3 * part + SHIFT) * m + target] = total.shift;
+  if (lane_index() == 0) state[SUM * m] = total.sum + total.remainder, state[SHIFT * m] = total.shift;
 }
 
 // Roughly log2 of what a box adds at the target whose first coordinate is at `z`.
@@ -45,9 +49,14 @@ INLINE bool in_reach(const REAL* root, const double* z, i64 d, double log2_floor
 
 // Starts each target from a near tile, its home, which gives a shift and a first slack.
 // A negative slack marks a target that is out of reach, and gets no sum.
-KERNEL kde_seed(const double* exact, const double* low, const REAL* boxes, i64 tiles, i64 span, const double* targets,
-                const double* targets_low, i64 m, i64 d, double highest_shift, double share, double log2_floor,
-                i64 parts, double* state, int* homes) {
+KERNEL kde_seed(const double* exact, const double* low, const double* targets, const double* targets_low, i64 family,
+                i64 a, i64 b, const double* source_scales, const double* target_scales, const int* own,
+                const int* hermites, i64 moments, i64 factors, double steepness, const REAL* boxes, i64 tiles,
+                i64 span, i64 m, i64 d, double highest_shift, double share, double log2_floor, i64 parts,
+                double* state, int* homes) {
+  const ExactTiles both = {exact, low, targets, targets_low, d};
+  const Details details = {
+      {(int)family, (int)a, (int)b}, source_scales, target_scales, own, hermites, moments, factors, steepness};
   const i64 first = warp_index() * WARP, target = thread_index() < m ? thread_index() : m - 1;
   if (first >= m) return;
   const double* z = targets + tiled(target, d, 0);
@@ -58,20 +67,22 @@ KERNEL kde_seed(const double* exact, const double* low, const REAL* boxes, i64 t
     if ((node + 1) * width < span + tiles && promise(box + 2 * d + 1, z, d) > promise(box, z, d)) node++;
   }
   const int home = (int)(node - span);
-  const bool reached = thread_index() < m && in_reach(boxes + 2 * d + 1, z, d, log2_floor);
+  // Only plain Gaussians are judged by the floor here. For the others, the pair loop's first boxes do that.
+  const double gaussian_floor = details.is_plain() ? log2_floor : -INFINITE;
+  const bool reached = thread_index() < m && in_reach(boxes + 2 * d + 1, z, d, gaussian_floor);
   double value = 0, shift = highest_shift;
   for (unsigned lanes = __ballot_sync(ALL_LANES, reached); lanes; lanes &= lanes - 1) {
     const int lane = __ffs(lanes) - 1;
     double lower = highest_shift;
     const int tile = __shfl_sync(ALL_LANES, home, lane);
-    const double sum = careful_tile({exact, low}, tile, {targets, targets_low}, first + lane, d, lower);
+    const double sum = careful_tile(both, tile, first + lane, lower, details, 0, m).least;
     if (lane == lane_index()) value = sum, shift = lower;
   }
   if (thread_index() >= m) return;
-  const double slack = reached ? share * value + exp2(log2_floor + shift) : -1;
+  const double slack = reached ? share * value + exp2(log2_floor + shift) + (steepness > 0 ? LEAST_SLOPE : 0) : -1;
   homes[target] = home;
   for (i64 part = 0; part < parts; part++) {
-    double* own = state + 3 * part * m + target;
-    own[SUM * m] = 0, own[SHIFT * m] = shift, own[SLACK * m] = slack;
+    double* column = state + (MOMENTS + 2 * moments) * part * m + target;
+    column[SUM * m] = 0, column[SHIFT * m] = shift, column[SLACK * m] = slack;
   }
 }

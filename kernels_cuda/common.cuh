@@ -28,6 +28,9 @@ INLINE bool is_finite(double x) { return fabs(x) < INFINITE; }
 // Where axis k of a row is, in tiles of `rows` rows.
 INLINE i64 tiled(i64 row, i64 rows, i64 k) { return (row / TILE * rows + k) * TILE + row % TILE; }
 
+// The column after the last that counts in row i of a frame's matrix.
+INLINE i64 row_end(i64 i, i64 d, i64 diagonal) { return diagonal || d > FULL_AXES ? i + 1 : d; }
+
 template <class T> INLINE T warp_sum(T x) {
   for (int step = WARP / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
   return x;
@@ -83,6 +86,8 @@ INLINE float to_float(double x) {
   return narrow;
 }
 #endif
+
+INLINE double fast_sqrt(double x) { return sqrt(x); }
 
 // 2^x, held between about 2^-1020 and 2^100.
 INLINE double fast_exp2(double x) {

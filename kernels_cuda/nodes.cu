@@ -35,18 +35,26 @@ KERNEL kde_band(const double* __restrict__ lattice, i64 width, const i64* __rest
     if (column + c < width) out[(column + c) * outputs + output] = sums[c];
 }
 
-KERNEL kde_certify(const double* values, const double* uppers, i64 m, double tolerance, double floor, double shift,
-                   const int* rows, double sign, double* sums, double* shifts, int* failures, int* count) {
+KERNEL kde_certify(const double* values, const double* uppers, i64 m, double tolerance, double rounding, double floor,
+                   double share, double shift, i64 is_signed, const double* own, int* failed, const int* rows,
+                   double sign, double* sums, double* shifts, int* failures, int* count) {
   const i64 index = thread_index();
-  const double value = index < m ? fmax(values[index], 0.0) : 0;
-  const bool certified = index < m && fabs(uppers[index] - value) <= tolerance * value + floor;
-  if (certified) {
+  bool fails = false;
+  if (index < m) {
     const i64 row = rows ? rows[index] : index;
-    Total total = {sums[row], 0, shifts[row]};
-    total.add(sign * value, shift);
-    sums[row] = total.sum + total.remainder, shifts[row] = total.shift;
+    const double whole = is_signed ? values[index] : fmax(values[index], 0.0), value = whole - (own ? own[index] : 0);
+    double excess = -INFINITE;
+    if (uppers) excess = is_signed ? uppers[index] : fabs(uppers[index] - whole) + rounding * whole - tolerance * value;
+    if (excess > floor && share > 0 && sums[row] != 0) excess -= share * fabs(sums[row]) * exp2(shift - shifts[row]);
+    fails = !(excess <= floor) || (failed && failed[index]);
+    if (fails && failed) failed[index] = 1;
+    if (!fails) {
+      Total total = {sums[row], 0, shifts[row]};
+      total.add(sign * (is_signed ? value : fmax(value, 0.0)), shift);
+      sums[row] = total.sum + total.remainder, shifts[row] = total.shift;
+    }
   }
-  append(index < m && !certified, (int)index, failures, count);
+  append(fails, (int)index, failures, count);
 }
 
 KERNEL kde_find_cells(const double* x, i64 n, i64 d, const double* mesh, int* cells) {

@@ -11,7 +11,8 @@ KERNEL kde_count_leaves(const double* x, i64 n, i64 d, const double* origin, con
   while (node < leaves) {
     const i64 i = axes[node];
     double z = 0;
-    for (i64 j = diagonal ? i : 0; j <= i; j++) z += matrix[diagonal ? i : i * d + j] * (x[row * d + j] - origin[j]);
+    for (i64 j = diagonal ? i : 0; j < row_end(i, d, diagonal); j++)
+      z += matrix[diagonal ? i : i * d + j] * (x[row * d + j] - origin[j]);
     node = 2 * node + (z >= cuts[node]);
   }
   const i64 key = (node - leaves) * copies + warp_index() % copies;

@@ -3,12 +3,13 @@
 
 // A thread works out one coordinate of matrix (x - origin), in twice float64's precision.
 KERNEL kde_whiten(const double* x, const double* w, const int* order, i64 n, i64 d, const double* origin,
-                  const double* matrix, i64 diagonal, i64 weight_exponent, i64 rows, double* exact, double* low) {
+                  const double* matrix, i64 diagonal, i64 weight_exponent, const double* gains, i64 rows,
+                  double* exact, double* low) {
   const i64 index = thread_index(), i = index / TILE % d, position = index / TILE / d * TILE + index % TILE;
   if (position / TILE * TILE >= n) return;
   const i64 real_position = position < n ? position : n - 1, row = order ? order[real_position] : real_position;
   double total = 0, remainder = 0;
-  for (i64 j = diagonal ? i : 0; j <= i; j++) {
+  for (i64 j = diagonal ? i : 0; j < row_end(i, d, diagonal); j++) {
     double value = x[row * d + j];
     const double error = add_exactly(value, -origin[j]), factor = matrix[diagonal ? i : i * d + j];
     const double product = __dmul_rn(value, factor);
@@ -20,19 +21,25 @@ KERNEL kde_whiten(const double* x, const double* w, const int* order, i64 n, i64
   if (low) low[tiled(position, d, i)] = remainder;
   if (i == 0 && rows > d) {
     int exponent = 1;
-    const double mantissa = w ? frexp(fabs(w[row]), &exponent) : 0.5;
+    double mantissa = w ? frexp(fabs(w[row]), &exponent) : 0.5;
+    if (gains) {
+      const double gain = gains[real_position];
+      int carried;
+      mantissa = frexp(mantissa * exp2(gain - floor(gain)), &carried);
+      exponent += (int)floor(gain) + carried;
+    }
     exact[tiled(position, rows, d)] = (double)(exponent - 1 - weight_exponent);
     exact[tiled(position, rows, d + 1)] = position < n ? 2 * mantissa : 0;
   }
 }
 
-// A warp describes one tile relative to its centre. Each lane has two points.
-KERNEL kde_localise(const double* exact, const double* low, i64 tiles, i64 d, double unit, REAL* local, REAL* info,
-                    REAL* leaves) {
+// A warp describes one tile relative to its centre. Each lane has two points. `local` has `rows` rows a tile.
+KERNEL kde_localise(const double* exact, const double* low, const double* scales, i64 family, i64 tiles, i64 d,
+                    i64 rows, double unit, REAL* local, REAL* info, REAL* leaves) {
   const i64 tile = warp_index(), base = tile * (d + 2) * TILE + lane_index();
   if (tile >= tiles) return;
   const bool leads = lane_index() == 0;
-  local += tile * (d + 1) * TILE + lane_index(), info += tile * (d + 3), leaves += tile * (2 * d + 1);
+  local += tile * rows * TILE + lane_index(), info += tile * (d + 3), leaves += tile * (2 * d + 1);
   double norms[2] = {}, centre_norm = 0;
   for (i64 k = 0; k < d; k++) {
     const double z[2] = {exact[base + k * TILE], exact[base + k * TILE + WARP]};
@@ -52,8 +59,14 @@ KERNEL kde_localise(const double* exact, const double* low, i64 tiles, i64 d, do
   const double bottom = warp_min(fmin(exponents[0], exponents[WARP]));
   const double radius = sqrt(warp_max(fmax(norms[0], norms[1]))), weight = warp_sum(mantissas[0] + mantissas[WARP]);
 #pragma unroll
-  for (int half = 0; half < 2; half++)
-    local[d * TILE + half * WARP] = (REAL)(exponents[half * WARP] - top - norms[half] + log2(mantissas[half * WARP]));
+  for (int half = 0; half < 2; half++) {
+    const double exponent = exponents[half * WARP] - top, mantissa = mantissas[half * WARP];
+    REAL* own = local + d * TILE + half * WARP;
+    own[0] = (REAL)(rows == d + 1 ? exponent - norms[half] + log2(mantissa) : -norms[half]);
+    if (rows == d + 1) continue;
+    own[TILE] = (REAL)(family == DECAY ? exponent + log2(mantissa) : exponent < -124 ? 0 : exp2(exponent) * mantissa);
+    own[2 * TILE] = scales ? (REAL)scales[tile * TILE + lane_index() + half * WARP] : 1;
+  }
   if (!leads) return;
   info[d + RADIUS] = (REAL)(radius + 2 * unit * sqrt(centre_norm));
   info[d + TOP] = (REAL)top, info[d + SPREAD] = (REAL)(top - bottom + 1);

@@ -71,13 +71,19 @@ KERNEL kde_moments(const double* x, const double* w, i64 n, i64 d, const double*
     }
 }
 
-KERNEL kde_merge(const double* state, i64 parts, i64 m, const int* order, double sign, double* sums, double* shifts) {
+// `state` has `rows` rows a part. Its moments from row `first` on are mixed by `mix`, or else its sum is added.
+KERNEL kde_merge(const double* state, i64 parts, i64 rows, i64 m, i64 first, double factor, const double* mix,
+                 i64 mixed, const int* order, double* sums, double* shifts) {
   const i64 target = thread_index();
   if (target >= m) return;
   const i64 row = order ? order[target] : target;
   Total total = {sums[row], 0, shifts[row]};
-  for (i64 part = 0; part < parts; part++)
-    total.add(sign * state[(3 * part + SUM) * m + target], state[(3 * part + SHIFT) * m + target]);
+  for (i64 part = 0; part < parts; part++) {
+    const double* column = state + rows * part * m + target;
+    double value = mixed ? 0 : factor * column[SUM * m];
+    for (i64 k = 0; k < mixed; k++) value += mix[k] * (column[(first + 2 * k) * m] + column[(first + 2 * k + 1) * m]);
+    total.add(value, column[SHIFT * m]);
+  }
   sums[row] = total.sum + total.remainder, shifts[row] = total.shift;
 }
 

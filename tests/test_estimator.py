@@ -21,7 +21,7 @@ def points(rng):
     return rng.normal(size=(500, 2)) * [1, 3]
 
 
-@pytest.mark.parametrize("module", [estimator, grid_module, scipy_drop_in])
+@pytest.mark.parametrize("module", [calls, estimator, grid_module, scipy_drop_in, selection, sklearn_drop_in])
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted

@@ -92,7 +92,7 @@ def test_the_bound_holds_for_one_point_at_any_distance(order, ratio):
             continue
         for guarded, place in [(False, step * u) for u in np.linspace(0, 1, 9)] + [(True, 1 + 2 * step), (True, -7.3)]:
             points = Points(HostTable(np.array([[place]])), None, backend)
-            job = Job(backend, points, make_frame(points.box, np.ones(1), None), Budget(1e-5, -np.inf), False)
+            job = Job(backend, points, make_frame(points.box, np.ones(1), None), Budget(1e-5, -np.inf), None)
             window = Window((0.0,), (0.0,), (1.0,))
             method = lattice.LatticeMethod(spline.Spline(order, step), window, guarded, reach, reader, 43)
             cloud = Cloud(1, 1.0, 1, None, functools.partial(points.pieces, backend, 1))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpukde.backend.constants import DECAY, UNSCALED
+
 # Contiguous memory on a back end. It has `shape`, `dtype`, `nbytes`, `len`, `reshape` and slices of rows.
 Buffer = Any
 # Hears what share of an operation is done.
@@ -18,11 +20,34 @@ class BackendError(RuntimeError):
     """A back end is missing or broken."""
 
 
+class Profile(NamedTuple):
+    """A kernel against the whitened distance r. By `family`: 2^-r^a, or up to r = 1, (1 - r^a)^b or cos^b(pi r / 2)."""
+
+    family: int
+    a: int
+    b: int
+
+
+GAUSSIAN = Profile(DECAY, 2, 1)
+
+
 class Term(NamedTuple):
-    """What the pair loop is compiled for: weighted Gaussian terms in `d` dimensions, summed in `precision`."""
+    """What the pair loop is compiled for: weighted terms in `d` dimensions, summed in `precision`.
+
+    The other fields say which `Details` come with it.
+    """
 
     d: int
     precision: str
+    profile: Profile = GAUSSIAN
+    scaling: int = UNSCALED
+    skips: bool = False
+    has_moments: bool = False
+
+    @property
+    def folded(self) -> bool:
+        """Whether the weight goes into the dot product, as it can for Gaussians of one width."""
+        return self.profile == GAUSSIAN and self.scaling == UNSCALED
 
     @property
     def unit(self) -> float:
@@ -30,11 +55,28 @@ class Term(NamedTuple):
         return 2.0**-24 if self.precision == "float32" else 2.0**-53
 
 
-class Frame(NamedTuple):
-    """Whitened coordinates z = matrix (x - origin), in which a term is 2^-|z - z'|^2.
+class Details(NamedTuple):
+    """What sets a sum apart from one of plain Gaussians. Buffers that do not apply are empty."""
 
-    `matrix` is lower triangular, or one column that holds a diagonal. No point has |z| over `reach`. If `wide`,
-    one float64 is too coarse for z, and tiles carry its remainder too.
+    profile: Profile
+    # Factors on the squared distances: for each source, with their least and largest in each box, or for each target.
+    source_scales: Buffer
+    scale_ranges: Buffer
+    target_scales: Buffer
+    # For each target, the place of the source that it leaves out, or -1.
+    own: Buffer
+    # (moments, factors, 2): an axis and an order. A moment sums the terms' slopes times the Hermite polynomials of
+    # those orders in (source - target) / UNITS. A slope is -d(term)/d(distance^2) / ln 2: for a Gaussian, the term.
+    hermites: Buffer
+    # If positive, each moment is held to the tolerance, and 2^steepness times a box's bound covers its moments.
+    steepness: float
+
+
+class Frame(NamedTuple):
+    """Whitened coordinates z = matrix (x - origin), in which a term is its profile at |z - z'|.
+
+    `matrix` is one column that holds a diagonal, or square, and then above FULL_AXES lower triangular. No point
+    has |z| over `reach`. If `wide`, one float64 is too coarse for z, and tiles carry its remainder too.
     """
 
     origin: NDArray
@@ -66,6 +108,7 @@ class FastTiles(NamedTuple):
     """Source tiles relative to their centres, in a term's precision.
 
     `local` is (tiles, d + 1, TILE): twice the offsets, and the constant part of the exponent, weight included.
+    For a term that is not folded, two more rows hold the weight (for DECAY, its log2) and the scale.
     `info` is (tiles, d + 3): the centre, RADIUS, the TOP weight exponent and the SPREAD of those exponents.
     `boxes` is a heap whose last nodes are the tiles. A node holds d minima, d maxima and log2 of its weight.
     """
@@ -99,11 +142,19 @@ class Band(NamedTuple):
 
 
 class Certificate(NamedTuple):
-    """A value, stored times 2^shift, counts if its upper bound is within `tolerance` of it, plus `floor`."""
+    """A value, stored times 2^shift, counts if its error is within `tolerance` of it, plus `floor`, plus `share`
+    of the total that it is added to.
+
+    Its error is the distance to its upper bound, plus `rounding` of itself. A `signed` value comes with its error's
+    excess over the tolerance instead.
+    """
 
     tolerance: float
+    rounding: float
     floor: float
+    share: float
     shift: float
+    signed: bool
 
 
 class Budget(NamedTuple):
@@ -148,7 +199,8 @@ class DeviceView(NamedTuple):
 class Backend(Protocol):
     """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
 
-    A `state` is (parts, 3, targets) float64: SUM, SHIFT and SLACK, for each part that the tiles are split in.
+    A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, for each part that the tiles are
+    split in. Moments start at zero.
     """
 
     name: str
@@ -200,17 +252,20 @@ class Backend(Protocol):
         order: Buffer | None,
         frame: Frame,
         weight_exponent: int,
+        gains: Buffer | None,
         tiles: Tiles,
     ) -> None:
-        """Fill `tiles`, with weights of |w| / 2^weight_exponent."""
+        """Fill `tiles`, with weights of |w| 2^(gain - weight_exponent). `gains` are in the order of the tiles."""
 
-    def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
+    def localise(self, term: Term, tiles: Tiles, scales: Buffer | None, fast: FastTiles) -> None:
         """Fill `fast`."""
 
     def parts(self, term: Term | None, tiles: int, targets: int) -> int:
         """How many parts keep the back end busy in the pair loop, or with no `term` in `careful`."""
 
-    def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: Buffer, report: Report) -> None:
+    def careful(
+        self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: Buffer, report: Report
+    ) -> None:
         """Fill `state` with sums of every pair in careful arithmetic."""
 
     def seed(
@@ -219,6 +274,7 @@ class Backend(Protocol):
         sources: Tiles,
         fast: FastTiles,
         targets: Tiles,
+        details: Details | None,
         budget: Budget,
         share: float,
         state: Buffer,
@@ -232,6 +288,7 @@ class Backend(Protocol):
         fast: FastTiles,
         tiles: range,
         targets: Tiles,
+        details: Details | None,
         homes: Buffer,
         tolerance: float,
         prune: bool,
@@ -258,14 +315,19 @@ class Backend(Protocol):
     def certify(
         self,
         values: Buffer,
-        uppers: Buffer,
+        uppers: Buffer | None,
         certificate: Certificate,
+        own: Buffer | None,
+        failed: Buffer | None,
         rows: Buffer | None,
         sign: int,
         sums: Buffer,
         shifts: Buffer,
     ) -> Buffer:
-        """Add sign times the values that pass to the totals at `rows`. Return the indices of the others."""
+        """Add sign times the values that pass, less `own`, to the totals at `rows`. Return the indices of the others.
+
+        Those are also marked in `failed`, and what is marked there fails. With no `uppers`, nothing else does.
+        """
 
     def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
         """Each row's cell, in C order. The outermost cells reach to infinity."""
@@ -276,8 +338,21 @@ class Backend(Protocol):
     def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
         """The indices of the rows whose cell has a 1 in the bytes `wanted`."""
 
-    def merge(self, state: Buffer, order: Buffer | None, sign: int, sums: Buffer, shifts: Buffer) -> None:
-        """Add sign times the state's sums to the totals at `order`. A total is its sum over 2^shift."""
+    def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
+        """Add the state's sums to the totals at `order`: every other one from `row` on, each times its `mix`.
+
+        A total is its sum over 2^shift.
+        """
+
+    def cumulate(
+        self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report
+    ) -> NDArray:
+        """For each row of `edges`, the sum over points of their weight times their mass between those edges.
+
+        `columns` is (tiles, d + 2, TILE): raw coordinates, weights and scales. `extents` is (tiles, 2 d + 1): where
+        a tile's kernels start and stop, and its weight. The rows of `layout` give each edge's axis, in order, its
+        sign, and 1 / reach. From a kernel's centre to u times its reach, its mass is the Chebyshev `series` in 2u - 1.
+        """
 
     def finish(
         self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool

@@ -1,5 +1,7 @@
 """Numbers that the Numba kernels and the CUDA kernels share. CUDA receives each one as a macro."""
 
+import math
+
 import numpy as np
 
 # Points in a tile. A float32 subtotal of more terms would eat too much of the default tolerance.
@@ -7,6 +9,22 @@ TILE = 64
 
 # Whitened coordinates from here on, and NaN, mark a location that no point can reach.
 FAR = 1e300
+
+# Whitened units in one standard deviation of a Gaussian: exp(-t^2 / 2) is 2^-(t UNITS)^2.
+UNITS = math.sqrt(math.log2(math.e) / 2)
+# In up to so many dimensions, a frame's matrix need not be triangular.
+FULL_AXES = 4
+
+# The families of profiles: 2^-r^a, (1 - r^a)^b and cos^b(pi r / 2).
+DECAY, POWER, COSINE = range(3)
+# The uniform kernel ends at this squared radius, so that rounding does not let in a point that is on its rim.
+RIM = 1 - 6 * 2.0**-53
+# A term's slope is within a constant of the term at this share of its squared distance.
+SLOPE_REACH = 0.98
+# Slopes may be off by this, beside a sum that is stored near 1. Smaller ones underflow.
+LEAST_SLOPE = 2.0**-1008
+# Whose squared distances are multiplied by a scale of their own.
+UNSCALED, BY_SOURCE, BY_TARGET = range(3)
 
 # A location's sum is stored times 2^shift. The shift drops when a term would pass 2^HEADROOM...
 HEADROOM = 30
@@ -30,8 +48,8 @@ NEIGHBOURS = 5
 
 # Rows of a tile's `info`, counted from the end of its centre.
 RADIUS, TOP, SPREAD = range(3)
-# Rows of the running state of a set of locations.
-SUM, SHIFT, SLACK = range(3)
+# Rows of the running state of a set of locations. From MOMENTS on, each moment has a sum and its remainder.
+SUM, SHIFT, SLACK, MOMENTS = range(4)
 # What `select` looks for.
 BAD, POSITIVE, NEGATIVE = 0, 1, -1
 
@@ -41,3 +59,10 @@ def exp2_polynomial(bits: int, low: float) -> list[float]:
     degree = 5 if bits == 32 else 10
     series = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[low, low + 1])
     return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
+
+
+def cosine_polynomials() -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Coefficients, highest first, of c / (1 - q) and of -dc/dq, where c is cos(pi sqrt(q) / 2)."""
+    series = [(-(math.pi**2) / 4) ** k / math.factorial(2 * k) for k in range(16)]
+    powers = range(10, -1, -1)
+    return tuple(-math.fsum(series[k + 1 :]) for k in powers), tuple(-(k + 1) * series[k + 1] for k in powers)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.base import Budget, Frame
+from gpukde.backend.constants import UNITS
 
 LEAST_RTOL = 1e-12
 # Densities under this come back as zero. It is a little under the 1e-300 that is promised, to leave room for rtol.
@@ -13,14 +14,11 @@ LEAST_DENSITY = 8e-301
 # Jobs of at most so many pairs are done to LEAST_RTOL, unless a method is named.
 SMALL_JOB = 10**6
 
-# Whitened units in one standard deviation: exp(-t^2 / 2) is 2^-(t UNITS)^2.
-UNITS = math.sqrt(math.log2(math.e) / 2)
 
-
-def make_frame(box: NDArray, std: NDArray, unmix: NDArray | None) -> Frame:
-    """The frame of a Gaussian for points in `box`. `unmix` is the inverse Cholesky factor of its correlation."""
+def make_frame(box: NDArray, std: NDArray, unmix: NDArray | None, units: float = UNITS) -> Frame:
+    """The frame for points in `box`, with `units` to a `std`. `unmix` whitens the kernel's correlation."""
     # Python's floats overflow quietly, and for a few axes they are faster than arrays.
-    ends, scale = list(zip(*box.tolist(), strict=True)), [UNITS / width for width in std.tolist()]
+    ends, scale = list(zip(*box.tolist(), strict=True)), [units / width for width in std.tolist()]
     # The point of the box nearest to zero: subtracting it never swamps a small coordinate.
     origin = [low if low > 0 else high if high < 0 else 0.0 for low, high in ends]
     extent = [max(high - at, at - low) * factor for (low, high), at, factor in zip(ends, origin, scale, strict=True)]
@@ -33,10 +31,10 @@ def make_frame(box: NDArray, std: NDArray, unmix: NDArray | None) -> Frame:
     return Frame(np.array(origin), np.array(scale)[:, None] if unmix is None else unmix * scale, reach, False)
 
 
-def fit_frame(frame: Frame, rtol: float) -> Frame:
-    """Make the frame wide if this tolerance needs it."""
+def fit_frame(frame: Frame, rtol: float, smooth: bool) -> Frame:
+    """Make the frame wide if this tolerance needs it, or if the terms are not `smooth` in small distances."""
     # Up to here, rounding a coordinate moves an exponent q by under rtol / 100 + 5e-15 q.
-    return Frame(*frame[:3], True) if frame.reach > 4e7 * math.sqrt(rtol) else frame
+    return frame if smooth and frame.reach <= 4e7 * math.sqrt(rtol) else Frame(*frame[:3], True)
 
 
 def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, clouds: int) -> Budget:

@@ -59,12 +59,12 @@ def _menu(tolerance: float, d: int, gathers: bool) -> tuple[NDArray, ...]:
 
 def splines(job: Job, cloud: Cloud, seen: Probe, gathers: bool) -> Splines:
     """Those whose bound holds over the whole of their reach."""
-    d, (tolerance, log2_floor) = job.points.d, job.budget
+    d, tolerance, log2_floor = job.points.d, job.lattice_tolerance, job.budget.log2_floor
     order, step, reader_order, reader_step, certified, bulk_error = _menu(tolerance, d, gathers)
     # An error that is under the floor at the peak is under it everywhere.
     certified = np.where(bulk_error * 1.2 * seen.peak <= 2**log2_floor, _LONGEST_REACH, certified)
     # Bands reach until all that they cut off is small beside a certified value, or beside the floor.
-    lost = math.log(24 * d * cloud.weight)
+    lost = math.log(24 * d * cloud.weight * (1000 if job.summand.slopes else 1))
     to_floor = math.sqrt(2 * max(lost - log2_floor * math.log(2), 8))
     reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(to_floor, _LONGEST_REACH))
     valid = reach * reader_step <= spline.MOST_PHASE

@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import Term
-from gpukde.backend.constants import NEIGHBOURS, TILE
+from gpukde.backend.base import GAUSSIAN
+from gpukde.backend.constants import NEIGHBOURS, TILE, UNITS
 from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.pairs import PairMethod
 from gpukde.engine.tables import sample
 from gpukde.engine.window import whiten
+
+# Float32 holds the scales of factors up to this, and down to its inverse.
+_FLOAT32_FACTOR = 1e6
 
 
 class Probe(NamedTuple):
@@ -49,12 +52,17 @@ def _survey_sample(job: Job, cloud: Cloud) -> tuple[NDArray, NDArray, NDArray, f
     return x, columns, middle, float(sums.max()) * cloud.weight / size, width
 
 
+def _margin(job: Job) -> float:
+    """The squared bandwidths, beyond those to its nearest point, within which points matter to a location."""
+    return float(job.summand.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS**2
+
+
 def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
     x, columns, middle, peak, width = job.prepared(cloud.key, "sample", lambda: _survey_sample(job, cloud))
     d, tolerance, host = job.points.d, job.budget.tolerance, registry.host(job.backend)
     locations = targets.sample(tuning.PROBE_LOCATIONS)
     z = whiten(job, locations, job.frame.origin)
-    margin = 2 * math.log(10 / tolerance)
+    margin = _margin(job)
     nearest, count, count_of_few, _, farther = host.probe(columns, z, margin)
     # In a tail, more points bring the nearest one closer instead of adding to those that matter.
     sparse = count < 32
@@ -92,7 +100,10 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     """The best way to sum `n` points at `m` locations by pairs. `prune` of None leaves that open."""
     d, rate, power = job.points.d, rates(job), job.backend.power
     packing = rate.pack * (d + 2 + job.frame.matrix.size / 16) / power
+    summand, moments = job.summand, job.summand.moments
     careful = rate.careful * (d + 12) / power
+    if not summand.is_plain:
+        careful += rate.careful * (6 + (0 if moments is None else 2 * moments.hermites.size)) / power
     each: NDArray | float = m * (packing + max(n, TILE) * careful)
     plain = PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + float(each))
     if plain.total < 4 * rate.latency:
@@ -101,18 +112,23 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     visited: NDArray | float = float(n)
     if seen is not None and prune is not False:
         # Whole tiles are visited, by whole groups of locations.
-        cut = math.sqrt(2 * math.log(10 / job.budget.tolerance))
+        cut = math.sqrt(_margin(job))
         padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
         visited = np.minimum(
             seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0), n
         )
     typical = float(np.mean(visited))
     if prune is None:
-        prune = seen is not None and typical < tuning.PRUNED_SHARE * n
+        prune = not summand.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
         visited, typical = (visited, typical) if prune else (float(n), n)
     single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
-    term = Term(d, "float32" if single and not (seen and seen.too_coarse) else "float64")
-    pair = rate.pair * (d + 10) * (1 if term.precision == "float32" else rate.float64) / power
+    if summand.profile == GAUSSIAN:
+        single &= moments is None and not (seen and seen.too_coarse)
+    else:
+        single &= moments is None and d <= tuning.FLOAT32_MOST_DIMENSIONS
+    single &= max(summand.factor_range[1], 1 / summand.factor_range[0]) <= _FLOAT32_FACTOR
+    term = summand.term(d, "float32" if single else "float64")
+    pair = careful if moments else rate.pair * (d + 10) * (1 if single else rate.float64) / power
 
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""

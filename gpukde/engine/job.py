@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.base import Backend, Budget, Buffer, Frame
-from gpukde.engine.accuracy import UNITS
+from gpukde.backend.constants import UNITS
 from gpukde.engine.points import Piece, Points
+from gpukde.engine.store import Store
+from gpukde.engine.summand import PLAIN, Summand
 from gpukde.engine.tables import GridTable, sample, scattered_rows
 
 Value = TypeVar("Value")
@@ -28,7 +30,7 @@ class Cloud(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """For each location of a batch, sum(w 2^-|z - z'|^2) is sums / 2^shifts."""
+    """For each location of a batch, sum(w 2^-|z - z'|^2) is sums / 2^shifts. Each moment has totals of its own."""
 
     sums: Buffer
     shifts: Buffer
@@ -53,20 +55,53 @@ class Targets:
         x = self.grid.nodes(backend, 0, indices) if self.grid else backend.take(self._x, indices)
         return Targets(backend, x, indices if self.rows is None else backend.take(self.rows, indices))
 
+    def batch_rows(self) -> NDArray:
+        """Their rows in the batch, on the host."""
+        return np.arange(self.size) if self.rows is None else self._backend.download(self.rows)
+
     def sample(self, count: int) -> NDArray:
         return (
             self.grid.sample(scattered_rows(self.size, count)) if self.grid else sample(self._backend, self._x, count)
         )
 
 
+class Image(NamedTuple):
+    """Says that the targets are images of locations: reflected on the axes whose `signs` are negative, and moved.
+
+    Their errors may take `share` of what the totals hold already.
+    """
+
+    signs: NDArray
+    share: float
+
+
 class Job(NamedTuple):
-    """`reused` says whether anything prepared from the points can be needed twice."""
+    """The work on the batch of locations from `start` on. There is a `store` if what is prepared can serve twice.
+
+    `tag` tells the frames apart that share a store. If `folded`, images will follow the locations themselves.
+    """
 
     backend: Backend
     points: Points
     frame: Frame
     budget: Budget
-    reused: bool
+    store: Store | None
+    summand: Summand = PLAIN
+    log: bool = False
+    tag: Hashable = None
+    folded: bool = False
+    start: int = 0
+    image: Image | None = None
+
+    @property
+    def lattice_tolerance(self) -> float:
+        """The error beside the plain sum that a lattice must reach. A slope is judged by a smaller sum."""
+        return self.budget.tolerance / (30 if self.summand.slopes else 1)
+
+    def sign(self, cloud: Cloud, output: int) -> float:
+        """The sign with which a cloud's moment counts."""
+        slopes = self.summand.slopes
+        return float(cloud.sign * (self.image.signs[slopes[output]] if slopes and self.image else 1))
 
     @property
     def to_bandwidths(self) -> NDArray:
@@ -76,7 +111,6 @@ class Job(NamedTuple):
 
     def prepared(self, key: Hashable, details: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` prepares from the points named by `key`, kept if it may serve again."""
-        if key is None or not self.reused:
+        if key is None or self.store is None:
             return make()
-        key = key, self.frame.wide, self.backend.threads, details
-        return self.points.store(self.backend).get(self.backend, key, make)
+        return self.store.get(self.backend, (key, self.tag, self.frame.wide, self.backend.threads, details), make)

@@ -1,21 +1,23 @@
 """The lattice method: spread, blur axis by axis, read, and certify. Lengths are in bandwidths."""
 
 import math
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial.hermite_e import hermeval
 from numpy.typing import NDArray
 
-from gpukde.backend import registry
 from gpukde.backend.base import Band, Buffer, Certificate, Mesh, Report
-from gpukde.backend.constants import BAND, LATTICE_SHIFT
+from gpukde.backend.constants import LATTICE_SHIFT, UNITS
 from gpukde.engine import tuning
+from gpukde.engine.bands import UNIT, Bands
+from gpukde.engine.details import own_terms
 from gpukde.engine.job import Cloud, Job, Targets, Totals
-from gpukde.engine.spline import Spline, envelope, sharpened, taps
+from gpukde.engine.spline import Spline, taps
 from gpukde.engine.window import Window
-
-UNIT = 2.0**-53
 
 
 class LatticeMethod(NamedTuple):
@@ -38,6 +40,13 @@ def longest_run(tolerance: float) -> int:
     return int(tolerance / UNIT / 3)
 
 
+def _longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:
+    """How many roundings one term can go through."""
+    return (
+        min(n, longest_run(job.lattice_tolerance)) + job.points.d * (2 * reach / spline.step + 4 * spline.order) + 100
+    )
+
+
 def _mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
     order, step = method.spline
     guard = order * method.guarded
@@ -49,11 +58,11 @@ def _mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
 
 
 def _spread(job: Job, cloud: Cloud, mesh: Mesh, order: int, report: Report) -> Buffer:
-    backend, nodes, run = job.backend, math.prod(mesh.sizes), longest_run(job.budget.tolerance)
+    backend, nodes, run = job.backend, math.prod(mesh.sizes), longest_run(job.lattice_tolerance)
     copies = backend.zeros((backend.copies(nodes, min(cloud.n, run)), nodes))
     lattice, carry = (backend.zeros((nodes,)), backend.zeros((nodes,))) if cloud.n > run else (None, None)
     step, done = min(run, tuning.SPREAD_ROWS), 0
-    for x, w, _ in cloud.pieces():
+    for x, w, *_ in cloud.pieces():
         for start in range(0, len(x), step):
             rows = slice(start, start + step)
             backend.spread(x[rows], w if w is None else w[rows], job.points.weight_scale, mesh, taps(order), copies)
@@ -67,98 +76,111 @@ def _spread(job: Job, cloud: Cloud, mesh: Mesh, order: int, report: Report) -> B
     return lattice
 
 
-def _blocks(
-    nodes: NDArray, reach: float, size: int, guard: int, edge: float, regular: bool
-) -> tuple[NDArray, NDArray, NDArray]:
-    """Lay out a band to places that are `nodes` along an axis, with a `reach` in nodes.
+def _blur(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> list[Buffer]:
+    """The results of `_read`, at every combination of the bands' places."""
 
-    Return its blocks, those of them that have to be filled (each with its guard), and the places of those.
-    """
-    first_block = nodes[0] + (nodes[1] - nodes[0]) * np.arange(BAND) if regular else None
-    places = np.append(nodes, np.full(-len(nodes) % BAND, nodes[-1])).reshape(-1, BAND)
-    start, stop = np.ceil(places.min(axis=1) - reach), np.floor(places.max(axis=1) + reach) + 1
-    # A guard stands for all that lies beyond it, so every place on its side reads it.
-    first = np.where(start <= edge, 0, np.minimum(start, size - guard))
-    last = np.where(stop >= size - edge, size, np.maximum(stop, guard))
-    # On regular places, every block that touches no guard is a part of one and the same block.
-    own = np.full(len(first), True) if first_block is None else (guard > 0) & ((first == 0) | (last == size))
-    filled, places = np.column_stack([first, last, first, np.full(len(first), guard)])[own], places[own]
-    if first_block is not None:
-        whole = np.ceil(first_block[0] - reach), np.floor(first_block[-1] + reach) + 1, 0, 0
-        filled, places = np.vstack([filled, whole]), np.vstack([places, first_block])
-    lengths = filled[:, 1] - filled[:, 0]
-    filled[:, 2] = np.cumsum(lengths) - lengths
-    blocks = np.column_stack([first, last, filled[-1, 2] + first - start])
-    blocks[own, 2] = filled[: np.count_nonzero(own), 2]
-    return blocks.astype(np.int64), filled.astype(np.int64), places
-
-
-def _bands(job: Job, method: LatticeMethod, mesh: Mesh, axis: int, nodes: NDArray) -> list[Band]:
-    """The matrices of values and of upper bounds, from one axis of the mesh to places that are `nodes` along it."""
-    splines = (method.spline, method.reader) if method.reader else (method.spline,)
-    step, size = method.spline.step, mesh.sizes[axis]
-    reach = method.reach / step
-    # A guard's points lie up to here, plus the half stencil by which a reader looks around.
-    edge = sum(s.order / 2 * s.step / step for s in splines) + mesh.guard if mesh.guard else 0.0
-    blocks, filled, places = _blocks(
-        np.clip(nodes, -1e15, 1e15), reach, size, mesh.guard, edge, method.reader is not None
-    )
-    # A position's rounding grows with the raw distances that go into it.
-    extent = np.abs(mesh.transform[2 + axis]).dot(method.window.raw_extent(job)) + size + 2 * reach
-    profile = step, method.reach, edge, sharpened(splines), envelope(splines), 4 * UNIT * extent * step
-    matrices = registry.host(job.backend).band_matrices(places, filled, size, profile)
-    blocks = job.backend.upload(blocks)
-    return [Band(len(nodes), blocks, job.backend.upload(matrix)) for matrix in matrices]
-
-
-def _blur(job: Job, method: LatticeMethod, mesh: Mesh, lattice: Buffer, places: list[NDArray]) -> list[Buffer]:
-    """The values and the upper bounds at every combination of the places on each axis."""
-    bands = [_bands(job, method, mesh, axis, nodes) for axis, nodes in enumerate(places)]
-    results = []
-    for chain in zip(*bands, strict=True):
+    def product(chain: list[Band]) -> Buffer:
         result = lattice
         for size, band in zip(mesh.sizes, chain, strict=True):
             result = job.backend.band(result.reshape(size, result.size // size), band)
-        results.append(result.reshape(result.size))
+        return result.reshape(result.size)
+
+    moments, results = job.summand.moments, []
+    values, uppers = map(list, zip(*(band.gaussian() for band in bands), strict=True))
+    if job.log or not job.summand.slopes:
+        results += [product(values), product(uppers)]
+    for orders in moments.orders(len(axes)) if moments else ():
+        results.append(product([band.hermite(orders[k]) for band, k in zip(bands, axes, strict=True)]))
+        if job.summand.slopes:
+            axis = axes.index(orders.index(1))
+            # The rounding of each of the three products.
+            rounding = 3 * UNIT * _longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
+            values[axis], uppers[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
+            excess, credit = product(uppers), product(values)
+            job.backend.fold(credit.reshape(1, len(credit)), excess, None)
+            results.append(excess)
     return results
 
 
 def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, report: Report) -> list[Buffer]:
-    (order, step), reader = method.spline, method.reader
+    """At the targets: the plain sums and their upper bounds, then each moment, and for a slope its error's excess.
+
+    A slope that is not for a log comes without the plain sums.
+    """
+    (order, step), reader, moments = method.spline, method.reader, job.summand.moments
     grid = None if reader else targets.grid
     axes = grid.columns if grid else tuple(range(job.points.d))
     mesh = _mesh(job, method, axes)
-    details = method.spline, method.window, method.guarded, axes, job.budget.tolerance
-    lattice = partial(job.prepared, cloud.key, details, partial(_spread, job, cloud, mesh, order, report))
+    details = method.spline, method.window, method.guarded, axes, job.budget.tolerance, job.lattice_tolerance
     anchor, offset, *matrix = mesh.transform
+
+    def blur(places: list[NDArray]) -> list[Buffer]:
+        lattice = job.prepared(cloud.key, details, partial(_spread, job, cloud, mesh, order, report))
+        splines = (method.spline, reader) if reader else (method.spline,)
+        extent = method.window.raw_extent(job)
+        bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
+        return _blur(job, bands, mesh, lattice, axes)
+
     # A stencil is centred so many nodes past its position.
     centre = order / 2 - 1
     if grid:
         with np.errstate(over="ignore"):
-            places = [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)]
-        return _blur(job, method, mesh, lattice(), places)
+            return blur([(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)])
 
     assert reader is not None
     ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
     sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
     wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
     places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
-    blurred = job.prepared(cloud.key, (method, details), lambda: _blur(job, method, mesh, lattice(), places))
-    return list(job.backend.gather(targets.x(), wider, taps(reader.order), *blurred))
+    outputs = moments and (moments.hermites.tobytes(), job.log)
+    blurred = job.prepared(cloud.key, (method, details, outputs), lambda: blur(places))
+    results: list[Buffer] = []
+    for first, second in zip(blurred[::2], [*blurred[1::2], blurred[-1]], strict=False):
+        results += job.backend.gather(targets.x(), wider, taps(reader.order), first, second)
+    return results[: len(blurred)]
+
+
+def _own(job: Job, cloud: Cloud, targets: Targets, shift: float) -> Iterator[Buffer | None]:
+    """What each target's own point adds to the plain sum, and then to each moment, if it is to be left out."""
+    d, moments = job.points.d, job.summand.moments
+    if not job.summand.skips:
+        yield from repeat(None)
+    weights, offsets = own_terms(job, cloud.sign, targets)
+    t = np.zeros((1, d)) if offsets is None else offsets
+    terms = weights * np.exp2(shift - np.einsum("ik,ik->i", t, t) * UNITS**2)
+    for orders in [(0,) * d, *(moments.orders(d) if moments else ())]:
+        polynomials = math.prod(hermeval(t[:, k], [0] * order + [1]) for k, order in enumerate(orders) if order)
+        yield job.backend.upload(np.full(targets.size, terms * polynomials))
 
 
 def add_lattice(
-    job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, totals: Totals, report: Report
+    job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, totals: Sequence[Totals], report: Report
 ) -> Buffer:
     """Add the cloud's sums to the totals wherever they can be certified. Return the other targets' indices."""
-    (order, step), d, (tolerance, log2_floor) = method.spline, job.points.d, job.budget
-    values, uppers = _read(job, method, cloud, targets, report)
+    backend, d, (tolerance, log2_floor), slopes = job.backend, job.points.d, job.budget, job.summand.slopes
+    results, shift = _read(job, method, cloud, targets, report), float(d * LATTICE_SHIFT)
     # Every sum has terms of one sign, so its relative rounding is at most UNIT for each term.
-    terms = min(cloud.n, longest_run(tolerance)) + d * (2 * method.reach / step + 4 * order) + 100
-    shift = d * LATTICE_SHIFT
+    rounding = UNIT * _longest_sum(job, cloud.n, method.spline, method.reach)
     # What the bands cut off, and what underflows.
-    lost = 3 * d * cloud.weight * 2 ** (shift - method.reach**2 / 2 * math.log2(math.e)) + cloud.n * 2.0 ** (
-        shift - 1060
-    )
-    certificate = Certificate(tolerance - terms * UNIT, 2 ** (log2_floor + shift) * (1 - terms * UNIT) - lost, shift)
-    return job.backend.certify(values, uppers, certificate, targets.rows, cloud.sign, *totals)
+    lost = 3 * d * cloud.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + cloud.n * 2.0 ** (shift - 1060)
+    floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * (method.reach**2 if slopes else 1)
+    plain = Certificate(tolerance, rounding, floor, job.image.share if job.image else 0.0, shift, False)
+    signed, own = plain._replace(signed=True), _own(job, cloud, targets, shift)
+    failed = backend.zeros((targets.size,), np.int32) if len(results) > 2 else None
+
+    def certify(output: int, values: Buffer, bounds: Buffer | None, sign: float) -> Buffer:
+        certificate = signed if output else plain
+        return backend.certify(values, bounds, certificate, next(own), failed, targets.rows, sign, *totals[output])
+
+    if not slopes:
+        failures = certify(0, results[0], results[1], cloud.sign)
+        for output, values in enumerate(results[2:], 1):
+            certify(output, values, None, cloud.sign)
+        return failures
+    if job.log:
+        # Both must pass before either is added.
+        certify(0, results[0], results[1], 0)
+    failures = certify(1, results[-2], results[-1], job.sign(cloud, 0))
+    if job.log:
+        certify(0, results[0], None, cloud.sign)
+    return failures

@@ -18,6 +18,8 @@ from gpukde.engine.window import Window, whiten
 
 # A spline that certifies fewer bandwidths fails even among the points.
 _LEAST_CERTIFIED = 3.5
+# About how far beyond the points an image can matter.
+_IMAGES_MARGIN = 9.0
 
 
 class LatticeCost(NamedTuple):
@@ -34,6 +36,12 @@ def _stencil(order: NDArray, d: int, rate: tuning.Rates) -> NDArray:
     return order ** (d - 1) * (order + 7) / 8 + order**2 * rate.stencil * (2 if d == 1 else 1)
 
 
+def _results(job: Job) -> int:
+    """How many lattices are blurred and read."""
+    moments = job.summand.moments
+    return 2 if moments is None else 3 + job.log if moments.axes else 2 + len(moments.hermites)
+
+
 def _build(
     job: Job, n: int, grid: GridTable | None, boxes: Windows, menu: Splines, margin: NDArray
 ) -> tuple[NDArray, NDArray, NDArray]:
@@ -46,15 +54,19 @@ def _build(
     for size, output in zip(sizes[list(grid.columns)] if grid else sizes, outputs, strict=True):
         length = np.minimum(2 * menu.reach / menu.step + BAND * size / output, size)
         current = current / size * output
-        work = work + 2 * current * (length * rate.product + rate.node) * (4 if d == 1 else 1)
+        work = work + _results(job) * current * (length * rate.product + rate.node) * (4 if d == 1 else 1)
         entries = entries + length * (output if grid else np.minimum(output, BAND + guarded * length))
         largest = np.maximum(largest, current)
     # Rows are sorted before they touch a lattice that no cache holds.
     sorting = rate.order * np.minimum(nodes / tuning.CACHED_NODES, 1) ** 2
-    folds = n // longest_run(job.budget.tolerance)
+    folds = n // longest_run(job.lattice_tolerance)
     work += n * (_stencil(menu.order, d, rate) * rate.spread + sorting) + folds * 2 * rate.node * nodes
     on_host = entries * tuning.ENTRY / min(2, job.backend.threads) + (4 + folds / 20) * rate.latency
-    return nodes, work / job.backend.power + on_host, 8 * (nodes + 3 * largest + 2 * entries)
+    return (
+        nodes,
+        work / job.backend.power + on_host,
+        8 * (nodes + (_results(job) + 1) * largest + _results(job) * entries),
+    )
 
 
 def lattice_cost(
@@ -75,9 +87,12 @@ def lattice_cost(
         anchor = seen.points[np.square(whiten(job, seen.points, seen.locations[each.argmax()])).sum(axis=1).argmin()]
     menu, boxes = candidates.splines(job, cloud, seen, not grid), candidates.windows(job, seen, anchor, not grid, first)
     margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
+    if first and job.folded:
+        margin = np.where(margin > 0, _IMAGES_MARGIN, margin)
     nodes, fixed, memory = _build(job, n, grid, boxes, menu, margin)
     fixed += (pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
     read = (3 * rate.node + (0 if grid else _stencil(menu.reader_order, d, rate) * rate.gather)) / power
+    read = read * _results(job) / 2
 
     if first:
         # Without a look at the locations: a share that falls with the distance certified is in the tails.
@@ -92,7 +107,9 @@ def lattice_cost(
         rough_m = m
 
     # A band's own rounding must fit the tolerance too.
-    useless = (menu.certified < _LEAST_CERTIFIED) | (4 * d * menu.reach / menu.step > longest_run(job.budget.tolerance))
+    useless = (menu.certified < _LEAST_CERTIFIED) | (
+        4 * d * menu.reach / menu.step > longest_run(job.lattice_tolerance)
+    )
     score = fixed + rough_m * read + np.where(useless, 1e14 if forced else np.inf, 0)
     if forced:
         score += 1e12 * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]

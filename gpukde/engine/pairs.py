@@ -1,15 +1,20 @@
 """The direct and pruned methods: sums over pairs of tiles."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpukde.backend.base import Budget, FastTiles, Report, Term, Tiles
+from gpukde.backend.base import Budget, Buffer, FastTiles, Report, Term, Tiles
+from gpukde.backend.constants import MOMENTS, NEGATIVE, POSITIVE, SUM
 from gpukde.engine import tuning
+from gpukde.engine.details import SourceDetails, pair_details, source_details
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.points import Piece
 from gpukde.engine.progress import stretch
 from gpukde.engine.tiles import localise, pack, spatial_order
+
+_SIGNS = {POSITIVE: np.ones(1), NEGATIVE: -np.ones(1)}
 
 
 class PairMethod(NamedTuple):
@@ -21,21 +26,35 @@ class PairMethod(NamedTuple):
     targets_sample_size: int = 0
 
 
-def _sources(job: Job, method: PairMethod, piece: Piece) -> tuple[Tiles, FastTiles | None]:
+def _sources(job: Job, method: PairMethod, piece: Piece) -> tuple[Tiles, FastTiles | None, SourceDetails]:
     backend, term = job.backend, method.term
 
-    def make() -> tuple[Tiles, FastTiles | None]:
+    def make() -> tuple[Tiles, FastTiles | None, SourceDetails]:
         order = spatial_order(backend, piece.x, job.frame, method.sample_size) if term else None
-        tiles = pack(backend, piece.x, order, job.frame, piece.w, job.points.weight_exponent)
-        return tiles, localise(backend, term, tiles) if term else None
+        details = source_details(job, piece, order)
+        tiles = pack(backend, piece.x, order, job.frame, piece.w, job.points.weight_exponent, details.gains)
+        return tiles, localise(backend, term, tiles, details.scales) if term else None, details
 
     # They are kept together or not at all, because a GPU orders the points differently each time.
-    return job.prepared(piece.key, (method.sample_size, term), make)
+    return job.prepared(piece.key, (method.sample_size, term, job.summand.skips), make)
 
 
-def add_pairs(job: Job, method: PairMethod, cloud: Cloud, targets: Targets, totals: Totals, report: Report) -> None:
+def _merge(job: Job, cloud: Cloud, state: Buffer, rows: Buffer | None, totals: Sequence[Totals]) -> None:
+    job.backend.merge(state, SUM, _SIGNS[cloud.sign], rows, *totals[0])
+    if (moments := job.summand.moments) is not None:
+        for k, total in enumerate(totals[1:]):
+            row, mix = (MOMENTS + 2 * k, np.ones(1)) if moments.mix is None else (MOMENTS, moments.mix[k])
+            job.backend.merge(state, row, mix * job.sign(cloud, k), rows, *total)
+
+
+def add_pairs(
+    job: Job, method: PairMethod, cloud: Cloud, targets: Targets, totals: Sequence[Totals], report: Report
+) -> None:
     """Add the cloud's sums at the targets to the totals."""
-    backend, term, (tolerance, log2_floor) = job.backend, method.term, job.budget
+    backend, term, (tolerance, log2_floor), moments = job.backend, method.term, job.budget, job.summand.moments
+    if moments is not None and moments.mix is not None:
+        # Mixed moments may cancel, so what pruning leaves out of them must be as small as their rounding.
+        tolerance = 2.0**-53
     x, rows, order = targets.x(), targets.rows, None
     if method.targets_sample_size:
         order = spatial_order(backend, x, job.frame, method.targets_sample_size)
@@ -43,17 +62,19 @@ def add_pairs(job: Job, method: PairMethod, cloud: Cloud, targets: Targets, tota
     packed = pack(backend, x, order, job.frame)
     done = 0
     for piece in cloud.pieces():
-        sources, fast = _sources(job, method, piece)
-        tiles = range(len(sources.exact))
+        sources, fast, own = _sources(job, method, piece)
+        details, tiles = pair_details(job, piece, own, rows, packed.size), range(len(sources.exact))
         parts = backend.parts(term, len(tiles), packed.size)
-        state = backend.empty((parts, 3, packed.size))
+        shape = parts, MOMENTS + 2 * (len(totals) - 1), packed.size
+        state = backend.empty(shape) if moments is None else backend.zeros(shape)
         progress = stretch(report, done / cloud.n, (done := done + sources.size) / cloud.n)
         if term is None or fast is None:
-            backend.careful(sources, packed, job.budget, state, progress)
+            backend.careful(sources, packed, details, job.budget, state, progress)
         else:
             # Each part of each piece works alone, on its own share of the floor and of the seed's slack.
             budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / cloud.n / parts)))
             share = tuning.SEED_SHARE * tolerance
-            homes = backend.seed(term, sources, fast, packed, budget, share / parts, state)
-            backend.pairs(term, sources, fast, tiles, packed, homes, tolerance - share, method.prune, state, progress)
-        backend.merge(state, rows, cloud.sign, *totals)
+            homes = backend.seed(term, sources, fast, packed, details, budget, share / parts, state)
+            inputs = sources, fast, tiles, packed, details, homes
+            backend.pairs(term, *inputs, tolerance - share, method.prune, state, progress)
+        _merge(job, cloud, state, rows, totals)

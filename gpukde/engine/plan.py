@@ -52,6 +52,8 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
     times = f"pairs would take about {_time(pairs.total)}"
     if lattice is not None:
         times += f", and a lattice {_time(lattice.total)}"
+    elif request.method == "auto" and not request.summand.fits_lattice:
+        times += ", and lattices take only Gaussians of one width"
     elif request.method == "auto" and request.points.d > LATTICE_DIMENSIONS:
         times += f", and lattices stop at {LATTICE_DIMENSIONS} dimensions"
     lines = [f"Method: {'' if request.method == 'auto' else f'{request.method} was asked for; '}{times}."]
@@ -76,6 +78,8 @@ def make_plan(request: Request, backend: Backend) -> Plan:
     size = f"Job: {points.n:,} points at {m:,} locations in {points.d}-D, to rtol={rtol:g} and atol={atol:g}"
     small = f", as any job of up to {accuracy.SMALL_JOB:,} pairs" if rtol < request.rtol else ""
     reasons = [f"{size}{small}.", _why_backend(request, backend)]
+    if request.domain is not None:
+        reasons.append("Images: beyond the walls or periods, those that matter to a location are summed too.")
     if not points.n or not m:
         return Plan(
             backend.name,
@@ -88,7 +92,7 @@ def make_plan(request: Request, backend: Backend) -> Plan:
     job, (_, targets) = request.job(backend), next(request.batches(backend))
     cloud = max(request.clouds(backend), key=lambda cloud: cloud.n)
     choice = choose(job, cloud, targets, m, request.method, first=True)
-    held = points.n if job.reused else min(points.n, points.store(backend).piece_rows)
+    held = points.n if job.store else min(points.n, points.store(backend).piece_rows)
     memory: float = request.result_bytes + targets.size * location_bytes(points.d)
     if choice.lattice is not None and choice.by_lattice:
         method, precision = "lattice", "float64"

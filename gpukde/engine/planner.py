@@ -30,7 +30,7 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
         return Choice(pairs, None, False)
     seen = probe(job, cloud, targets)
     pairs = pair_cost(job, cloud.n, m, seen, prune)
-    if prune is not None or job.points.d > LATTICE_DIMENSIONS:
+    if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.summand.fits_lattice:
         return Choice(pairs, None, False)
     lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first, forced)
     if forced and lattice is None:

@@ -16,15 +16,21 @@ from gpukde.engine.tables import Table
 
 
 class Piece(NamedTuple):
-    """Finite points whose weights have one sign, on a back end. `key` names it in a store; None keeps it out."""
+    """Finite points whose weights have one sign, on a back end. `key` names it in a store; None keeps it out.
+
+    They are the table's rows from `start` on, or those of them that `rows` lists.
+    """
 
     x: Buffer
     w: Buffer | None
     key: Hashable
+    start: int
+    rows: Buffer | None = None
 
-
-def subset(backend: Backend, x: Buffer, w: Buffer | None, rows: Buffer) -> tuple[Buffer, Buffer | None]:
-    return backend.take(x, rows), None if w is None else backend.take(w, rows)
+    def subset(self, backend: Backend, indices: Buffer, key: Hashable = None) -> "Piece":
+        w = None if self.w is None else backend.take(self.w, indices)
+        rows = indices if self.rows is None else backend.take(self.rows, indices)
+        return Piece(backend.take(self.x, indices), w, key, self.start, rows)
 
 
 def _join(box: NDArray | None, other: NDArray) -> NDArray:
@@ -83,7 +89,8 @@ class Points:
 
     def _load(self, backend: Backend, span: tuple[int, int], sign: int) -> Piece:
         x, w = self._read(backend, *span)
-        return Piece(*((x, w) if self._clean else subset(backend, x, w, backend.select(x, w, sign))), (span, sign))
+        piece = Piece(x, w, (span, sign), span[0])
+        return piece if self._clean else piece.subset(backend, backend.select(x, w, sign), piece.key)
 
     def pieces(self, backend: Backend, sign: int) -> Iterable[Piece]:
         """The points whose weights have this sign."""
@@ -109,7 +116,7 @@ class Points:
     def _survey(self, backend: Backend) -> bool:
         """Find the box and the size of the weights. Return False on meeting a row that must be set apart."""
         box, heaviest = None, 0.0
-        for x, w, _ in self._all(backend):
+        for x, w, *_ in self._all(backend):
             piece_box = backend.box(x)
             if piece_box is None:
                 return False
@@ -141,7 +148,7 @@ class Points:
         centre = np.array([low / 2 + high / 2 for low, high in ends])
         scale = np.array([1 / max(high / 2 - low / 2, 1e-300) for low, high in ends])
         for _ in range(3):
-            parts = (backend.moments(x, w, centre, scale, self.weight_scale) for x, w, _ in self._all(backend))
+            parts = (backend.moments(x, w, centre, scale, self.weight_scale) for x, w, *_ in self._all(backend))
             spread, mean, settled = registry.host(backend).about_mean(reduce(np.add, parts), self.total)
             if settled:
                 break

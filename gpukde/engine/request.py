@@ -1,14 +1,20 @@
 """What a caller asks of the engine, and how it becomes a job on batches of locations."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
+
+from numpy.typing import NDArray
 
 from gpukde.backend.base import Backend, DeviceView, Frame
 from gpukde.backend.constants import NEGATIVE
 from gpukde.engine import accuracy, tuning
+from gpukde.engine.domain import Domain
 from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.points import Points
+from gpukde.engine.store import Store
+from gpukde.engine.summand import PLAIN, Summand
 from gpukde.engine.tables import GridTable, Table, as_grid
 
 METHODS = ("auto", "direct", "pruned", "lattice")
@@ -33,6 +39,12 @@ class Request(NamedTuple):
     # Whether the points will be asked about again.
     lasting: bool
     result_bytes: int
+    summand: Summand = PLAIN
+    domain: Domain | None = None
+    # Adds to `log2_scale` at each location.
+    log2_factors: NDArray | None = None
+    # Names the frame, where lasting points have several.
+    tag: Hashable = None
 
     @property
     def tolerances(self) -> tuple[float, float]:
@@ -42,9 +54,17 @@ class Request(NamedTuple):
 
     def job(self, backend: Backend) -> Job:
         (rtol, atol), points = self.tolerances, self.points
-        budget = accuracy.make_budget(rtol, atol, self.log2_scale, self.log, len(points.counts))
-        reused = self.lasting or self.locations.n > points.store(backend).batch_rows
-        return Job(backend, points, accuracy.fit_frame(self.frame, rtol), budget, reused)
+        summand, log2_scale, store = self.summand, self.log2_scale, points.store(backend)
+        if self.log2_factors is not None:
+            log2_scale += self.log2_factors.max(initial=0)
+        if summand.moments is not None:
+            log2_scale += summand.moments.log2_scales.max() + math.log2(len(summand.moments.hermites))
+        budget = accuracy.make_budget(rtol, atol, log2_scale, self.log, len(points.counts))
+        frame = accuracy.fit_frame(self.frame, rtol, summand.is_gaussian and not summand.slopes)
+        folded, kept = self.domain is not None, store if self.lasting else None
+        if kept is None and (folded or self.locations.n > store.batch_rows):
+            kept = Store(store.room, points.d)
+        return Job(backend, points, frame, budget, kept, summand, self.log, self.tag, folded)
 
     def clouds(self, backend: Backend) -> list[Cloud]:
         points = self.points

@@ -1,14 +1,19 @@
 """Runs a job: batch by batch over the locations, and cloud by cloud over the points."""
 
 import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.backend.base import Backend, Buffer, Report
 from gpukde.backend.constants import POSITIVE
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
+from gpukde.engine.images import add_images
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.lattice import add_lattice
 from gpukde.engine.pairs import add_pairs
@@ -29,7 +34,9 @@ class Sink(Protocol):
         """Keep what the window holds."""
 
 
-def _add_cloud(job: Job, cloud: Cloud, targets: Targets, totals: Totals, choice: Choice, report: Report) -> None:
+def _add_cloud(
+    job: Job, cloud: Cloud, targets: Targets, totals: Sequence[Totals], choice: Choice, report: Report
+) -> None:
     """Lattices for as long as they pay, each on what the last one left, and then pairs."""
     for stage in itertools.count(1):
         if choice.lattice is None or not choice.by_lattice:
@@ -42,7 +49,7 @@ def _add_cloud(job: Job, cloud: Cloud, targets: Targets, totals: Totals, choice:
         stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size
         targets, report = targets.subset(failures), stretch(report, 0.7, 1)
         if cloud.n >= tuning.LEAST_THINNED:
-            job, cloud = thin(job, cloud, lattice.window, targets.x())
+            job, cloud = thin(job, cloud, lattice.window, targets)
             if cloud.n == 0:
                 return
         method = "pruned" if stalled or stage == tuning.MOST_LATTICES else "auto"
@@ -60,25 +67,95 @@ def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
         )
 
 
+class _Sums:
+    """Adds up one request, a batch of locations at a time."""
+
+    def __init__(self, request: Request, backend: Backend, progress: Report) -> None:
+        self._request, self._progress = request, progress
+        self._job, self._clouds = request.job(backend), request.clouds(backend)
+        # Once a cloud is on a lattice, later batches and images read the same one.
+        self._lattices: dict[int, Choice] = {}
+
+    def _add(self, job: Job, targets: Targets, totals: Sequence[Totals], report: Report) -> None:
+        request, done = self._request, 0.0
+        if job.frame.reach > (limit := tilted_limit(job.frame, job.budget.tolerance)):
+            _refuse_far_locations(job, targets, limit)
+        for cloud in self._clouds:
+            choice = self._lattices.get(cloud.sign)
+            if choice is None:
+                m = targets.size if job.image else request.locations.n
+                choice = choose(job, cloud, targets, m, request.method, first=True)
+            if choice.by_lattice:
+                self._lattices[cloud.sign] = choice
+            part = stretch(report, done, done := done + cloud.n / request.points.n)
+            _add_cloud(job, cloud, targets, totals, choice, part)
+
+    def batch(self, start: int, targets: Targets, sums: Buffer) -> list[Totals]:
+        """The totals of the plain sum, which are worked out in the zeros `sums`, and those of each moment."""
+        request, job = self._request, self._job._replace(start=start) if start else self._job
+        backend, size, m, moments = job.backend, targets.size, request.locations.n, request.summand.moments
+        totals, outside = [Totals(sums, backend.zeros((size,)))], None
+        if moments is not None:
+            totals += [Totals(backend.zeros((size,)), backend.zeros((size,))) for _ in moments.hermites]
+        report = stretch(self._progress, start / m, (start + size) / m)
+        if request.domain is None or not self._clouds:
+            self._add(job, targets, totals, report)
+        else:
+
+            def add(job: Job, targets: Targets) -> None:
+                self._add(job, targets, totals, stretch(report, 0.7 * bool(job.image), 0.7))
+
+            weight = math.log2(sum(cloud.weight for cloud in self._clouds))
+            outside = add_images(job, request.domain, weight, targets, totals, add)
+        if outside is None and request.log2_factors is None:
+            return totals
+        factors = 0.0 if request.log2_factors is None else request.log2_factors[start : start + size]
+        scales = factors if outside is None else np.where(outside, -np.inf, factors)
+        return [Totals(own, backend.upload(backend.download(shifts) - scales)) for own, shifts in totals]
+
+
 def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
-    job, clouds, m = request.job(backend), request.clouds(backend), request.locations.n
-    progress, limit = Progress(show_progress), tilted_limit(job.frame, job.budget.tolerance)
-    # Once a cloud is on a lattice, later batches read the same one.
-    lattices: dict[int, Choice] = {}
+    """Put the densities, or their logs, in the sink."""
+    progress = Progress(show_progress)
     try:
+        sums = _Sums(request, backend, progress)
         for start, targets in request.batches(backend):
-            if job.frame.reach > limit:
-                _refuse_far_locations(job, targets, limit)
-            totals = Totals(sink.window(backend, start, start + targets.size), backend.zeros((targets.size,)))
-            done = start / m
-            for cloud in clouds:
-                report = stretch(progress, done, done := done + targets.size / m * cloud.n / request.points.n)
-                choice = lattices.get(cloud.sign) or choose(job, cloud, targets, m, request.method, first=True)
-                if choice.by_lattice:
-                    lattices[cloud.sign] = choice
-                _add_cloud(job, cloud, targets, totals, choice, report)
+            (totals,) = sums.batch(start, targets, sink.window(backend, start, start + targets.size))
             x = None if targets.grid else targets.x()
             backend.finish(*totals, x, request.log2_scale, LEAST_DENSITY, request.log)
             sink.commit(backend, start, totals.sums)
+    finally:
+        progress.close()
+
+
+def run_moments(
+    request: Request, backend: Backend, show_progress: bool, keep: Callable[[slice, list[NDArray]], None]
+) -> None:
+    """Call `keep` with each batch's rows and, on the host, its densities and then each moment.
+
+    With `log`, those are the log densities, and the moments over the densities. Without, a gradient's densities are void.
+    """
+    progress, moments, host = Progress(show_progress), request.summand.moments, registry.host(backend)
+    assert moments is not None
+    try:
+        sums = _Sums(request, backend, progress)
+        for start, targets in request.batches(backend):
+            plain, *others = totals = sums.batch(start, targets, backend.zeros((targets.size,)))
+            x, scales = None if targets.grid else targets.x(), moments.log2_scales.tolist()
+            if request.log:
+                by, results = [backend.download(part) for part in plain], []
+                for total, scale in zip(others, scales, strict=True):
+                    results.append(backend.download(total.sums))
+                    host.divide(results[-1], backend.download(total.shifts), *by, scale)
+                backend.finish(*plain, x, request.log2_scale, LEAST_DENSITY, True)
+                results.insert(0, backend.download(plain.sums))
+                if host.box(results[0][:, None]) is None:
+                    for ratios in results[1:]:
+                        ratios[~np.isfinite(results[0])] = np.nan
+            else:
+                for total, scale in zip(totals, [0.0, *scales], strict=True):
+                    backend.finish(*total, x, request.log2_scale + scale, LEAST_DENSITY, False)
+                results = [backend.download(total.sums) for total in totals]
+            keep(slice(start, start + targets.size), results)
     finally:
         progress.close()

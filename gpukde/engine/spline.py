@@ -49,8 +49,9 @@ class Spline(NamedTuple):
 
 
 @functools.cache
-def sharpened(splines: tuple[Spline, ...]) -> NDArray:
-    """P, highest power first, such that the splines blur P(t^2) exp(-t^2 / 2) into the Gaussian.
+def sharpened(splines: tuple[Spline, ...], degree: int = 0) -> NDArray:
+    """P, highest power first, such that the splines blur P(t^2) exp(-t^2 / 2) into the Gaussian times
+    the Hermite polynomial of `degree`. For an odd degree, t multiplies P.
 
     Each multiplies the spectrum by sinc^order. The inverse of that is a series in the frequency squared, and each
     of its powers is a Hermite polynomial in t.
@@ -63,9 +64,9 @@ def sharpened(splines: tuple[Spline, ...]) -> NDArray:
     inverse = np.ones(terms)
     for k in range(1, terms):
         inverse[k] = -blur[1 : k + 1].dot(inverse[k - 1 :: -1])
-    series = np.zeros(2 * terms - 1)
-    series[::2] = inverse * (-1.0) ** np.arange(terms)
-    return np.ascontiguousarray(hermite_e.herme2poly(series)[::2][::-1])
+    series = np.zeros(2 * terms - 1 + degree)
+    series[degree::2] = inverse * (-1.0) ** np.arange(terms)
+    return np.ascontiguousarray(hermite_e.herme2poly(series)[degree % 2 :: 2][::-1])
 
 
 @functools.cache

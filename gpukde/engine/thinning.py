@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from gpukde.backend import registry
 from gpukde.backend.base import Budget, Buffer, Mesh
+from gpukde.backend.constants import UNITS
 from gpukde.engine import tuning
-from gpukde.engine.accuracy import UNITS
-from gpukde.engine.job import Cloud, Job
-from gpukde.engine.points import Piece, subset
+from gpukde.engine.details import own_terms
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.points import Piece
 from gpukde.engine.store import Store
 from gpukde.engine.window import Window, whitened_box
 
@@ -47,7 +48,7 @@ def _largest(job: Job, matrices: list[NDArray], values: NDArray) -> NDArray:
 def _masses(job: Job, cloud: Cloud, mesh: Mesh) -> tuple[NDArray, list[Buffer]]:
     """The weight in each cell, and where they can be kept, the cells of each piece's points."""
     backend, masses, kept = job.backend, np.zeros(math.prod(mesh.sizes)), []
-    for x, w, _ in cloud.pieces():
+    for x, w, *_ in cloud.pieces():
         cells = backend.cells(x, mesh)
         masses += backend.weigh_cells(cells, w, job.points.weight_scale, len(masses))
         # A GPU may list a piece's rows in another order when it loads them again.
@@ -56,9 +57,9 @@ def _masses(job: Job, cloud: Cloud, mesh: Mesh) -> tuple[NDArray, list[Buffer]]:
     return masses, kept
 
 
-def thin(job: Job, cloud: Cloud, window: Window, x: Buffer) -> tuple[Job, Cloud]:
-    """The points that the locations `x` need, and the job with what is left of its budget."""
-    backend, (tolerance, log2_floor) = job.backend, job.budget
+def thin(job: Job, cloud: Cloud, window: Window, targets: Targets) -> tuple[Job, Cloud]:
+    """The points that the targets need, and the job with what is left of its budget."""
+    backend, (tolerance, log2_floor), x = job.backend, job.budget, targets.x()
     anchor, low, high = map(np.array, window)
     mesh, starts, stops = _cells(job, anchor, low, high)
     masses, known_cells = job.prepared(cloud.key, window, partial(_masses, job, cloud, mesh))
@@ -70,28 +71,35 @@ def thin(job: Job, cloud: Cloud, window: Window, x: Buffer) -> tuple[Job, Cloud]
     occupied = backend.weigh_cells(backend.cells(x, own_mesh), None, 1.0, len(masses)) > 0
 
     ahead, behind = starts[:, None, :] - own_stops[:, :, None], own_starts[:, :, None] - stops[:, None, :]
-    closest = -np.square(UNITS * np.maximum(np.maximum(ahead, behind), 0))
+    gaps = np.maximum(np.maximum(ahead, behind), 0)
+    closest = -np.square(UNITS * gaps)
     farthest = -np.square(
         UNITS * np.maximum(stops[:, None, :] - own_starts[:, :, None], own_stops[:, :, None] - starts[:, None, :])
     )
+    sure = masses - 1.01 * np.max(own_terms(job, cloud.sign, targets)[0]) if job.summand.skips else masses
     with np.errstate(divide="ignore"):
-        log_masses = np.log2(masses)
-    least_sums = _largest(job, list(farthest), np.where(masses > 1e-280, log_masses, -np.inf))
+        log_masses, log_sure = np.log2(masses), np.log2(np.where(sure > 1e-280, sure, 0))
+        if job.summand.moments is not None and job.summand.slopes:
+            # The bounds serve both the terms and their slopes.
+            axis = job.summand.moments.hermites[0, 0, 0]
+            closest[axis] += np.log2(np.maximum(gaps[axis], 1))
+            farthest[axis] += np.log2(np.minimum(gaps[axis], 1))
+    least_sums = _largest(job, list(farthest), log_sure)
     allowed = np.maximum(least_sums + math.log2(tolerance), max(log2_floor, -1e300))
     influence = _largest(job, [matrix.T for matrix in closest], np.where(occupied, -allowed, -np.inf))
     wanted = (log_masses + influence > math.log2(_SHARE / np.count_nonzero(masses))).view(np.uint8)
 
-    def keep(index: int, piece: Piece) -> tuple[Buffer, Buffer | None]:
+    def keep(index: int, piece: Piece) -> Piece:
         cells = known_cells[index] if known_cells else backend.cells(piece.x, mesh)
-        return subset(backend, piece.x, piece.w, backend.select_cells(cells, wanted))
+        return piece.subset(backend, backend.select_cells(cells, wanted))
 
     store = Store(job.points.store(backend).room // 2, job.points.d)
 
     def pieces() -> Iterator[Piece]:
         for index, piece in enumerate(cloud.pieces()):
-            x, w = store.get(backend, index, partial(keep, index, piece))
-            if len(x):
-                yield Piece(x, w, None)
+            kept = store.get(backend, index, partial(keep, index, piece))
+            if len(kept.x):
+                yield kept
 
     weight = float(masses[wanted > 0].sum())
     if weight > tuning.THINNED_SHARE * cloud.weight and job.points.weights is None:

@@ -28,23 +28,24 @@ def pack(
     frame: Frame,
     w: Buffer | None = None,
     weight_exponent: int | None = None,
+    gains: Buffer | None = None,
 ) -> Tiles:
     """Whitened tiles of targets, or with a `weight_exponent` of sources."""
     n, d = x.shape
     count = -(-n // TILE)
     exact = backend.empty((count, d if weight_exponent is None else d + 2, TILE))
     tiles = Tiles(n, exact, backend.empty((count if frame.wide else 0, d, TILE)))
-    backend.whiten(x, w, order, frame, weight_exponent or 0, tiles)
+    backend.whiten(x, w, order, frame, weight_exponent or 0, gains, tiles)
     return tiles
 
 
-def localise(backend: Backend, term: Term, tiles: Tiles) -> FastTiles:
+def localise(backend: Backend, term: Term, tiles: Tiles, scales: Buffer | None) -> FastTiles:
     count, d, real = len(tiles.exact), term.d, np.dtype(term.precision)
     span = 1 << (count - 1).bit_length()
     fast = FastTiles(
-        backend.empty((count, d + 1, TILE), real),
+        backend.empty((count, d + (1 if term.folded else 3), TILE), real),
         backend.empty((count, d + 3), real),
         backend.empty((span + count, 2 * d + 1), real),
     )
-    backend.localise(term, tiles, fast)
+    backend.localise(term, tiles, scales, fast)
     return fast

@@ -49,8 +49,17 @@ SAMPLE_SIZES, SAMPLE_LEAF = (1 << 21, 1 << 16, 1 << 12), 4
 SEED_SHARE = 1 / 8
 # Float32 needs room in the tolerance, tiles that are compact, and few of the sampled points in need of float64.
 FLOAT32_LEAST_RTOL, FLOAT32_LEAST_POINTS, REDONE_SAMPLE = 4e-6, 2048, 40
+# For kernels other than the Gaussian, its bound rarely fits above so many dimensions.
+FLOAT32_MOST_DIMENSIONS = 3
 # Pruning pays if it leaves under this share of the pairs.
 PRUNED_SHARE = 0.9
+
+# A gradient of more pairs is worked out an axis at a time, so that lattices can serve it.
+LEAST_SLOPE_LATTICE = 2e7
+# Nanoseconds for masses in boxes: a pair on one axis; and starting a table, and each of its points, nodes and corners.
+MASS_PAIR, MASS_TABLE, MASS_ROW = 0.15, 5e6, 60
+# A table of masses has at most so many nodes, and one more for each point.
+MASS_NODES = 3e6
 
 # A lattice may take the lesser of these: so many bytes, and so many more for each point and location.
 LATTICE_BYTES = (200e6, 200), (650e6, 16)

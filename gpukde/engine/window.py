@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.engine.accuracy import UNITS
+from gpukde.backend.constants import UNITS
 from gpukde.engine.job import Job
 
 

@@ -1,6 +1,7 @@
 """Checks the shapes of points, weights and locations against each other."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpukde.backend.base import DeviceView
@@ -14,12 +15,13 @@ MOST_DIMENSIONS = 4096
 
 
 class Data(NamedTuple):
-    """The points and their weights. `names` are the columns of a data frame."""
+    """The points and their weights. `names` are the columns of a data frame, and `flat` points came as (n,)."""
 
     table: HostTable | DeviceTable
     weights: HostTable | DeviceTable | None
     library: Library
     names: tuple | None
+    flat: bool
 
     @property
     def views(self) -> tuple[DeviceView, ...]:
@@ -30,6 +32,12 @@ class Data(NamedTuple):
         """A sentence for any error that SciPy's (d, n) layout may have caused."""
         n, d = self.table.n, self.table.d
         return f" points has {n} rows of {d} columns: transposed? Pass one row for each point." if n < d else ""
+
+    def columns(self, axes: Iterable[int]) -> str:
+        """The start of a sentence about some columns, up to its verb."""
+        names = [repr(self.names[axis]) if self.names else str(axis) for axis in axes]
+        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        return f"column {listed} of points is" if len(names) == 1 else f"columns {listed} of points are"
 
 
 class Locations(NamedTuple):
@@ -46,7 +54,7 @@ def read_data(points: Any, weights: Any) -> Data:
     if len(array.shape) not in (1, 2) or array.shape[1:] == (0,):
         raise ValueError(f"points must have shape (n, d), or (n,) in 1-D, not {array.shape}.")
     n, d = (*array.shape, 1)[:2]
-    data = Data(array.table(n, d), None, array.library, array.names)
+    data = Data(array.table(n, d), None, array.library, array.names, len(array.shape) == 1)
     if d > MOST_DIMENSIONS:
         raise ValueError(f"points has {d} dimensions, and the limit is {MOST_DIMENSIONS}.{data.hint}")
     if weights is None:
@@ -57,20 +65,20 @@ def read_data(points: Any, weights: Any) -> Data:
     return data._replace(weights=array.table(n, 1))
 
 
-def read_locations(grid: Any, data: Data) -> Locations:
+def read_locations(grid: Any, data: Data, name: str = "grid") -> Locations:
     d = data.table.d
     if isinstance(grid, Grid):
         if len(grid.axes) != d:
-            raise ValueError(f"grid has {len(grid.axes)} axes, but points has {d} columns.{data.hint}")
+            raise ValueError(f"{name} has {len(grid.axes)} axes, but points has {d} columns.{data.hint}")
         return Locations(GridTable(grid.axes, tuple(range(d))), grid.shape, None, ())
-    array = read(grid, "grid", data.names)
+    array = read(grid, name, data.names)
     if array.shape == (0,) or (d == 1 and len(array.shape) < 2):
         shape = array.shape
     elif array.shape[-1:] == (d,):
         shape = array.shape[:-1]
     else:
         raise ValueError(
-            f"grid must have shape (..., {d}), one row for each location, because points has shape "
+            f"{name} must have shape (..., {d}), one row for each location, because points has shape "
             f"({data.table.n}, {d}); it has shape {array.shape}. Is one of them transposed?"
         )
     table = array.table(math.prod(shape), d)

@@ -72,3 +72,18 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     view = library.view(value)
     check_dtype(view.dtype, name)
     return Array(value, library, view)
+
+
+def read_per_axis(value: Any, name: str, d: int, hint: str = "") -> NDArray:
+    """A positive number, or one for each axis."""
+    values = np.asarray(read(value, name).to_host(), np.float64)
+    if values.shape not in ((), (d,)) or not (np.isfinite(values) & (values > 0)).all():
+        raise ValueError(f"{name} must be a positive number, or {d} of them, not {value!r}.{hint}")
+    return np.full(d, values)
+
+
+def read_probabilities(value: Any, name: str) -> NDArray:
+    values = np.asarray(read(value, name).to_host(), np.float64)
+    if not ((values >= 0) & (values <= 1)).all():
+        raise ValueError(f"{name} must be from 0 to 1, such as 0.95 for 95%, not {value!r}.")
+    return values

@@ -21,6 +21,12 @@ def number(value: Any, name: str) -> float:
     return float(value)
 
 
+def whole_number(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    return int(value)
+
+
 def flag(value: Any, name: str) -> bool:
     if value is not True and value is not False and not isinstance(value, np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
@@ -53,8 +59,8 @@ class Options(NamedTuple):
     progress: bool
 
 
-def check_options(given: Options) -> Options:
-    """The options in their plain types, with defaults from the environment."""
+def check_options(given: Options, settled: bool = False) -> Options:
+    """The options in their plain types, with defaults from the environment: if `settled`, that of `threads` too."""
     adjust, rtol, atol = (
         number(given.adjust, "adjust"),
         check_rtol(given.rtol),
@@ -70,11 +76,8 @@ def check_options(given: Options) -> Options:
     else:
         backend = choice(given.backend, "backend", backends)
     threads = given.threads
-    if threads is not None:
-        if isinstance(threads, bool) or not isinstance(threads, numbers.Integral):
-            raise TypeError(f"threads must be a whole number or None, not {threads!r}.")
-        if (threads := int(threads)) < 1:
-            raise ValueError(f"threads must be at least 1, not {threads}. Leave it out to use every core.")
+    if threads is not None and (threads := whole_number(threads, "threads")) < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}. Leave it out to use every core.")
     return Options(
         adjust,
         flag(given.normalize, "normalize"),
@@ -83,6 +86,6 @@ def check_options(given: Options) -> Options:
         atol,
         backend,
         choice(given.method, "method", METHODS),
-        threads,
+        threads or (registry.default_threads() if settled else None),
         flag(given.progress, "progress"),
     )

@@ -102,8 +102,21 @@ class Result:
             return library.adopt(memory)
         array = np.empty(self._shape) if target is None or target.view is not None else target.values
         compute(_HostSink(array))
-        if target is None:
-            return library.from_host(array)
-        if target.view is not None:
-            library.assign(self._out, array)
+        return self._deliver(array)
+
+    def fill_on_host(self, compute: Callable[[NDArray], object]) -> Any:
+        """Call `compute` with a flat array to fill, and return what the caller should get."""
+        target = self._target
+        own = target.values if target is not None and target.view is None else None
+        array = own if own is not None and own.flags.c_contiguous else np.empty(self._shape)
+        compute(array.reshape(-1))
+        if own is not None and own is not array:
+            own[...] = array
+        return self._deliver(array)
+
+    def _deliver(self, array: NDArray) -> Any:
+        if self._target is None:
+            return self._library.from_host(array)
+        if self._target.view is not None:
+            self._library.assign(self._out, array)
         return self._out

@@ -52,21 +52,33 @@ class Bandwidth:
         return self if factor == 1 else Bandwidth(self._std * factor, self._factor)
 
     def whitening(self) -> tuple[NDArray, NDArray | None, float]:
-        """The widths, the inverse of the correlation's factor, and log2 of the Gaussian's height."""
+        """The widths, the inverse of the correlation's factor, and log2 of the root of the covariance's determinant."""
         widths, unmix = self._std.tolist(), None
         if not (min(widths) > 0 and max(widths) < math.inf):
             raise ValueError(f"bw times adjust must be positive and finite, not {self._std}.")
         if self._factor is not None:
             widths += self._factor.diagonal().tolist()
             unmix = np.ascontiguousarray(_lapack().dtrtri(self._factor, lower=1)[0])
-        return (
-            self._std,
-            unmix,
-            -math.fsum(map(math.log2, widths)) - len(self._std) / 2 * math.log2(2 * math.pi),
-        )
+        return self._std, unmix, math.fsum(map(math.log2, widths))
+
+    @property
+    def tilt(self) -> NDArray | None:
+        """The lower Cholesky factor of the correlation matrix, or None for one width per axis."""
+        return self._factor
+
+    def colour(self, z: NDArray) -> NDArray:
+        """Give this covariance to rows whose own is the identity."""
+        return (z if self._factor is None else z @ self._factor.T) * self._std
+
+    def marginal(self, axes: list[int]) -> "Bandwidth":
+        if self._factor is None or len(axes) == 1:
+            return Bandwidth(self._std[axes])
+        upper = np.linalg.qr(self._factor[axes].T, mode="r")
+        factor = np.ascontiguousarray(upper.T * np.sign(upper.diagonal()))
+        return Bandwidth(self._std[axes], factor if np.tril(factor, -1).any() else None)
 
 
-def _from_covariance(covariance: NDArray) -> Bandwidth:
+def from_covariance(covariance: NDArray) -> Bandwidth:
     invalid = "bw is a 2-D array, which is read as the kernel's covariance, but it is not {}."
     if (covariance.diagonal() <= 0).any():
         raise ValueError(invalid.format("positive definite") + " For one width per axis, pass a 1-D array.")
@@ -98,4 +110,4 @@ def given_bandwidth(bw: Any, d: int, hint: str) -> Bandwidth:
         raise ValueError(f"bw must be a number or have shape ({d},) or ({d}, {d}), not {values.shape}.{hint}")
     if not np.isfinite(values).all() or (values.ndim < 2 and (values <= 0).any()):
         raise ValueError(f"bw must be positive and finite, not {values}.")
-    return _from_covariance(values) if values.ndim == 2 else Bandwidth(np.full(d, values))
+    return from_covariance(values) if values.ndim == 2 else Bandwidth(np.full(d, values))

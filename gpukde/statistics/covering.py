@@ -1,43 +1,44 @@
 """A grid that covers an estimate."""
 
+import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpukde.inputs.containers import read
+from gpukde.inputs.containers import read_per_axis
 from gpukde.inputs.grid import Grid
+from gpukde.statistics.kernels import reach_of
+from gpukde.statistics.model import Model
 
-# Bandwidths beyond the outermost points: 3e-5 of a kernel's mass lies farther out on each side.
-_PADDING = 4
+# A Gaussian falls to this share of its height in four bandwidths, and 3e-5 of its mass lies farther out on each side.
+_FAINT = math.exp(-8)
 # For each dimension, the fewest and the most nodes on an axis by default.
 _DEFAULT_SIZES = {1: (1024, 65536), 2: (256, 2048), 3: (64, 192), 4: (32, 48), 5: (16, 22), 6: (10, 13)}
 _MOST_NODES = 1 << 28
 
 
-def _per_axis(value: Any, name: str, d: int) -> NDArray:
-    values = np.asarray(read(value, name).to_host(), np.float64)
-    if values.shape not in ((), (d,)) or not (np.isfinite(values) & (values > 0)).all():
-        raise ValueError(f"{name} must be a positive number, or {d} of them, not {value!r}.")
-    return np.full(d, values)
-
-
-def covering_grid(box: NDArray, std: NDArray, size: Any, step: Any) -> Grid:
-    d = len(std)
-    low, high = box[0] - _PADDING * std, box[1] + _PADDING * std
+def covering_grid(model: Model, size: Any, step: Any) -> Grid:
+    std, (first, last), domain = model.bandwidth.std, model.sample.points.box, model.sample.domain
+    d, (least, most) = len(std), model.summand.factor_range
+    padding = reach_of(model.profile, d, _FAINT if model.summand.profile.a == 2 else _FAINT**1.5) * std * most
+    low, high = first - padding, last + padding
+    walls = (-np.inf, np.inf) if domain is None else (domain.low, domain.high)
+    if domain is not None:
+        low, high = np.where(domain.period > 0, walls, np.clip([low, high], *walls))
     if step is not None:
         if size is not None:
             raise ValueError("give a grid's size or its step, not both.")
-        steps = _per_axis(step, "step", d)
-        sizes = np.ceil((high - low) / steps) + 1
-        excess = ((sizes - 1) * steps - (high - low)) / 2
-        low, high = low - excess, high + excess
+        steps = read_per_axis(step, "step", d)
+        sizes = np.minimum(np.ceil((high - low) / steps), np.floor((walls[1] - walls[0]) / steps + 1e-9)) + 1
+        spans = (sizes - 1) * steps
+        low = np.maximum(np.minimum(low - (spans - (high - low)) / 2, walls[1] - spans), walls[0])
+        high = np.minimum(low + spans, walls[1])
     elif size is not None:
-        sizes = _per_axis(size, "size", d)
+        sizes = read_per_axis(size, "size", d)
         if (sizes != np.floor(sizes)).any() or (sizes < 2).any():
             raise ValueError(f"size must be a whole number of at least 2, not {size!r}. For a spacing, pass step=.")
     elif d in _DEFAULT_SIZES:
-        sizes = np.clip(np.ceil(2 * (high - low) / std), *_DEFAULT_SIZES[d])
+        sizes = np.clip(np.ceil(2 * (high - low) / (std * least)), *_DEFAULT_SIZES[d])
     else:
         raise ValueError(f"a grid in {d} dimensions has no default size: it would be huge or coarse. Pass size=.")
     if sizes.max() > _MOST_NODES:

@@ -1,48 +1,50 @@
-"""The estimator, and the one call that builds and evaluates it."""
+"""The estimator, which is prepared once and answers many questions."""
 
-import math
 import warnings
 from functools import partial
 from typing import Any
 
-from gpukde.backend import registry
-from gpukde.backend.base import Backend
-from gpukde.backend.constants import NEGATIVE
-from gpukde.engine import dispatch
-from gpukde.engine.accuracy import make_frame
-from gpukde.engine.plan import Plan, make_plan
-from gpukde.engine.points import Points
-from gpukde.engine.request import LATTICE_DIMENSIONS, Request
-from gpukde.engine.run import run
+import numpy as np
+from numpy.typing import NDArray
+
 from gpukde.inputs.arguments import Data, Locations, read_data, read_locations
+from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.libraries import NUMPY
-from gpukde.inputs.options import Options, check_options, choice, flag
+from gpukde.inputs.options import Options, check_options, flag, whole_number
 from gpukde.inputs.results import Result
-from gpukde.statistics.bandwidth import Bandwidth, given_bandwidth
+from gpukde.statistics.adaptive import balloon
+from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.covering import covering_grid
-from gpukde.statistics.selectors import RULES, rule_of_thumb
+from gpukde.statistics.distribution import Distribution, check_cumulative, quantiles
+from gpukde.statistics.drawing import levels, sample
+from gpukde.statistics.fitting import Shape, fit
+from gpukde.statistics.gradient import gradient
+from gpukde.statistics.leaving_out import leave_one_out
+from gpukde.statistics.marginal import marginal
+from gpukde.statistics.model import Model
 
 
-def _check_points(points: Points, options: Options) -> None:
-    if points.bad_rows and options.nan_policy == "raise":
-        names = "points" if points.weights is None else "points or weights"
-        raise ValueError(
-            f"{points.bad_rows} row{'s' * (points.bad_rows > 1)} of {names} hold{'s' * (points.bad_rows == 1)} a "
-            f"missing, masked or infinite value; the first is row {points.first_bad_row}. "
-            "Pass nan_policy='omit' to leave such rows out."
-        )
-    if not options.normalize:
-        return
-    if points.bad_rows == points.table.n:
-        cause = "no row of points is free of missing values" if points.bad_rows else "points is empty"
-        raise ValueError(f"{cause}, and a density needs at least one point. With normalize=False it would be zero.")
-    if points.total <= 0:
-        raise ValueError("weights must have a positive sum. Pass normalize=False to use them as they are.")
+def warn_if_transposed(data: Data, stacklevel: int) -> None:
+    if data.table.n in (2, 3) and data.table.d > 32:
+        warnings.warn(data.hint.strip(), stacklevel=stacklevel)
+
+
+def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
+    """The locations, and a result with a value of shape `each` for every one."""
+    locations = read_locations(grid, data)
+    inputs = data.table, data.weights, locations.table
+    return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
+
+
+def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
+    if model.neighbors is not None:
+        return result.fill_on_host(partial(balloon, model, locations.table, log))
+    return model.fill(model.request(locations.table, log, locations.views + result.views, result.nbytes), result)
 
 
 class KDE:
-    """A Gaussian kernel density estimate that is prepared once and evaluated many times.
+    """A kernel density estimate that is prepared once and evaluated many times.
 
     It takes the arguments of `evaluate`. It keeps its own copy of the points, unless they are a memory map,
     and it can be pickled.
@@ -50,8 +52,8 @@ class KDE:
     Examples
     --------
     >>> kde = KDE([0.0, 1.0], bw=1.0)
-    >>> print(f"{kde.pdf(0.0):.6f} {kde.logpdf(100.0):.6f}")
-    0.320457 -4902.112086
+    >>> print(f"{kde.pdf(0.0):.6f} {kde.logpdf(100.0):.6f} {kde.cdf(0.5):.4f}")
+    0.320457 -4902.112086 0.5000
     """
 
     def __init__(
@@ -62,6 +64,13 @@ class KDE:
         adjust: float = 1.0,
         weights: Any = None,
         normalize: bool = True,
+        kernel: str = "gaussian",
+        radius: Any = None,
+        bounds: Any = None,
+        period: Any = None,
+        adaptive: str | None = None,
+        neighbors: float | None = None,
+        bw_factors: Any = None,
         nan_policy: str = "raise",
         rtol: float = 1e-5,
         atol: float = 0.0,
@@ -71,213 +80,141 @@ class KDE:
         progress: bool = True,
     ) -> None:
         options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
-        self._prepare(read_data(points, weights), bw, check_options(options), lasting=True)
-
-    def _prepare(self, data: Data, bw: Any, options: Options, lasting: bool, threads: int = 0) -> None:
-        """An estimator that is not `lasting` serves one call, so it copies and keeps nothing."""
-        self._options, self._lasting = options, lasting
-        if options.method == "lattice" and data.table.d > LATTICE_DIMENSIONS:
-            raise ValueError(
-                f"method='lattice' works in up to {LATTICE_DIMENSIONS} dimensions, and points has {data.table.d}. "
-                f"Use method='auto'.{data.hint}"
-            )
-        if bw is None or isinstance(bw, str):
-            bw = choice("scott" if bw is None else bw, "a bw given by name", RULES)
-        else:
-            bw = given_bandwidth(bw, data.table.d, data.hint)
-
-        def survey(backend: Backend) -> None:
-            self._data = data
-            if lasting:
-                weights = data.weights and data.weights.snapshot(backend)
-                self._data = data._replace(table=data.table.snapshot(backend), weights=weights)
-            self._points = Points(self._data.table, self._data.weights, backend)
-            _check_points(self._points, options)
-            chosen = rule_of_thumb(bw, self._points, backend, data) if isinstance(bw, str) else bw
-            self._bandwidth = chosen.scaled(options.adjust)
-
-        dispatch.beside_data(survey, options.backend, threads or self._threads(), data.views)
-        std, unmix, log2_height = self._bandwidth.whitening()
-        self._frame = make_frame(self._points.box, std, unmix)
-        weight = -math.log2(self._points.total) if options.normalize else self._points.weight_exponent
-        self._log2_scale = log2_height + weight
-        if data.table.n in (2, 3) and data.table.d > 32:
-            warnings.warn(data.hint.strip(), stacklevel=3 if lasting else 4)
+        shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
+        options, data = check_options(options), read_data(points, weights)
+        self._model = fit(data, shape, options, lasting=True)
+        warn_if_transposed(data, 3)
 
     def __getstate__(self) -> dict[str, Any]:
         # Points on a GPU are pickled as a NumPy array, so that they load on any machine.
         data = self._data._replace(library=NUMPY) if self._data.library.on_gpu else self._data
-        return {**self.__dict__, "_data": data}
+        return {**self.__dict__, "_model": self._model._replace(sample=self._model.sample._replace(data=data))}
 
     def __repr__(self) -> str:
-        return f"<KDE of {self._points.n:,} points in {self._points.d}-D, {self._bandwidth!r}>"
+        points = self._model.sample.points
+        return f"<KDE of {points.n:,} points in {points.d}-D, {self.bandwidth!r}>"
 
-    def _threads(self) -> int:
-        return self._options.threads or registry.default_threads()
+    @property
+    def _data(self) -> Data:
+        return self._model.sample.data
+
+    def _mixture(self, member: str, drawable: bool = False) -> Model:
+        """The model, for a member that needs one kernel for each point, or even a `drawable` distribution."""
+        if self._model.neighbors is not None:
+            raise ValueError(
+                f"{member} is not defined for adaptive='balloon', which gives only pdf and logpdf. "
+                "Use adaptive='abramson'."
+            )
+        if drawable:
+            self._model.sample.refuse_negative_weights(f"{member} needs one that is not.")
+            self._model.sample.refuse_no_points(f"for {member}.")
+        return self._model
 
     @property
     def bandwidth(self) -> Bandwidth:
         """The kernel's widths and covariance, with `adjust` applied."""
-        return self._bandwidth
+        return self._model.bandwidth
+
+    @property
+    def bw_factors(self) -> NDArray | None:
+        """Each point's factor on the width, as given or as Abramson's law chose it, or None."""
+        factors = self._model.summand.factors
+        return None if factors is None else factors.copy()
 
     def pdf(self, grid: Any, *, out: Any = None) -> Any:
         """The density at `grid`. See `evaluate`."""
-        return self._evaluate(*_read_call(self._data, grid, out), log=False)
+        return density(self._model, *read_call(self._data, grid, out), log=False)
 
     def logpdf(self, grid: Any, *, out: Any = None) -> Any:
-        """The log density at `grid`, finite however far out. See `evaluate`."""
-        return self._evaluate(*_read_call(self._data, grid, out), log=True)
+        """The log density at `grid`. A Gaussian's is finite however far out. See `evaluate`."""
+        return density(self._model, *read_call(self._data, grid, out), log=True)
+
+    def gradient(self, grid: Any, log: bool = False, *, out: Any = None) -> Any:
+        """The gradient at `grid`, of shape ``(..., d)``: of the density, or with `log` of the log density.
+
+        The latter stays finite in a Gaussian's tails, and is NaN where the density is exactly zero.
+
+        Examples
+        --------
+        >>> KDE([0.0], bw=1.0).gradient([100.0], log=True).round(6)
+        array([[-100.]])
+        """
+        model, d = self._mixture("gradient"), self._data.table.d
+        locations, result = read_call(self._data, grid, out, (d,))
+        request = model.request(locations.table, flag(log, "log"), locations.views)
+        return result.fill_on_host(lambda flat: gradient(model, request, flat.reshape(-1, d)))
+
+    def leave_one_out(self, log: bool = False) -> Any:
+        """The density at each point from all the others, ``(n,)``, with NaN for rows that were omitted.
+
+        Use it to find outliers: in many dimensions, a point's own kernel hides everything else.
+        """
+        compute = partial(leave_one_out, self._mixture("leave_one_out"), flag(log, "log"))
+        return Result((self._data.table.n,), self._data.library, None, ()).fill_on_host(compute)
 
     def grid(self, size: Any = None, *, step: Any = None) -> Grid:
-        """A `Grid` that covers the estimate, to four bandwidths beyond the points.
+        """A `Grid` that covers the estimate, within its walls or over one period.
 
         Give the number of nodes as `size`, or their spacing as `step`: one value, or one per axis.
         """
-        if not self._points.n:
-            raise ValueError("there are no points for a grid to cover. Make one with gpukde.Grid.")
-        return covering_grid(self._points.box, self._bandwidth.std, size, step)
+        self._model.sample.refuse_no_points("for a grid to cover. Make one with gpukde.Grid.")
+        return covering_grid(self._model, size, step)
 
-    def _request(self, locations: Locations, result: Result, log: bool, threads: int) -> Request:
-        options, log = self._options, flag(log, "log")
-        if log and NEGATIVE in self._points.counts:
-            raise ValueError("some weights are negative, so the density may be too, and has no log. Use log=False.")
-        return Request(
-            points=self._points,
-            frame=self._frame,
-            log2_scale=self._log2_scale,
-            locations=locations.table,
-            log=log,
-            rtol=options.rtol,
-            atol=options.atol,
-            method=options.method,
-            backend=options.backend,
-            threads=threads or self._threads(),
-            views=self._data.views + locations.views + result.views,
-            lasting=self._lasting,
-            result_bytes=result.nbytes,
-        )
+    def _masses(self, member: str, low: Locations | None, high: Locations) -> Any:
+        model, shape = self._mixture(member), high.shape
+        check_cumulative(model, member)
+        if low is not None and low.shape != shape:
+            if 1 not in (low.table.n, high.table.n):
+                raise ValueError(f"low and high must be as many, or one a single corner, not {low.shape} and {shape}.")
+            shape = np.broadcast_shapes(low.shape, shape)
+        result = Result(shape, high.library or (low and low.library) or self._data.library, None, ())
+        if not model.sample.points.n:
+            return result.fill_on_host(lambda flat: flat.fill(0))
+        distribution = Distribution(model, model.sample.options.rtol)
+        return result.fill_on_host(partial(distribution.fill, low and low.table, high.table))
 
-    def _evaluate(self, locations: Locations, result: Result, log: bool, threads: int = 0) -> Any:
-        request = self._request(locations, result, log, threads)
-        return dispatch.fastest(
-            lambda backend: result.fill(backend, partial(run, request, backend, self._options.progress)),
-            request,
-        )
+    def cdf(self, grid: Any) -> Any:
+        """The mass that is at or below `grid` on every axis, to an absolute `rtol`.
 
+        On a periodic axis, it counts from the start of the period that `grid()` covers.
+        """
+        return self._masses("cdf", None, read_locations(grid, self._data))
 
-def _read_call(data: Data, grid: Any, out: Any) -> tuple[Locations, Result]:
-    locations = read_locations(grid, data)
-    inputs = data.table, data.weights, locations.table
-    return locations, Result(locations.shape, locations.library or data.library, out, inputs)
+    def probability(self, low: Any, high: Any) -> Any:
+        """The mass in the boxes between the corners `low` and `high`, to an absolute `rtol`.
 
+        Either may be infinite, or a single corner. On a periodic axis, the arc runs upwards from `low` to `high`.
 
-def _one_call(
-    points: Any, weights: Any, grid: Any, bw: Any, out: Any, options: Options
-) -> tuple[KDE, Locations, Result, int]:
-    """Check every argument before the points are surveyed."""
-    options, data = check_options(options), read_data(points, weights)
-    locations, result = _read_call(data, grid, out)
-    kde, threads = KDE.__new__(KDE), options.threads or registry.default_threads()
-    kde._prepare(data, bw, options, lasting=False, threads=threads)
-    return kde, locations, result, threads
+        Examples
+        --------
+        >>> print(f"{KDE([0.0], bw=1.0).probability(-1, 1):.4f}")
+        0.6827
+        """
+        corners = read_locations(low, self._data, "low"), read_locations(high, self._data, "high")
+        return self._masses("probability", *corners)
 
+    def quantile(self, p: Any) -> Any:
+        """In 1-D, the locations below which lie the shares `p` of the mass, to an absolute `rtol` in `p`."""
+        model, shares = self._mixture("quantile", drawable=True), read_probabilities(p, "p")
+        if self._data.table.d > 1:
+            raise ValueError(f"quantile needs one dimension, not {self._data.table.d}. Use marginal(axis).quantile(p).")
+        return NUMPY.from_host(quantiles(model, shares.ravel()).reshape(shares.shape))
 
-def evaluate(
-    points: Any,
-    grid: Any,
-    bw: Any = None,
-    *,
-    log: bool = False,
-    out: Any = None,
-    adjust: float = 1.0,
-    weights: Any = None,
-    normalize: bool = True,
-    nan_policy: str = "raise",
-    rtol: float = 1e-5,
-    atol: float = 0.0,
-    backend: str | None = None,
-    method: str = "auto",
-    threads: int | None = None,
-    progress: bool = True,
-) -> Any:
-    """Evaluate the Gaussian kernel density estimate of `points` at `grid`.
+    def levels(self, probabilities: Any) -> Any:
+        """The densities above which lie those shares of the mass, to 1% of the mass and in the order given."""
+        model = self._mixture("levels", drawable=True)
+        return NUMPY.from_host(levels(model, read_probabilities(probabilities, "probabilities")))
 
-    The density at y is ``sum(w[i] * N(y; points[i], H)) / sum(w)``, where H is the kernel's covariance.
-    Every value is within ``rtol * exact + atol`` of that sum, tails included.
+    def sample(self, size: int, rng: Any = None) -> Any:
+        """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed."""
+        model, data, generator = self._mixture("sample", drawable=True), self._data, np.random.default_rng(rng)
+        if (size := whole_number(size, "size")) < 0:
+            raise ValueError(f"size must be at least 0, not {size}.")
+        result = Result((size,) if data.flat else (size, data.table.d), data.library, None, ())
+        return result.fill_on_host(lambda flat: np.copyto(flat, sample(model, size, generator).ravel()))
 
-    Parameters
-    ----------
-    points : array or data frame, ``(n, d)`` or ``(n,)``
-        One row for each point. It is read as float64 and never modified.
-    grid : array or data frame, ``(..., d)``, or `Grid`
-        The locations; in 1-D also a number or ``(m,)``. Two data frames are matched by column name.
-    bw : number, ``(d,)``, ``(d, d)``, `Bandwidth`, "scott" or "silverman"
-        The kernel's standard deviation in the data's units, or as a 2-D array its covariance. The default
-        is "scott".
-    log : bool
-        Return the log density. It is within `rtol`, and finite however far out.
-    out : array or memory map, float64 or float32
-        Fill and return this instead of a new array.
-    adjust : number
-        Multiplies the width, however it was given.
-    weights : array, ``(n,)``
-        Of any scale, with a positive sum. Negative weights rule out `log` and a `bw` given by name.
-    normalize : bool
-        With False, do not divide by the sum of the weights.
-    nan_policy : "raise" or "omit"
-        What to do with rows of `points` or `weights` that are missing, masked or infinite.
-    rtol, atol : number
-        The error allowed. `rtol` is at most 0.1; under 1e-12 it means 1e-12.
-    backend : "auto", "cupy", "numba-cuda" or "cpu"
-        The default is ``GPUKDE_BACKEND`` from the environment, or else "auto".
-    method : "auto", "direct", "pruned" or "lattice"
-        How to sum. All keep the same promise, and "auto" takes the fastest.
-    threads : int
-        CPU threads. The default is every core that the process may use.
-    progress : bool
-        Show a bar on a terminal or in a notebook once the job has run for two seconds.
-
-    Returns
-    -------
-    array, ``(...)``
-        Float64, in the library and on the device of `grid`, or of `points` if `grid` is a list or a `Grid`.
-
-    Examples
-    --------
-    >>> evaluate([[0, 0], [1, 1], [2, 2]], [[1, 1]], bw=1).round(6)
-    array([0.092085])
-    """
-    options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
-    kde, locations, result, threads = _one_call(points, weights, grid, bw, out, options)
-    return kde._evaluate(locations, result, log, threads)
-
-
-def explain(
-    points: Any,
-    grid: Any,
-    bw: Any = None,
-    *,
-    log: bool = False,
-    out: Any = None,
-    adjust: float = 1.0,
-    weights: Any = None,
-    normalize: bool = True,
-    nan_policy: str = "raise",
-    rtol: float = 1e-5,
-    atol: float = 0.0,
-    backend: str | None = None,
-    method: str = "auto",
-    threads: int | None = None,
-    progress: bool = True,
-) -> Plan:
-    """Return the `Plan` that `evaluate` would follow with the same arguments, without running it.
-
-    Examples
-    --------
-    >>> explain([0, 1], [0.5], bw=1, backend="cpu").precision
-    'float64'
-    """
-    options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
-    kde, locations, result, threads = _one_call(points, weights, grid, bw, out, options)
-    request = kde._request(locations, result, log, threads)
-    return dispatch.fastest(partial(make_plan, request), request, dry=True)
+    def marginal(self, axes: Any) -> "KDE":
+        """The estimate over some axes, given by position or by column name, with the others integrated out."""
+        kde = KDE.__new__(KDE)
+        kde._model = marginal(self._mixture("marginal"), axes)
+        return kde

@@ -8,7 +8,7 @@ from scipy import stats
 
 from gpukde.inputs.options import check_rtol
 from gpukde.statistics.bandwidth import Bandwidth
-from gpukde.statistics.estimator import evaluate
+from gpukde.statistics.calls import evaluate
 
 # Up to so many pairs, SciPy is as fast.
 _TINY = 10_000

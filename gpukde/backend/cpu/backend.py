@@ -6,12 +6,16 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Budget, FastTiles, Frame, Report, Term, Tiles, Tree
+from gpukde.backend.base import Budget, Details, FastTiles, Frame, Profile, Report, Term, Tiles, Tree
 from gpukde.backend.constants import BAND, TILE
-from gpukde.backend.cpu import careful, packing, pairs, pool, rows, seeds, steering, tree
-from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, read_only, weights_or_empty
+from gpukde.backend.cpu import careful, cumulative, packing, pairs, pool, profiles, rows, seeds, steering, tree
+from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only, weights_or_empty
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.vectors import GROUP_BYTES
+
+
+def _careful_time(targets: Tiles, details: Details | None) -> float:
+    return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
 
 
 class CpuBackend(CpuLattice):
@@ -111,6 +115,25 @@ class CpuBackend(CpuLattice):
         )
         return out
 
+    def near_images(self, x: NDArray, among: NDArray | None, image: NDArray, joined: bool, room: NDArray) -> NDArray:
+        inputs = read_only(x), NO_ROWS if among is None else among, image, joined, room
+        count = len(x if among is None else among)
+        return self._collect(lambda *task: steering.near_images(*inputs, *task), count, x.shape[1])
+
+    def move(self, x: NDArray, among: NDArray, signs: NDArray, offsets: NDArray) -> NDArray:
+        """The images of some rows."""
+        x, moved = read_only(x), self.empty((len(among), x.shape[1]))
+        self.split(lambda *span: steering.move(x, among, signs, offsets, moved, *span), len(among), 2 * x.shape[1])
+        return moved
+
+    def divide(self, sums: NDArray, shifts: NDArray, by: NDArray, by_shifts: NDArray, log2_scale: float) -> None:
+        self.split(lambda *span: steering.divide(sums, shifts, by, by_shifts, log2_scale, *span), len(sums), 1.5)
+
+    def profile_at(self, profile: Profile, squares: NDArray) -> NDArray:
+        values = np.pad(squares, (0, -len(squares) % TILE))
+        profiles.profile_at(profile, values)
+        return values[: len(squares)]
+
     def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
         x, leaves, order = read_only(x), self.empty((len(x),), np.int32), self.empty((len(x),), np.int32)
         self.split(
@@ -128,6 +151,7 @@ class CpuBackend(CpuLattice):
         order: NDArray | None,
         frame: Frame,
         weight_exponent: int,
+        gains: NDArray | None,
         tiles: Tiles,
     ) -> None:
         inputs = (
@@ -136,17 +160,19 @@ class CpuBackend(CpuLattice):
             NO_ROWS if order is None else order,
             frame.origin,
             frame.matrix,
+            weight_exponent,
+            NO_VALUES if gains is None else gains,
         )
         self.split(
-            lambda first, last: packing.whiten(*inputs, weight_exponent, tiles.exact, tiles.low, first, last),
+            lambda first, last: packing.whiten(*inputs, tiles.exact, tiles.low, first, last),
             len(tiles.exact),
             TILE * (2 * x.shape[1] + frame.matrix.size / 8),
         )
 
-    def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
-        count = len(tiles.exact)
+    def localise(self, term: Term, tiles: Tiles, scales: NDArray | None, fast: FastTiles) -> None:
+        count, own = len(tiles.exact), (NO_VALUES if scales is None else scales, term.profile.family)
         self.split(
-            lambda *span: packing.localise(tiles.exact, tiles.low, *fast, term.unit, *span),
+            lambda *span: packing.localise(tiles.exact, tiles.low, *own, *fast, term.unit, *span),
             count,
             TILE * (term.d + 2),
         )
@@ -180,9 +206,11 @@ class CpuBackend(CpuLattice):
         tasks = [(edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans]
         pool.run(lambda task: work(*task), tasks, self.threads, report)
 
-    def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: NDArray, report: Report) -> None:
-        inputs = sources.exact, sources.low, targets.exact, targets.low, budget.highest_shift
-        nanoseconds = 0.3 + 0.05 * targets.exact.shape[1]
+    def careful(
+        self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: NDArray, report: Report
+    ) -> None:
+        inputs = (sources.exact, sources.low, targets.exact, targets.low), details, budget.highest_shift
+        nanoseconds = _careful_time(targets, details)
         self._over_parts(
             lambda *task: careful.careful(*inputs, *task),
             range(len(sources.exact)),
@@ -198,12 +226,13 @@ class CpuBackend(CpuLattice):
         sources: Tiles,
         fast: FastTiles,
         targets: Tiles,
+        details: Details | None,
         budget: Budget,
         share: float,
         state: NDArray,
     ) -> NDArray:
         homes = np.empty(targets.size, np.int32)
-        inputs = sources.exact, sources.low, fast.boxes, targets.exact, targets.low, budget.highest_shift
+        inputs = (sources.exact, sources.low, targets.exact, targets.low), details, fast.boxes, budget.highest_shift
         self.split(
             lambda *span: seeds.seed(*inputs, share, budget.log2_floor, state, homes, *span),
             len(targets.exact),
@@ -218,30 +247,32 @@ class CpuBackend(CpuLattice):
         fast: FastTiles,
         tiles: range,
         targets: Tiles,
+        details: Details | None,
         homes: NDArray,
         tolerance: float,
         prune: bool,
         state: NDArray,
         report: Report,
     ) -> None:
-        inputs = (
-            sources.exact,
-            sources.low,
-            *fast,
-            targets.exact,
-            targets.low,
-            homes,
-            tolerance,
-            term.unit,
-            prune,
-        )
-        lanes = self._lanes(term)
-        nanoseconds = (term.d + 8) / 2 / lanes
+        exact = sources.exact, sources.low, targets.exact, targets.low
+        inputs, lanes = (exact, details, *fast, homes, tolerance, term.unit, prune), self._lanes(term)
+        nanoseconds = _careful_time(targets, details) if term.has_moments else (term.d + 8) / 2 / lanes
         self._over_parts(lambda *task: pairs.pairs(*inputs, *task), tiles, state, nanoseconds, lanes, report)
 
-    def merge(self, state: NDArray, order: NDArray | None, sign: int, sums: NDArray, shifts: NDArray) -> None:
-        listed = NO_ROWS if order is None else order
-        self.split(lambda *span: rows.merge(state, listed, sign, sums, shifts, *span), state.shape[2], 3 * len(state))
+    def merge(
+        self, state: NDArray, row: int, mix: NDArray, order: NDArray | None, sums: NDArray, shifts: NDArray
+    ) -> None:
+        inputs = state, row, mix, NO_ROWS if order is None else order, sums, shifts
+        self.split(lambda *span: rows.merge(*inputs, *span), state.shape[2], (2 + len(mix)) * len(state))
+
+    def cumulate(
+        self, columns: NDArray, extents: NDArray, edges: NDArray, layout: NDArray, series: NDArray, report: Report
+    ) -> NDArray:
+        sums = np.empty(len(edges))
+        spans = self._spans(len(edges), len(columns) * edges.shape[1] * (3 + len(series)))
+        inputs = columns, extents, edges, layout, series, sums
+        pool.run(lambda span: cumulative.cumulate(*inputs, *span), spans, self.threads, report)
+        return sums
 
     def finish(
         self, sums: NDArray, shifts: NDArray, x: NDArray | None, log2_scale: float, least: float, log: bool

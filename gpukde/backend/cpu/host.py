@@ -26,11 +26,8 @@ def read_only(array: NDArray) -> NDArray:
     return view
 
 
-NO_WEIGHTS, NO_LOCATIONS, NO_ROWS = (
-    read_only(np.empty(0)),
-    read_only(np.empty((0, 0))),
-    np.empty(0, np.int32),
-)
+NO_WEIGHTS, NO_LOCATIONS = read_only(np.empty(0)), read_only(np.empty((0, 0)))
+NO_VALUES, NO_ROWS = np.empty(0), np.empty(0, np.int32)
 
 
 def weights_or_empty(w: NDArray | None) -> NDArray:

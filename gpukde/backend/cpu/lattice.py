@@ -231,9 +231,9 @@ def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, out: NDArray, start
 def certify(
     values: NDArray,
     uppers: NDArray,
-    tolerance: float,
-    least: float,
-    shift: float,
+    certificate: tuple,
+    own: NDArray,
+    failed: NDArray,
     rows: NDArray,
     sign: float,
     sums: NDArray,
@@ -242,16 +242,24 @@ def certify(
     stop: int,
     failures: NDArray,
 ) -> int:
-    count = 0
+    (tolerance, rounding, least, share, shift, signed), count = certificate, 0
     for index in range(np.uint64(start), np.uint64(stop)):
-        value = larger(values[index], 0.0)
-        if abs(uppers[index] - value) <= tolerance * value + least:
-            row = np.uint64(rows[index]) if len(rows) else index
-            total, error, shifts[row] = add_to_total(sums[row], 0.0, shifts[row], sign * value, shift)
+        row = np.uint64(rows[index]) if len(rows) else index
+        whole = values[index] if signed else larger(values[index], 0.0)
+        value, excess = whole - own[index] if len(own) else whole, -np.inf
+        if len(uppers):
+            excess = uppers[index] if signed else abs(uppers[index] - whole) + rounding * whole - tolerance * value
+        if excess > least and share > 0 and sums[row] != 0:
+            excess -= share * abs(sums[row]) * (1.0 if shift == shifts[row] else np.exp2(shift - shifts[row]))
+        if excess <= least and not (len(failed) and failed[index]):
+            value = sign * (value if signed else larger(value, 0.0))
+            total, error, shifts[row] = add_to_total(sums[row], 0.0, shifts[row], value, shift)
             sums[row] = total + error
         else:
             failures[count] = index
             count += 1
+            if len(failed):
+                failed[index] = 1
     return count
 
 

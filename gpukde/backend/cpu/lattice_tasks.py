@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpukde.backend.base import Band, Certificate, Mesh
 from gpukde.backend.cpu import lattice as kernels
 from gpukde.backend.cpu import pool, tree
-from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
+from gpukde.backend.cpu.host import NO_ROWS, NO_VALUES, Host, read_only, weights_or_empty
 
 # All threads' copies of a lattice have at most so many nodes. A larger lattice is shared, in columns.
 _COPIED_NODES = 1 << 22
@@ -19,7 +19,6 @@ _COPIED_NODES = 1 << 22
 _COLUMN = 16
 # Fewer rows are not worth a sort, or another thread.
 _LEAST_SORTED = 20_000
-_NO_CARRY = np.empty(0)
 
 
 class CpuLattice(Host):
@@ -67,7 +66,7 @@ class CpuLattice(Host):
             pool.run(lambda task: add(*task, copies[0]), tasks, self.threads)
 
     def fold(self, copies: NDArray, lattice: NDArray, carry: NDArray | None) -> None:
-        carried = _NO_CARRY if carry is None else carry
+        carried = NO_VALUES if carry is None else carry
         self.split(lambda *span: kernels.fold(copies, lattice, carried, *span), len(lattice), 0.6 * len(copies))
 
     def band(self, lattice: NDArray, band: Band) -> NDArray:
@@ -92,14 +91,18 @@ class CpuLattice(Host):
     def certify(
         self,
         values: NDArray,
-        uppers: NDArray,
+        uppers: NDArray | None,
         certificate: Certificate,
+        own: NDArray | None,
+        failed: NDArray | None,
         rows: NDArray | None,
         sign: int,
         sums: NDArray,
         shifts: NDArray,
     ) -> NDArray:
-        inputs = values, uppers, *certificate, NO_ROWS if rows is None else rows, sign, sums, shifts
+        bounds, owned = (NO_VALUES if buffer is None else buffer for buffer in (uppers, own))
+        marks, listed = (NO_ROWS if buffer is None else buffer for buffer in (failed, rows))
+        inputs = values, bounds, tuple(certificate), owned, marks, listed, float(sign), sums, shifts
         return self._collect(lambda *task: kernels.certify(*inputs, *task), len(values), 2)
 
     def cells(self, x: NDArray, mesh: Mesh) -> NDArray:

@@ -5,11 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import RADIUS, SPREAD, TILE, TOP
+from gpukde.backend.constants import DECAY, FULL_AXES, RADIUS, SPREAD, TILE, TOP
 from gpukde.backend.cpu.jit import kernel
 from gpukde.backend.cpu.rows import two_sum
 from gpukde.backend.cpu.vectors import (
     at,
+    exp2,
     largest_lane,
     load_tile,
     multiply_add,
@@ -18,6 +19,7 @@ from gpukde.backend.cpu.vectors import (
     splat,
     store,
     sum_lanes,
+    where,
 )
 
 
@@ -29,6 +31,7 @@ def whiten(
     origin: NDArray,
     matrix: NDArray,
     weight_exponent: int,
+    gains: NDArray,
     exact: NDArray,
     low: NDArray,
     first: int,
@@ -46,6 +49,10 @@ def whiten(
                 centred[0, k, lane] = at(x, row * d + k)
             if exact.shape[1] > d:
                 mantissa, exponent = math.frexp(abs(at(w, row))) if len(w) else (0.5, 1)
+                if len(gains):
+                    whole = math.floor(at(gains, position))
+                    mantissa, carried = math.frexp(mantissa * np.exp2(at(gains, position) - whole))
+                    exponent += whole + carried
                 exact[tile, d, lane] = exponent - 1 - weight_exponent
                 exact[tile, d + 1, lane] = 2 * mantissa if tile * TILE + lane < n else 0.0
         for i in range(d):
@@ -53,8 +60,9 @@ def whiten(
             value, error = two_sum(raw, splat(raw, -origin[i]))
             store(centred, i * TILE, value)
             store(centred, (d + i) * TILE, error)
-            total = remainder = splat(raw, 0)
-            for j in range(i if diagonal else 0, i + 1):
+        for i in range(d):
+            total = remainder = splat(load_tile(centred, 0), 0)
+            for j in range(i if diagonal else 0, i + 1 if diagonal or d > FULL_AXES else d):
                 factor, value = at(matrix, i if diagonal else i * d + j), load_tile(centred, j * TILE)
                 product = value * factor
                 total, error = two_sum(total, product)
@@ -70,6 +78,8 @@ def whiten(
 def localise(
     exact: NDArray,
     low: NDArray,
+    scales: NDArray,
+    family: int,
     local: NDArray,
     info: NDArray,
     boxes: NDArray,
@@ -78,7 +88,7 @@ def localise(
     last: int,
 ) -> None:
     """Describe tiles relative to their centres, in the precision of `local`, whose rounding is `unit`."""
-    d = exact.shape[1] - 2
+    d, rows = exact.shape[1] - 2, local.shape[1]
     leaves, constants = boxes[len(boxes) - len(exact) :], np.empty(TILE)
     for tile in range(first, last):
         base = tile * (d + 2) * TILE
@@ -94,15 +104,21 @@ def localise(
             z -= centre
             if len(low):
                 z += load_tile(low, (tile * d + k) * TILE)
-            store(local, (tile * (d + 1) + k) * TILE, z + z)
+            store(local, (tile * rows + k) * TILE, z + z)
             norms = multiply_add(z, z, norms)
             centre_norm += centre * centre
         top = largest_lane(exponents)
-        store(constants, 0, exponents - top - norms)
+        store(constants, 0, exponents - top - norms if rows == d + 1 else exponents - top)
         if smallest_lane(mantissas) != 1 or largest_lane(mantissas) != 1:
             for lane in range(TILE):
                 constants[lane] += np.log2(exact[tile, d + 1, lane])
-        store(local, (tile * (d + 1) + d) * TILE, load_tile(constants, 0))
+        if rows == d + 1:
+            store(local, (tile * rows + d) * TILE, load_tile(constants, 0))
+        else:
+            weights = where(exponents - top < -124, 0, exp2(exponents - top) * mantissas)
+            store(local, (tile * rows + d) * TILE, 0 - norms)
+            store(local, (tile * rows + d + 1) * TILE, load_tile(constants, 0) if family == DECAY else weights)
+            store(local, (tile * rows + d + 2) * TILE, load_tile(scales, tile * TILE) if len(scales) else norms)
         info[tile, d + RADIUS] = math.sqrt(largest_lane(norms)) + 2 * unit * math.sqrt(centre_norm)
         info[tile, d + TOP] = top
         info[tile, d + SPREAD] = top - smallest_lane(exponents) + 1

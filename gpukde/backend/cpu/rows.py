@@ -151,14 +151,18 @@ def add_to_total(total: float, remainder: float, shift: float, value: float, own
 
 
 @kernel
-def merge(state: NDArray, rows: NDArray, sign: float, sums: NDArray, shifts: NDArray, start: int, stop: int) -> None:
+def merge(
+    state: NDArray, first: int, mix: NDArray, rows: NDArray, sums: NDArray, shifts: NDArray, start: int, stop: int
+) -> None:
     """Add every part of `state` to the totals of the locations `rows`."""
     for target in range(start, stop):
         row = rows[target] if len(rows) else target
         total, shift, remainder = sums[row], shifts[row], 0.0
         for part in range(len(state)):
-            value, own = sign * state[part, SUM, target], state[part, SHIFT, target]
-            total, remainder, shift = add_to_total(total, remainder, shift, value, own)
+            value = mix[0] * state[part, SUM, target] if first == SUM else 0.0
+            for k in range(0 if first == SUM else len(mix)):
+                value += mix[k] * (state[part, first + 2 * k, target] + state[part, first + 2 * k + 1, target])
+            total, remainder, shift = add_to_total(total, remainder, shift, value, state[part, SHIFT, target])
         sums[row], shifts[row] = total + remainder, shift
 
 

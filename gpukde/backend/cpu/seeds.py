@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import FAR, SHIFT, SLACK, SUM, TILE
+from gpukde.backend.base import Details
+from gpukde.backend.constants import FAR, LEAST_SLOPE, SHIFT, SLACK, SUM, TILE
 from gpukde.backend.cpu.careful import careful_tile
 from gpukde.backend.cpu.jit import inline, kernel, reordered
 from gpukde.backend.cpu.vectors import at, larger, load_tile, magnitude, multiply_add, put, splat
@@ -75,11 +76,9 @@ def _in_reach(boxes: NDArray, targets: NDArray, tile: int, log2_floor: float) ->
 
 @kernel
 def seed(
-    exact: NDArray,
-    low: NDArray,
+    tiles: tuple,
+    details: Details | None,
     boxes: NDArray,
-    targets: NDArray,
-    targets_low: NDArray,
     highest_shift: float,
     share: float,
     log2_floor: float,
@@ -92,15 +91,20 @@ def seed(
 
     A negative slack marks a target that is out of reach, and gets no sum.
     """
-    d, span = targets.shape[1], len(boxes) - len(exact)
+    targets = tiles[2]
+    d, span = targets.shape[1], len(boxes) - len(tiles[0])
+    # Only plain Gaussians are judged by the floor here. For the others, the pair loop's first boxes do that.
+    gaussian_floor, least_slack = log2_floor, 0.0
+    if details is not None:
+        gaussian_floor, least_slack = -np.inf, LEAST_SLOPE if details.steepness > 0 else 0.0
     z, nodes = np.empty(TILE * d, boxes.dtype), np.empty(TILE, np.int64)
     for tile in range(start, stop):
-        lanes = _in_reach(boxes, targets, tile, log2_floor)
+        lanes = _in_reach(boxes, targets, tile, gaussian_floor)
         _descend(boxes, span, targets, tile, lanes, z, nodes)
         for target in range(tile * TILE, min((tile + 1) * TILE, len(homes))):
             homes[target], shift, slack = nodes[target % TILE] - span, highest_shift, -1.0
             if lanes >> (target % TILE) & 1:
-                value, shift = careful_tile(exact, low, homes[target], targets, targets_low, target, shift)
-                slack = share * value + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else 0.0)
+                _, shift, least = careful_tile(tiles, homes[target], target, shift, details, state[0], False)
+                slack = share * least + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else least_slack)
             for part in range(len(state)):
                 state[part, SUM, target], state[part, SHIFT, target], state[part, SLACK, target] = 0.0, shift, slack

@@ -1,14 +1,15 @@
-"""Small computations that run on the host for every back end: probes, band matrices and products of logs."""
+"""Small computations that run on the host for every back end: probes, band matrices, images and products of logs."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND, LATTICE_SHIFT, NEIGHBOURS, TILE
-from gpukde.backend.cpu.jit import inline, kernel
+from gpukde.backend.cpu.jit import kernel
+from gpukde.backend.cpu.profiles import horner
 from gpukde.backend.cpu.vectors import (
+    at,
     count_bits,
     exp2,
     larger,
@@ -16,6 +17,7 @@ from gpukde.backend.cpu.vectors import (
     loader,
     magnitude,
     multiply_add,
+    put,
     smaller,
     smallest_lane,
     splat,
@@ -65,14 +67,6 @@ def probe(points: NDArray, locations: NDArray, margin: float, out: NDArray) -> N
         out[0, row], out[1, row], out[2, row], out[3, row] = nearest, count, count_of_few, sum_lanes(total)
 
 
-@inline
-def _horner(coefficients: NDArray, x: Any) -> Any:
-    value = splat(x, coefficients[0])
-    for power in range(1, len(coefficients)):
-        value = multiply_add(value, x, coefficients[power])
-    return value
-
-
 @kernel
 def fill_bands(
     positions: NDArray,
@@ -82,7 +76,9 @@ def fill_bands(
     reach: float,
     edge: float,
     sharpened: NDArray,
+    odd: bool,
     envelope: NDArray,
+    weight: NDArray,
     blur: float,
     values: NDArray,
     uppers: NDArray,
@@ -92,7 +88,8 @@ def fill_bands(
     """Fill blocks of the two matrices from a lattice's `size` nodes on one axis to `positions`, given in nodes.
 
     A row of `blocks` is that of a `Band`, and then the guard, whose points are anywhere in the `edge`
-    nodes at its end or beyond. `blur` bounds the rounding of a distance.
+    nodes at its end or beyond. `blur` bounds the rounding of a distance t. The polynomials are in t^2; if `odd`,
+    values are also multiplied by t, and `weight` multiplies the upper bounds.
     """
     for block in range(start, stop):
         first, last, offset, guard = blocks[block, 0], blocks[block, 1], blocks[block, 2], blocks[block, 3]
@@ -108,10 +105,12 @@ def fill_bands(
             gaussian = where(near, exp2(multiply_add(t * t, -_HALF_LOG2_E, LATTICE_SHIFT)), 0)
             value, error = splat(t, 0), splat(t, 1.01)
             if not guarding:
-                value = _horner(sharpened, t * t)
-                error = _horner(envelope, t * t) + (t + 1) * blur + (t * t + 16) * 2.0**-51
+                value = horner(sharpened, t * t)
+                if odd:
+                    value *= where(here < node, t, 0 - t)
+                error = horner(envelope, t * t) + (t + 1) * blur + (t * t + 16) * 2.0**-51
             store(values, (offset + node - first) * BAND, value * gaussian)
-            store(uppers, (offset + node - first) * BAND, (magnitude(value) + error) * gaussian)
+            store(uppers, (offset + node - first) * BAND, (magnitude(value) + error) * horner(weight, t * t) * gaussian)
 
 
 @kernel
@@ -125,3 +124,45 @@ def max_plus(matrix: NDArray, values: NDArray, out: NDArray) -> None:
             entry, others = matrix[i, j], values[j]
             for k in range(len(row)):
                 row[k] = larger(entry + others[k], row[k])
+
+
+@kernel
+def near_images(
+    x: NDArray, rows: NDArray, image: NDArray, joined: bool, room: NDArray, start: int, stop: int, found: NDArray
+) -> int:
+    """List those of `rows`, or of all rows, whose image is at a squared distance under its `room` from a box.
+
+    `image` stacks each axis's sign, offset, low end, high end and scale. Unless `joined`, the farthest axis counts.
+    """
+    count = 0
+    for index in range(start, stop):
+        row = at(rows, index) if len(rows) else index
+        squares = 0.0
+        for k in range(x.shape[1]):
+            y = image[0, k] * at(x, row * x.shape[1] + k) + image[1, k]
+            gap = larger(larger(y - image[3, k], image[2, k] - y), 0.0) * image[4, k]
+            squares = squares + gap * gap if joined else larger(squares, gap * gap)
+        put(found, count, row)
+        count += squares < at(room, row)
+    return count
+
+
+@kernel
+def move(x: NDArray, rows: NDArray, signs: NDArray, offsets: NDArray, moved: NDArray, start: int, stop: int) -> None:
+    d = x.shape[1]
+    for index in range(start, stop):
+        for k in range(d):
+            put(moved, index * d + k, at(signs, k) * at(x, at(rows, index) * d + k) + at(offsets, k))
+
+
+@kernel
+def divide(
+    sums: NDArray, shifts: NDArray, by: NDArray, by_shifts: NDArray, log2_scale: float, start: int, stop: int
+) -> None:
+    """Turn totals, in place, into their ratios to others."""
+    last, root = np.nan, 0.0
+    for row in range(start, stop):
+        exponent = log2_scale + (by_shifts[row] - shifts[row])
+        if exponent != last and sums[row] != 0:
+            last, root = exponent, np.exp2(exponent / 2)
+        sums[row] = sums[row] / by[row] * root * root

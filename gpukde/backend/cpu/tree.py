@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.constants import FULL_AXES
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.vectors import at, larger, put, smaller
 
@@ -101,7 +102,7 @@ def _whiten_row(x: NDArray, row: int, origin: NDArray, matrix: NDArray, z: NDArr
     d, diagonal = x.shape[1], matrix.shape[1] == 1
     for i in range(d):
         value = 0.0
-        for j in range(i if diagonal else 0, i + 1):
+        for j in range(i if diagonal else 0, i + 1 if diagonal or d > FULL_AXES else d):
             value += at(matrix, i if diagonal else i * d + j) * (at(x, row * d + j) - at(origin, j))
         put(z, to * d + i, larger(smaller(value, 1e150), -1e150))
 

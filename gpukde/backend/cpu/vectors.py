@@ -111,6 +111,7 @@ for _symbols, _emit in (
     ((operator.add, operator.iadd), ir.IRBuilder.fadd),
     ((operator.sub, operator.isub), ir.IRBuilder.fsub),
     ((operator.mul, operator.imul), ir.IRBuilder.fmul),
+    ((operator.truediv,), ir.IRBuilder.fdiv),
 ):
     for _symbol in _symbols:
         _define_operator(_symbol, _emit)

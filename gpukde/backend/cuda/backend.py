@@ -5,13 +5,25 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Budget, Buffer, DeviceView, FastTiles, Frame, Report, Term, Tiles, Tree
-from gpukde.backend.constants import TILE
+from gpukde.backend.base import (
+    GAUSSIAN,
+    Budget,
+    Buffer,
+    Details,
+    DeviceView,
+    FastTiles,
+    Frame,
+    Report,
+    Term,
+    Tiles,
+    Tree,
+)
+from gpukde.backend.constants import SUM, TILE
 from gpukde.backend.cuda.lattice import CudaLattice
 from gpukde.backend.cuda.runtime import Runtime
 from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
 
-_ROWS, _ORDER = Program("rows.cu"), Program("order.cu")
+_ROWS, _ORDER, _CUMULATIVE = Program("rows.cu"), Program("order.cu"), Program("cumulative.cu")
 # Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
 _PACKING, _CAREFUL = in_precision("packing.cu", "float32"), in_precision("careful.cu", "float32")
 
@@ -22,6 +34,24 @@ WARPS_PER_PROCESSOR = 128
 LAUNCH_WORK = 1e10
 _FLOAT64_COST = 32
 _COUNTERS_PER_LEAF = 8
+
+
+def _detail_arguments(details: Details | None) -> tuple:
+    """The fields of the C++ `Details` that follow its profile."""
+    if details is None:
+        return None, None, None, None, 0, 0, 0.0
+    buffers = details.source_scales, details.target_scales, details.own, details.hermites
+    return *buffers, *details.hermites.shape[:2], details.steepness
+
+
+def _careful_arguments(sources: Tiles, targets: Tiles, details: Details | None) -> tuple:
+    profile = GAUSSIAN if details is None else details.profile
+    return sources.exact, sources.low, targets.exact, targets.low, *profile, *_detail_arguments(details)
+
+
+def _careful_work(d: int, details: Details | None) -> float:
+    """Thread instructions for a pair in careful arithmetic."""
+    return _FLOAT64_COST * (2 * d + 30 + (0 if details is None else 30 + 10 * details.hermites.size))
 
 
 class CudaBackend(CudaLattice):
@@ -81,16 +111,18 @@ class CudaBackend(CudaLattice):
         order: Buffer | None,
         frame: Frame,
         weight_exponent: int,
+        gains: Buffer | None,
         tiles: Tiles,
     ) -> None:
         count, rows, _ = tiles.exact.shape
-        inputs = x, w, order, *x.shape, *self._frame(frame), weight_exponent
+        inputs = x, w, order, *x.shape, *self._frame(frame), weight_exponent, gains
         self.launch(_PACKING, "kde_whiten", count * x.shape[1] * TILE, *inputs, rows, tiles.exact, tiles.low)
 
-    def localise(self, term: Term, tiles: Tiles, fast: FastTiles) -> None:
+    def localise(self, term: Term, tiles: Tiles, scales: Buffer | None, fast: FastTiles) -> None:
         program, count, nodes = in_precision("packing.cu", term.precision), len(tiles.exact), len(fast.boxes)
         outputs = fast.local, fast.info, fast.boxes[nodes - count :]
-        self.launch(program, "kde_localise", count * WARP, tiles.exact, tiles.low, count, term.d, term.unit, *outputs)
+        inputs = tiles.exact, tiles.low, scales, term.profile.family, count, term.d, fast.local.shape[1], term.unit
+        self.launch(program, "kde_localise", count * WARP, *inputs, *outputs)
         first = nodes - count
         while first := first // 2:
             self.launch(program, "kde_widen", first * (2 * term.d + 1), fast.boxes, nodes, term.d, first)
@@ -111,10 +143,12 @@ class CudaBackend(CudaLattice):
                 report(done / len(launches))
             launch()
 
-    def careful(self, sources: Tiles, targets: Tiles, budget: Budget, state: Buffer, report: Report) -> None:
+    def careful(
+        self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: Buffer, report: Report
+    ) -> None:
         (parts, _, m), d, tiles = state.shape, targets.exact.shape[1], len(sources.exact)
-        inputs = sources.exact, sources.low, tiles, targets.exact, targets.low, m, d, budget.highest_shift
-        step = max(1, int(LAUNCH_WORK * self._processors / (_FLOAT64_COST * (2 * d + 30) * TILE * tiles)))
+        inputs = *_careful_arguments(sources, targets, details), tiles, m, d, budget.highest_shift
+        step = max(1, int(LAUNCH_WORK * self._processors / (_careful_work(d, details) * TILE * tiles)))
 
         def launch(start: int, stop: int) -> Callable[[], None]:
             threads = (stop - start) * parts * WARP
@@ -128,20 +162,13 @@ class CudaBackend(CudaLattice):
         sources: Tiles,
         fast: FastTiles,
         targets: Tiles,
+        details: Details | None,
         budget: Budget,
         share: float,
         state: Buffer,
     ) -> Buffer:
         homes, tiles, m = self.empty((targets.size,), np.int32), len(sources.exact), targets.size
-        inputs = (
-            sources.exact,
-            sources.low,
-            fast.boxes,
-            tiles,
-            len(fast.boxes) - tiles,
-            targets.exact,
-            targets.low,
-        )
+        inputs = *_careful_arguments(sources, targets, details), fast.boxes, tiles, len(fast.boxes) - tiles
         start = budget.highest_shift, share, budget.log2_floor, len(state), state, homes
         self.launch(in_precision("careful.cu", term.precision), "kde_seed", m, *inputs, m, term.d, *start)
         return homes
@@ -153,6 +180,7 @@ class CudaBackend(CudaLattice):
         fast: FastTiles,
         tiles: range,
         targets: Tiles,
+        details: Details | None,
         homes: Buffer,
         tolerance: float,
         prune: bool,
@@ -164,22 +192,14 @@ class CudaBackend(CudaLattice):
         packing = in_precision("packing.cu", term.precision)
         self.launch(packing, "kde_split", targets.exact.size, targets.exact, targets.low, count, term.d, splits)
         span = len(fast.boxes) - len(sources.exact)
-        inputs = (
-            sources.exact,
-            sources.low,
-            *fast,
-            span,
-            targets.exact,
-            targets.low,
-            splits,
-            homes,
-            m,
-            tolerance,
-            prune,
-        )
+        exact = sources.exact, sources.low, targets.exact, targets.low
+        ranges = None if details is None else details.scale_ranges
+        inputs = *exact, *_detail_arguments(details), ranges, *fast, span, splits, homes, m, tolerance, prune
 
         # A launch takes enough targets to fill the device, and then as many tiles as its time allows.
-        work = term.d + 4 if term.precision == "float32" else _FLOAT64_COST * (term.d + 16)
+        work: float = term.d + 4 + 12 * (not term.folded)
+        if term.precision == "float64":
+            work = _careful_work(term.d, details) if term.has_moments else _FLOAT64_COST * (work + 12)
         pairs = LAUNCH_WORK * self._processors / work
         step = max(self._warps // parts, int(pairs / (TILE * len(tiles) * group)), 1) * group
         step = -(-m // (max(1, m // step) * group)) * group
@@ -194,9 +214,24 @@ class CudaBackend(CudaLattice):
         windows = [tiles[first : first + window] for first in range(0, len(tiles), window)]
         self._pace([launch(part, at, min(at + step, m)) for at in range(0, m, step) for part in windows], report)
 
-    def merge(self, state: Buffer, order: Buffer | None, sign: int, sums: Buffer, shifts: Buffer) -> None:
-        parts, _, m = state.shape
-        self.launch(_ROWS, "kde_merge", m, state, parts, m, order, sign, sums, shifts)
+    def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
+        mixing = (float(mix[0]), None, 0) if row == SUM else (0.0, self.upload(mix), len(mix))
+        self.launch(_ROWS, "kde_merge", state.shape[2], state, *state.shape, row, *mixing, order, sums, shifts)
+
+    def cumulate(
+        self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report
+    ) -> NDArray:
+        (tiles, rows, _), (m, count), sums = columns.shape, edges.shape, []
+        tables = self.upload(layout), self.upload(series), len(series)
+        step = max(1, int(LAUNCH_WORK * self._processors / (_FLOAT64_COST * 2 * len(series) * count * TILE * tiles)))
+        for start in range(0, m, step):
+            some = edges[start : start + step]
+            out = self.empty((self.parts(None, tiles, len(some)), len(some)))
+            inputs = columns, extents, tiles, rows - 2, some, *some.shape, *tables
+            self.launch(_CUMULATIVE, "kde_cumulate", out.size * WARP, *inputs, len(out), out)
+            sums.append(self.download(out).sum(axis=0))
+            report((start + len(some)) / m)
+        return np.concatenate(sums)
 
     def finish(
         self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool

@@ -44,15 +44,17 @@ class CudaLattice(Device):
     def certify(
         self,
         values: Buffer,
-        uppers: Buffer,
+        uppers: Buffer | None,
         certificate: Certificate,
+        own: Buffer | None,
+        failed: Buffer | None,
         rows: Buffer | None,
         sign: int,
         sums: Buffer,
         shifts: Buffer,
     ) -> Buffer:
-        m = len(values)
-        return self.collect(_NODES, "kde_certify", m, values, uppers, m, *certificate, rows, sign, sums, shifts)
+        inputs = values, uppers, len(values), *certificate, own, failed
+        return self.collect(_NODES, "kde_certify", len(values), *inputs, rows, sign, sums, shifts)
 
     def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
         cells = self.empty((len(x),), np.int32)

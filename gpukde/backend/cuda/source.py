@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ def in_precision(file: str, precision: str) -> Program:
 
 def targets_per_thread(term: Term) -> int:
     """As many as fit the registers: each shares the cost of loading a source."""
+    if term.has_moments:
+        return 1
     return (4 if term.d <= _HELD_AXES else 2) // (1 if term.precision == "float32" else 2)
 
 
@@ -37,6 +40,11 @@ def pair_loop(term: Term) -> Program:
         ("UNIT", term.unit),
         ("TARGETS", targets_per_thread(term)),
         ("HELD_AXES", _HELD_AXES),
+        ("PROFILE", ", ".join(map(str, term.profile))),
+        ("SCALING", term.scaling),
+        ("FOLDED", int(term.folded)),
+        ("SKIPS", int(term.skips)),
+        ("HAS_MOMENTS", int(term.has_moments)),
     )
     return Program("pairs.cu", in_precision("pairs.cu", term.precision).macros + shape)
 
@@ -53,11 +61,19 @@ def _with_headers(file: str, seen: set[str]) -> str:
     return re.sub(r'#include "(.+)"', lambda match: _with_headers(match[1], seen), text)
 
 
+def _horner(coefficients: Iterable[float], kind: str) -> str:
+    return functools.reduce(lambda inner, last: f"fma({inner}, x, {last})", (f"({kind}){c!r}" for c in coefficients))
+
+
 @functools.cache
 def source(program: Program) -> str:
     """One self-contained text, so that a compiler's cache notices any change."""
-    coefficients = map(repr, constants.exp2_polynomial(64, -0.5))
-    polynomial = functools.reduce(lambda inner, coefficient: f"fma({inner}, x, {coefficient})", coefficients)
-    shared = [(name, value) for name, value in vars(constants).items() if name.isupper()]
-    macros = [*shared, ("EXP2_POLYNOMIAL(x)", polynomial), *program.macros]
+    cosine, cosine_slope = constants.cosine_polynomials()
+    macros = [
+        *((name, value) for name, value in vars(constants).items() if name.isupper()),
+        ("EXP2_POLYNOMIAL(x)", _horner(constants.exp2_polynomial(64, -0.5), "double")),
+        ("COSINE_POLYNOMIAL(T, x)", _horner(cosine, "T")),
+        ("COSINE_SLOPE_POLYNOMIAL(T, x)", _horner(cosine_slope, "T")),
+        *program.macros,
+    ]
     return "".join(f"#define {name} {value}\n" for name, value in macros) + _with_headers(program.file, set())

@@ -1,0 +1,188 @@
+"""What the CPU pair loop works out for a group of targets, one in each lane: subtotals and bounds.
+
+docs/methods.md derives the bounds, and kernels_cuda/subtotals.cuh is the twin of this file.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import constants
+from gpukde.backend.base import Details, Profile
+from gpukde.backend.constants import COSINE, DECAY, RADIUS, SHIFT, SLACK, SPREAD, TILE, TOP
+from gpukde.backend.cpu.jit import inline
+from gpukde.backend.cpu.profiles import compact, radial
+from gpukde.backend.cpu.vectors import (
+    at,
+    exp2,
+    larger,
+    load_group,
+    magnitude,
+    multiply_add,
+    smaller,
+    splat,
+    sqrt,
+    store,
+    where,
+)
+
+# Rows of a group's scratch. After them come d rows each of high parts, low parts and offsets.
+TOTALS, CARRIES, SLACKS, SHIFTS, SUBTOTALS, EARNINGS, SCALES, OWN_TILES, AXES = range(9)
+
+
+@inline
+def load_targets(
+    targets: NDArray, low: NDArray, details: Details | None, start: int, count: int, state: NDArray, scratch: NDArray
+) -> int:
+    """Fill the scratch from the targets at `start`. Return the lanes that have work."""
+    d, live = targets.shape[1], 0
+    for lane in range(scratch.shape[1]):
+        target = min(start + lane, count - 1)
+        for k in range(d):
+            z = targets[target // TILE, k, target % TILE]
+            scratch[AXES + k, lane] = z
+            z -= scratch[AXES + k, lane]
+            scratch[AXES + d + k, lane] = z + low[target // TILE, k, target % TILE] if len(low) else z
+        scratch[TOTALS, lane] = scratch[CARRIES, lane] = 0
+        scratch[SLACKS, lane], scratch[SHIFTS, lane] = state[SLACK, target], state[SHIFT, target]
+        if details is not None:
+            scratch[SCALES, lane] = details.target_scales[target] if len(details.target_scales) else 1.0
+            scratch[OWN_TILES, lane] = details.own[target] // TILE if len(details.own) else -1
+        live |= (start + lane < count and state[SLACK, target] >= 0) << lane
+    return live
+
+
+@inline
+def _centre(info: NDArray, tile: int, scratch: NDArray) -> tuple[Any, Any, Any]:
+    """Write the offsets from a tile's centre. Return their squares, the shifts of its heaviest weight, and the most
+    distance from any of its points."""
+    d, lanes = info.shape[1] - 3, scratch.shape[1]
+    shift = load_group(scratch, SHIFTS * lanes) + at(info, tile * (d + 3) + d + TOP)
+    norm = splat(shift, 0)
+    for k in range(d):
+        y = load_group(scratch, (AXES + k) * lanes) - at(info, tile * (d + 3) + k)
+        y += load_group(scratch, (AXES + d + k) * lanes)
+        store(scratch, (AXES + 2 * d + k) * lanes, y)
+        norm = multiply_add(y, y, norm)
+    return norm, shift, sqrt(norm) + at(info, tile * (d + 3) + d + RADIUS)
+
+
+@inline
+def _dots(local: NDArray, s: int, d: int, scratch: NDArray) -> tuple[Any, Any, Any, Any]:
+    """The dot products, with their constants, of the four sources from `s` on."""
+    lanes = scratch.shape[1]
+    offsets, constant = (AXES + 2 * d) * lanes, s + d * TILE
+    y = load_group(scratch, offsets)
+    e0 = multiply_add(y, at(local, s), at(local, constant))
+    e1 = multiply_add(y, at(local, s + 1), at(local, constant + 1))
+    e2 = multiply_add(y, at(local, s + 2), at(local, constant + 2))
+    e3 = multiply_add(y, at(local, s + 3), at(local, constant + 3))
+    for k in range(1, d):
+        y, x = load_group(scratch, offsets + k * lanes), s + k * TILE
+        e0 = multiply_add(y, at(local, x), e0)
+        e1 = multiply_add(y, at(local, x + 1), e1)
+        e2 = multiply_add(y, at(local, x + 2), e2)
+        e3 = multiply_add(y, at(local, x + 3), e3)
+    return e0, e1, e2, e3
+
+
+@inline
+def _decay_error(total: Any, drift: Any, unit: float) -> Any:
+    growth = exp2(drift)
+    relative = multiply_add(drift * growth, np.log(2), constants.SUBTOTAL_ROUNDINGS * unit)
+    return multiply_add(total, relative, growth * constants.UNDERFLOW)
+
+
+@inline
+def _folded_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float) -> tuple[Any, Any, Any]:
+    d = info.shape[1] - 3
+    norm, shift, reach = _centre(info, tile, scratch)
+    own, total, base = shift - norm, splat(shift, 0), tile * (d + 1) * TILE
+    for s in range(base, base + TILE, 4):
+        e0, e1, e2, e3 = _dots(local, s, d, scratch)
+        total += (exp2(e0 + own) + exp2(e1 + own)) + (exp2(e2 + own) + exp2(e3 + own))
+    roundings = multiply_add(magnitude(shift), 3, (d + 2) * at(info, tile * (d + 3) + d + SPREAD))
+    drift = multiply_add(reach * reach, d + 6, roundings) * unit
+    return total, _decay_error(total, drift, unit), drift
+
+
+@inline
+def _term(profile: Profile, q: Any, weight: float, shift: Any) -> Any:
+    return exp2((shift + weight) - radial(profile, q)) if profile.family == DECAY else compact(profile, q) * weight
+
+
+@inline
+def _unfolded_tile(
+    local: NDArray, info: NDArray, boxes: NDArray, tile: int, details: Details, scratch: NDArray, unit: float
+) -> tuple[Any, Any, Any]:
+    d, profile, leaf = info.shape[1] - 3, details.profile, len(boxes) - len(info) + tile
+    norm, shift, reach = _centre(info, tile, scratch)
+    scale, base = load_group(scratch, SCALES * scratch.shape[1]), tile * (d + 3) * TILE
+    total, from_rim = splat(shift, 0), splat(shift, 1)
+    for s in range(base, base + TILE, 4):
+        q0, q1, q2, q3 = _dots(local, s, d, scratch)
+        q0, q1, q2, q3, w = norm - q0, norm - q1, norm - q2, norm - q3, s + (d + 1) * TILE
+        if len(details.source_scales):
+            q0, q1 = q0 * at(local, w + TILE), q1 * at(local, w + TILE + 1)
+            q2, q3 = q2 * at(local, w + TILE + 2), q3 * at(local, w + TILE + 3)
+        elif len(details.target_scales):
+            q0, q1, q2, q3 = q0 * scale, q1 * scale, q2 * scale, q3 * scale
+        if profile.b == 0:
+            from_rim = smaller(from_rim, smaller(magnitude(q0 - 1), magnitude(q1 - 1)))
+            from_rim = smaller(from_rim, smaller(magnitude(q2 - 1), magnitude(q3 - 1)))
+        first = _term(profile, q0, at(local, w), shift) + _term(profile, q1, at(local, w + 1), shift)
+        total += first + (_term(profile, q2, at(local, w + 2), shift) + _term(profile, q3, at(local, w + 3), shift))
+
+    if len(details.source_scales):
+        scale = splat(scale, details.scale_ranges[leaf, 1])
+    drift = reach * reach * ((d + 10) * unit)
+    if profile.a == 1:
+        nearest = multiply_add(reach, 0.999, -2 * at(info, tile * (d + 3) + d + RADIUS))
+        drift = drift / larger(nearest, sqrt(drift) + 1e-30) * sqrt(scale)
+    else:
+        drift *= scale
+    if profile.family == DECAY:
+        drift += multiply_add(magnitude(shift), 3, 3 * at(info, tile * (d + 3) + d + SPREAD)) * unit
+        return total, _decay_error(total, drift, unit), drift
+    total, drift = total * exp2(shift), drift + 8 * unit
+    steepest = profile.b * (1.5 if profile.a == 3 or profile.family == COSINE else 1.0)
+    each = drift * steepest if profile.b else where(drift < from_rim, splat(drift, constants.UNDERFLOW), 1)
+    weight = exp2(load_group(scratch, SHIFTS * scratch.shape[1]) + (boxes[leaf, 2 * d] + 0.01))
+    error = multiply_add(total, constants.SUBTOTAL_ROUNDINGS * unit, multiply_add(each, weight, constants.UNDERFLOW))
+    return total, error, where(shift < 60, drift, np.inf)
+
+
+@inline
+def fast_tile(
+    local: NDArray, info: NDArray, boxes: NDArray, tile: int, details: Details | None, scratch: NDArray, unit: float
+) -> tuple[Any, Any, Any]:
+    """One tile's subtotals, bounds on their errors, and bounds on the errors of their exponents or distances."""
+    if details is not None:  # noqa: SIM102 - Numba prunes only a plain test for None
+        if local.shape[1] == info.shape[1]:
+            return _unfolded_tile(local, info, boxes, tile, details, scratch, unit)
+    return _folded_tile(local, info, tile, scratch, unit)
+
+
+@inline
+def box_bound(boxes: NDArray, node: int, details: Details | None, scratch: NDArray, unit: float) -> Any:
+    """More than all the points in a box can add to each lane."""
+    d, lanes = boxes.shape[1] // 2, scratch.shape[1]
+    base = node * (2 * d + 1)
+    exponent = load_group(scratch, SHIFTS * lanes)
+    squares, weight = splat(exponent, 0), at(boxes, base + 2 * d) + 0.01
+    for k in range(d):
+        y = load_group(scratch, (AXES + k) * lanes)
+        gap = larger(larger(y - at(boxes, base + d + k), at(boxes, base + k) - y), 0)
+        squares = multiply_add(gap, gap, squares)
+    squares = smaller(squares, 1e37) * (1 - (d + 16) * unit)
+    if details is None:
+        return exp2(larger(exponent - squares + weight, -100))
+    squares *= load_group(scratch, SCALES * lanes)
+    if len(details.source_scales):
+        squares = smaller(squares * details.scale_ranges[node, 0], 1e37)
+    steep = details.steepness > 0
+    if details.profile.family == DECAY:
+        exponent -= radial(details.profile, squares * constants.SLOPE_REACH if steep else squares)
+    bound = exp2(larger(exponent + (weight + details.steepness), -1020 if steep else -100))
+    return bound if details.profile.family == DECAY else where(squares < 1, bound, 0)

@@ -1,0 +1,73 @@
+"""Walls and periods, and the images of a location that they make."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MOST_IMAGES = 1000
+
+
+def too_many_images() -> ValueError:
+    return ValueError(
+        f"bounds and period need over {MOST_IMAGES:,} images of a location, because the kernel is wide beside them, "
+        "many axes have them, or the location is far from every point. Use a smaller bw, or leave more axes open."
+    )
+
+
+def wrap(values: NDArray, centre: float, period: float) -> NDArray:
+    """Move values by whole periods to within half a period of `centre`. Those that are there keep every bit."""
+    with np.errstate(invalid="ignore"):
+        rest = np.fmod(values, period)
+        return np.where(
+            np.abs(values - centre) <= period / 2, values, rest + period * np.round((centre - rest) / period)
+        )
+
+
+class Domain(NamedTuple):
+    """Each axis has walls at `low` and `high`, which are infinite where it is open, or a positive `period` that spans them."""
+
+    low: NDArray
+    high: NDArray
+    period: NDArray
+
+    @property
+    def axes(self) -> list[int]:
+        """Those with a wall or a period."""
+        return np.flatnonzero(np.isfinite(self.low) | np.isfinite(self.high)).tolist()
+
+    def length(self, k: int) -> float:
+        return float(self.period[k] or self.high[k] - self.low[k])
+
+    def fold(self, k: int, values: NDArray, box: NDArray) -> tuple[NDArray, NDArray]:
+        """Locations on axis k, brought into the walls or into the period around `box`, and which were outside."""
+        if self.period[k]:
+            return wrap(values, box[:, k].mean(), self.period[k]), np.zeros(len(values), bool)
+        return np.clip(values, self.low[k], self.high[k]), (values < self.low[k]) | (values > self.high[k])
+
+    def needed(self, k: int, box: NDArray, reach: float) -> float:
+        """The most images that one location has on axis k within `reach` of `box`, itself included."""
+        span, length = box[1, k] - box[0, k] + 2 * reach, self.length(k)
+        if self.period[k]:
+            return float(np.ceil(span / length))
+        if min(box[0, k] - self.low[k], self.high[k] - box[1, k]) > reach:
+            return 1
+        return max(2 * float(np.ceil(span / 2 / length)), 2) if length < math.inf else 2
+
+    def images(self, k: int, box: NDArray, reach: float) -> list[tuple[float, float]]:
+        """The sign and offset of each image of folded locations that comes within `reach` of `box`, nearest first."""
+        if not self.needed(k, box, reach) <= 4 * MOST_IMAGES:
+            raise too_many_images()
+        (first, last), length = box[:, k].tolist(), self.length(k)
+        if self.period[k]:
+            count = int((reach + (last - first) / 2) / length + 0.5)
+            return [(1.0, cell * length) for cell in sorted(range(-count, count + 1), key=abs)]
+        found = [(0, 1.0, 0.0)]
+        for wall, room, side in ((self.low[k], first - self.low[k], -1), (self.high[k], self.high[k] - last, 1)):
+            for cell in range(int((reach - room) / length) + 1 if room <= reach else 0):
+                beyond = side * cell * length if cell else 0.0
+                found.append(
+                    (cell + 1, 1.0, beyond + side * length) if cell % 2 else (cell + 1, -1.0, 2 * wall + beyond)
+                )
+        return [(sign, offset) for _, sign, offset in sorted(found)]

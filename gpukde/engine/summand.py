@@ -1,0 +1,82 @@
+"""What is summed over the points."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import GAUSSIAN, Profile, Term
+from gpukde.backend.constants import BY_SOURCE, BY_TARGET, DECAY, SLOPE_REACH, UNSCALED
+
+
+class Moments(NamedTuple):
+    """Sums of Hermite polynomials beside the plain sum. `gpukde.backend.base.Details` defines `hermites`.
+
+    Output k is 2^log2_scales[k] times moment k, or if there is a `mix`, times its row k applied to all of them.
+    With `axes`, the outputs are the gradient along those raw axes, and each is held to the tolerance. Otherwise
+    they are as good as the plain sum, times their polynomials.
+    """
+
+    hermites: NDArray
+    log2_scales: NDArray
+    axes: tuple[int, ...] = ()
+    mix: NDArray | None = None
+
+    def orders(self, d: int) -> list[tuple[int, ...]]:
+        """For each moment, its order on each whitened axis."""
+        return [tuple(np.bincount(axes, orders, d).astype(int).tolist()) for axes, orders in self.hermites.mT]
+
+
+class Summand(NamedTuple):
+    """A profile, widened by `factors` for each row of the points or `location_factors` for each location.
+
+    A point's term is divided by its factor^d. If it `skips`, location i leaves out row i of the points.
+    """
+
+    profile: Profile = GAUSSIAN
+    factors: NDArray | None = None
+    location_factors: NDArray | None = None
+    # The least and the largest of either kind.
+    factor_range: tuple[float, float] = (1.0, 1.0)
+    skips: bool = False
+    moments: Moments | None = None
+
+    @property
+    def scaling(self) -> int:
+        return BY_SOURCE if self.factors is not None else UNSCALED if self.location_factors is None else BY_TARGET
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the terms are Gaussians of one width."""
+        return self.profile == GAUSSIAN and self.factors is None and self.location_factors is None
+
+    @property
+    def is_plain(self) -> bool:
+        return self is PLAIN or (self.is_gaussian and not self.skips and self.moments is None)
+
+    @property
+    def slopes(self) -> tuple[int, ...]:
+        """The raw axes of a gradient."""
+        return () if self.moments is None else self.moments.axes
+
+    @property
+    def fits_lattice(self) -> bool:
+        return self.is_gaussian and len(self.slopes) < 2
+
+    @property
+    def steepness(self) -> float:
+        return 3 - math.log2(min(self.factor_range[0], 1)) if self.slopes else 0.0
+
+    def term(self, d: int, precision: str) -> Term:
+        return Term(d, precision, self.profile, self.scaling, self.skips, self.moments is not None)
+
+    def squared_reach(self, bits: NDArray | float) -> NDArray | float:
+        """The squared whitened distance beyond which a term of factor 1, and its slope, are under 2^-bits."""
+        if self.profile.family != DECAY:
+            return 1.0
+        bits = np.maximum(bits + self.steepness, 0)
+        return (bits if self.profile.a == 2 else bits * bits) / (SLOPE_REACH if self.slopes else 1)
+
+
+PLAIN = Summand()

@@ -1,0 +1,121 @@
+"""Points that have been surveyed and checked, with the options that say how to work on them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.backend.base import Backend
+from gpukde.backend.constants import NEGATIVE
+from gpukde.engine import dispatch
+from gpukde.engine.domain import Domain, wrap
+from gpukde.engine.points import Points
+from gpukde.inputs.arguments import Data
+from gpukde.inputs.libraries import NUMPY
+from gpukde.inputs.options import Options
+from gpukde.inputs.tables import HostTable
+
+
+class Rows(NamedTuple):
+    """The points that count, on the host, with weights in the units of `Points`. `kept` marks them among all rows."""
+
+    x: NDArray
+    w: NDArray | None
+    kept: NDArray | slice
+
+
+class Sample(NamedTuple):
+    """One that is not `lasting` serves one call, so it copies and keeps nothing."""
+
+    data: Data
+    points: Points
+    options: Options
+    domain: Domain | None
+    lasting: bool
+
+    @property
+    def threads(self) -> int:
+        return self.options.threads or registry.default_threads()
+
+    def all_rows(self) -> tuple[NDArray, NDArray | None]:
+        """Every row and weight, on the host."""
+        host, (table, weights, *_) = registry.cpu(self.threads), self.data
+        w = None if weights is None else weights.rows(host, 0, table.n)[:, 0] * self.points.weight_scale
+        return table.rows(host, 0, table.n), w
+
+    def rows(self) -> Rows:
+        x, w = self.all_rows()
+        if self.points.n == len(x):
+            return Rows(x, w, slice(None))
+        kept = np.isfinite(x).all(axis=1)
+        if self.data.weights is not None:
+            given = self.data.weights.rows(registry.cpu(self.threads), 0, len(x))[:, 0]
+            kept &= np.isfinite(given) & (given != 0)
+        return Rows(x[kept], None if w is None else w[kept], kept)
+
+    def with_rows(self, x: NDArray, w: NDArray | None, domain: Domain | None = None, **options: object) -> "Sample":
+        """Other points on the host for one call, with some options changed."""
+        weights = None if w is None else HostTable(w.reshape(len(w), 1))
+        data, changed = Data(HostTable(x), weights, NUMPY, None, False), self.options._replace(**options)  # type: ignore[arg-type]
+        return Sample(data, Points(data.table, weights, registry.cpu(self.threads)), changed, domain, False)
+
+    def refuse_negative_weights(self, what: str) -> None:
+        if NEGATIVE in self.points.counts:
+            raise ValueError(f"some weights are negative, so the density may be too, and {what}")
+
+    def refuse_no_points(self, what: str) -> None:
+        if not self.points.n:
+            raise ValueError(f"there are no points {what}")
+
+
+def _check_points(points: Points, options: Options) -> None:
+    if points.bad_rows and options.nan_policy == "raise":
+        names = "points" if points.weights is None else "points or weights"
+        raise ValueError(
+            f"{points.bad_rows} row{'s' * (points.bad_rows > 1)} of {names} hold{'s' * (points.bad_rows == 1)} a "
+            f"missing, masked or infinite value; the first is row {points.first_bad_row}. "
+            "Pass nan_policy='omit' to leave such rows out."
+        )
+    if not options.normalize:
+        return
+    if points.bad_rows == points.table.n:
+        cause = "no row of points is free of missing values" if points.bad_rows else "points is empty"
+        raise ValueError(f"{cause}, and a density needs at least one point. With normalize=False it would be zero.")
+    if points.total <= 0:
+        raise ValueError("weights must have a positive sum. Pass normalize=False to use them as they are.")
+
+
+def _into_domain(sample: Sample, domain: Domain) -> Sample:
+    """Check the points against the walls, and bring them into one period."""
+    (first, last), period, data = sample.points.box, domain.period, sample.data
+    for k in np.flatnonzero((period == 0) & ((first < domain.low) | (last > domain.high)))[:1]:
+        raise ValueError(
+            f"{data.columns([k])} from {first[k]} to {last[k]}, which is outside its bounds "
+            f"({domain.low[k]}, {domain.high[k]}). Widen the bounds, or leave such rows out.{data.hint}"
+        )
+    # A period starts at zero, unless the data are centred on zero.
+    centred = (period > 0) & (first < 0) & (np.maximum(-first, last) <= period / 2 * (1 + 1e-6))
+    domain = Domain(np.where(centred, -period / 2, domain.low), np.where(centred, period / 2, domain.high), period)
+    spread_out = np.flatnonzero((period > 0) & (np.maximum(last - first, np.maximum(-first, last)) > period))
+    if not len(spread_out):
+        return sample._replace(domain=domain)
+    x = np.array(sample.all_rows()[0])
+    for k in spread_out:
+        x[:, k] = wrap(x[:, k], 0.0, period[k])
+    data = data._replace(table=HostTable(x))
+    points = Points(data.table, data.weights, registry.cpu(sample.threads))
+    return sample._replace(data=data, points=points, domain=domain)
+
+
+def survey(data: Data, options: Options, domain: Domain | None, lasting: bool) -> Sample:
+    def work(backend: Backend) -> Sample:
+        own = data
+        if lasting:
+            weights = data.weights and data.weights.snapshot(backend)
+            own = data._replace(table=data.table.snapshot(backend), weights=weights)
+        return Sample(own, Points(own.table, own.weights, backend), options, domain, lasting)
+
+    sample = dispatch.beside_data(work, options.backend, options.threads or registry.default_threads(), data.views)
+    _check_points(sample.points, options)
+    return _into_domain(sample, domain) if domain is not None and sample.points.n else sample
