@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.thinning import thin
 from gpukde.engine.window import whitened_box
+
+Kept = TypeVar("Kept")
 
 
 class Sink(Protocol):
@@ -129,12 +131,14 @@ def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> 
 
 
 def run_moments(
-    request: Request, backend: Backend, show_progress: bool, keep: Callable[[slice, list[NDArray]], None]
-) -> None:
-    """Call `keep` with each batch's rows and, on the host, its densities and then each moment.
+    request: Request, backend: Backend, show_progress: bool, keep: Callable[[slice, list[NDArray]], Kept]
+) -> list[Kept]:
+    """Return what `keep` makes of each batch's rows and, on the host, its densities and then each moment.
 
-    With `log`, those are the log densities, and the moments over the densities. Without, a gradient's densities are void.
+    With `log`, those are the log densities, and the moments over the densities. Without it, the densities that come
+    with a gradient mean nothing.
     """
+    kept = []
     progress, moments, host = Progress(show_progress), request.summand.moments, registry.host(backend)
     assert moments is not None
     try:
@@ -156,6 +160,7 @@ def run_moments(
                 for total, scale in zip(totals, [0.0, *scales], strict=True):
                     backend.finish(*total, x, request.log2_scale + scale, LEAST_DENSITY, False)
                 results = [backend.download(total.sums) for total in totals]
-            keep(slice(start, start + targets.size), results)
+            kept.append(keep(slice(start, start + targets.size), results))
     finally:
         progress.close()
+    return kept

@@ -12,7 +12,7 @@ from gpukde.backend.base import DeviceView, Frame, Profile
 from gpukde.engine import dispatch
 from gpukde.engine.accuracy import make_frame
 from gpukde.engine.request import Request
-from gpukde.engine.run import run, run_moments
+from gpukde.engine.run import Kept, run, run_moments
 from gpukde.engine.summand import PLAIN, Summand
 from gpukde.engine.tables import Table
 from gpukde.inputs.libraries import NUMPY
@@ -79,9 +79,11 @@ class Model(NamedTuple):
         """The densities, or their logs, as a flat NumPy array."""
         return self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
 
-    def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], None]) -> None:
+    def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], Kept]) -> list[Kept]:
         """See `run_moments`. If a GPU fails, batches come to `keep` again."""
-        dispatch.fastest(lambda backend: run_moments(request, backend, self.sample.options.progress, keep), request)
+        return dispatch.fastest(
+            lambda backend: run_moments(request, backend, self.sample.options.progress, keep), request
+        )
 
 
 def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: NDArray | None = None) -> Model:

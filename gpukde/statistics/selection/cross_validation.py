@@ -15,7 +15,7 @@ from gpukde.statistics.model import make_model, single_axis_moments
 from gpukde.statistics.selection.problem import Problem, Standardised, spacing
 
 # Errors at single points largely cancel in a criterion, which is their mean.
-_RTOL = 1e-5
+_SCAN_RTOL, _DESCENT_RTOL = 1e-4, 1e-7
 # Up to so many points, the search is finer and goes on for longer.
 _FEW = 5000
 _NARROWEST = math.log(1e-14)
@@ -40,21 +40,16 @@ class _Criteria:
         # The number of points that leaving out those shares amounts to.
         self.size = 1 / float(np.einsum("i,i", shares, self._own))
         self._unit: float | None = None
+        self.rtol = _SCAN_RTOL
 
     def _others(self, widths: NDArray) -> list[NDArray]:
         """At each point, the log of the others' sum, and then its gradient in the widths."""
         sample, d = self._points.sample, len(widths)
         model = make_model(sample, Bandwidth(np.exp(widths)), GAUSSIAN)
         summand = Summand(skips=True, moments=Moments(single_axis_moments(range(d), 2), np.zeros(d)))
-        batches: dict[int, list[NDArray]] = {}
-
-        def keep(rows: slice, results: list[NDArray]) -> None:
-            for start in [start for start in batches if start >= rows.start]:
-                del batches[start]
-            batches[rows.start] = results
-
-        model.moments(model.request(sample.data.table, True)._replace(summand=summand, rtol=_RTOL), keep)
-        return batches[0] if len(batches) == 1 else list(map(np.concatenate, zip(*batches.values(), strict=True)))
+        request = model.request(sample.data.table, True)._replace(summand=summand, rtol=self.rtol)
+        batches = model.moments(request, lambda rows, results: results)
+        return batches[0] if len(batches) == 1 else list(map(np.concatenate, zip(*batches, strict=True)))
 
     def _own_kernel(self, widths: NDArray) -> tuple[float, NDArray]:
         """The log of a kernel at its own centre, images included, and its gradient in the widths."""
@@ -155,11 +150,13 @@ def cross_validate(problem: Problem) -> Bandwidth:
     criteria, (first, last) = _Criteria(problem, points), points.sample.points.box
     judge = criteria.likelihood if problem.selector == "cv-ml" else criteria.squares
     # Under half of the spacing of rounded values, a kernel sees only its ties.
-    lower = np.log(np.maximum([spacing(column) / 2 for column in points.x.T], 1e-15)).clip(_NARROWEST)
+    lower = np.log(np.maximum([spacing(np.sort(column)) / 2 for column in points.x.T], 1e-15)).clip(_NARROWEST)
     upper = np.log(np.where(points.period > 0, points.period / 2, 4 * (last - first))).clip(lower)
     start = math.log(2 if len(points.x) <= _FEW else 1) - math.log(criteria.size) / (d + 4)
     collapsed = np.ones(d, bool)
-    for widths, curvature in _starts(_scan(judge, start, lower, upper, len(points.x))):
+    starts = _starts(_scan(judge, start, lower, upper, len(points.x)))
+    criteria.rtol = _DESCENT_RTOL
+    for widths, curvature in starts:
         widths = _descend(judge, widths, curvature, lower, upper)
         if not (collapsed := widths <= lower + 1e-9).any():
             return Bandwidth(np.exp(widths) * problem.spread.std).scaled(

@@ -21,10 +21,27 @@ _SETTINGS = {1: (1 << 14, 1 << 20, 0.1, 7), 2: (1 << 9, 1 << 11, 0.25, 5)}
 _RESOLVED, _WIDEST = 2.0, math.sqrt(0.1)
 
 
-def _binned(points: Standardised, centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
+def _close_gaps(column: NDArray, ranked: NDArray) -> NDArray:
+    """Shorten the gaps that are longer than all shorter ones together, and which would only stretch the window."""
+    gaps = np.diff(ranked)
+    long = gaps > (ranked[-1] - ranked[0]) * 1e-3
+    ordered = np.sort(gaps[long])
+    shorter = gaps[~long].sum() + np.append(0, ordered[:-1].cumsum())
+    many = np.count_nonzero(gaps) - len(ordered) + np.arange(len(ordered)) >= 10
+    if not (stretched := many & (ordered > shorter)).any():
+        return column
+    longest = shorter[stretched.argmax()] / 2
+    firsts = np.append(0, np.flatnonzero(gaps > 2 * longest) + 1)
+    spans = ranked[np.append(firsts[1:] - 1, -1)] - ranked[firsts] + longest
+    run = ranked[firsts].searchsorted(column, "right") - 1
+    closed = (column - ranked[firsts][run]) + (spans.cumsum() - spans)[run]
+    return _close_gaps(closed, np.sort(closed))
+
+
+def _binned(points: Standardised, columns: list[NDArray], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
     """Each point's weight is shared between its nearest bins. Points beyond the window are folded back into it."""
     ends = []
-    for column, centre, length, period in zip(points.x.T, centres, lengths, points.period, strict=True):
+    for column, centre, length, period in zip(columns, centres, lengths, points.period, strict=True):
         places = (column - centre) * (bins / length) + (bins - 1) / 2
         below = np.floor(places)
         table = np.arange(2 * bins) % bins if period else np.append(np.arange(bins), np.arange(bins)[::-1])
@@ -104,19 +121,26 @@ def _narrowest_root(spectrum: _Spectrum, least: float) -> float | None:
 
 def improved_sheather_jones(problem: Problem) -> Bandwidth:
     points = problem.standardised()
-    (first, last), (bins, most_bins, padding, _) = points.sample.points.box, _SETTINGS[len(points.period)]
-    steps = np.array([spacing(column) for column in points.x.T])
+    (bins, most_bins, padding, _), ranked = _SETTINGS[len(points.period)], [np.sort(column) for column in points.x.T]
+    columns = [
+        own if period else _close_gaps(own, ends)
+        for own, ends, period in zip(points.x.T, ranked, points.period, strict=True)
+    ]
+    first, last = np.array([(column.min(), column.max()) for column in columns]).T
+    steps = np.array([spacing(column) for column in ranked])
     centres = first / 2 + last / 2
     lengths = np.where(points.period > 0, points.period, (last - first) * (1 + 2 * padding))
     for _ in range(20):
-        spectrum = _Spectrum(_binned(points, centres, lengths, bins), points.period > 0, steps / lengths, problem.size)
+        spectrum = _Spectrum(
+            _binned(points, columns, centres, lengths, bins), points.period > 0, steps / lengths, problem.size
+        )
         finest, rounded = _RESOLVED / bins, float((steps / lengths).min())
         if rounded < finest and spectrum.excess(math.log(finest)) >= 0:
-            # The root is finer than the bins. With outliers or far clusters, a part of the range has to do.
+            # The root is finer than the bins. With heavy tails, a part of the range has to do.
             if bins < most_bins:
                 bins = min(bins * (4 if len(steps) > 1 else 8), most_bins)
             else:
-                quartiles = np.quantile(points.x, [0.25, 0.5, 0.75], axis=0, method="lower")
+                quartiles = np.quantile(columns, [0.25, 0.5, 0.75], axis=1, method="lower")
                 loose = lengths / np.maximum(quartiles[2] - quartiles[0], 1e-15 * lengths)
                 # The axis that outliers stretch the most shrinks first.
                 centres, lengths = quartiles[1], lengths / np.where(loose > loose.max() / 8, 8, 1)

@@ -6,13 +6,12 @@ The functional of orders r is the mean, over all pairs of points, of that deriva
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.base import GAUSSIAN
-from gpukde.backend.constants import UNITS
 from gpukde.engine.summand import Moments, Summand
 from gpukde.statistics.bandwidth import Bandwidth, from_covariance
 from gpukde.statistics.model import make_model
@@ -24,24 +23,27 @@ Orders = tuple[int, ...]
 _RTOL = 1e-9
 
 
-def _functionals(points: Standardised, root: NDArray, width: float, orders: Sequence[Orders]) -> NDArray:
-    """Those of the points divided by the symmetric matrix `root`, with a Gaussian of this `width`."""
-    model = make_model(points.sample, from_covariance(root @ root * width**2), GAUSSIAN)
+def _orders(d: int, total: int) -> list[Orders]:
+    return [orders for orders in itertools.product(range(total + 1), repeat=d) if sum(orders) == total]
+
+
+def _tensor(d: int, total: int, entry: Callable[[Orders], float]) -> NDArray:
+    entry, shape = functools.cache(entry), (d,) * total
+    return np.reshape([entry(tuple(map(axes.count, range(d)))) for axes in np.ndindex(shape)], shape)
+
+
+def _functionals(points: Standardised, tilt: NDArray | None, width: float, total: int) -> NDArray:
+    """Those of one `total` order, as a symmetric tensor, for the points whitened by `tilt` and this pilot `width`."""
+    d = len(points.period)
+    model, orders = make_model(points.sample, Bandwidth(np.full(d, width), tilt), GAUSSIAN), _orders(d, total)
+    volume = 0.0 if tilt is None else np.log2(tilt.diagonal()).sum()
     hermites = np.array([list(enumerate(own)) for own in orders], np.int32)
-    scales = [math.log2(np.linalg.det(root)) - sum(own) * math.log2(width) for own in orders]
-    request = model.request(points.sample.data.table, False)._replace(
-        frame=model.frame._replace(matrix=np.ascontiguousarray(np.linalg.inv(root)) * (UNITS / width)),
-        summand=Summand(moments=Moments(hermites, np.array(scales))),
-        rtol=_RTOL,
+    summand = Summand(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
+    request = model.request(points.sample.data.table, False)._replace(summand=summand, rtol=_RTOL)
+    batches = model.moments(
+        request, lambda rows, sums: [np.einsum("i,i", own, points.shares[rows]) for own in sums[1:]]
     )
-    parts: dict[int, list[float]] = {}
-
-    def keep(rows: slice, results: list[NDArray]) -> None:
-        parts[rows.start] = [np.einsum("i,i", values, points.shares[rows]) for values in results[1:]]
-        parts.update(dict.fromkeys([start for start in parts if start > rows.start], [0.0] * len(orders)))
-
-    model.moments(request, keep)
-    return np.sum(list(parts.values()), axis=0)
+    return _tensor(d, total, dict(zip(orders, np.sum(batches, axis=0), strict=True)).__getitem__)
 
 
 def sheather_jones(problem: Problem) -> Bandwidth:
@@ -52,7 +54,7 @@ def sheather_jones(problem: Problem) -> Bandwidth:
     scale = robust_scale(problem, 1.349) / std
 
     def roughness(order: int, width: float) -> float:
-        return abs(float(_functionals(points, np.eye(1), width, [(order,)])[0])) * n / (n - 1)
+        return abs(_functionals(points, None, width, order).item()) * n / (n - 1)
 
     ratio = 1.357 * (roughness(4, 1.24 * scale * n ** (-1 / 7)) / roughness(6, 1.23 * scale * n ** (-1 / 9))) ** (1 / 7)
 
@@ -70,21 +72,21 @@ def sheather_jones(problem: Problem) -> Bandwidth:
     raise problem.failure("its equation has no root")
 
 
-def _orders(d: int, total: int) -> list[Orders]:
-    return [orders for orders in itertools.product(range(total + 1), repeat=d) if sum(orders) == total]
-
-
 def _at_zero(orders: Orders) -> float:
-    """That derivative of the standard normal density, for even orders."""
-    return math.prod((-1) ** (r // 2) * math.prod(range(1, r, 2)) / math.sqrt(2 * math.pi) for r in orders)
+    """That derivative of the standard normal density."""
+    return math.prod(
+        (1 - r % 2) * (-1) ** (r // 2) * math.prod(range(1, r, 2)) / math.sqrt(2 * math.pi) for r in orders
+    )
 
 
-def _pilot_width(d: int, total: int, n: float, higher: Callable[[Orders], float]) -> float:
-    """The width with the least summed squared error over the functionals of this `total` order."""
-    even = 2 * np.array(_orders(d, total // 2))
-    kernel = np.array([_at_zero(tuple(orders)) for orders in even])
-    bias = np.array([sum(higher(tuple(orders + step)) for step in 2 * np.eye(d, dtype=int)) for orders in even])
-    a, b, c = 2 * (total + d) * kernel @ kernel, (total + d - 2) * kernel @ bias, bias @ bias
+def _pilot_width(bias: NDArray, n: float) -> float:
+    """The width with the least squared error, summed over a tensor of functionals whose Laplacians are `bias`.
+
+    Counting every entry of the tensor makes the sum the same for any way of sphering, and so for any units.
+    """
+    d, total = len(bias), bias.ndim
+    kernel = _tensor(d, total, _at_zero)
+    a, b, c = 2 * (total + d) * np.vdot(kernel, kernel), (total + d - 2) * np.vdot(kernel, bias), np.vdot(bias, bias)
     return ((math.sqrt(b * b + 4 * a * c) - b) / (2 * a) * n) ** (-1 / (total + d + 2))
 
 
@@ -114,20 +116,13 @@ def _least_error(curvature: NDArray, n: float) -> NDArray:
 
 
 def duong_hazelton(problem: Problem) -> Bandwidth:
-    """Two stages, with one pilot width each, on points that are standardised and then sphered."""
+    """Two stages, with one pilot width each, on sphered points."""
     points, n, d, tilt = problem.standardised(), problem.size, problem.sample.points.d, problem.spread.tilt
-    values, vectors = np.linalg.eigh(np.eye(1) if tilt is None else tilt @ tilt.T)
-    root = vectors * np.sqrt(values) @ vectors.T
 
-    def normal(orders: Orders) -> float:
-        return _at_zero(orders) * 2 ** (-(sum(orders) + d) / 2)
+    def normal_bias(orders: Orders) -> float:
+        return -_at_zero(orders) * (sum(orders) + d) * 2 ** (-(sum(orders) + 2 + d) / 2)
 
-    orders = [tuple(2 * r for r in half) for half in _orders(d, 3)]
-    sixth = dict(zip(orders, _functionals(points, root, _pilot_width(d, 6, n, normal), orders), strict=True))
-    orders = _orders(d, 4)
-    fourth = dict(
-        zip(orders, _functionals(points, root, _pilot_width(d, 4, n, sixth.__getitem__), orders), strict=True)
-    )
-    curvature = np.reshape([fourth[tuple(np.bincount(axes, minlength=d))] for axes in np.ndindex((d,) * 4)], (d,) * 4)
-    standard = from_covariance(root @ _least_error(curvature, n) @ root)
+    sixth = _functionals(points, tilt, _pilot_width(_tensor(d, 6, normal_bias), n), 6)
+    best = _least_error(_functionals(points, tilt, _pilot_width(np.trace(sixth), n), 4), n)
+    standard = from_covariance(best if tilt is None else tilt @ best @ tilt.T)
     return Bandwidth(standard.std * problem.spread.std, standard.tilt)

@@ -55,12 +55,13 @@ class Problem(NamedTuple):
         return Standardised(sample, x, np.full(len(x), 1 / len(x)) if w is None else w / w.sum(), period)
 
 
-def spacing(values: NDArray) -> float:
-    """The step of a column that has ties, or else zero."""
-    gaps = np.diff(np.sort(values))
+def spacing(ranked: NDArray) -> float:
+    """The step of a sorted, standardised column that has ties, or else zero."""
+    gaps = np.diff(ranked)
     # Values that differ by their rounding alone are tied too.
-    distinct = gaps[gaps > 1e-12]
-    return float(np.quantile(distinct, 0.25)) if 0 < len(distinct) < len(gaps) else 0.0
+    distinct = gaps[gaps > 1e-14 * np.maximum(np.abs(ranked[1:]), np.abs(ranked[len(ranked) // 4]))]
+    # In a long column, a few ties come by chance.
+    return float(np.quantile(distinct, 0.25)) if 0 < len(distinct) < len(gaps) * 0.999 else 0.0
 
 
 def _around_circular_means(sample: Sample, period: NDArray) -> Sample:

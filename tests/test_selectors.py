@@ -1,0 +1,163 @@
+"""Bandwidth selectors: their criteria, their symmetries, and data that break them elsewhere."""
+
+import warnings
+
+import kde_diffusion
+import numpy as np
+import pytest
+from scipy import optimize, special, stats
+
+import gpukde
+from gpukde import select_bandwidth
+from gpukde.statistics.selection import SELECTORS
+from tests import shapes
+
+CASES = [(name, d) for name, (_, most) in SELECTORS.items() for d in (1, 2, 3) if d <= most]
+CLOSED = ("scott", "silverman", "nrd0", "nrd")
+
+
+def assert_same(first, second, selector):
+    tolerance = 1e-9 if selector in CLOSED else 1e-4
+    np.testing.assert_allclose(first.std, second.std, rtol=tolerance)
+    correlations = [own.covariance / np.outer(own.std, own.std) for own in (first, second)]
+    np.testing.assert_allclose(*correlations, atol=tolerance)
+
+
+@pytest.mark.parametrize("n", [400, 6000])
+@pytest.mark.parametrize(("selector", "d"), CASES)
+def test_units_origin_and_column_order(rng, selector, d, n):
+    points, units = shapes.clusters(rng, n, d).points, np.array([1000, -0.001, 7])[:d]
+    plain, moved = (select_bandwidth(x, selector) for x in (points, ((points + 500) * units)[:, ::-1]))
+    back = gpukde.KDE(points, moved.covariance[::-1, ::-1] / np.outer(units, units)).bandwidth
+    assert_same(plain, back, selector)
+    assert_same(plain, gpukde.KDE(points, selector, kernel="biweight").bandwidth, selector)
+
+
+@pytest.mark.parametrize(("selector", "d"), CASES)
+def test_counts_are_repeated_rows(rng, selector, d):
+    points, counts = shapes.clusters(rng, 500, d).points, rng.choice([0, 1, 2], 500, p=[0.1, 0.85, 0.05])
+    counted = select_bandwidth(points, selector, weights=counts, sample_size=counts.sum())
+    assert_same(counted, select_bandwidth(points.repeat(counts, axis=0), selector), selector)
+    assert_same(
+        select_bandwidth(points, selector, weights=np.full(500, 1e-7)), select_bandwidth(points, selector), selector
+    )
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_angles_around_zero(rng, selector):
+    angles = rng.normal(0, 10, 3000)
+    wrapped, plain = select_bandwidth(angles % 360, selector, period=360), select_bandwidth(angles, selector)
+    np.testing.assert_allclose(wrapped.std, plain.std, rtol=0.01 if selector == "isj" else 1e-4)
+    spread = np.degrees(rng.vonmises(0, 0.7, 500))
+    turned = [select_bandwidth((spread + turn) % 360, selector, period=360) for turn in (0, 123)]
+    np.testing.assert_allclose(turned[0].std, turned[1].std, rtol=1e-4)
+
+
+def criterion(selector, points, weights, widths):
+    shares = weights / weights.sum()
+    gaps = points[:, None] - points
+
+    def kernels(widths):
+        return np.exp(stats.norm.logpdf(gaps, scale=widths).sum(axis=2))
+
+    others = (kernels(widths) * (1 - np.eye(len(points)))) @ shares / (1 - shares)
+    if selector == "cv-ml":
+        return -shares @ np.log(others)
+    return shares @ kernels(widths * np.sqrt(2)) @ shares - 2 * shares @ others
+
+
+@pytest.mark.parametrize("d", [1, 2])
+@pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
+def test_cross_validation_finds_the_optimum(backend, rng, selector, d):
+    points, weights = shapes.clusters(rng, 120, d).points, rng.uniform(0.5, 1.5, 120)
+    found = select_bandwidth(points, selector, weights=weights, backend=backend).std
+    best = min(
+        (
+            optimize.minimize(
+                lambda logs: criterion(selector, points, weights, np.exp(logs)),
+                np.full(d, start),
+                method="Nelder-Mead",
+                options={"xatol": 1e-6, "fatol": 1e-13},
+            )
+            for start in (-2.0, -1.0, 0.1)
+        ),
+        key=lambda result: result.fun,
+    )
+    np.testing.assert_allclose(found, np.exp(best.x), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("selector", "d"), [("sj", 1), ("plugin", 2), ("cv-ml", 2), ("cv-ls", 1), ("cv-ml", 1)])
+def test_lattices_give_what_pairs_give(monkeypatch, rng, stages, selector, d):
+    points = shapes.heavy_tails(rng, 8000, d).points if selector == "sj" else shapes.clusters(rng, 8000, d).points
+    fast = select_bandwidth(points, selector)
+    assert stages
+    monkeypatch.setattr("gpukde.engine.planner.LATTICE_DIMENSIONS", 0)
+    assert_same(fast, select_bandwidth(points, selector), selector)
+
+
+@pytest.mark.parametrize("d", [1, 2, 3, 4])
+def test_the_plugin_nears_the_normal_optimum(rng, d):
+    points = rng.normal(size=(4000, d)) @ (np.eye(d) + 0.5)
+    found, best = (select_bandwidth(points, selector).covariance for selector in ("plugin", "silverman"))
+    np.testing.assert_allclose(np.linalg.eigvals(np.linalg.solve(best, found)).real, 0.9, atol=0.2)
+
+
+@pytest.mark.parametrize("n", [500, 10_000, 200_000])
+def test_isj_against_kde_diffusion(rng, n):
+    points = rng.normal(size=(n, 2)) * [1, 30]
+    np.testing.assert_allclose(
+        select_bandwidth(points[:, 0], "isj").std, kde_diffusion.kde1d(points[:, 0], 4096)[2], rtol=0.02
+    )
+    np.testing.assert_allclose(select_bandwidth(points, "isj").std, kde_diffusion.kde2d(*points.T, 1024)[2], rtol=0.02)
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_isj_on_rounded_data_outliers_and_far_clusters(rng, d):
+    points = rng.normal(size=(10_000, d))
+    clean = select_bandwidth(points, "isj").std
+    np.testing.assert_allclose(clean, 0.17 if d == 1 else 0.22, rtol=0.15)
+    np.testing.assert_allclose(select_bandwidth(points.round(1), "isj").std, clean, rtol=0.03)
+    np.testing.assert_allclose(select_bandwidth(np.vstack([points, [1e6, 1e3][:d]]), "isj").std, clean, rtol=0.15)
+    points[::2, 0] += 1e5
+    np.testing.assert_allclose(select_bandwidth(points, "isj").std, clean * 1.1, rtol=0.25)
+
+
+def test_isj_falls_back_with_a_warning():
+    with pytest.warns(UserWarning, match="Scott's rule"):
+        assert_same(select_bandwidth([0, 1] * 10, "isj"), select_bandwidth([0, 1] * 10), "scott")
+
+
+@pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
+def test_ties_do_not_collapse_cross_validation(rng, selector):
+    with pytest.raises(ValueError, match="column 1 of points is so full of ties"):
+        select_bandwidth(np.column_stack([rng.normal(size=300), rng.integers(2, size=300)]), selector)
+    with pytest.raises(ValueError, match="ties"):
+        select_bandwidth([0, 1, 2] * 40, selector)
+    assert select_bandwidth(rng.normal(0, 10, 400).round(), selector).std > 1.5
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_data_without_a_width(selector):
+    for points, options, cause in (([0.1] * 7, {}, "constant"), ([0, 1, 2], {"weights": [2, -1, 1]}, "negative")):
+        with pytest.raises(ValueError, match=f"{cause}.*Pass a number"):
+            select_bandwidth(points, selector, **options)
+    with warnings.catch_warnings(action="ignore"):
+        assert 0.1 < select_bandwidth([0.0, 1.0], selector).std[0] < 4
+    if SELECTORS[selector][1] > 1:
+        with pytest.raises(ValueError, match="collinear"):
+            select_bandwidth(np.outer(special.ndtri(np.arange(1, 50) / 50), [1, 2]), selector)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((np.eye(3), "sj"), {}, "one dimension, and points has 3"),
+        ((np.ones((2, 50)), "plugin"), {}, "transposed"),
+        (([0, 1], "ucv"), {}, "selector must be one of"),
+        (([0, 1], "scott"), {"sample_size": 1}, "sample_size"),
+        (([0, 1, np.nan], "scott"), {}, "row 2"),
+    ],
+)
+def test_errors(arguments, options, message):
+    with pytest.raises(ValueError, match=message):
+        select_bandwidth(*arguments, **options)
