@@ -18,6 +18,10 @@ EQUAL_ERROR = "at equal error"
 # The most time that awkward data may take beside clusters, and "auto" beside the best forced method.
 CLIFF, PLANNER = 5, 1.5
 MOST_BYTES = 1e9
+SELECTORS = {
+    1: ("scott", "nrd0", "sj", "isj", "plugin", "cv-ml", "cv-ls"),
+    2: ("scott", "isj", "plugin", "cv-ml", "cv-ls"),
+}
 
 
 def cpu_goals(avx512):
@@ -49,6 +53,19 @@ def cpu_goals(avx512):
         Goal("gaussian_kde, 1e5 at themselves", "gpukde", ("SciPy",), 1000),
         Goal("1e5 at themselves, d = 4", "gpukde", ("JAX",), 5),
         Goal("1e5 at themselves, d = 8", "gpukde", ("JAX",), 5),
+        Goal("KernelDensity, 1e5 at themselves", "gpukde", ("scikit-learn",), 1000),
+        Goal("cv-ml, 2,000 2-D points", "gpukde", ("statsmodels",), 50),
+    ]
+
+
+def cost_goals():
+    """For these, `who` takes at most `ratio` times as long as its rival."""
+    members = "walls", "period", "gradient", "log gradient", "leave_one_out", "levels"
+    return [
+        Goal("biweight, 1e6 → 512²", "gpukde", ("KDEpy",), 3),
+        *(Goal("1e6 2-D points", who, ("pdf",), 4) for who in members),
+        Goal("1e5 2-D points", "abramson", ("pruned",), 3),
+        *(Goal(f"selectors, 1e6 {d}-D points", who, ("pdf",), 100) for d, names in SELECTORS.items() for who in names),
     ]
 
 

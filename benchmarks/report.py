@@ -57,6 +57,17 @@ def goal_table(results, wanted):
     return table(["Job", "gpukde", "Rival", "Goal", "Result"], [row for *_, row in goal_rows(results, wanted)])
 
 
+def cost_table(results):
+    rows = []
+    for job, who, (rival,), most, _ in goals.cost_goals():
+        if {who, rival} <= set(results.get(job, ())):
+            ours, theirs = (results[job][name]["seconds"] for name in (who, rival))
+            outcome = marked(f"{ours / theirs:.{2 if ours < 10 * theirs else 0}f}x", ours <= most * theirs)
+            label = job if who == "gpukde" else f"{job}, {who}"
+            rows.append([label, duration(ours), f"{rival} {duration(theirs)}", f"{most:g}x", outcome])
+    return table(["Job", "gpukde", "Beside", "At most", "Takes"], rows)
+
+
 def named(results, prefix):
     return {job.removeprefix(prefix): result for job, result in results.items() if job.startswith(prefix)}
 
@@ -136,6 +147,10 @@ def replace_section(name, parts):
     print(text)
 
 
+def versions(*names):
+    return ", ".join(f"{name} {found.version}" for name in names for found in metadata.distributions(name=name))
+
+
 def main(path):
     run = json.loads(Path(path).read_text("utf-8"))
     results = defaultdict(dict)
@@ -145,19 +160,24 @@ def main(path):
             "seconds": entry["stats"]["median"],
         }
     backends = run["machine_info"]["backends"]
-    names = "numpy", "numba", "scipy", "jax", "KDEpy", "KDExpress", "pykeops"
-    versions = ", ".join(f"{name} {found.version}" for name in names for found in metadata.distributions(name=name))
+    names = "numpy", "numba", "scipy", "jax", "KDEpy", "KDExpress", "scikit-learn", "statsmodels", "seaborn"
     if named(results, "GPU "):
         gpus = [name for name in backends if name != "cpu"]
-        heading = f"{'; '.join(map(backends.get, gpus))}; {versions}.\n"
+        heading = f"{'; '.join(map(backends.get, gpus))}; {versions('numpy', 'numba', 'pykeops')}.\n"
         replace_section(
             "GPU", [heading, goal_table(results, [goal for name in gpus for goal in goals.gpu_goals(name)])]
         )
     if any(not job.startswith("GPU ") for job in results):
         avx512 = "AVX-512" in backends["cpu"]
         wanted = goals.cpu_goals(avx512)
-        heading = f"{run['machine_info']['cpu']['brand_raw']}, {backends['cpu']}; {versions}.\n"
-        parts = [goal_table(results, wanted), error_table(results), cliff_table(results), planner_text(results)]
+        heading = f"{run['machine_info']['cpu']['brand_raw']}, {backends['cpu']}; {versions(*names)}.\n"
+        parts = [
+            goal_table(results, wanted),
+            cost_table(results),
+            error_table(results),
+            cliff_table(results),
+            planner_text(results),
+        ]
         replace_section("AVX-512" if avx512 else "AVX2", [heading, *parts, *memory_tables(results)])
         if importlib.util.find_spec("matplotlib") and "1e6 → 512²" in results and "growth: 1e6 → 512²" in results:
             from benchmarks import charts

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpukde.statistics.scipy_drop_in import gaussian_kde
     from gpukde.statistics.sklearn_drop_in import KernelDensity as KernelDensity
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "KDE",
     "BackendError",

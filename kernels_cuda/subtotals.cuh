@@ -41,10 +41,13 @@ INLINE Subtotal judge(REAL total, const REAL* info, REAL weight, REAL norm, REAL
     const float growth = fast_exp2(drift);
     return {total, total * (drift * growth * (float)LN2 + roundings) + growth * (float)UNDERFLOW, drift};
   }
-  total *= fast_exp2(shift + info[D + TOP]), drift += 8 * unit;
-  const float steepest = profile.b * (profile.a == 3 || profile.family == COSINE ? 1.5f : 1);
-  const float each = profile.b ? drift * steepest : drift < from_rim ? (float)UNDERFLOW : 1;
-  const float error = each * fast_exp2((float)(shift + weight) + 0.01f) + (float)UNDERFLOW;
+  total *= fast_exp2(shift + info[D + TOP]);
+  const float whole = fast_exp2(fmaxf((float)(shift + weight) + 0.01f, -125)), least = (float)UNDERFLOW;
+  // The error of the base, and then the mean of the power's slope, which Jensen's inequality bounds.
+  float each = drift * (profile.a == 3 || profile.family == COSINE ? 1.5f : 1);
+  if (profile.b > 1) each *= profile.b * (fast_sqrt((float)total / whole + least) + profile.b * each * (1 + each));
+  if (profile.b == 0) each = drift < from_rim ? 0 : 1;
+  const float error = (each + least) * whole + least;
   return {total, total * roundings + error, top < 60 ? drift : LARGEST_DRIFT};
 }
 

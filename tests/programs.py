@@ -3,15 +3,27 @@
 import re
 
 from gpukde.backend.base import Term
+from gpukde.backend.constants import BY_SOURCE, BY_TARGET
 from gpukde.backend.cuda.source import FOLDER, Program, in_precision, pair_loop, source, splines
+from gpukde.statistics.kernels import KERNELS
 
 PRECISIONS = ("float32", "float64")
+
+# Between them, these take every branch of the pair loop.
+DETAILED = [
+    Term(2, "float32", KERNELS["biweight"]),
+    Term(2, "float32", KERNELS["gaussian"], BY_SOURCE),
+    Term(3, "float32", KERNELS["uniform"], BY_TARGET),
+    Term(20, "float64", KERNELS["raised-cosine"], skips=True),
+    Term(8, "float64", KERNELS["exponential"], BY_SOURCE, has_moments=True),
+]
 
 
 def programs(dimensions=(2, 40)):
     for file in sorted(FOLDER.iterdir()):
         if file.name == "pairs.cu":
             yield from (pair_loop(Term(d, precision)) for d in dimensions for precision in PRECISIONS)
+            yield from map(pair_loop, DETAILED)
         elif file.name == "lattice.cu":
             yield from (splines(d, order) for d, order in ((1, 4), (2, 6), (2, 8), (3, 12)))
         elif file.name.endswith(".cu") and "REAL" in file.read_text():

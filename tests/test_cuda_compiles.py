@@ -13,7 +13,9 @@ pytestmark = pytest.mark.filterwarnings("error:NVRTC")
 
 
 def label(program):
-    return "-".join([program.file, *(str(value) for name, value in program.macros if name in ("REAL", "D", "ORDER"))])
+    return "-".join(
+        [program.file, *(str(value) for name, value in program.macros if name in ("REAL", "D", "ORDER", "PROFILE"))]
+    )
 
 
 @pytest.fixture(scope="module")

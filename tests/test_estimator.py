@@ -10,7 +10,7 @@ import pytest
 import gpukde
 from gpukde.backend import registry
 from gpukde.inputs import grid as grid_module
-from gpukde.statistics import estimator, scipy_drop_in
+from gpukde.statistics import calls, estimator, scipy_drop_in, selection, sklearn_drop_in
 from tests.reference import Reference, grid_rows
 
 pytestmark = pytest.mark.usefixtures("fast_loops")

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from scipy import special
 
 import gpukde
 from gpukde.backend.cuda.device import Device
 from gpukde.engine import tuning
 from tests import shapes
+from tests.mixture import Mixture
 from tests.programs import kernels
 from tests.reference import Reference, grid_rows
 from tests.test_gpu import Arrays
@@ -53,4 +55,20 @@ def test_every_kernel(gpu, monkeypatch, rng):
     kde = gpukde.KDE(arrays.put(points), backend=gpu)
     grid = kde.grid((7, 9))
     Reference(points, grid_rows(grid), kde.bandwidth.covariance).check(arrays.get(kde.pdf(grid)))
+
+    points, at = rng.random((2111, 2)), rng.random((131, 2))
+    options = {"kernel": "biweight", "bw_factors": rng.uniform(1, 2, 2111), "bounds": [(0, 1), None]}
+    kde, mixture = (
+        gpukde.KDE(points, 0.03, method="pruned", backend=gpu, **options),
+        Mixture(points, 0.03, cells=1, **options),
+    )
+    judge = mixture.at(at, slopes=True)
+    judge.check(kde.pdf(at))
+    judge.check_gradient(kde.gradient(at))
+    for method, n in (("pruned", 333), ("lattice", 777)):
+        kde, mixture = gpukde.KDE(points[:n], 0.1, method=method, backend=gpu), Mixture(points[:n], 0.1)
+        mixture.at(points[:n], own=np.arange(n)).check(kde.leave_one_out())
+    mixture.at(at, slopes=True).check_gradient(kde.gradient(at, log=True), log=True)
+    exact = special.ndtr((at[:, None] - points) / 0.1).prod(axis=2).mean(axis=1)
+    np.testing.assert_allclose(gpukde.KDE(points, 0.1, backend=gpu).cdf(at[:5]), exact[:5], atol=1e-5)
     assert launched == {name for _, name in kernels()}

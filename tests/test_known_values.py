@@ -8,6 +8,7 @@ import pytest
 
 import gpukde
 from gpukde.engine.request import METHODS
+from tests.test_against_r import R
 
 pytestmark = pytest.mark.usefixtures("fast_loops")
 LATTICE = np.stack(np.meshgrid(range(10), range(10)), axis=-1).reshape(-1, 2)
@@ -23,6 +24,13 @@ KNOWN = {
     "a large offset": ([1.7e9], 1.7e9 + 1, {}, 0.241971),
     "between the points of a lattice": (LATTICE, [4.5, 4.5], {"bw": 0.05, "log": True}, -99.065288),
     "an omitted row": ([0, 1, np.nan], 0, {"nan_policy": "omit"}, 0.320457),
+    "a kernel by its deviation": ([0], 0, {"kernel": "epanechnikov"}, 0.335410),
+    "a kernel by its radius": ([0], 0, {"kernel": "epanechnikov", "bw": None, "radius": 1}, 0.75),
+    "a point on the rim": ([0, 49], 49, {"kernel": "uniform", "bw": None, "radius": 49}, 1 / 196),
+    "widths per point": ([0, 10], 0, {"bw_factors": [0.1, 2]}, 1.994712),
+    "a wall": ((np.arange(1000) + 0.5) / 1000, 0, {"bw": 0.05, "bounds": (0, 1)}, 1),
+    "wrapping around": ([359], 1, {"bw": 5, "period": 360}, 0.073654),
+    "many periods away": ([359 + 360e9], 1 - 720, {"bw": 5, "period": 360}, 0.073654),
 }
 
 
@@ -32,11 +40,15 @@ KNOWN = {
 def test_known_value(backend, name, large, method):
     points, location, options, expected = KNOWN[name]
     options = {"bw": 1, **options}
+    if method == "lattice" and {"kernel", "bw_factors"} & set(options):
+        with pytest.raises(ValueError, match="only the gaussian kernel"):
+            gpukde.evaluate(points, location, method=method, **options)
+        return
     if large:
         copies = 12_000 // len(points)
         points, location = np.repeat(points, copies, axis=0), np.repeat([location], 200, axis=0)
-        if "weights" in options:
-            options["weights"] = np.repeat(options["weights"], copies)
+        for name in {"weights", "bw_factors"} & set(options):
+            options[name] = np.repeat(options[name], copies)
     values = gpukde.evaluate(points, location, method=method, backend=backend, rtol=1e-7, **options)
     np.testing.assert_allclose(values, expected, rtol=0, atol=7e-7)
 
@@ -62,22 +74,7 @@ def test_never_negative(backend, method):
 
 
 def test_faithful_example_agrees_with_r():
-    # R 4.5.3, ks 1.15.1: kde(faithful, H = Hpi(faithful), eval.points = at, binned = FALSE)$estimate
-    at = [
-        [1.8, 50],
-        [2, 55],
-        [2.5, 60],
-        [3, 68],
-        [3.5, 72],
-        [4, 78],
-        [4.4, 80],
-        [4.8, 88],
-        [2, 85],
-        [5.5, 100],
-    ]
-    expected = [0.02134348010517641, 0.025413403782287958, 0.006696870189031633, 0.002321285874270468]
-    expected += [0.006671385262234086, 0.026097735272061776, 0.036626893685704806, 0.01528689005870327]
-    expected += [2.0211250881697733e-16, 0.000326149240045605]
+    at, expected = R["estimates"]["at"], R["estimates"]["pdf"]
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "faithful.py"))
     np.testing.assert_allclose(example["kde"].pdf(at), expected, rtol=1e-12)
     cell = np.prod([axis[1] - axis[0] for axis in example["grid"].axes])

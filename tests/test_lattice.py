@@ -8,7 +8,7 @@ import pytest
 import gpukde
 from gpukde.backend import registry
 from gpukde.backend.base import Budget
-from gpukde.engine import candidates, lattice, run, spline, thinning, tuning
+from gpukde.engine import bands, candidates, lattice, run, spline, thinning, tuning
 from gpukde.engine.accuracy import make_frame
 from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.points import Points
@@ -73,7 +73,7 @@ def test_the_lattice_does_most_of_the_work(backend, stages, monkeypatch, d, on_g
 
 def test_the_sweep_fails_with_a_bound_ten_times_too_small(backend, monkeypatch):
     monkeypatch.setattr(spline, "ALIASES", spline.ALIASES / 10)
-    monkeypatch.setattr(lattice, "envelope", spline.envelope.__wrapped__)
+    monkeypatch.setattr(bands, "envelope", spline.envelope.__wrapped__)
     monkeypatch.setattr(candidates, "_menu", candidates._menu.__wrapped__)
     with pytest.raises(AssertionError, match="times what is allowed"):  # noqa: PT012
         for shape in shapes.SHAPES:

@@ -74,7 +74,7 @@ def test_small_jobs(backend, kernel):
 @pytest.mark.parametrize("shape", shapes.SHAPES)
 def test_awkward_data(backend, shape, kernel):
     case, at = prepared(shape, 2)
-    members = "density gradient" + " others" * (backend == "cpu" or kernel == "gaussian" and shape is shapes.narrow)
+    members = "density gradient" + " others" * (backend == "cpu" or (kernel == "gaussian" and shape is shapes.narrow))
     check_members(case, at, backend, members, method="pruned", kernel=kernel)
 
 

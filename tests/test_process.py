@@ -110,8 +110,8 @@ print(len(compiled.buffer))
 def test_without_avx512():
     """Most machines take the generic exponential and narrower groups, so the sweeps run once more with those."""
     chosen = "(cpu and (test_pair_methods or test_every_value) and (clusters or wild or outlier)) or any_distance"
-    chosen += " or (cpu and (far_out or most_of_the_work or billion))"
-    arguments = ["-q", "-x", "tests/test_accuracy.py", "tests/test_lattice.py", "-k", chosen]
+    chosen += " or (cpu and (far_out or most_of_the_work or billion or test_factors or (test_every_kernel and pruned)))"
+    arguments = ["-q", "-x", "tests/test_accuracy.py", "tests/test_lattice.py", "tests/test_members.py", "-k", chosen]
     code = f"import sys, pytest, gpukde; print(gpukde.backends()['cpu'].detail); sys.exit(pytest.main({arguments}))"
     assert "AVX2" in python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
 

@@ -320,7 +320,7 @@ class Backend(Protocol):
         own: Buffer | None,
         failed: Buffer | None,
         rows: Buffer | None,
-        sign: int,
+        sign: float,
         sums: Buffer,
         shifts: Buffer,
     ) -> Buffer:

@@ -84,7 +84,7 @@ class Bands:
         return self._hermites[order]
 
     def slope_excess(self, tolerance: float, rounding: float) -> tuple[Band, Band]:
-        """Stand-ins for the Gaussian and its upper bound, whose products add up to a slope's error less what is allowed.
+        """Stand-ins for the Gaussian and its upper bound, whose products sum to a slope's error less its allowance.
 
         A slope's error is at most `growth` times the Gaussian's, and its magnitude |t| at least t^2 / reach.
         """

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gpukde.backend import registry
 from gpukde.backend.base import Backend
 from gpukde.backend.constants import TILE
+from gpukde.engine import tuning
 from gpukde.engine.progress import Progress
 
 # On one axis, the mass that counts is the sum of sign times the mass below a place: one place, or one for each box.
@@ -25,10 +26,14 @@ class MassTiles(NamedTuple):
 
 
 def mass_tiles(
-    x: NDArray, w: NDArray, factors: NDArray | None, reach: NDArray, series: NDArray, threads: int
+    x: NDArray, w: NDArray, factors: NDArray | None, reach: NDArray, series: NDArray, threads: int, m: int
 ) -> MassTiles:
+    """For about `m` boxes."""
     n, d = x.shape
-    if d == 1:
+    order: NDArray
+    if m < tuning.MASS_LEAST_SORTED:
+        order = np.arange(n)
+    elif d == 1:
         order = x[:, 0].argsort()
     else:
         order = registry.cpu(threads).build_tree(np.clip((x - x[0]) / reach, -1e150, 1e150), TILE)[1]
@@ -52,7 +57,7 @@ def add_masses(tiles: MassTiles, edges: Sequence[Edges], m: int, show_progress: 
     places = np.column_stack([np.broadcast_to(place, m) for own in edges for _, place in own])
     progress = Progress(show_progress)
     try:
-        buffers = map(backend.upload, (tiles.columns, tiles.extents, places))
-        return backend.cumulate(*buffers, layout=layout, series=tiles.series, report=progress)  # type: ignore[misc]
+        columns, extents, boxes = map(backend.upload, (tiles.columns, tiles.extents, places))
+        return backend.cumulate(columns, extents, boxes, layout, tiles.series, progress)
     finally:
         progress.close()

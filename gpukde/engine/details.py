@@ -77,7 +77,7 @@ def own_terms(job: Job, sign: int, targets: Targets) -> tuple[NDArray | float, N
     backend, points = job.backend, job.points
     if points.weights is None and job.image is None:
         return 1.0, None
-    rows, weights, offsets = targets.batch_rows(), np.float64(1), None
+    rows, weights, offsets = targets.batch_rows(), np.ones(1), None
     span = job.start, job.start + int(rows.max()) + 1
     if points.weights is not None:
         weights = sign * points.weight_scale * backend.download(points.weights.rows(backend, *span))[rows, 0]

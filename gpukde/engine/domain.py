@@ -26,7 +26,7 @@ def wrap(values: NDArray, centre: float, period: float) -> NDArray:
 
 
 class Domain(NamedTuple):
-    """Each axis has walls at `low` and `high`, which are infinite where it is open, or a positive `period` that spans them."""
+    """Each axis runs from `low` to `high`: walls, infinite where it is open, or the ends of a positive `period`."""
 
     low: NDArray
     high: NDArray

@@ -136,7 +136,7 @@ def add_images(
     widths = 1 / matrix[:, 0] if matrix.shape[1] == 1 else np.hypot.reduce(np.abs(np.linalg.inv(matrix)), axis=1)
     lists = _listed(job, domain, widths, float(bits.max()))
     count = math.prod(float(len(images)) for images in lists.values())
-    factors = summand.factor_range[1]
+    factors: NDArray | float = summand.factor_range[1]
     if summand.location_factors is not None:
         factors = summand.location_factors[job.start : job.start + len(x)]
     room = np.empty(len(x))

@@ -147,7 +147,7 @@ def run_moments(
             plain, *others = totals = sums.batch(start, targets, backend.zeros((targets.size,)))
             x, scales = None if targets.grid else targets.x(), moments.log2_scales.tolist()
             if request.log:
-                by, results = [backend.download(part) for part in plain], []
+                by, results = (backend.download(plain.sums), backend.download(plain.shifts)), []
                 for total, scale in zip(others, scales, strict=True):
                     results.append(backend.download(total.sums))
                     host.divide(results[-1], backend.download(total.shifts), *by, scale)

@@ -60,6 +60,8 @@ LEAST_SLOPE_LATTICE = 2e7
 MASS_PAIR, MASS_TABLE, MASS_ROW = 0.15, 5e6, 60
 # A table of masses has at most so many nodes, and one more for each point.
 MASS_NODES = 3e6
+# For fewer boxes, sorting the points does not pay.
+MASS_LEAST_SORTED = 100
 
 # A lattice may take the lesser of these: so many bytes, and so many more for each point and location.
 LATTICE_BYTES = (200e6, 200), (650e6, 16)

@@ -73,7 +73,7 @@ class Bandwidth:
     def marginal(self, axes: list[int]) -> "Bandwidth":
         if self._factor is None or len(axes) == 1:
             return Bandwidth(self._std[axes])
-        upper = np.linalg.qr(self._factor[axes].T, mode="r")
+        upper = np.linalg.qr(self._factor[axes].T).R
         factor = np.ascontiguousarray(upper.T * np.sign(upper.diagonal()))
         return Bandwidth(self._std[axes], factor if np.tril(factor, -1).any() else None)
 

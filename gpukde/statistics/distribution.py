@@ -49,16 +49,17 @@ def _corners(edges: Sequence[Edges], m: int) -> Iterator[tuple[float, NDArray]]:
 
 
 class Distribution:
-    """Works out masses to an absolute `tolerance` of the sum of the weights' magnitudes."""
+    """Works out masses in about `boxes` boxes, to an absolute `tolerance` of the sum of the weights' magnitudes."""
 
-    def __init__(self, model: Model, tolerance: float) -> None:
+    def __init__(self, model: Model, tolerance: float, boxes: int) -> None:
+        self._boxes = boxes
         self._model, self._sample, self._tolerance = model, model.sample, tolerance
         self._x, w, kept = model.sample.rows()
         self._factors = None if model.summand.factors is None else model.summand.factors[kept]
         self._magnitude = len(self._x) if w is None else float(np.abs(w).sum())
         self._w = np.full(len(self._x), 1 / self._magnitude) if w is None else w / self._magnitude
         widths = reach_of(model.profile, 1, tolerance / 1000) * model.summand.factor_range[1]
-        self._reach, self._table = widths * model.bandwidth.std, None
+        self._reach = widths * model.bandwidth.std
         # Each edge errs alone, and the corners of a box multiply.
         self._count = [len(self._edges(k, np.zeros(1), np.zeros(1))) for k in range(model.sample.points.d)]
 
@@ -107,10 +108,12 @@ class Distribution:
     def _tiles(self) -> MassTiles:
         reach, series = mass_series(self._model.profile, max(self._tolerance / 2 / sum(self._count), 1e-14))
         reaches = reach * self._model.bandwidth.std
-        return mass_tiles(self._x, self._w, self._factors, reaches, series, self._sample.threads)
+        return mass_tiles(self._x, self._w, self._factors, reaches, series, self._sample.threads, self._boxes)
 
-    def _table_for(self, m: int) -> CumulativeTable | None:
-        """The table, if it is the faster for `m` boxes."""
+    @cached_property
+    def _table(self) -> CumulativeTable | None:
+        """The table, if it is the faster."""
+        m = self._boxes
         (n, d), method, corners = self._x.shape, self._sample.options.method, math.prod(self._count)
         if self._model.profile != GAUSSIAN or d > LATTICE_DIMENSIONS or method not in ("auto", "lattice"):
             return None
@@ -119,13 +122,12 @@ class Distribution:
         if direct < least:
             return None
         tolerance = max(self._tolerance / 2 / corners, 4e-13)
-        inputs = self._sample, self._x, self._w, self._factors, self._model.bandwidth.std, tolerance
-        table = self._table = self._table or CumulativeTable(*inputs)  # type: ignore[assignment]
+        table = CumulativeTable(self._sample, self._x, self._w, self._factors, self._model.bandwidth.std, tolerance)
         fits = table.nodes <= tuning.MASS_NODES + n
         return table if fits and least + 2 * tuning.MASS_ROW * table.nodes <= direct else None
 
-    def _untilted(self, edges: Sequence[Edges], m: int, all_boxes: int) -> NDArray:
-        if table := self._table_for(all_boxes):
+    def _untilted(self, edges: Sequence[Edges], m: int) -> NDArray:
+        if table := self._table:
             corners = _corners(self._nonzero(edges, False), m)
             return sum((sign * table(places) for sign, places in corners), np.zeros(m))
         locations = HostTable(np.broadcast_to(self._x[0], (m, len(edges))))
@@ -133,7 +135,7 @@ class Distribution:
         return dispatch.fastest(partial(add_masses, self._tiles, edges, m, self._sample.options.progress), like)
 
     def _tilt(self, edges: Sequence[Edges], m: int, factor: NDArray) -> NDArray:
-        """What a correlation adds in 2-D: by Plackett's identity, the integral over it of the density at the corners."""
+        """What a correlation adds in 2-D: by Plackett's identity, the density at the corners, integrated over it."""
         corners, std, sums = list(_corners(self._nonzero(edges, True), m)), self._model.bandwidth.std, np.zeros(m)
         if not corners:
             return sums
@@ -157,12 +159,12 @@ class Distribution:
                     sums += own * (sign * side * weight * angle * area)
         return sums
 
-    def shares(self, low: Sequence[NDArray], high: Sequence[NDArray], m: int, all_boxes: int) -> NDArray:
-        """The masses in `m` boxes, of `all_boxes` to come. Each axis has one end for all of them, or one for each."""
+    def shares(self, low: Sequence[NDArray], high: Sequence[NDArray], m: int) -> NDArray:
+        """The masses in `m` boxes. Each axis has one end for all of them, or one for each."""
         edges = [self._edges(k, *ends) for k, ends in enumerate(zip(low, high, strict=True))]
         if not all(edges):
             return np.zeros(m)
-        shares = self._untilted(edges, m, all_boxes)
+        shares = self._untilted(edges, m)
         if (factor := self._model.bandwidth.tilt) is not None:
             shares += self._tilt(edges, m, factor)
         return shares if NEGATIVE in self._sample.points.counts else shares.clip(0, 1)
@@ -183,8 +185,8 @@ class Distribution:
             if ((lows > highs) & (True if domain is None else domain.period == 0)).any():
                 raise ValueError("low is above high on an axis that has no period. Pass the lower corner first.")
             missing = np.isnan(lows).any(axis=1) | np.isnan(highs).any(axis=1)
-            columns = ([np.where(np.isnan(c), 0, c).squeeze() for c in ends.T] for ends in (lows, highs))
-            shares = self.shares(*columns, m=stop - start, all_boxes=len(out))  # type: ignore[misc]
+            first, last = ([np.where(np.isnan(c), 0, c).squeeze() for c in ends.T] for ends in (lows, highs))
+            shares = self.shares(first, last, stop - start)
             out[start:stop] = np.where(missing, np.nan, shares * (self._magnitude * unit))
 
 
@@ -207,10 +209,10 @@ def quantiles(model: Model, p: NDArray) -> NDArray:
         wanted = p[inner]
         # Tighter in the tails, where an absolute error would say little about the place.
         tolerances = np.maximum(np.minimum(sample.options.rtol, np.minimum(wanted, 1 - wanted) / 1000), 1e-12) / 4
-        distribution = Distribution(model, float(tolerances.min()))
+        distribution = Distribution(model, float(tolerances.min()), 5 * len(inner))
 
         def excess(places: NDArray, rows: NDArray) -> NDArray:
-            return distribution.shares([np.array(-np.inf)], [places], len(rows), 5 * len(inner)) - wanted[rows]
+            return distribution.shares([np.array(-np.inf)], [places], len(rows)) - wanted[rows]
 
         values = (
             x[:, 0]

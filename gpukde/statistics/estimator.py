@@ -1,5 +1,6 @@
 """The estimator, which is prepared once and answers many questions."""
 
+import math
 import warnings
 from functools import partial
 from typing import Any
@@ -170,7 +171,7 @@ class KDE:
         result = Result(shape, high.library or (low and low.library) or self._data.library, None, ())
         if not model.sample.points.n:
             return result.fill_on_host(lambda flat: flat.fill(0))
-        distribution = Distribution(model, model.sample.options.rtol)
+        distribution = Distribution(model, model.sample.options.rtol, math.prod(shape))
         return result.fill_on_host(partial(distribution.fill, low and low.table, high.table))
 
     def cdf(self, grid: Any) -> Any:

@@ -67,7 +67,7 @@ def _read_factors(bw_factors: Any, sample: Sample) -> NDArray:
             f"bw_factors must have shape ({n},), one for each point, not {factors.shape}.{sample.data.hint}"
         )
     if sample.points.n < n:
-        factors = np.where(sample.rows().kept, factors, 1.0)  # type: ignore[call-overload]
+        factors[~np.asarray(sample.rows().kept)] = 1
     if len(wrong := np.flatnonzero(~((factors >= 1 / LARGEST_FACTOR) & (factors <= LARGEST_FACTOR)))):
         raise ValueError(
             f"bw_factors must be positive, from {1 / LARGEST_FACTOR} to {LARGEST_FACTOR}; "

@@ -48,7 +48,7 @@ class KernelDensity(neighbors.KernelDensity):
             super().fit(X, y, sample_weight)
         finally:
             self.leaf_size = leaf_size
-        self._leaf = vars(self).pop("tree_")
+        self._leaf = self.__dict__.pop("tree_")
         points, weights = np.asarray(self._leaf.data), self._leaf.sample_weight
         width: dict[str, Any] = {"radius": self.bandwidth_}
         if self.kernel in ("gaussian", "exponential"):

@@ -145,11 +145,16 @@ def _unfolded_tile(
     if profile.family == DECAY:
         drift += multiply_add(magnitude(shift), 3, 3 * at(info, tile * (d + 3) + d + SPREAD)) * unit
         return total, _decay_error(total, drift, unit), drift
-    total, drift = total * exp2(shift), drift + 8 * unit
-    steepest = profile.b * (1.5 if profile.a == 3 or profile.family == COSINE else 1.0)
-    each = drift * steepest if profile.b else where(drift < from_rim, splat(drift, constants.UNDERFLOW), 1)
+    total *= exp2(shift)
     weight = exp2(load_group(scratch, SHIFTS * scratch.shape[1]) + (boxes[leaf, 2 * d] + 0.01))
-    error = multiply_add(total, constants.SUBTOTAL_ROUNDINGS * unit, multiply_add(each, weight, constants.UNDERFLOW))
+    # The error of the base, and then the mean of the power's slope, which Jensen's inequality bounds.
+    each = drift * (1.5 if profile.a == 3 or profile.family == COSINE else 1.0)
+    if profile.b > 1:
+        each *= multiply_add(each * profile.b, 1 + each, sqrt(total / weight + constants.UNDERFLOW)) * profile.b
+    elif profile.b == 0:
+        each = where(drift < from_rim, splat(drift, 0), 1)
+    error = multiply_add(each + constants.UNDERFLOW, weight, constants.UNDERFLOW)
+    error = multiply_add(total, constants.SUBTOTAL_ROUNDINGS * unit, error)
     return total, error, where(shift < 60, drift, np.inf)
 
 

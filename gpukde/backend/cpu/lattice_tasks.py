@@ -96,7 +96,7 @@ class CpuLattice(Host):
         own: NDArray | None,
         failed: NDArray | None,
         rows: NDArray | None,
-        sign: int,
+        sign: float,
         sums: NDArray,
         shifts: NDArray,
     ) -> NDArray:

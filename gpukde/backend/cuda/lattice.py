@@ -49,7 +49,7 @@ class CudaLattice(Device):
         own: Buffer | None,
         failed: Buffer | None,
         rows: Buffer | None,
-        sign: int,
+        sign: float,
         sums: Buffer,
         shifts: Buffer,
     ) -> Buffer:

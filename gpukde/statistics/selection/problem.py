@@ -14,6 +14,9 @@ from gpukde.inputs.arguments import Data
 from gpukde.statistics.bandwidth import Bandwidth, cholesky
 from gpukde.statistics.sample import Sample
 
+# More points are sorted by cell, so that the many passes over them find their lattices in a cache.
+_UNSORTED = 100_000
+
 
 def failure(selector: str, cause: str, data: Data) -> ValueError:
     return ValueError(f"bw={selector!r} cannot be worked out: {cause}. Pass a number as bw.{data.hint}")
@@ -49,6 +52,10 @@ class Problem(NamedTuple):
         period = np.zeros(len(std)) if domain is None else domain.period / std
         # A typical point as the origin costs the others no digits.
         x = (x - np.median(x[:: len(x) // 101 + 1], axis=0)) / std
+        if len(std) == 2 and len(x) > _UNSORTED:
+            cells = (x * 32 + 128).clip(0, 255).astype(np.uint16)
+            order = (cells[:, 0] << 8 | cells[:, 1]).argsort(kind="stable")
+            x, w = x.take(order, axis=0), None if w is None else w[order]
         wrapped = Domain(np.where(period > 0, 0, -np.inf), np.where(period > 0, period, np.inf), period)
         options = {"normalize": True, "atol": 0.0, "method": "auto"}
         sample = self.sample.with_rows(x, w, wrapped if period.any() else None, **options)
