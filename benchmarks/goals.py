@@ -55,6 +55,10 @@ def cpu_goals(avx512):
         Goal("1e5 at themselves, d = 8", "gpukde", ("JAX",), 5),
         Goal("KernelDensity, 1e5 at themselves", "gpukde", ("scikit-learn",), 1000),
         Goal("cv-ml, 2,000 2-D points", "gpukde", ("statsmodels",), 50),
+        Goal("conditional cv-ml, 1,000 rows", "gpukde", ("statsmodels",), 100),
+        Goal("conditional cv-ml, 1,000 rows", "gpukde at 20,000 rows", ("statsmodels",), 1),
+        Goal("a contour picture of 20,000 points", "gpukde", ("seaborn",), 30),
+        Goal("KDEClassifier, 1e5 rows, d = 4", "gpukde", ("scikit-learn",), 100),
     ]
 
 
@@ -82,4 +86,5 @@ def gpu_goals(who):
         Goal("GPU 1e8 → 2,048²", who, seconds=0.1),
         Goal("GPU 1e9 → 2,048²", who, seconds=1),
         Goal("GPU 1e4 → 128²", who, seconds=1e-3),
+        Goal("GPU conditional cv-ml, 200,000 rows", who, seconds=60),
     ]

@@ -21,6 +21,12 @@ def shaped(n, d, shape=shapes.clusters):
     return shape(np.random.default_rng(0), n, d)
 
 
+def regression(n):
+    """Two conditions, and an outcome that depends on both."""
+    a, b, noise = np.random.default_rng(0).normal(size=(3, n))
+    return np.column_stack([a, b]), np.sin(2 * a) + 0.5 * b + 0.4 * noise
+
+
 def grid_over(case, size):
     return gpukde.Grid(*np.linspace(*case.box, size).T)
 

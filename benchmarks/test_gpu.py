@@ -65,3 +65,10 @@ def test_huge(measure, power, who):
     )
     values = measure(f"GPU 1e{power} → 2,048²", who, lambda: gpukde.evaluate(points, grid, bw, backend=who), 0.3)
     jobs.check(np.asarray(values.get()), case.points, grid, bw)
+
+
+@pytest.mark.parametrize("who", GPUS)
+def test_conditional(measure, who):
+    (x, y), job = jobs.regression(200_000), "GPU conditional cv-ml, 200,000 rows"
+    model = measure(job, who, lambda: gpukde.ConditionalKDE(x, y, backend=who), warm=False)
+    assert all(0.02 < width < 0.5 for width in model.bandwidths.values())

@@ -13,6 +13,9 @@ from gpukde.statistics.estimator import KDE
 from gpukde.statistics.selection import select_bandwidth
 
 if TYPE_CHECKING:
+    from gpukde import plot as plot
+    from gpukde.statistics.classifier import KDEClassifier as KDEClassifier
+    from gpukde.statistics.conditional.estimator import ConditionalKDE
     from gpukde.statistics.scipy_drop_in import gaussian_kde
     from gpukde.statistics.sklearn_drop_in import KernelDensity as KernelDensity
 
@@ -21,6 +24,7 @@ __all__ = [
     "KDE",
     "BackendError",
     "Bandwidth",
+    "ConditionalKDE",
     "Grid",
     "Plan",
     "backends",
@@ -30,11 +34,18 @@ __all__ = [
     "select_bandwidth",
 ]
 
-# Importing scipy.stats takes longer than all the rest, and scikit-learn is optional.
-_ON_USE = {"gaussian_kde": "statistics.scipy_drop_in", "KernelDensity": "statistics.sklearn_drop_in"}
+# These import libraries that are optional, or that take longer to load than all the rest.
+_ON_USE = {
+    "ConditionalKDE": "conditional.estimator",
+    "KDEClassifier": "classifier",
+    "KernelDensity": "sklearn_drop_in",
+    "gaussian_kde": "scipy_drop_in",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("gpukde.plot")
     if name not in _ON_USE:
         raise AttributeError(f"module 'gpukde' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpukde.{_ON_USE[name]}"), name)
+    return getattr(importlib.import_module(f"gpukde.statistics.{_ON_USE[name]}"), name)

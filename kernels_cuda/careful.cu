@@ -5,13 +5,13 @@
 // A warp sums one part of the tiles at one of the targets `start` to `stop`.
 KERNEL kde_careful(const double* exact, const double* low, const double* targets, const double* targets_low,
                    i64 family, i64 a, i64 b, const double* source_scales, const double* target_scales, const int* own,
-                   const int* hermites, i64 moments, i64 factors, double steepness, i64 tiles, i64 m, i64 d,
-                   double highest_shift, i64 start, i64 stop, i64 parts, double* state) {
+                   const double* caps, const int* hermites, i64 moments, i64 factors, double steepness, i64 tiles,
+                   i64 m, i64 d, double highest_shift, i64 start, i64 stop, i64 parts, double* state) {
   const i64 part = warp_index() / (stop - start), target = start + warp_index() % (stop - start);
   if (part >= parts) return;
   const ExactTiles both = {exact, low, targets, targets_low, d};
   const Details details = {
-      {(int)family, (int)a, (int)b}, source_scales, target_scales, own, hermites, moments, factors, steepness};
+      {(int)family, (int)a, (int)b}, source_scales, target_scales, own, caps, hermites, moments, factors, steepness};
   state += (MOMENTS + 2 * moments) * part * m + target;
   Total total = {0, 0, highest_shift};
   for (i64 tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
@@ -51,12 +51,12 @@ INLINE bool in_reach(const REAL* root, const double* z, i64 d, double log2_floor
 // A negative slack marks a target that is out of reach, and gets no sum.
 KERNEL kde_seed(const double* exact, const double* low, const double* targets, const double* targets_low, i64 family,
                 i64 a, i64 b, const double* source_scales, const double* target_scales, const int* own,
-                const int* hermites, i64 moments, i64 factors, double steepness, const REAL* boxes, i64 tiles,
-                i64 span, i64 m, i64 d, double highest_shift, double share, double log2_floor, i64 parts,
+                const double* caps, const int* hermites, i64 moments, i64 factors, double steepness, const REAL* boxes,
+                i64 tiles, i64 span, i64 m, i64 d, double highest_shift, double share, double log2_floor, i64 parts,
                 double* state, int* homes) {
   const ExactTiles both = {exact, low, targets, targets_low, d};
   const Details details = {
-      {(int)family, (int)a, (int)b}, source_scales, target_scales, own, hermites, moments, factors, steepness};
+      {(int)family, (int)a, (int)b}, source_scales, target_scales, own, caps, hermites, moments, factors, steepness};
   const i64 first = warp_index() * WARP, target = thread_index() < m ? thread_index() : m - 1;
   if (first >= m) return;
   const double* z = targets + tiled(target, d, 0);

@@ -19,7 +19,7 @@ struct ExactTiles {
     return low ? high + (low[(tile * d + k) * TILE + lane_index() + half * WARP] - targets_low[own]) : high;
   }
 
-  INLINE void measure(i64 tile, i64 target, double (&total)[2]) const {
+  INLINE void measure(i64 tile, i64 target, const double* caps, double (&total)[2]) const {
     total[0] = total[1] = 0;
     // Axes are added in blocks, which keeps the rounding of thousands of them small.
     for (i64 start = 0; start < d; start += 64) {
@@ -29,7 +29,7 @@ struct ExactTiles {
       for (i64 k = start; k < stop; k++) {
         EACH_HALF {
           const double difference = gap(tile, target, k, half);
-          squares[half] += difference * difference;
+          squares[half] += caps && caps[k] > 0 ? fmin(fabs(difference), caps[k]) : difference * difference;
         }
       }
       EACH_HALF total[half] += squares[half];
@@ -41,12 +41,15 @@ struct ExactTiles {
 struct Details {
   Profile profile;
   const double *source_scales, *target_scales;
-  const int *own, *hermites;
+  const int* own;
+  const double* caps;
+  const int* hermites;
   i64 moments, factors;
   double steepness;
 
   INLINE bool is_plain() const {
-    return profile.family == DECAY && profile.a == 2 && !source_scales && !target_scales && !own && !moments;
+    const bool gaussian = profile.family == DECAY && profile.a == 2;
+    return gaussian && !source_scales && !target_scales && !own && !caps && !moments;
   }
 };
 
@@ -59,7 +62,7 @@ INLINE CarefulSum detailed_tile(const ExactTiles& tiles, i64 tile, i64 target, d
                                 double* moments, i64 m) {
   const Profile profile = details.profile;
   double squares[2], scales[2], exponents[2], weights[2], value = 0;
-  tiles.measure(tile, target, squares);
+  tiles.measure(tile, target, details.caps, squares);
   EACH_HALF {
     const i64 source = tile * TILE + lane_index() + half * WARP;
     scales[half] = details.source_scales   ? details.source_scales[source]
@@ -95,8 +98,9 @@ INLINE CarefulSum detailed_tile(const ExactTiles& tiles, i64 tile, i64 target, d
     for (i64 k = 0; k < details.factors; k++) {
       const int* pair = details.hermites + 2 * (moment * details.factors + k);
       EACH_HALF {
-        if (pair[1] && weights[half] > 0)
-          terms[half] *= hermite(pair[1], tiles.gap(tile, target, pair[0], half) * (1 / UNITS));
+        if (!pair[1] || weights[half] == 0) continue;
+        const double gap = tiles.gap(tile, target, pair[0], half), cap = details.caps ? details.caps[pair[0]] : 0;
+        terms[half] *= cap > 0 ? fmin(fabs(gap), cap) : hermite(pair[1], gap * (1 / UNITS));
       }
     }
     const double subtotal = warp_sum(terms[0] + terms[1]) * factor;
@@ -112,7 +116,7 @@ INLINE CarefulSum careful_tile(const ExactTiles& tiles, i64 tile, i64 target, do
                                double* moments, i64 m) {
   if (!details.is_plain()) return detailed_tile(tiles, tile, target, shift, details, moments, m);
   double exponents[2], value = 0;
-  tiles.measure(tile, target, exponents);
+  tiles.measure(tile, target, 0, exponents);
   EACH_HALF exponents[half] = tiles.row(tile, tiles.d)[half * WARP] - exponents[half];
   const double top = fmax(exponents[0], exponents[1]);
   if (__any_sync(ALL_LANES, top + shift > HEADROOM)) shift = floor(-warp_max(top));

@@ -5,15 +5,15 @@
 // Otherwise the warp redoes it in careful arithmetic.
 //
 // Compiled for each term: D dimensions, precision REAL with rounding UNIT, TARGETS, a PROFILE, its SCALING, and
-// whether it is FOLDED, SKIPS a target's own source, and HAS_MOMENTS.
+// whether it is FOLDED, SKIPS a target's own source, and needs CAREFUL arithmetic throughout.
 #include "careful.cuh"
 #include "subtotals.cuh"
 
 // A block sums one part of the tiles `first` to `last` at one group of the seeded targets `start` to `stop`.
 KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ low, const double* __restrict__ targets,
                  const double* __restrict__ targets_low, const double* source_scales, const double* target_scales,
-                 const int* skipped, const int* hermites, i64 moments, i64 factors, double steepness,
-                 const double* __restrict__ scale_ranges, const REAL* __restrict__ local,
+                 const int* skipped, const double* caps, const int* hermites, i64 moments, i64 factors,
+                 double steepness, const double* __restrict__ scale_ranges, const REAL* __restrict__ local,
                  const REAL* __restrict__ info, const REAL* __restrict__ boxes, i64 span,
                  const REAL* __restrict__ splits, const int* __restrict__ homes, i64 m, double tolerance, i64 prune,
                  i64 first, i64 last, i64 start, i64 stop, i64 parts, double* __restrict__ state) {
@@ -23,10 +23,11 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
                            SCALING == BY_SOURCE ? source_scales : 0,
                            SCALING == BY_TARGET ? target_scales : 0,
                            SKIPS ? skipped : 0,
+                           CAREFUL ? caps : 0,
                            hermites,
-                           HAS_MOMENTS ? moments : 0,
+                           CAREFUL ? moments : 0,
                            factors,
-                           HAS_MOMENTS ? steepness : 0};
+                           CAREFUL ? steepness : 0};
   constexpr int GROUP = WARP * TARGETS;
   const i64 groups = (stop - start + GROUP - 1) / GROUP, part = blockIdx.x / groups;
   if (part >= parts) return;
@@ -60,7 +61,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
       const i64 node = (span + tile) >> level;
       EACH_TARGET {
         const REAL least_scale = SCALING == BY_SOURCE ? (REAL)scale_ranges[2 * node] : scale[t];
-        bound[t] = box_bound(boxes + node * (2 * D + 1), split[t], shift[t], least_scale, (REAL)details.steepness);
+        bound[t] = box_bound(boxes + node * (2 * D + 1), split[t], shift[t], least_scale, details);
         if (bound[t] <= slack[t] * spend) need &= ~(1u << t);
       }
     };
@@ -75,11 +76,10 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
       continue;
     } else {
       Subtotal fast[TARGETS] = {};
-      // Only careful arithmetic works out moments.
-      unsigned failed = HAS_MOMENTS ? live : 0;
+      unsigned failed = CAREFUL ? live : 0;
       bool doubtful = !FOLDED;
       REAL earned[TARGETS] = {};
-      if (!HAS_MOMENTS) {
+      if (!CAREFUL) {
         if (SCALING == BY_SOURCE) EACH_TARGET scale[t] = (REAL)scale_ranges[2 * (span + tile) + 1];
         const REAL weight = boxes[(span + tile) * (2 * D + 1) + 2 * D];
         fast_tile(local + (i64)tile * ROWS * TILE, info + (i64)tile * (D + 3), weight, split, shift, scale, fast);
@@ -100,7 +100,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
             const bool owns = lane == (int)threadIdx.x;
             const double before = __shfl_sync(ALL_LANES, owns ? state[SHIFT * m + target] : 0, lane);
             double lower = before;
-            double* column = HAS_MOMENTS ? state + MOMENTS * m + target : 0;
+            double* column = details.moments ? state + MOMENTS * m + target : 0;
             const CarefulSum sum = careful_tile(both, tile, target, lower, details, column, m);
             if (owns) fast[t].sum = (REAL)sum.value, earned[t] = (REAL)sum.least;
             if (owns && lower < before) {
@@ -113,7 +113,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
         }
       }
       EACH_TARGET {
-        slack[t] += (HAS_MOMENTS ? earned[t] : fast[t].sum) * allowed - fast[t].error;
+        slack[t] += (CAREFUL ? earned[t] : fast[t].sum) * allowed - fast[t].error;
         // Kahan's sum.
         const REAL addend = fast[t].sum + carry[t], sum = total[t] + addend;
         carry[t] = addend - (sum - total[t]), total[t] = sum;

@@ -3,7 +3,7 @@
 //
 // Up to HELD_AXES dimensions, the targets' offsets stay in registers. Above that, the exponents of a whole tile do.
 #pragma once
-#include "profiles.cuh"
+#include "careful.cuh"
 
 #define EACH_TARGET _Pragma("unroll") for (int t = 0; t < TARGETS; t++)
 
@@ -120,13 +120,14 @@ INLINE void fast_tile(const REAL* local, const REAL* info, REAL weight, const RE
 }
 
 // More than all the points in a box can add to a target.
-INLINE REAL box_bound(const REAL* box, const REAL* split, REAL shift, REAL scale, REAL steepness) {
+INLINE REAL box_bound(const REAL* box, const REAL* split, REAL shift, REAL scale, const Details& details) {
   constexpr Profile profile = {PROFILE};
+  const REAL steepness = (REAL)details.steepness;
   REAL squares = 0;
 #pragma unroll 4
   for (int k = 0; k < D; k++) {
     const REAL y = split[k * TILE], gap = fmax(fmax(y - box[D + k], box[k] - y), (REAL)0);
-    squares += gap * gap;
+    squares += details.caps && details.caps[k] > 0 ? fmin(gap, (REAL)details.caps[k]) : gap * gap;
   }
   squares = fmin(fmin(squares, (REAL)1e37) * (REAL)(1 - (D + 16) * UNIT) * scale, (REAL)1e37);
   if (profile.family != DECAY && squares >= 1) return 0;

@@ -10,7 +10,8 @@ import pytest
 import gpukde
 
 R = json.loads(Path(__file__).with_name("r_values.json").read_text())
-FAITHFUL, PIMA = (pd.read_csv(Path(__file__).parents[1] / f"examples/data/{name}.csv") for name in ("faithful", "pima"))
+DATA = Path(__file__).parents[1] / "examples" / "data"
+FAITHFUL, PIMA = pd.read_csv(DATA / "faithful.csv"), pd.read_csv(DATA / "pima.csv")
 COLUMNS = {
     "pima_glu": PIMA.glu,
     "pima_glu_yes": PIMA.glu[PIMA.type == "Yes"],

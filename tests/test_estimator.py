@@ -10,7 +10,8 @@ import pytest
 import gpukde
 from gpukde.backend import registry
 from gpukde.inputs import grid as grid_module
-from gpukde.statistics import calls, estimator, scipy_drop_in, selection, sklearn_drop_in
+from gpukde.statistics import calls, classifier, estimator, scipy_drop_in, selection, sklearn_drop_in
+from gpukde.statistics.conditional import estimator as conditional
 from tests.reference import Reference, grid_rows
 
 pytestmark = pytest.mark.usefixtures("fast_loops")
@@ -21,7 +22,9 @@ def points(rng):
     return rng.normal(size=(500, 2)) * [1, 3]
 
 
-@pytest.mark.parametrize("module", [calls, estimator, grid_module, scipy_drop_in, selection, sklearn_drop_in])
+@pytest.mark.parametrize(
+    "module", [calls, classifier, conditional, estimator, grid_module, scipy_drop_in, selection, sklearn_drop_in]
+)
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted

@@ -42,7 +42,8 @@ class Term(NamedTuple):
     profile: Profile = GAUSSIAN
     scaling: int = UNSCALED
     skips: bool = False
-    has_moments: bool = False
+    # Whether it has moments or caps, which only careful arithmetic works out.
+    careful: bool = False
 
     @property
     def folded(self) -> bool:
@@ -65,6 +66,9 @@ class Details(NamedTuple):
     target_scales: Buffer
     # For each target, the place of the source that it leaves out, or -1.
     own: Buffer
+    # For each axis: 0 if it adds its squared difference to the squared distance. Otherwise it adds its gap, which is
+    # the size of its difference up to this cap, and a moment takes that gap in place of a polynomial.
+    caps: Buffer
     # (moments, factors, 2): an axis and an order. A moment sums the terms' slopes times the Hermite polynomials of
     # those orders in (source - target) / UNITS. A slope is -d(term)/d(distance^2) / ln 2: for a Gaussian, the term.
     hermites: Buffer

@@ -123,12 +123,12 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         visited, typical = (visited, typical) if prune else (float(n), n)
     single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
     if summand.profile == GAUSSIAN:
-        single &= moments is None and not (seen and seen.too_coarse)
+        single &= not summand.is_careful and not (seen and seen.too_coarse)
     else:
-        single &= moments is None and d <= tuning.FLOAT32_MOST_DIMENSIONS
+        single &= not summand.is_careful and d <= tuning.FLOAT32_MOST_DIMENSIONS
     single &= max(summand.factor_range[1], 1 / summand.factor_range[0]) <= _FLOAT32_FACTOR
     term = summand.term(d, "float32" if single else "float64")
-    pair = careful if moments else rate.pair * (d + 10) * (1 if single else rate.float64) / power
+    pair = careful if summand.is_careful else rate.pair * (d + 10) * (1 if single else rate.float64) / power
 
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""

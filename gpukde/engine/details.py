@@ -58,7 +58,7 @@ def pair_details(job: Job, piece: Piece, sources: SourceDetails, rows: Buffer | 
         if summand.location_factors is not None:
             scales = summand.location_factors[locations] ** -2.0
         if sources.places is not None:
-            locations -= piece.start
+            locations = locations % job.points.table.n - piece.start
             within = (locations >= 0) & (locations < len(sources.places))
             own = np.where(within, sources.places.take(locations, mode="clip"), -1).astype(np.int32)
     return Details(
@@ -67,22 +67,24 @@ def pair_details(job: Job, piece: Piece, sources: SourceDetails, rows: Buffer | 
         backend.empty((0, 2)) if sources.ranges is None else sources.ranges,
         backend.upload(scales),
         backend.upload(own),
+        backend.upload(np.empty(0) if summand.caps is None else summand.caps),
         backend.upload(np.empty((0, 0, 2), np.int32) if summand.moments is None else summand.moments.hermites),
         summand.steepness,
     )
 
 
 def own_terms(job: Job, sign: int, targets: Targets) -> tuple[NDArray | float, NDArray | None]:
-    """The weight of each target's own point, if it has this sign, and for an image its offset in bandwidths."""
-    backend, points = job.backend, job.points
-    if points.weights is None and job.image is None:
+    """The weight of each target's own point, if it has this sign, and unless it is there, its offset in bandwidths."""
+    backend, points, apart = job.backend, job.points, job.image is not None or not job.at_points
+    if points.weights is None and not apart:
         return 1.0, None
-    rows, weights, offsets = targets.batch_rows(), np.ones(1), None
-    span = job.start, job.start + int(rows.max()) + 1
+    rows, weights, offsets = (targets.batch_rows().astype(np.int64) + job.start) % points.table.n, np.ones(1), None
+    span = int(rows.min()), int(rows.max()) + 1
+    rows -= span[0]
     if points.weights is not None:
         weights = sign * points.weight_scale * backend.download(points.weights.rows(backend, *span))[rows, 0]
         weights = np.where((weights > 0) & (weights < np.inf), weights, 0)
-    if job.image is not None:
+    if apart:
         gaps = backend.download(points.table.rows(backend, *span))[rows] - backend.download(targets.x())
         offsets = np.clip(np.einsum("ik,jk->ij", gaps, job.to_bandwidths), -100, 100)
     return weights, offsets

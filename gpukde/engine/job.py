@@ -79,6 +79,7 @@ class Job(NamedTuple):
     """The work on the batch of locations from `start` on. There is a `store` if what is prepared can serve twice.
 
     `tag` tells the frames apart that share a store. If `folded`, images will follow the locations themselves.
+    `at_points` says whether the locations are the table of points.
     """
 
     backend: Backend
@@ -90,6 +91,7 @@ class Job(NamedTuple):
     log: bool = False
     tag: Hashable = None
     folded: bool = False
+    at_points: bool = False
     start: int = 0
     image: Image | None = None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, DeviceView, Frame
+from gpukde.backend.base import GAUSSIAN, Backend, DeviceView, Frame
 from gpukde.backend.constants import NEGATIVE
 from gpukde.engine import accuracy, tuning
 from gpukde.engine.domain import Domain
@@ -60,11 +60,15 @@ class Request(NamedTuple):
         if summand.moments is not None:
             log2_scale += summand.moments.log2_scales.max() + math.log2(len(summand.moments.hermites))
         budget = accuracy.make_budget(rtol, atol, log2_scale, self.log, len(points.counts))
-        frame = accuracy.fit_frame(self.frame, rtol, summand.is_gaussian and not summand.slopes)
+        frame = accuracy.fit_frame(
+            self.frame, rtol, summand.profile == GAUSSIAN and not (summand.scaling or summand.slopes)
+        )
         folded, kept = self.domain is not None, store if self.lasting else None
         if kept is None and (folded or self.locations.n > store.batch_rows):
             kept = Store(store.room, points.d)
-        return Job(backend, points, frame, budget, kept, summand, self.log, self.tag, folded)
+        return Job(
+            backend, points, frame, budget, kept, summand, self.log, self.tag, folded, self.locations is points.table
+        )
 
     def clouds(self, backend: Backend) -> list[Cloud]:
         points = self.points

@@ -32,6 +32,7 @@ class Summand(NamedTuple):
     """A profile, widened by `factors` for each row of the points or `location_factors` for each location.
 
     A point's term is divided by its factor^d. If it `skips`, location i leaves out row i of the points.
+    With more locations than rows, the rows come round again. `gpukde.backend.base.Details` defines `caps`.
     """
 
     profile: Profile = GAUSSIAN
@@ -41,6 +42,7 @@ class Summand(NamedTuple):
     factor_range: tuple[float, float] = (1.0, 1.0)
     skips: bool = False
     moments: Moments | None = None
+    caps: NDArray | None = None
 
     @property
     def scaling(self) -> int:
@@ -49,11 +51,16 @@ class Summand(NamedTuple):
     @property
     def is_gaussian(self) -> bool:
         """Whether the terms are Gaussians of one width."""
-        return self.profile == GAUSSIAN and self.factors is None and self.location_factors is None
+        return self.profile == GAUSSIAN and self.scaling == UNSCALED and self.caps is None
 
     @property
     def is_plain(self) -> bool:
         return self is PLAIN or (self.is_gaussian and not self.skips and self.moments is None)
+
+    @property
+    def is_careful(self) -> bool:
+        """Whether pairs need careful arithmetic throughout."""
+        return self.moments is not None or self.caps is not None
 
     @property
     def slopes(self) -> tuple[int, ...]:
@@ -69,7 +76,7 @@ class Summand(NamedTuple):
         return 3 - math.log2(min(self.factor_range[0], 1)) if self.slopes else 0.0
 
     def term(self, d: int, precision: str) -> Term:
-        return Term(d, precision, self.profile, self.scaling, self.skips, self.moments is not None)
+        return Term(d, precision, self.profile, self.scaling, self.skips, self.is_careful)
 
     def squared_reach(self, bits: NDArray | float) -> NDArray | float:
         """The squared whitened distance beyond which a term of factor 1, and its slope, are under 2^-bits."""

@@ -23,19 +23,24 @@ def _column(series: Any, name: str) -> NDArray:
     return real_array(series.to_numpy(), name)
 
 
-def read_frame(value: Any, name: str, wanted: tuple | None) -> tuple[NDArray, tuple | None] | None:
-    """The values and column names of a frame or series, or None for anything else. `wanted` picks columns."""
+def as_frame(value: Any) -> Any:
+    """A Narwhals frame or series, or None for anything else."""
     if is_instance(value, "pyarrow", "RecordBatch"):
         import pyarrow
 
         value = pyarrow.table(value)
     frame = nw.from_native(value, allow_series=True, pass_through=True)
+    frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
+    return frame if isinstance(frame, nw.Series | nw.DataFrame) else None
+
+
+def read_frame(value: Any, name: str, wanted: tuple | None) -> tuple[NDArray, tuple | None] | None:
+    """The values and column names of a frame or series, or None for anything else. `wanted` picks columns."""
+    frame = as_frame(value)
+    if frame is None:
+        return None
     if isinstance(frame, nw.Series):
         return _column(frame, f"{name} (column {frame.name!r})" if frame.name else name), None
-    if isinstance(frame, nw.LazyFrame):
-        frame = frame.collect()
-    if not isinstance(frame, nw.DataFrame):
-        return None
     columns = tuple(frame.columns) if wanted is None else wanted
     if missing := [column for column in columns if column not in frame.columns]:
         raise ValueError(

@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.extras import needs
 from gpukde.statistics.estimator import KDE
 
-try:
+with needs("sklearn", "gpukde.KernelDensity"):
     from sklearn import neighbors
     from sklearn.utils.validation import check_is_fitted, validate_data
-except ImportError as error:
-    raise ImportError(
-        'gpukde.KernelDensity needs scikit-learn; install the extra sklearn: pip install ".[sklearn]" in the checkout'
-    ) from error
 
 _KERNELS = {"tophat": "uniform", "linear": "triangular"}
 

@@ -256,7 +256,7 @@ class CpuBackend(CpuLattice):
     ) -> None:
         exact = sources.exact, sources.low, targets.exact, targets.low
         inputs, lanes = (exact, details, *fast, homes, tolerance, term.unit, prune), self._lanes(term)
-        nanoseconds = _careful_time(targets, details) if term.has_moments else (term.d + 8) / 2 / lanes
+        nanoseconds = _careful_time(targets, details) if term.careful else (term.d + 8) / 2 / lanes
         self._over_parts(lambda *task: pairs.pairs(*inputs, *task), tiles, state, nanoseconds, lanes, report)
 
     def merge(

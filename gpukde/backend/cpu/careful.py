@@ -14,7 +14,18 @@ from gpukde.backend.constants import DECAY, HEADROOM, MOMENTS, SHIFT, SUM, TILE,
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.profiles import compact, hermite, radial, rim, slope
 from gpukde.backend.cpu.rows import add_to_total, two_sum
-from gpukde.backend.cpu.vectors import at, exp2, largest_lane, load_tile, multiply_add, splat, sum_lanes, where
+from gpukde.backend.cpu.vectors import (
+    at,
+    exp2,
+    largest_lane,
+    load_tile,
+    magnitude,
+    multiply_add,
+    smaller,
+    splat,
+    sum_lanes,
+    where,
+)
 
 
 @inline
@@ -29,7 +40,7 @@ def _gap(tiles: tuple, tile: int, target: int, k: int) -> Any:
 
 
 @inline
-def _read_tile(tiles: tuple, tile: int, target: int) -> tuple[Any, Any, Any]:
+def _read_tile(tiles: tuple, tile: int, target: int, caps: NDArray | None) -> tuple[Any, Any, Any]:
     """The squared distances, and the exponents and mantissas of the weights."""
     exact, d = tiles[0], tiles[2].shape[1]
     exponents = load_tile(exact, (tile * (d + 2) + d) * TILE)
@@ -39,6 +50,10 @@ def _read_tile(tiles: tuple, tile: int, target: int) -> tuple[Any, Any, Any]:
         squares = splat(exponents, 0)
         for k in range(start, min(start + 64, d)):
             gap = _gap(tiles, tile, target, k)
+            if caps is not None:  # noqa: SIM102 - Numba prunes only a plain test for None
+                if len(caps) and at(caps, k) > 0:
+                    squares += smaller(magnitude(gap), at(caps, k))
+                    continue
             squares = multiply_add(gap, gap, squares)
         total += squares
     return total, exponents, load_tile(exact, (tile * (d + 2) + d + 1) * TILE)
@@ -48,7 +63,7 @@ def _read_tile(tiles: tuple, tile: int, target: int) -> tuple[Any, Any, Any]:
 def _detailed_tile(
     tiles: tuple, tile: int, target: int, shift: float, details: Details, state: NDArray, keep: bool
 ) -> tuple[float, float, float]:
-    squares, exponents, mantissas = _read_tile(tiles, tile, target)
+    squares, exponents, mantissas = _read_tile(tiles, tile, target, details.caps)
     profile, hermites = details.profile, details.hermites
     scales = splat(squares, at(details.target_scales, target) if len(details.target_scales) else 1.0)
     if len(details.source_scales):
@@ -83,7 +98,9 @@ def _detailed_tile(
         for k in range(moment * hermites.shape[1], (moment + 1) * hermites.shape[1]):
             axis, order = at(hermites, 2 * k), at(hermites, 2 * k + 1)
             if order:
-                terms *= hermite(order, where(live, _gap(tiles, tile, target, axis), 0) * (1 / UNITS))
+                gap = where(live, _gap(tiles, tile, target, axis), 0)
+                cap = at(details.caps, axis) if len(details.caps) else 0.0
+                terms *= smaller(magnitude(gap), cap) if cap > 0 else hermite(order, gap * (1 / UNITS))
         subtotal, row = sum_lanes(terms) * factor, MOMENTS + 2 * moment
         if details.steepness > 0:
             least = min(least, abs(subtotal))
@@ -102,7 +119,7 @@ def careful_tile(
     """
     if details is not None:
         return _detailed_tile(tiles, tile, target, shift, details, state, keep)
-    squares, exponents, mantissas = _read_tile(tiles, tile, target)
+    squares, exponents, mantissas = _read_tile(tiles, tile, target, None)
     exponents -= squares
     if (exponents + shift <= HEADROOM) != -1:
         shift = min(shift, np.floor(-largest_lane(exponents)))

@@ -179,6 +179,10 @@ def box_bound(boxes: NDArray, node: int, details: Details | None, scratch: NDArr
     for k in range(d):
         y = load_group(scratch, (AXES + k) * lanes)
         gap = larger(larger(y - at(boxes, base + d + k), at(boxes, base + k) - y), 0)
+        if details is not None:  # noqa: SIM102 - Numba prunes only a plain test for None
+            if len(details.caps) and details.caps[k] > 0:
+                squares += smaller(gap, details.caps[k])
+                continue
         squares = multiply_add(gap, gap, squares)
     squares = smaller(squares, 1e37) * (1 - (d + 16) * unit)
     if details is None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend import constants
 from gpukde.backend.base import Details
-from gpukde.backend.constants import MOMENTS, SHIFT, SPEND, SUM
+from gpukde.backend.constants import SHIFT, SPEND, SUM
 from gpukde.backend.cpu.careful import careful_tile
 from gpukde.backend.cpu.groups import (
     AXES,
@@ -61,8 +61,10 @@ def pairs(
     memory = np.empty((AXES + 3 * d + 1) * lanes, local.dtype)
     skip = -np.int64(memory.ctypes.data) % 64 // local.itemsize
     scratch = memory[skip : skip + len(memory) - lanes].reshape(AXES + 3 * d, lanes)
-    # For a lane or two, careful arithmetic is the faster. It alone works out moments.
-    few = lanes if len(state) > MOMENTS else lanes // 32
+    # For a lane or two, careful arithmetic is the faster. It alone works out moments and caps.
+    few = lanes // 32
+    if details is not None:
+        few = lanes if len(details.hermites) or len(details.caps) else few
     for group in range(start, stop, lanes):
         live = load_targets(targets, targets_low, details, group, stop, state, scratch)
         slack = load_group(scratch, SLACKS * lanes)

@@ -39,8 +39,8 @@ _COUNTERS_PER_LEAF = 8
 def _detail_arguments(details: Details | None) -> tuple:
     """The fields of the C++ `Details` that follow its profile."""
     if details is None:
-        return None, None, None, None, 0, 0, 0.0
-    buffers = details.source_scales, details.target_scales, details.own, details.hermites
+        return None, None, None, None, None, 0, 0, 0.0
+    buffers = details.source_scales, details.target_scales, details.own, details.caps, details.hermites
     return *buffers, *details.hermites.shape[:2], details.steepness
 
 
@@ -199,7 +199,7 @@ class CudaBackend(CudaLattice):
         # A launch takes enough targets to fill the device, and then as many tiles as its time allows.
         work: float = term.d + 4 + 12 * (not term.folded)
         if term.precision == "float64":
-            work = _careful_work(term.d, details) if term.has_moments else _FLOAT64_COST * (work + 12)
+            work = _careful_work(term.d, details) if term.careful else _FLOAT64_COST * (work + 12)
         pairs = LAUNCH_WORK * self._processors / work
         step = max(self._warps // parts, int(pairs / (TILE * len(tiles) * group)), 1) * group
         step = -(-m // (max(1, m // step) * group)) * group

@@ -95,7 +95,7 @@ def pose(selector: str, sample: Sample, sample_size: float | None) -> Problem:
     if points.n <= d:
         kind = "constant" if points.n < 2 else "collinear"
         raise refuse(
-            f"{data.columns(range(d))} {kind}, since {d} dimensions need over {d} points and there are {points.n}"
+            f"{data.columns(range(d))} {kind}, since a selector in {d}-D needs {d + 1} points and has {points.n}"
         )
     size = sample_size or points.total**2 / points.squares
     if size < 1 + 1e-12:

@@ -1,0 +1,12 @@
+"""Pictures of estimates, on Matplotlib. Each function takes `ax=`, and otherwise draws on the current axes."""
+
+from gpukde.inputs.extras import needs
+
+with needs("plot", "gpukde.plot"):
+    import matplotlib  # noqa: F401
+
+from gpukde.plot.animation import animate
+from gpukde.plot.densities import density, scatter
+from gpukde.plot.posteriors import posterior
+
+__all__ = ["animate", "density", "posterior", "scatter"]

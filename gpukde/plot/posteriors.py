@@ -1,0 +1,68 @@
+"""The probability of each class against one or two features."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch
+
+from gpukde.inputs.grid import Grid
+from gpukde.plot import canvas
+
+
+def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: Any = None, **style: Any) -> Axes:
+    """Draw the class probabilities of a fitted `KDEClassifier`, or of a `ConditionalKDE`, and return the axes.
+
+    One feature gives a curve for each class, which takes Matplotlib's `style`. Two give a map: of the probability if
+    one class is drawn, and otherwise of the likeliest class, paler where it is less sure.
+
+    Parameters
+    ----------
+    grid : `Grid`, or its size
+        The default covers the data.
+    classes : list
+        Those to draw. The default is the second of two classes, and otherwise all of them.
+    """
+    if not hasattr(model, "predict_proba") or not hasattr(model, "grid"):
+        raise TypeError(f"model must be a fitted KDEClassifier or a ConditionalKDE, not {type(model).__name__}.")
+    if not isinstance(grid, Grid):
+        grid = model.grid(200 if grid is None else grid)
+    if len(grid.axes) > 2:
+        raise ValueError(f"posterior draws one or two features, and the model has {len(grid.axes)}.")
+    nodes = np.stack(np.meshgrid(*grid.axes, indexing="ij"), axis=-1).reshape(-1, len(grid.axes))
+    names = [*getattr(model, "feature_names_in_", ()), None, None]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "X does not have valid feature names")
+        chances = model.predict_proba(nodes).reshape(*grid.shape, -1)
+    known = model.classes_.tolist()
+    drawn = known[len(known) == 2 :] if classes is None else [classes] if np.ndim(classes) == 0 else list(classes)
+    if not drawn or not set(drawn) <= set(known):
+        raise ValueError(f"classes must be some of {known}, not {classes!r}.")
+    chances, ax = chances[..., [known.index(name) for name in drawn]], canvas.axes_or_current(ax)
+    title = f"probability of {drawn[0]}" if len(drawn) == 1 else "probability"
+    keys: list[Any]
+    if len(grid.axes) == 1:
+        order = grid.axes[0].argsort()
+        keys = [ax.plot(grid.axes[0][order], curve[order], **style)[0] for curve in chances.T]
+        ax.set_ylim(-0.02, 1.02)
+    elif len(drawn) == 1:
+        canvas.colour_bar(
+            ax,
+            canvas.heat_map(ax, grid.axes, chances[..., 0], **{"cmap": "RdBu_r", "vmin": 0, "vmax": 1, **style}),
+            title,
+        )
+    else:
+        colours = np.array([to_rgb(canvas.next_colour(ax)) for _ in drawn])
+        canvas.heat_map(
+            ax,
+            grid.axes,
+            1 - (1 - colours[chances.argmax(axis=2)]) * chances.max(axis=2, keepdims=True).clip(0, 1) ** 2,
+            **style,
+        )
+        keys = [Patch(color=colour) for colour in colours]
+    canvas.label(ax, names[0], title if len(grid.axes) == 1 else names[1])
+    if len(drawn) > 1:
+        canvas.legend(ax, keys, drawn)
+    return ax

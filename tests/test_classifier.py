@@ -1,0 +1,63 @@
+"""`KDEClassifier`."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.estimator_checks import check_estimator
+
+from gpukde import KDEClassifier
+from tests.test_against_r import PIMA, R
+
+
+def test_the_posterior_of_r(backend):
+    model = KDEClassifier("nrd0", backend=backend).fit(PIMA[["glu"]].to_numpy(), PIMA.type)
+    np.testing.assert_allclose(model.predict_proba(np.c_[R["bayes"]["at"]])[:, 1], R["bayes"]["value"], rtol=1e-9)
+    far = model.predict_proba([[-1e4], [5000], [1e200]])
+    np.testing.assert_allclose(far.sum(axis=1), 1)
+    assert far[:2].tolist() == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize("priors", [None, [0.2, 0.3, 0.5], {"c": 0.9, "a": 0.1, "b": 0}])
+def test_against_scipy_where_the_fast_paths_run(backend, rng, priors):
+    y = rng.choice(["a", "b", "c"], 9000, p=[0.5, 0.3, 0.2])
+    x, at = rng.normal(size=(9000, 4)) * (1 + (y == "b"))[:, None] + (y == "c")[:, None], rng.normal(size=(600, 4)) * 3
+    model = KDEClassifier(priors=priors, backend=backend).fit(x, y)
+    shares = [priors[c] for c in "abc"] if isinstance(priors, dict) else priors or [np.mean(y == c) for c in "abc"]
+    logs = np.column_stack([stats.gaussian_kde(x[y == c].T).logpdf(at.T) for c in "abc"])
+    expected = special.softmax(logs + special.xlogy(1, shares), axis=1)
+    np.testing.assert_allclose(model.predict_proba(at), expected, rtol=1e-5, atol=1e-300)
+    assert (model.predict(at) == np.array(["a", "b", "c"])[expected.argmax(axis=1)]).all()
+
+
+def test_check_estimator():
+    results = check_estimator(KDEClassifier(), on_fail=None, on_skip=None)
+    assert [(result["check_name"], result["exception"]) for result in results if result["status"] == "failed"] == []
+
+
+def test_a_grid_search(rng):
+    x = rng.uniform(size=(300, 1))
+    assert GridSearchCV(KDEClassifier(), {"adjust": [0.2, 30]}).fit(x, np.sin(20 * x[:, 0]) > 0).best_params_ == {
+        "adjust": 0.2
+    }
+
+
+def test_a_class_with_one_member():
+    x, y = [[0.0], [1], [3], [9]], ["a", "a", "a", "lone"]
+    with pytest.raises(ValueError, match=r"class 'lone', which has 1 sample.*Pass a number"):
+        KDEClassifier().fit(x, y)
+    assert KDEClassifier({"a": "scott", "lone": 1.0}).fit(x, y).predict([[2], [8]]).tolist() == ["a", "lone"]
+
+
+def test_beyond_every_compact_kernel_the_priors_remain():
+    model = KDEClassifier(1.0, kernel="biweight").fit([[0.0], [1], [9]], [0, 0, 1])
+    np.testing.assert_allclose(model.predict_proba([[100], [9]]), [[2 / 3, 1 / 3], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("options", "x", "message"),
+    [({"priors": [0.5, 0.6]}, 1, "sum to 1"), ({"bw": {0: 1}}, 1, "each of the classes"), ({}, np.nan, "NaN")],
+)
+def test_errors(options, x, message):
+    with pytest.raises(ValueError, match=message):
+        KDEClassifier(**options).fit([[0], [x], [2], [5]], [0, 0, 1, 1])
