@@ -21,7 +21,7 @@ demo: $(VENV)/.demo
 	$(BIN)/gpukde demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 bench: $(VENV)/.bench
 	mkdir -p build

@@ -10,6 +10,7 @@ from gpukde.inputs.grid import Grid
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.calls import evaluate, explain
 from gpukde.statistics.estimator import KDE
+from gpukde.statistics.groups import GroupEstimates, evaluate_groups
 from gpukde.statistics.selection import select_bandwidth
 
 if TYPE_CHECKING:
@@ -26,9 +27,11 @@ __all__ = [
     "Bandwidth",
     "ConditionalKDE",
     "Grid",
+    "GroupEstimates",
     "Plan",
     "backends",
     "evaluate",
+    "evaluate_groups",
     "explain",
     "gaussian_kde",
     "select_bandwidth",

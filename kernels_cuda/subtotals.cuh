@@ -131,7 +131,8 @@ INLINE REAL box_bound(const REAL* box, const REAL* split, REAL shift, REAL scale
   }
   squares = fmin(fmin(squares, (REAL)1e37) * (REAL)(1 - (D + 16) * UNIT) * scale, (REAL)1e37);
   if (profile.family != DECAY && squares >= 1) return 0;
-  if (profile.family == DECAY) shift -= profile.radial(steepness > 0 ? squares * (REAL)SLOPE_REACH : squares);
+  if (steepness > 0) squares = fmax(squares * (REAL)SLOPE_REACH, squares - SLOPE_BITS);
+  if (profile.family == DECAY) shift -= profile.radial(squares);
   const REAL exponent = shift + box[2 * D] + steepness;
   return steepness > 0 ? fast_exp2(exponent + (REAL)0.01) : fast_exp2(fmaxf((float)exponent + 0.01f, -100));
 }

@@ -64,3 +64,11 @@ def test_a_balloon_on_more_ties_than_neighbours_is_infinite():
     values = gpukde.evaluate([0, 0, 0, 1, 2], [0, 1], 1.0, adaptive="balloon", neighbors=2)
     assert values[0] == np.inf
     assert 0 < values[1] < 1
+
+
+@pytest.mark.parametrize("bounds", [None, [(-5, 5)] * 2])
+def test_abramson_with_importance_weights(rng, bounds):
+    points = rng.uniform(-5, 5, (1500, 2))
+    kde = gpukde.KDE(points, weights=np.exp(-np.square(points).sum(axis=1) / 2), adaptive="abramson", bounds=bounds)
+    grid = kde.grid(60 if bounds else 500)
+    assert kde.pdf(grid).sum() * np.prod([axis[1] - axis[0] for axis in grid.axes]) == pytest.approx(1, abs=0.003)

@@ -143,6 +143,12 @@ def test_boxes_draws_and_marginals_in_two_dimensions(rng, option, bw):
     np.testing.assert_allclose(kde.marginal([1, 0]).pdf(grid_rows(grid)[::97, ::-1]), z.ravel()[::97], rtol=2e-5)
 
 
+@pytest.mark.parametrize("unit", [1e-160, 1e155])
+def test_a_tilted_cdf_in_extreme_units(rng, unit):
+    points = rng.normal(size=(50, 2))
+    assert gpukde.KDE(points * unit).cdf([0, 0]) == pytest.approx(gpukde.KDE(points).cdf([0, 0]), abs=2e-5)
+
+
 def test_arcs():
     kde = gpukde.KDE([359, 720 + 180], 5, period=360)
     near = (special.ndtr(11 / 5) - special.ndtr(-9 / 5)) / 2

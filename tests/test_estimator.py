@@ -10,7 +10,7 @@ import pytest
 import gpukde
 from gpukde.backend import registry
 from gpukde.inputs import grid as grid_module
-from gpukde.statistics import calls, classifier, estimator, scipy_drop_in, selection, sklearn_drop_in
+from gpukde.statistics import calls, classifier, estimator, groups, scipy_drop_in, selection, sklearn_drop_in
 from gpukde.statistics.conditional import estimator as conditional
 from tests.reference import Reference, grid_rows
 
@@ -23,7 +23,8 @@ def points(rng):
 
 
 @pytest.mark.parametrize(
-    "module", [calls, classifier, conditional, estimator, grid_module, scipy_drop_in, selection, sklearn_drop_in]
+    "module",
+    [calls, classifier, conditional, estimator, grid_module, groups, scipy_drop_in, selection, sklearn_drop_in],
 )
 def test_docstring_examples(module):
     results = doctest.testmod(module)
@@ -31,9 +32,11 @@ def test_docstring_examples(module):
     assert not results.failed
 
 
-def test_the_three_signatures_agree():
+def test_the_signatures_agree():
     evaluate = dict(inspect.signature(gpukde.evaluate).parameters)
     assert dict(inspect.signature(gpukde.explain).parameters) == evaluate
+    grouped = dict(inspect.signature(gpukde.evaluate_groups).parameters)
+    assert all(grouped[name] == parameter for name, parameter in evaluate.items() if name != "grid")
     own = {name: parameter for name, parameter in evaluate.items() if name not in ("grid", "log", "out")}
     assert dict(inspect.signature(gpukde.KDE).parameters) == own
 

@@ -71,4 +71,6 @@ def test_every_kernel(gpu, monkeypatch, rng):
     mixture.at(at, slopes=True).check_gradient(kde.gradient(at, log=True), log=True)
     exact = special.ndtr((at[:, None] - points) / 0.1).prod(axis=2).mean(axis=1)
     np.testing.assert_allclose(gpukde.KDE(points, 0.1, backend=gpu).cdf(at[:5]), exact[:5], atol=1e-5)
+    result = gpukde.evaluate_groups(points[:333], np.arange(333) % 3, at, weights=points[:333, 0], backend=gpu)
+    Reference(points[:333:3], at, result.covariances[0], points[:333:3, 0]).check(result.density[0])
     assert launched == {name for _, name in kernels()}

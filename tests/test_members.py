@@ -184,3 +184,24 @@ def test_an_outlier_in_twenty_dimensions(backend, rng):
 def test_the_log_gradient_far_out(backend):
     slopes = gpukde.KDE([[0, 0], [1, 1]], [[1, 0.5], [0.5, 1]], backend=backend).gradient([[1e9, 0], [0, -1e120]], True)
     np.testing.assert_allclose(slopes, np.array([[-4e9, 2e9], [-2e120, 4e120]]) / 3, rtol=1e-8)
+
+
+def test_a_flat_log_beside_a_location_beyond_the_wall(backend):
+    slopes = gpukde.KDE([1.0], 1, bounds=(0, None), backend=backend).gradient([-1, 0], log=True)
+    np.testing.assert_array_equal(slopes, [[np.nan], [0]])
+
+
+def test_one_wall_and_a_density_of_zero():
+    assert gpukde.KDE([1.0], 1, bounds=(0, None), normalize=False).leave_one_out(log=True) == -np.inf
+
+
+def test_scotts_width_in_a_cube_of_five_dimensions(rng):
+    points, walls = rng.random((300, 5)), [(0, 1)] * 5
+    kde = gpukde.KDE(points, 0.15, bounds=walls)
+    Mixture(points, 0.15, bounds=walls, cells=2).at(points[:2]).check(kde.pdf(points[:2]))
+
+
+def test_rows_that_do_not_count_have_no_factor(rng):
+    kde = gpukde.KDE(rng.normal(size=50), 1e3, weights=np.arange(50), bw_factors=np.full(50, 1e-4))
+    assert np.isnan(kde.bw_factors[0])
+    assert kde.grid().extent[1] < 5

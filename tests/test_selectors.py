@@ -161,3 +161,27 @@ def test_data_without_a_width(selector):
 def test_errors(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         select_bandwidth(*arguments, **options)
+
+
+@pytest.mark.parametrize("selector", ["sj", "isj", "cv-ml"])
+def test_a_table_of_counts(rng, selector):
+    ages = rng.normal(40, 10, 4000).round()
+    values, counts = np.unique(ages, return_counts=True)
+    assert_same(
+        select_bandwidth(values, selector, weights=counts, sample_size=4000), select_bandwidth(ages, selector), selector
+    )
+
+
+@pytest.mark.filterwarnings("ignore:bw='isj' finds no width")
+def test_isj_does_not_collapse_on_a_bootstrap_sample(rng):
+    points = rng.normal(size=(20_000, 2))
+    ratios = (
+        select_bandwidth(points[rng.integers(20_000, size=20_000)], "isj").std / select_bandwidth(points, "isj").std
+    )
+    assert ((ratios > 0.5) & (ratios < 1.1)).all()
+
+
+def test_cross_validation_of_far_clusters(rng):
+    points = rng.normal(size=(6000, 2))
+    points[::2, 0] += 1e6
+    np.testing.assert_allclose(select_bandwidth(points, "cv-ml").std, 0.28, rtol=0.3)

@@ -59,3 +59,12 @@ def test_scikit_learns_own_tests_pass(tmp_path):
     environment = {**os.environ, "PYTHONPATH": os.path.dirname(gpukde.__path__[0])}
     result = subprocess.run([sys.executable, "-c", SWAP], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_parameters_that_change_after_a_fit(rng):
+    points = rng.normal(size=(3, 40)) / 20
+    scores = []
+    for module in (gpukde, neighbors):
+        estimator = module.KernelDensity(bandwidth=np.float32(0.3)).fit(points)
+        scores.append([estimator.score(points), estimator.set_params(kernel="exponential").score(points)])
+    np.testing.assert_allclose(*scores, rtol=1e-12)

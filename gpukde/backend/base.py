@@ -122,6 +122,20 @@ class FastTiles(NamedTuple):
     boxes: Buffer
 
 
+class SmallGroups(NamedTuple):
+    """Groups of raw points `x`, each from row `spans[g, 0]` up to row `spans[g, 1]`, and with a frame's matrix.
+
+    A row of `weights` is a weight's log2 and its sign; none means weights of 1. `locations` is (groups, m, d), or
+    (1, m, d) if they share them.
+    """
+
+    x: Buffer
+    weights: Buffer
+    spans: Buffer
+    matrices: Buffer
+    locations: Buffer
+
+
 class Mesh(NamedTuple):
     """Regular nodes or cells, `sizes` of them, among which x is at matrix (x - anchor) + offset.
 
@@ -347,6 +361,9 @@ class Backend(Protocol):
 
         A total is its sum over 2^shift.
         """
+
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
+        """The flat totals of each group at each of its locations. If `single`, exponentials may be float32."""
 
     def cumulate(
         self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report

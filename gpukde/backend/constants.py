@@ -19,8 +19,8 @@ FULL_AXES = 3
 DECAY, POWER, COSINE = range(3)
 # The uniform kernel ends at this squared radius, so that rounding does not let in a point that is on its rim.
 RIM = 1 - 6 * 2.0**-53
-# A term's slope is within a constant of the term at this share of its squared distance.
-SLOPE_REACH = 0.98
+# A term's slope is within a constant of the term at this share of its squared distance, or at so much less.
+SLOPE_REACH, SLOPE_BITS = 0.98, 64
 # Slopes may be off by this, beside a sum that is stored near 1. Smaller ones underflow.
 LEAST_SLOPE = 2.0**-1008
 # Whose squared distances are multiplied by a scale of their own.

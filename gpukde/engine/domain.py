@@ -48,12 +48,14 @@ class Domain(NamedTuple):
 
     def needed(self, k: int, box: NDArray, reach: float) -> float:
         """The most images that one location has on axis k within `reach` of `box`, itself included."""
-        span, length = box[1, k] - box[0, k] + 2 * reach, self.length(k)
+        (first, last), length = box[:, k] + [-reach, reach], self.length(k)
         if self.period[k]:
-            return float(np.ceil(span / length))
-        if min(box[0, k] - self.low[k], self.high[k] - box[1, k]) > reach:
-            return 1
-        return max(2 * float(np.ceil(span / 2 / length)), 2) if length < math.inf else 2
+            return float(np.ceil((last - first) / length))
+        if length == math.inf or reach == math.inf:
+            return 1 + (first < self.low[k] or last > self.high[k]) if length == math.inf else math.inf
+        # In units of two lengths from the low wall, the images of y are at whole numbers plus or minus y.
+        (first, last), y = (np.array([first, last]) - self.low[k]) / (2 * length), np.outer([1, -1], np.arange(33) / 64)
+        return float((np.floor(last - y) - np.ceil(first - y) + 1).sum(axis=0).max())
 
     def images(self, k: int, box: NDArray, reach: float) -> list[tuple[float, float]]:
         """The sign and offset of each image of folded locations that comes within `reach` of `box`, nearest first."""
@@ -65,7 +67,9 @@ class Domain(NamedTuple):
             return [(1.0, cell * length) for cell in sorted(range(-count, count + 1), key=abs)]
         found = [(0, 1.0, 0.0)]
         for wall, room, side in ((self.low[k], first - self.low[k], -1), (self.high[k], self.high[k] - last, 1)):
-            for cell in range(int((reach - room) / length) + 1 if room <= reach else 0):
+            if room > reach or room == math.inf:
+                continue
+            for cell in range(1 if length == math.inf else int((reach - room) / length) + 1):
                 beyond = side * cell * length if cell else 0.0
                 found.append(
                     (cell + 1, 1.0, beyond + side * length) if cell % 2 else (cell + 1, -1.0, 2 * wall + beyond)

@@ -26,7 +26,9 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
     prune = {"direct": False, "pruned": True}.get(method)
     pairs = pair_cost(job, cloud.n, m, None, prune)
     forced = first and method == "lattice"
-    if not forced and pairs.total < tuning.PROBE_LATENCIES * max(1, job.points.d / 4) * rates(job).latency:
+    # A look at the points costs more in many dimensions, and a lattice more for each moment.
+    effort = max(job.points.d / 4, 1 if job.summand.moments is None else 1 + len(job.summand.moments.hermites) / 2)
+    if not forced and pairs.total < tuning.PROBE_LATENCIES * effort * rates(job).latency:
         return Choice(pairs, None, False)
     seen = probe(job, cloud, targets)
     pairs = pair_cost(job, cloud.n, m, seen, prune)

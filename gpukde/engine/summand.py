@@ -83,7 +83,8 @@ class Summand(NamedTuple):
         if self.profile.family != DECAY:
             return 1.0
         bits = np.maximum(bits + self.steepness, 0)
-        return (bits if self.profile.a == 2 else bits * bits) / (SLOPE_REACH if self.slopes else 1)
+        with np.errstate(over="ignore"):
+            return (bits if self.profile.a == 2 else bits * bits) / (SLOPE_REACH if self.slopes else 1)
 
 
 PLAIN = Summand()

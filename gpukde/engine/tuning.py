@@ -63,6 +63,12 @@ MASS_NODES = 3e6
 # For fewer boxes, sorting the points does not pay.
 MASS_LEAST_SORTED = 100
 
+# Groups are one job if they have up to so many rows, pairs and dimensions. The last sizes their batches.
+GROUP_ROWS, GROUP_PAIRS, GROUP_DIMENSIONS, GROUP_BATCH = 20_000, 1 << 23, 16, 1 << 22
+
+# Dask partitions are joined for a lattice until a task has so many rows, or there are only so many tasks.
+TASK_ROWS, LEAST_TASKS = 1 << 22, 8
+
 # A lattice may take the lesser of these: so many bytes, and so many more for each point and location.
 LATTICE_BYTES = (200e6, 200), (650e6, 16)
 # If a lattice over all the points would have over so many nodes, this many smaller windows are tried too.

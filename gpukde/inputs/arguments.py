@@ -9,7 +9,7 @@ from gpukde.engine.tables import GridTable, Table
 from gpukde.inputs.containers import read
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.libraries import Library
-from gpukde.inputs.tables import DeviceTable, HostTable
+from gpukde.inputs.tables import CallersTable
 
 MOST_DIMENSIONS = 4096
 
@@ -17,8 +17,8 @@ MOST_DIMENSIONS = 4096
 class Data(NamedTuple):
     """The points and their weights. `names` are the columns of a data frame, and `flat` points came as (n,)."""
 
-    table: HostTable | DeviceTable
-    weights: HostTable | DeviceTable | None
+    table: CallersTable
+    weights: CallersTable | None
     library: Library
     names: tuple | None
     flat: bool
@@ -47,6 +47,7 @@ class Locations(NamedTuple):
     shape: tuple[int, ...]
     library: Library | None
     views: tuple[DeviceView, ...]
+    lazy: bool = False
 
 
 def read_data(points: Any, weights: Any) -> Data:
@@ -83,4 +84,4 @@ def read_locations(grid: Any, data: Data, name: str = "grid") -> Locations:
         )
     table = array.table(math.prod(shape), d)
     plain = isinstance(grid, list | tuple | range | int | float)
-    return Locations(table, shape, None if plain else array.library, table.views)
+    return Locations(table, shape, None if plain else array.library, table.views, table.lazy)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gpukde.inputs.containers import read
 from gpukde.inputs.frames import as_frame
+from gpukde.inputs.labels import is_missing
 from gpukde.inputs.libraries import NUMPY, is_instance, library_of
 
 CONTINUOUS, UNORDERED, ORDERED = "continuous", "unordered", "ordered"
@@ -31,7 +32,7 @@ class Column(NamedTuple):
 
 def _labels(values: list) -> NDArray:
     labels = np.empty(len(values), object)
-    labels[:] = [None if is_instance(v, "pandas.api.typing", "NAType") or v != v else v for v in values]
+    labels[:] = [None if is_missing(value) else value for value in values]
     return labels
 
 
@@ -73,6 +74,7 @@ def read_columns(value: Any, name: str, count: int | None = None) -> list[Column
         return [
             _from_series(frame.get_column(key), f"column {key!r} of {name}")._replace(name=key) for key in frame.columns
         ]
+    array: Any
     if isinstance(value, list | tuple | str | numbers.Number) and not (
         isinstance(value, tuple) and np.ndim(value[:1]) > 1
     ):

@@ -7,28 +7,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.base import DeviceView
-from gpukde.inputs.libraries import NUMPY, Library, library_of
+from gpukde.inputs.libraries import DASK, NUMPY, Library, is_dask, library_of
 from gpukde.inputs.numbers import check_dtype, real_array
-from gpukde.inputs.tables import DeviceTable, HostTable
+from gpukde.inputs.tables import CallersTable, DeviceTable, HostTable
 
 
 class Array(NamedTuple):
-    """A caller's values: a NumPy array, or with a `view`, their own array on a GPU. `names` are a frame's columns."""
+    """A caller's values: a NumPy array, or with a `view`, their own array on a GPU. `names` are a frame's columns.
+
+    A `lazy` one holds a Dask array.
+    """
 
     values: Any
     library: Library
     view: DeviceView | None = None
     names: tuple | None = None
+    lazy: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape if self.view is None else self.view.shape
 
     def to_host(self) -> NDArray:
+        if self.lazy:
+            return real_array(DASK.to_host(self.values), "a Dask array")
         return self.values if self.view is None else self.library.to_host(self.values)
 
-    def table(self, n: int, d: int) -> HostTable | DeviceTable:
+    def table(self, n: int, d: int) -> CallersTable:
         """The values as `n` rows of `d`."""
+        if self.lazy:
+            from gpukde.inputs.partitions import DaskTable
+
+            return DaskTable(self.values, n, d)
         if self.view is None:
             return HostTable(self.values.reshape(n, d), _is_mapped(self.values))
         return DeviceTable(self.view, self.to_host, n, d)
@@ -60,6 +70,11 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
         return Array(real_array(_read_sequence(value, name), name), NUMPY)
     if value is None:
         raise TypeError(f"{name} is None; pass an array of numbers.")
+    if is_dask(value):
+        from gpukde.inputs.partitions import read_partitions
+
+        values, library, names = read_partitions(value, name, columns)
+        return Array(values, library, names=names, lazy=True)
     library = library_of(value)
     if library is NUMPY:
         from gpukde.inputs.frames import read_frame

@@ -217,12 +217,29 @@ class _Jax(Library):
         return jnp.array(array, copy=True).block_until_ready()
 
 
-NUMPY = Library()
+class _Dask(Library):
+    def to_host(self, array: Any) -> NDArray:
+        return library_of(values := array.compute()).to_host(values)
+
+    def from_host(self, array: NDArray) -> Any:
+        import dask.array
+
+        return dask.array.from_array(array, name=False)
+
+    def __reduce__(self) -> str:
+        return "DASK"
+
+
+NUMPY, DASK = Library(), _Dask()
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
     """`isinstance` without importing: a library that was never imported made no value."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dask(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__") and hasattr(type(value), "npartitions")
 
 
 def library_of(array: Any) -> Library:

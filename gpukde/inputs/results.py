@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from gpukde.backend.base import Backend, Buffer, DeviceBackend, DeviceView
 from gpukde.backend.memory import describe_bytes, host_memory
 from gpukde.inputs.containers import Array, read
-from gpukde.inputs.libraries import Library, is_instance
+from gpukde.inputs.libraries import DASK, Library, is_dask, is_instance
 from gpukde.inputs.tables import DeviceTable, HostTable, reaches
+
+_LAZY_BATCH = 1 << 26
 
 
 class ResultTooLargeError(ValueError, MemoryError):
@@ -59,6 +61,8 @@ def _read_out(out: Any, shape: tuple[int, ...], inputs: Sequence[Any]) -> Array:
         raise wrong
     if str(getattr(out, "dtype", None)).removeprefix("torch.") not in ("float64", "float32"):
         raise wrong
+    if is_dask(out):
+        raise wrong
     array = read(out, "out")
     on_host = out.flags.writeable if isinstance(out, np.ndarray) else is_instance(out, "torch", "Tensor") and out.is_cpu
     if array.view is None and not on_host:
@@ -79,7 +83,8 @@ class Result:
         self._library = library if self._target is None else self._target.library
         self.views = () if self._target is None or self._target.view is None else (self._target.view,)
         self.nbytes = 8 * math.prod(shape) if out is None else 0
-        self._check_room(host_memory())
+        if self._library is not DASK:
+            self._check_room(host_memory())
 
     def _check_room(self, room: int) -> None:
         if self.nbytes > room:
@@ -107,12 +112,27 @@ class Result:
     def fill_on_host(self, compute: Callable[[NDArray], object]) -> Any:
         """Call `compute` with a flat array to fill, and return what the caller should get."""
         target = self._target
+        self._check_room(host_memory())
         own = target.values if target is not None and target.view is None else None
         array = own if own is not None and own.flags.c_contiguous else np.empty(self._shape)
         compute(array.reshape(-1))
         if own is not None and own is not array:
             own[...] = array
         return self._deliver(array)
+
+    def from_lazy(self, values: Any) -> Any:
+        """Return what the caller should get for a flat Dask array: that array, if theirs was one."""
+        if self._library is DASK:
+            return values.reshape(self._shape)
+
+        def compute(flat: NDArray) -> None:
+            ends = np.cumsum([0, *values.chunks[0]])
+            # A few blocks at a time, since only this process can write to a memory map.
+            firsts = ends[np.unique(ends // _LAZY_BATCH, return_index=True)[1]].tolist()
+            for start, stop in zip(firsts, [*firsts[1:], len(flat)], strict=True):
+                flat[start:stop] = values[start:stop].compute()
+
+        return self.fill_on_host(compute)
 
     def _deliver(self, array: NDArray) -> Any:
         if self._target is None:

@@ -2,13 +2,24 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.base import Backend, Buffer, DeviceBackend, DeviceView
+from gpukde.engine.tables import Table
 from gpukde.inputs.libraries import interface_view
+
+
+class CallersTable(Table, Protocol):
+    """A table over a caller's array. `views` is that array, if it is on a GPU. A `lazy` one is in Dask's partitions."""
+
+    views: tuple[DeviceView, ...]
+    lazy: bool
+
+    def snapshot(self, backend: Backend) -> "CallersTable":
+        """A table that later changes to the caller's array do not reach."""
 
 
 def reaches(backend: Backend, device: int | None) -> bool:
@@ -20,6 +31,7 @@ class HostTable:
     """Rows in host memory, or if `mapped` in a file."""
 
     views: tuple[DeviceView, ...] = ()
+    lazy = False
 
     def __init__(self, array: NDArray, mapped: bool = False) -> None:
         self.array, self._mapped, (self.n, self.d) = array, mapped, array.shape
@@ -36,12 +48,15 @@ class HostTable:
         return backend.upload(rows if self._ready else np.array(rows, np.float64, order="C"))
 
     def snapshot(self, backend: Backend) -> "HostTable":
-        """A table that later changes to the caller's array do not reach. A memory map stays in its file."""
+        """A copy, but a memory map stays in its file."""
         return self if self._mapped else HostTable(np.array(self.array, np.float64, order="C"))
 
 
 class DeviceTable:
     """Rows on a GPU. `to_host` copies them for a back end that cannot reach them, and keeps their memory alive."""
+
+    views: tuple[DeviceView, ...]
+    lazy = False
 
     def __init__(self, view: DeviceView, to_host: Callable[[], NDArray], n: int, d: int) -> None:
         self.views, self._to_host, self.n, self.d = (view,), to_host, n, d

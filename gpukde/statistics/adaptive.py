@@ -25,7 +25,7 @@ def abramson_factors(model: Model) -> NDArray:
     x, w, kept = sample.rows()
     table = sample.data.table if isinstance(kept, slice) else HostTable(x)
     logs = model.on_host(model.request(table, True)._replace(method="auto", lasting=False))
-    factors = np.ones(sample.data.table.n)
+    factors = np.full(sample.data.table.n, np.nan)
     factors[kept] = np.exp(np.clip((np.average(logs, weights=w) - logs) / 2, -_LIMIT, _LIMIT))
     return factors
 

@@ -22,7 +22,8 @@ def _one_call(
     """Check every argument before the points are surveyed."""
     options, data = check_options(options, settled=True), read_data(points, weights)
     locations, result = read_call(data, grid, out)
-    model = fit(data, shape, options, lasting=False)
+    # A lazy result must not see later changes to the points.
+    model = fit(data, shape, options, lasting=locations.lazy)
     warn_if_transposed(data, 4)
     return model, locations, result
 

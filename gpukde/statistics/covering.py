@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.backend.base import Profile
 from gpukde.inputs.containers import read_per_axis
 from gpukde.inputs.grid import Grid
 from gpukde.statistics.kernels import reach_of
@@ -12,15 +13,30 @@ from gpukde.statistics.model import Model
 
 # A Gaussian falls to this share of its height in four bandwidths, and 3e-5 of its mass lies farther out on each side.
 _FAINT = math.exp(-8)
+_NEGLIGIBLE = 2e-4
 # For each dimension, the fewest and the most nodes on an axis by default.
 _DEFAULT_SIZES = {1: (1024, 65536), 2: (256, 2048), 3: (64, 192), 4: (32, 48), 5: (16, 22), 6: (10, 13)}
 _MOST_NODES = 1 << 28
 
 
+def padding_of(profile: Profile, d: int) -> float:
+    """The standard deviations by which a grid reaches beyond the points."""
+    return reach_of(profile, d, _FAINT if profile.a == 2 else _FAINT**1.5)
+
+
+def _wide_factor(model: Model) -> float:
+    """The largest factor on the width, leaving out wider kernels that together weigh next to nothing."""
+    if model.summand.factors is None:
+        return 1.0
+    _, w, kept = model.sample.rows()
+    weights = None if w is None else np.abs(w)
+    return float(np.quantile(model.summand.factors[kept], 1 - _NEGLIGIBLE, weights=weights, method="inverted_cdf"))
+
+
 def covering_grid(model: Model, size: Any, step: Any) -> Grid:
     std, (first, last), domain = model.bandwidth.std, model.sample.points.box, model.sample.domain
-    d, (least, most) = len(std), model.summand.factor_range
-    padding = reach_of(model.profile, d, _FAINT if model.summand.profile.a == 2 else _FAINT**1.5) * std * most
+    d, least, most = len(std), model.summand.factor_range[0], _wide_factor(model)
+    padding = padding_of(model.profile, d) * std * most
     low, high = first - padding, last + padding
     walls = (-np.inf, np.inf) if domain is None else (domain.low, domain.high)
     if domain is not None:

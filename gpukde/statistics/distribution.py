@@ -152,11 +152,12 @@ class Distribution:
             for node, weight in zip(nodes, weights * (stop - start) / 2, strict=True):
                 angle = math.exp(start + (stop - start) * (node + 1) / 2)
                 bandwidth = Bandwidth(std, np.array([[1, 0], [side * math.cos(angle), math.sin(angle)]]))
-                model, area = make_model(sample, bandwidth, GAUSSIAN), std.prod() * math.sin(angle)
-                model = model.with_factors(self._factors)
-                values = model.on_host(model.request(table, False)._replace(atol=tolerance / 2 / area))
+                model = make_model(sample, bandwidth, GAUSSIAN).with_factors(self._factors)
+                # In units of the kernel's area.
+                model = model._replace(log2_scale=model.log2_scale + bandwidth.whitening()[2])
+                values = model.on_host(model.request(table, False)._replace(atol=tolerance / 2))
                 for (sign, _), own in zip(corners, np.split(values, ends[:-1]), strict=True):
-                    sums += own * (sign * side * weight * angle * area)
+                    sums += own * (sign * side * weight * angle)
         return sums
 
     def shares(self, low: Sequence[NDArray], high: Sequence[NDArray], m: int) -> NDArray:

@@ -53,4 +53,5 @@ def levels(model: Model, probabilities: NDArray) -> NDArray:
     draws = _around(model, (np.arange(_LEVEL_DRAWS) + rng.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, rng)
     logs = np.sort(model.on_host(model.request(HostTable(draws), True)))
     ranks = np.minimum((1 - probabilities) * _LEVEL_DRAWS, _LEVEL_DRAWS - 1).astype(np.int64)
-    return np.where(probabilities < 1, np.exp(logs[ranks]), 0.0)
+    with np.errstate(over="ignore"):
+        return np.where(probabilities < 1, np.exp(logs[ranks]), 0.0)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.engine.tables import Table
 from gpukde.inputs.arguments import Data, Locations, read_data, read_locations
 from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
@@ -39,9 +40,21 @@ def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tu
 
 
 def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
+    if locations.lazy or model.sample.data.table.lazy:
+        from gpukde.statistics.distributed import lazy_density
+
+        return result.from_lazy(lazy_density(model, locations.table, log, flat_density))
     if model.neighbors is not None:
         return result.fill_on_host(partial(balloon, model, locations.table, log))
     return model.fill(model.request(locations.table, log, locations.views + result.views, result.nbytes), result)
+
+
+def flat_density(model: Model, table: Table, log: bool) -> NDArray:
+    """In this process, and on the host."""
+    if model.neighbors is None:
+        return model.on_host(model.request(table, log))
+    balloon(model, table, log, values := np.empty(table.n))
+    return values
 
 
 class KDE:
@@ -118,7 +131,7 @@ class KDE:
 
     @property
     def bw_factors(self) -> NDArray | None:
-        """Each point's factor on the width, as given or as Abramson's law chose it, or None."""
+        """Each point's factor on the width, as given or by Abramson's law, with NaN for rows that do not count."""
         factors = self._model.summand.factors
         return None if factors is None else factors.copy()
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import GAUSSIAN
+from gpukde.backend.base import GAUSSIAN, Profile
 from gpukde.backend.constants import DECAY
-from gpukde.engine.domain import MOST_IMAGES, too_many_images
+from gpukde.engine.domain import MOST_IMAGES, Domain, too_many_images
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.inputs.arguments import Data
 from gpukde.inputs.containers import read, read_per_axis
@@ -18,7 +18,7 @@ from gpukde.statistics.adaptive import abramson_factors
 from gpukde.statistics.bandwidth import Bandwidth, given_bandwidth
 from gpukde.statistics.kernels import KERNELS, reach_of, scale_of
 from gpukde.statistics.model import LARGEST_FACTOR, Model, make_model
-from gpukde.statistics.sample import Sample, survey
+from gpukde.statistics.sample import NoEstimateError, Sample, survey
 from gpukde.statistics.selection import check_selector, select
 
 
@@ -60,15 +60,16 @@ def _check_combination(shape: Shape, data: Data, options: Options) -> None:
         )
 
 
-def _read_factors(bw_factors: Any, sample: Sample) -> NDArray:
+def read_factors(bw_factors: Any, sample: Sample) -> NDArray:
     factors, n = np.array(read(bw_factors, "bw_factors").to_host(), np.float64), sample.data.table.n
     if factors.shape != (n,):
         raise ValueError(
             f"bw_factors must have shape ({n},), one for each point, not {factors.shape}.{sample.data.hint}"
         )
-    if sample.points.n < n:
-        factors[~np.asarray(sample.rows().kept)] = 1
-    if len(wrong := np.flatnonzero(~((factors >= 1 / LARGEST_FACTOR) & (factors <= LARGEST_FACTOR)))):
+    counts = np.zeros(n, bool)
+    counts[slice(None) if sample.points.n == n else sample.rows().kept] = True
+    factors[~counts] = np.nan
+    if len(wrong := np.flatnonzero(counts & ~((factors >= 1 / LARGEST_FACTOR) & (factors <= LARGEST_FACTOR)))):
         raise ValueError(
             f"bw_factors must be positive, from {1 / LARGEST_FACTOR} to {LARGEST_FACTOR}; "
             f"row {wrong[0]} holds {factors[wrong[0]]}."
@@ -79,22 +80,45 @@ def _read_factors(bw_factors: Any, sample: Sample) -> NDArray:
 def _read_neighbors(neighbors: Any, n: int) -> float:
     count = math.sqrt(n) if neighbors is None else number(neighbors, "neighbors")
     if not 0 < count < n:
-        raise ValueError(f"adaptive='balloon' needs neighbors to be over 0 and under the {n} points, not {count:g}.")
+        raise (NoEstimateError if count > 0 else ValueError)(
+            f"adaptive='balloon' needs neighbors to be over 0 and under the {n} points, not {count:g}."
+        )
     return count
 
 
-def _check_images(model: Model) -> None:
+def _images(model: Model, factor: float) -> float:
+    """How many one location needs, for kernels of up to this factor."""
     points, domain = model.sample.points, model.sample.domain
     if domain is None or not points.n:
-        return
-    reach = reach_of(model.profile, points.d, model.sample.options.rtol / 100) * model.summand.factor_range[1]
-    std = model.bandwidth.std
-    if math.prod(domain.needed(k, points.box, reach * std[k]) for k in domain.axes) > MOST_IMAGES:
+        return 1
+    reach = reach_of(model.profile, points.d, model.sample.options.rtol / 100) * factor * model.bandwidth.std
+    return math.prod(domain.needed(k, points.box, reach[k]) for k in domain.axes)
+
+
+def _check_images(model: Model) -> None:
+    if _images(model, model.summand.factor_range[1]) > MOST_IMAGES:
         raise too_many_images()
 
 
-def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
-    """Check every argument that can be checked before the points are surveyed, and then survey them."""
+def _capped(model: Model, factors: NDArray) -> NDArray:
+    """Keep the factors within the limit on images. Kernels that wide are flat between their walls in any case."""
+    widest = float(np.nanmax(factors))
+    while widest > 1 and _images(model, widest) > MOST_IMAGES:
+        widest = max(widest / 1.25, 1)
+    return np.minimum(factors, widest)
+
+
+class Checked(NamedTuple):
+    """`bw` is a selector's name or a bandwidth before `adjust`, and `radius` is after it."""
+
+    bw: str | Bandwidth
+    profile: Profile
+    radius: NDArray | None
+    domain: Domain | None
+
+
+def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
+    """Check all that can be checked before the points are surveyed."""
     _check_combination(shape, data, options)
     d, profile, radius, bw = data.table.d, KERNELS[shape.kernel], None, shape.bw
     if shape.radius is not None:
@@ -105,6 +129,11 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     else:
         bw = given_bandwidth(bw, d, data.hint)
     domain = None if shape.bounds is shape.period is None else read_domain(shape.bounds, shape.period, d, data.hint)
+    return Checked(bw, profile, radius, domain)
+
+
+def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
+    bw, profile, radius, domain = check_shape(shape, data, options)
     sample = survey(data, options, domain, lasting)
     if shape.adaptive is not None:
         sample.refuse_negative_weights("adaptive widths need one that is not. Pass bw_factors instead.")
@@ -115,8 +144,8 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
         return model._replace(neighbors=_read_neighbors(shape.neighbors, sample.points.n))
     if shape.adaptive == "abramson" and sample.points.n:
         _check_images(model)
-        model = model.with_factors(abramson_factors(model))
+        model = model.with_factors(_capped(model, abramson_factors(model)))
     elif shape.bw_factors is not None:
-        model = model.with_factors(_read_factors(shape.bw_factors, sample))
+        model = model.with_factors(read_factors(shape.bw_factors, sample))
     _check_images(model)
     return model

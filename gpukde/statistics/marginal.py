@@ -18,7 +18,7 @@ def _read_axes(axes: Any, data: Data) -> list[int]:
     for axis in [axes] if isinstance(axes, str) or np.ndim(axes) == 0 else axes:
         if isinstance(axis, numbers.Integral) and not isinstance(axis, bool) and -d <= int(axis) < d:
             found.append(int(axis) % d)
-        elif isinstance(axis, str) and axis in names:
+        elif axis in names:
             found.append(names.index(axis))
         else:
             named = f", or among the columns {list(names)}" if names else ""

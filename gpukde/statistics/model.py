@@ -40,10 +40,10 @@ class Model(NamedTuple):
         return self.summand.profile
 
     def with_factors(self, factors: NDArray | None) -> "Model":
-        """The same, with a factor on the width for each row of the points."""
-        if factors is None or not len(factors):
+        """The same, with a factor on the width for each row of the points. Rows that do not count may have NaN."""
+        if factors is None or not self.sample.points.n:
             return self
-        extremes = float(factors.min()), float(factors.max())
+        extremes = float(np.nanmin(factors)), float(np.nanmax(factors))
         return self._replace(summand=self.summand._replace(factors=factors, factor_range=extremes))
 
     def request(

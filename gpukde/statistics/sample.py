@@ -1,6 +1,6 @@
 """Points that have been surveyed and checked, with the options that say how to work on them."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,13 @@ from gpukde.inputs.arguments import Data
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import Options
 from gpukde.inputs.tables import HostTable
+
+if TYPE_CHECKING:
+    from gpukde.inputs.partitions import DaskTable
+
+
+class NoEstimateError(ValueError):
+    """The points have no weight, or no spread for a selector. Other points with the same options might."""
 
 
 class Rows(NamedTuple):
@@ -81,9 +88,11 @@ def _check_points(points: Points, options: Options) -> None:
         return
     if points.bad_rows == points.table.n:
         cause = "no row of points is free of missing values" if points.bad_rows else "points is empty"
-        raise ValueError(f"{cause}, and a density needs at least one point. With normalize=False it would be zero.")
+        raise NoEstimateError(
+            f"{cause}, and a density needs at least one point. With normalize=False it would be zero."
+        )
     if points.total <= 0:
-        raise ValueError("weights must have a positive sum. Pass normalize=False to use them as they are.")
+        raise NoEstimateError("weights must have a positive sum. Pass normalize=False to use them as they are.")
 
 
 def _into_domain(sample: Sample, domain: Domain) -> Sample:
@@ -100,12 +109,27 @@ def _into_domain(sample: Sample, domain: Domain) -> Sample:
     spread_out = np.flatnonzero((period > 0) & (np.maximum(last - first, np.maximum(-first, last)) > period))
     if not len(spread_out):
         return sample._replace(domain=domain)
-    x = np.array(sample.all_rows()[0])
-    for k in spread_out:
-        x[:, k] = wrap(x[:, k], 0.0, period[k])
-    data = data._replace(table=HostTable(x))
-    points = Points(data.table, data.weights, registry.cpu(sample.threads))
-    return sample._replace(data=data, points=points, domain=domain)
+
+    def wrapped(x: NDArray) -> NDArray:
+        x = np.array(x, np.float64)
+        for k in spread_out:
+            x[:, k] = wrap(x[:, k], 0.0, period[k])
+        return x
+
+    data = data._replace(
+        table=cast("DaskTable", data.table).mapped(wrapped)
+        if data.table.lazy
+        else HostTable(wrapped(sample.all_rows()[0]))
+    )
+    return sample._replace(data=data, points=_points(data, registry.cpu(sample.threads)), domain=domain)
+
+
+def _points(data: Data, backend: Backend) -> Points:
+    if not data.table.lazy:
+        return Points(data.table, data.weights, backend)
+    from gpukde.statistics.partitioned import PartitionedPoints
+
+    return PartitionedPoints(cast("DaskTable", data.table), data.weights)
 
 
 def survey(data: Data, options: Options, domain: Domain | None, lasting: bool) -> Sample:
@@ -114,7 +138,7 @@ def survey(data: Data, options: Options, domain: Domain | None, lasting: bool) -
         if lasting:
             weights = data.weights and data.weights.snapshot(backend)
             own = data._replace(table=data.table.snapshot(backend), weights=weights)
-        return Sample(own, Points(own.table, own.weights, backend), options, domain, lasting)
+        return Sample(own, _points(own, backend), options, domain, lasting)
 
     sample = dispatch.beside_data(work, options.backend, options.threads or registry.default_threads(), data.views)
     _check_points(sample.points, options)

@@ -1,11 +1,13 @@
 """scikit-learn's `KernelDensity`, with its slow methods on the engine."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.arguments import MOST_DIMENSIONS
 from gpukde.inputs.extras import needs
 from gpukde.statistics.estimator import KDE
 
@@ -36,7 +38,7 @@ class KernelDensity(neighbors.KernelDensity):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KernelDensity":
         """Check and keep the points. scikit-learn's tree is built only if `tree_` is used."""
         self._validate_params()
-        self._kde: KDE | None = None
+        self._leaf: Any = None
         if not self._is_euclidean():
             return super().fit(X, y, sample_weight)
         # With one leaf, the parent does its checks and no more.
@@ -46,18 +48,25 @@ class KernelDensity(neighbors.KernelDensity):
         finally:
             self.leaf_size = leaf_size
         self._leaf = self.__dict__.pop("tree_")
-        points, weights = np.asarray(self._leaf.data), self._leaf.sample_weight
-        width: dict[str, Any] = {"radius": self.bandwidth_}
-        if self.kernel in ("gaussian", "exponential"):
-            width = {"bw": self.bandwidth_ * (1 if self.kernel == "gaussian" else math.sqrt(points.shape[1] + 1))}
-        self._kde = KDE(
-            points,
-            weights=None if weights is None else np.asarray(weights),
-            kernel=_KERNELS.get(self.kernel, self.kernel),
-            rtol=min(max(self.rtol, 1e-10), 0.1),
-            **width,
-        )
+        # The parent reads these at each call, so they may change after a fit.
+        self._estimators: dict[tuple, KDE] = {}
         return self
+
+    def _estimator(self, leaf: Any) -> KDE:
+        kernel, width, rtol = settings = self.kernel, float(self.bandwidth_), min(max(self.rtol, 1e-10), 0.1)
+        if (kde := self._estimators.get(settings)) is None:
+            points, weights = (
+                np.asarray(leaf.data),
+                None if leaf.sample_weight is None else np.asarray(leaf.sample_weight),
+            )
+            bw = {"gaussian": width, "exponential": width * math.sqrt(points.shape[1] + 1)}.get(kernel)
+            options: dict[str, Any] = {"weights": weights, "kernel": _KERNELS.get(kernel, kernel), "radius": None if bw else width}
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*transposed")
+                kde = KDE(points, bw, rtol=rtol, **options)
+            self._estimators.clear()
+            self._estimators[settings] = kde
+        return kde
 
     def __getattr__(self, name: str) -> Any:
         if name != "tree_" or (leaf := vars(self).get("_leaf")) is None:
@@ -68,6 +77,6 @@ class KernelDensity(neighbors.KernelDensity):
     def score_samples(self, X: Any) -> NDArray:
         """The log density at each row of `X`."""
         check_is_fitted(self)
-        if self._kde is None:
+        if self._leaf is None or self.n_features_in_ > MOST_DIMENSIONS:
             return super().score_samples(X)
-        return self._kde.logpdf(validate_data(self, X, order="C", dtype=np.float64, reset=False))
+        return self._estimator(self._leaf).logpdf(validate_data(self, X, order="C", dtype=np.float64, reset=False))

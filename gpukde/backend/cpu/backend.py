@@ -6,9 +6,21 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Budget, Details, FastTiles, Frame, Profile, Report, Term, Tiles, Tree
+from gpukde.backend.base import Budget, Details, FastTiles, Frame, Profile, Report, SmallGroups, Term, Tiles, Tree
 from gpukde.backend.constants import BAND, TILE
-from gpukde.backend.cpu import careful, cumulative, packing, pairs, pool, profiles, rows, seeds, steering, tree
+from gpukde.backend.cpu import (
+    careful,
+    cumulative,
+    packing,
+    pairs,
+    pool,
+    profiles,
+    rows,
+    seeds,
+    small_groups,
+    steering,
+    tree,
+)
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only, weights_or_empty
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.vectors import GROUP_BYTES
@@ -264,6 +276,24 @@ class CpuBackend(CpuLattice):
     ) -> None:
         inputs = state, row, mix, NO_ROWS if order is None else order, sums, shifts
         self.split(lambda *span: rows.merge(*inputs, *span), state.shape[2], (2 + len(mix)) * len(state))
+
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[NDArray, NDArray]:
+        (x, weights, spans, matrices, locations), count = groups, len(groups.spans)
+        totals = self.empty((count * locations.shape[1],)), self.empty((count * locations.shape[1],))
+        inputs = read_only(x), weights, spans, matrices, read_only(locations), profile, single, *totals
+        nanoseconds = TILE * np.diff(spans).mean() * (0.2 + matrices[0].size / 20)
+        self.split(
+            lambda *span: small_groups.sum_groups(*inputs, *span), count * -(-locations.shape[1] // TILE), nanoseconds
+        )
+        return totals
+
+    def sort_by_key(self, keys: NDArray, size: int) -> tuple[NDArray, NDArray | None]:
+        """How many rows have each of `size` keys, and their stable order, or None if they are in it. -1 drops a row."""
+        if not len(keys) or (keys[0] >= 0 and (keys[1:] >= keys[:-1]).all()):
+            return np.diff(keys.searchsorted(np.arange(size + 1, dtype=keys.dtype))), None
+        ends, order = np.zeros(size + 1, np.int32), np.empty(len(keys), np.int32)
+        tree.sort_by_key(keys + 1, ends, order)
+        return np.diff(ends).astype(np.int64), order[ends[0] :]
 
     def cumulate(
         self, columns: NDArray, extents: NDArray, edges: NDArray, layout: NDArray, series: NDArray, report: Report

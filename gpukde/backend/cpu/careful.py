@@ -60,39 +60,54 @@ def _read_tile(tiles: tuple, tile: int, target: int, caps: NDArray | None) -> tu
 
 
 @inline
+def _scales(details: Details, tile: int, target: int, like: Any) -> Any:
+    if len(details.source_scales):
+        return load_tile(details.source_scales, tile * TILE)
+    return splat(like, at(details.target_scales, target) if len(details.target_scales) else 1.0)
+
+
+@inline
 def _detailed_tile(
     tiles: tuple, tile: int, target: int, shift: float, details: Details, state: NDArray, keep: bool
 ) -> tuple[float, float, float]:
     squares, exponents, mantissas = _read_tile(tiles, tile, target, details.caps)
     profile, hermites = details.profile, details.hermites
-    scales = splat(squares, at(details.target_scales, target) if len(details.target_scales) else 1.0)
-    if len(details.source_scales):
-        scales = load_tile(details.source_scales, tile * TILE)
-    squares *= scales
+    scaled = len(details.source_scales) + len(details.target_scales) > 0
+    if scaled:
+        squares *= _scales(details, tile, target, squares)
     live = (0 < mantissas) & (squares < rim(profile))  # noqa: SIM300 - vectors have no ">"
     if len(details.own) and at(details.own, target) // TILE == tile:
         live &= ~(1 << at(details.own, target) % TILE)
     if not live:
         return 0.0, shift, 0.0
+    # The terms are worked out times 2^-top, and then `factor` brings their sums to the shift.
+    top, factor, lower = -shift, 1.0, shift
     if profile.family == DECAY:
         exponents -= radial(profile, squares)
-    top = np.floor(largest_lane(where(live, exponents, -np.inf)))
+        if live & ~(exponents + shift <= HEADROOM):
+            lower = np.floor(-largest_lane(where(live, exponents, -np.inf)))
+            top = -lower
+    else:
+        top = largest_lane(where(live, exponents, -np.inf))
     exponents -= top
     live &= ~(exponents < -1015)
     weights = where(live, exp2(exponents) * mantissas, 0)
-    value = sum_lanes(weights if profile.family == DECAY else weights * compact(profile, where(live, squares, 1)))
-    if value == 0:
-        return 0.0, shift, 0.0
-
-    factor = np.exp2(min(top + shift, 400))
-    if value * factor > 2.0**HEADROOM:
-        lower = -top - np.floor(np.log2(value))
-        for row in range(MOMENTS, len(state) if keep else 0):
-            state[row, target] *= np.exp2(lower - shift)
-        shift, factor = lower, np.exp2(top + lower)
-    least = value * factor
-    if len(hermites):
-        weights = where(live, weights * slope(profile, squares) * scales, 0)
+    if profile.family == DECAY:
+        value = sum_lanes(weights)
+    else:
+        # Near the rim, the weights alone say little about the size of the sum.
+        value = sum_lanes(weights * compact(profile, where(live, squares, 1)))
+        if value == 0:
+            return 0.0, shift, 0.0
+        factor = np.exp2(min(top + shift, 400))
+        if value * factor > 2.0**HEADROOM:
+            lower = -top - np.floor(np.log2(value))
+            factor = np.exp2(top + lower)
+    for row in range(MOMENTS, len(state) if keep and lower < shift else 0):
+        state[row, target] *= np.exp2(lower - shift)
+    shift, least = lower, value * factor
+    if len(hermites) and (scaled or profile.family != DECAY or profile.a != 2):
+        weights = where(live, weights * slope(profile, squares) * _scales(details, tile, target, squares), 0)
     for moment in range(len(hermites)):
         terms = weights
         for k in range(moment * hermites.shape[1], (moment + 1) * hermites.shape[1]):

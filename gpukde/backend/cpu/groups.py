@@ -192,6 +192,9 @@ def box_bound(boxes: NDArray, node: int, details: Details | None, scratch: NDArr
         squares = smaller(squares * details.scale_ranges[node, 0], 1e37)
     steep = details.steepness > 0
     if details.profile.family == DECAY:
-        exponent -= radial(details.profile, squares * constants.SLOPE_REACH if steep else squares)
+        exponent -= radial(
+            details.profile,
+            larger(squares * constants.SLOPE_REACH, squares - constants.SLOPE_BITS) if steep else squares,
+        )
     bound = exp2(larger(exponent + (weight + details.steepness), -1020 if steep else -100))
     return bound if details.profile.family == DECAY else where(squares < 1, bound, 0)

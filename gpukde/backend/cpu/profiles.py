@@ -72,6 +72,8 @@ def slope(profile: Profile, q: Any) -> Any:
 @inline
 def hermite(order: int, t: Any) -> Any:
     """The probabilists' polynomial, of order 1 or more."""
+    if order <= 2:
+        return t if order == 1 else multiply_add(t, t, -1)
     before, value = splat(t, 1), t
     for degree in range(1, order):
         before, value = value, multiply_add(value, t, before * -degree)

@@ -165,4 +165,4 @@ def divide(
         exponent = log2_scale + (by_shifts[row] - shifts[row])
         if exponent != last and sums[row] != 0:
             last, root = exponent, np.exp2(exponent / 2)
-        sums[row] = sums[row] / by[row] * root * root
+        sums[row] = sums[row] / by[row] * root * root if sums[row] != 0 else 0.0

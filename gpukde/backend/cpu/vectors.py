@@ -319,6 +319,13 @@ def _convert(builder: Any, x: Any, dtype: Any) -> Any:
     return x if kind == x.type else (builder.fptrunc if dtype.bitwidth == 32 else builder.fpext)(x, kind)
 
 
+def _caster(dtype: Any) -> Any:
+    return intrinsic(lambda _, x: _lanewise(lambda builder, x: _convert(builder, x, dtype), Vector(dtype, x.lanes))(x))
+
+
+narrowed, widened = _caster(types.float32), _caster(types.float64)
+
+
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Write a vector, rounded to the array's type."""

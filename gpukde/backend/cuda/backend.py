@@ -13,7 +13,9 @@ from gpukde.backend.base import (
     DeviceView,
     FastTiles,
     Frame,
+    Profile,
     Report,
+    SmallGroups,
     Term,
     Tiles,
     Tree,
@@ -23,7 +25,7 @@ from gpukde.backend.cuda.lattice import CudaLattice
 from gpukde.backend.cuda.runtime import Runtime
 from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
 
-_ROWS, _ORDER, _CUMULATIVE = Program("rows.cu"), Program("order.cu"), Program("cumulative.cu")
+_ROWS, _ORDER, _CUMULATIVE, _GROUPS = map(Program, ("rows.cu", "order.cu", "cumulative.cu", "small_groups.cu"))
 # Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
 _PACKING, _CAREFUL = in_precision("packing.cu", "float32"), in_precision("careful.cu", "float32")
 
@@ -217,6 +219,13 @@ class CudaBackend(CudaLattice):
     def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
         mixing = (float(mix[0]), None, 0) if row == SUM else (0.0, self.upload(mix), len(mix))
         self.launch(_ROWS, "kde_merge", state.shape[2], state, *state.shape, row, *mixing, order, sums, shifts)
+
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
+        (x, weights, spans, matrices, locations), (own, m, d) = groups, groups.locations.shape
+        totals = self.empty((len(spans) * m,)), self.empty((len(spans) * m,))
+        inputs = x, weights, d, spans, len(spans), matrices, matrices.shape[2], locations, own == 1, m
+        self.launch(_GROUPS, "kde_sum_groups", len(spans) * m, *inputs, *profile, *totals)
+        return totals
 
     def cumulate(
         self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report

@@ -17,10 +17,10 @@ from gpukde.statistics.selection.problem import Problem, pose
 
 # Each with the most dimensions that it works in.
 SELECTORS: dict[str, tuple[Callable[[Problem], Bandwidth], int]] = {
-    "scott": (rules.scott, MOST_DIMENSIONS),
-    "silverman": (rules.silverman, MOST_DIMENSIONS),
-    "nrd0": (rules.nrd0, 1),
-    "nrd": (rules.nrd, 1),
+    "scott": (rules.rule_of_thumb, MOST_DIMENSIONS),
+    "silverman": (rules.rule_of_thumb, MOST_DIMENSIONS),
+    "nrd0": (rules.rule_of_thumb, 1),
+    "nrd": (rules.rule_of_thumb, 1),
     "sj": (sheather_jones, 1),
     "isj": (improved_sheather_jones, 2),
     "plugin": (duong_hazelton, 4),

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.base import GAUSSIAN
+from gpukde.engine.domain import MOST_IMAGES
 from gpukde.engine.summand import Moments, Summand
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.model import make_model, single_axis_moments
@@ -88,8 +89,15 @@ class _Criteria:
         return _Trial(widths, total[0], total[1:])
 
 
-def _scan(judge: Callable[[NDArray], _Trial], start: float, lower: NDArray, upper: NDArray, n: int) -> list[_Trial]:
-    """Trials of one width for all axes, from wide to narrow, until they have long been getting worse."""
+def _local_scale(ranked: NDArray) -> float:
+    """About 1 for a standardised normal column, and less where far clusters or outliers make up its spread."""
+    step = max(len(ranked) // 8, 1)
+    typical = float(np.median(ranked[step:] - ranked[:-step])) * len(ranked) / step / 3
+    return typical if 0 < typical < 0.3 else 1.0
+
+
+def _scan(judge: Callable[[NDArray], _Trial], start: NDArray, lower: NDArray, upper: NDArray, n: int) -> list[_Trial]:
+    """Trials of multiples of some widths, from wide to narrow, until they have long been getting worse."""
     step, patience = (math.log(2) / 2, 8) if n <= _FEW else (math.log(2), 1)
 
     def trial(count: int) -> _Trial:
@@ -150,9 +158,13 @@ def cross_validate(problem: Problem) -> Bandwidth:
     criteria, (first, last) = _Criteria(problem, points), points.sample.points.box
     judge = criteria.likelihood if problem.selector == "cv-ml" else criteria.squares
     # Under half of the spacing of rounded values, a kernel sees only its ties.
-    lower = np.log(np.maximum([spacing(np.sort(column)) / 2 for column in points.x.T], 1e-15)).clip(_NARROWEST)
-    upper = np.log(np.where(points.period > 0, points.period / 2, 4 * (last - first))).clip(lower)
-    start = math.log(2 if len(points.x) <= _FEW else 1) - math.log(criteria.size) / (d + 4)
+    ranked = [np.sort(column) for column in points.x.T]
+    lower = np.log(np.maximum([spacing(own, problem.repeats(points)) / 2 for own in ranked], 1e-15)).clip(_NARROWEST)
+    # The widest share of a period for which the estimate would not need too many images.
+    widest = np.clip((int(MOST_IMAGES ** (1 / max(int(np.count_nonzero(points.period)), 1))) - 1) / 12, 0.05, 0.5)
+    upper = np.log(np.where(points.period > 0, points.period * widest, 4 * (last - first))).clip(lower)
+    start = np.log([_local_scale(own) for own in ranked]) + math.log(2) * (len(points.x) <= _FEW)
+    start -= math.log(criteria.size) / (d + 4)
     collapsed = np.ones(d, bool)
     starts = _starts(_scan(judge, start, lower, upper, len(points.x)))
     criteria.rtol = _DESCENT_RTOL

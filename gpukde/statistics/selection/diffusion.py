@@ -5,6 +5,7 @@ of a width.
 """
 
 import functools
+import itertools
 import math
 import warnings
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.selection.problem import Problem, Standardised, spacing
-from gpukde.statistics.selection.rules import scott
+from gpukde.statistics.selection.rules import rule_of_thumb
 
 # For each dimension: the first and the most bins on an axis, the padding of the range, and the highest order.
 _SETTINGS = {1: (1 << 14, 1 << 20, 0.1, 7), 2: (1 << 9, 1 << 11, 0.25, 5)}
@@ -107,15 +108,14 @@ class _Spectrum:
         return (ratio / (4 * math.pi * self._size * (mixed + math.sqrt(math.prod(own))))) ** (1 / 6)
 
 
-def _narrowest_root(spectrum: _Spectrum, least: float) -> float | None:
+def _root(spectrum: _Spectrum, least: float, widest: bool) -> float | None:
+    """The narrowest root from the width `least` up, or the widest."""
     from scipy.optimize import brentq
 
-    below = None
-    for log_width in np.arange(math.log(least), math.log(_WIDEST), 0.25):
-        if spectrum.excess(log_width) < 0:
-            below = log_width
-        elif below is not None:
-            return float(brentq(spectrum.excess, below, log_width, xtol=1e-8))
+    excess, widths = functools.cache(spectrum.excess), np.arange(math.log(least), math.log(_WIDEST), 0.25)
+    for below, above in list(itertools.pairwise(widths))[:: -1 if widest else 1]:
+        if excess(below) < 0 <= excess(above):
+            return float(brentq(excess, below, above, xtol=1e-8))
     return None
 
 
@@ -127,15 +127,17 @@ def improved_sheather_jones(problem: Problem) -> Bandwidth:
         for own, ends, period in zip(points.x.T, ranked, points.period, strict=True)
     ]
     first, last = np.array([(column.min(), column.max()) for column in columns]).T
-    steps = np.array([spacing(column) for column in ranked])
+    steps = np.array([spacing(column, problem.repeats(points)) for column in ranked])
     centres = first / 2 + last / 2
     lengths = np.where(points.period > 0, points.period, (last - first) * (1 + 2 * padding))
-    for _ in range(20):
+    for _ in range(10):
         spectrum = _Spectrum(
             _binned(points, columns, centres, lengths, bins), points.period > 0, steps / lengths, problem.size
         )
         finest, rounded = _RESOLVED / bins, float((steps / lengths).min())
-        if rounded < finest and spectrum.excess(math.log(finest)) >= 0:
+        # Rows that repeat make narrow roots of their own.
+        root = _root(spectrum, max(finest, rounded), widest=rounded > 0)
+        if rounded < finest and (root is None or not rounded) and spectrum.excess(math.log(finest)) >= 0:
             # The root is finer than the bins. With heavy tails, a part of the range has to do.
             if bins < most_bins:
                 bins = min(bins * (4 if len(steps) > 1 else 8), most_bins)
@@ -145,14 +147,12 @@ def improved_sheather_jones(problem: Problem) -> Bandwidth:
                 # The axis that outliers stretch the most shrinks first.
                 centres, lengths = quartiles[1], lengths / np.where(loose > loose.max() / 8, 8, 1)
             continue
-        root = _narrowest_root(spectrum, max(finest, rounded))
-        # In two dimensions, the axes' widths scatter around the root.
-        if root is not None and ((widths := spectrum.widths(root) * lengths) > steps / 2).all():
+        if root is not None and ((widths := spectrum.widths(root) * lengths) >= steps).all():
             return Bandwidth(widths * problem.spread.std)
         break
     warnings.warn(
-        "bw='isj' finds no width above the spacing of these points, which are few or coarsely rounded. "
+        "bw='isj' finds no width above the spacing of these points, which are few, heavily tied or coarsely rounded. "
         "Scott's rule is used instead.",
         stacklevel=4,
     )
-    return Bandwidth(scott(problem).std)
+    return Bandwidth(rule_of_thumb(problem._replace(selector="scott")).std)

@@ -12,14 +12,14 @@ from gpukde.engine import dispatch
 from gpukde.engine.domain import Domain, wrap
 from gpukde.inputs.arguments import Data
 from gpukde.statistics.bandwidth import Bandwidth, cholesky
-from gpukde.statistics.sample import Sample
+from gpukde.statistics.sample import NoEstimateError, Sample
 
 # More points are sorted by cell, so that the many passes over them find their lattices in a cache.
 _UNSORTED = 100_000
 
 
 def failure(selector: str, cause: str, data: Data) -> ValueError:
-    return ValueError(f"bw={selector!r} cannot be worked out: {cause}. Pass a number as bw.{data.hint}")
+    return NoEstimateError(f"bw={selector!r} cannot be worked out: {cause}. Pass a number as bw.{data.hint}")
 
 
 class Standardised(NamedTuple):
@@ -47,6 +47,10 @@ class Problem(NamedTuple):
     def failure(self, cause: str) -> ValueError:
         return failure(self.selector, cause, self.data)
 
+    def repeats(self, points: Standardised) -> float:
+        """How many rows the weights add, if they are counts."""
+        return float(np.maximum(points.shares * self.size - 1, 0).sum()) if self.given and self.data.weights else 0.0
+
     def standardised(self) -> Standardised:
         (x, w, _), std, domain = self.sample.rows(), self.spread.std, self.sample.domain
         period = np.zeros(len(std)) if domain is None else domain.period / std
@@ -62,13 +66,13 @@ class Problem(NamedTuple):
         return Standardised(sample, x, np.full(len(x), 1 / len(x)) if w is None else w / w.sum(), period)
 
 
-def spacing(ranked: NDArray) -> float:
-    """The step of a sorted, standardised column that has ties, or else zero."""
+def spacing(ranked: NDArray, repeats: float = 0) -> float:
+    """The step of a sorted, standardised column that has ties, or else zero. Counts add so many `repeats`."""
     gaps = np.diff(ranked)
     # Values that differ by their rounding alone are tied too.
     distinct = gaps[gaps > 1e-14 * np.maximum(np.abs(ranked[1:]), np.abs(ranked[len(ranked) // 4]))]
     # In a long column, a few ties come by chance.
-    return float(np.quantile(distinct, 0.25)) if 0 < len(distinct) < len(gaps) * 0.999 else 0.0
+    return float(np.quantile(distinct, 0.25)) if 0 < len(distinct) < (len(gaps) + repeats) * 0.999 else 0.0
 
 
 def _around_circular_means(sample: Sample, period: NDArray) -> Sample:

@@ -1,0 +1,148 @@
+"""Densities as Dask graphs. Sums over parts of the points add up, and so do their errors.
+
+Each task picks its own back end, so a worker uses its GPU if it has one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.engine import tuning
+from gpukde.engine.accuracy import LEAST_DENSITY
+from gpukde.engine.domain import Domain
+from gpukde.engine.request import LATTICE_DIMENSIONS
+from gpukde.engine.tables import GridTable, Table
+from gpukde.inputs.arguments import Data
+from gpukde.inputs.libraries import NUMPY
+from gpukde.inputs.options import Options
+from gpukde.inputs.partitions import DaskTable, on_host
+from gpukde.inputs.tables import HostTable
+from gpukde.statistics.model import Model
+from gpukde.statistics.partitioned import PartitionedPoints, blocks_of
+from gpukde.statistics.sample import survey
+
+FlatDensity = Callable[[Model, Table, bool], NDArray]
+# Parts are summed times 2^_LIFT, so that none is flushed to zero where their sum would count.
+_LIFT = 24
+_FAN_IN = 8
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """What a task needs besides its points. The scale of `model` is for weights as the caller gave them."""
+
+    model: Model
+    options: Options
+    domain: Domain | None
+    log: bool
+
+
+def _table(locations: Any) -> Table:
+    return locations if isinstance(locations, GridTable) else HostTable(on_host(locations))
+
+
+def _part(x: Any, w: Any, factors: Any, locations: Any, recipe: _Recipe) -> NDArray:
+    data = Data(HostTable(on_host(x)), None if w is None else HostTable(on_host(w)), NUMPY, None, False)
+    sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
+    model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent)
+    model = model.with_factors(None if factors is None else factors[:, 0])
+    return model.on_host(model.request(_table(locations), recipe.log))
+
+
+def _add(log: bool, *parts: NDArray) -> NDArray:
+    with np.errstate(invalid="ignore"):
+        return (np.logaddexp if log else np.add).reduce(parts)
+
+
+def _lower(values: NDArray) -> NDArray:
+    values = values * 2.0**-_LIFT
+    values[np.abs(values) < LEAST_DENSITY] = 0
+    return values
+
+
+def _task_sizes(model: Model, points: PartitionedPoints) -> list[int]:
+    """Where a lattice costs each task the same, small partitions are joined."""
+    joins = model.summand.fits_lattice and points.d <= LATTICE_DIMENSIONS
+    least, sizes = min(tuning.TASK_ROWS, points.table.n / tuning.LEAST_TASKS) if joins else 1, [0]
+    for size in points.sizes:
+        sizes += [0] * (size > 0 and sizes[-1] >= least)
+        sizes[-1] += size
+    return sizes
+
+
+def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable[[Any], Any]:
+    import dask
+
+    sample, sizes, lift = model.sample, _task_sizes(model, points), 0 if log else _LIFT
+    options = sample.options._replace(
+        normalize=False, nan_policy="omit", progress=False, threads=sample.options.threads or 1
+    )
+    bare = model._replace(
+        sample=None,  # type: ignore[arg-type]
+        summand=model.summand._replace(factors=None),
+        log2_scale=model.log2_scale - points.weight_exponent + lift,
+    )
+    recipe = _Recipe(bare, options._replace(atol=options.atol * 2.0**lift / len(sizes)), sample.domain, log)
+    factors = None if model.summand.factors is None else HostTable(model.summand.factors[:, None])
+    blocks = list(zip(*(blocks_of(table, sizes) for table in (points.table, points.weights, factors)), strict=True))
+    shared = dask.delayed(recipe, traverse=False)
+
+    def at(locations: Any) -> Any:
+        parts = [dask.delayed(_part)(*own, locations, shared) for own in blocks]
+        while len(parts) > 1:
+            parts = [dask.delayed(_add)(log, *parts[k : k + _FAN_IN]) for k in range(0, len(parts), _FAN_IN)]
+        return parts[0] if log else dask.delayed(_lower)(parts[0])
+
+    return at
+
+
+class _Held:
+    """Keeps Dask from taking apart a value that is a tuple."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _whole(evaluate: FlatDensity, model: _Held, locations: Any, log: bool) -> NDArray:
+    return evaluate(model.value, _table(locations), log)
+
+
+def _location_blocks(table: Table) -> list[tuple[int, Any]]:
+    import dask
+
+    if isinstance(table, GridTable) and table.n:
+        slab, (first, *others) = table.n // len(table.axes[0]), table.axes
+        step = max(1, tuning.BATCH_ROWS // slab)
+        grids = [GridTable((first[row : row + step], *others), table.columns) for row in range(0, len(first), step)]
+        return [(grid.n, dask.delayed(grid, traverse=False)) for grid in grids]
+    starts = range(0, max(table.n, 1), tuning.BATCH_ROWS)
+    sizes = (
+        table.array.chunks[0]
+        if isinstance(table, DaskTable)
+        else [min(tuning.BATCH_ROWS, table.n - at) for at in starts]
+    )
+    return list(zip(sizes, blocks_of(table, sizes), strict=True))
+
+
+def lazy_density(model: Model, table: Table, log: bool, evaluate: FlatDensity) -> Any:
+    """A flat Dask array. `evaluate` does one block of locations, where the points are not in partitions."""
+    import dask
+    from dask import array
+
+    sample = model.sample
+    if log:
+        sample.refuse_negative_weights("has no log. Use log=False.")
+    if isinstance(sample.points, PartitionedPoints) and model.neighbors is None:
+        at = _over_points(model, sample.points, log)
+    else:
+        options = sample.options._replace(progress=False, threads=sample.options.threads or 1)
+        shared = dask.delayed(_Held(model._replace(sample=sample._replace(options=options))), traverse=False)
+
+        def at(locations: Any) -> Any:
+            return dask.delayed(_whole)(evaluate, shared, locations, log)
+
+    blocks = [array.from_delayed(at(block), (size,), np.float64) for size, block in _location_blocks(table)]
+    return array.concatenate(blocks)

@@ -1,0 +1,177 @@
+"""Splits a sample by label, and estimates each group: the small ones together, and the others one by one."""
+
+import math
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.engine import accuracy, dispatch, tuning
+from gpukde.engine.progress import Progress
+from gpukde.engine.small_groups import GroupJob, run_groups
+from gpukde.engine.tables import Table
+from gpukde.inputs.arguments import Data
+from gpukde.inputs.labels import read_labels
+from gpukde.inputs.libraries import NUMPY
+from gpukde.inputs.options import Options
+from gpukde.inputs.tables import HostTable
+from gpukde.statistics.bandwidth import Bandwidth
+from gpukde.statistics.covering import covering_grid, padding_of
+from gpukde.statistics.estimator import flat_density
+from gpukde.statistics.fitting import Shape, check_shape, fit, read_factors
+from gpukde.statistics.kernels import scale_of
+from gpukde.statistics.model import Model, make_model
+from gpukde.statistics.sample import NoEstimateError, survey
+from gpukde.statistics.selection.grouped import Runs, grouped_rule
+from gpukde.statistics.selection.rules import FACTORS
+
+
+class Widths(NamedTuple):
+    """Each group's standard deviations and correlations. They are NaN until it has an estimate."""
+
+    std: NDArray
+    correlations: NDArray
+
+
+class Grouping:
+    """The rows that count, in the order of their `labels`. `rows` gives their places among the caller's rows."""
+
+    def __init__(self, data: Data, groups: Any, shape: Shape, options: Options) -> None:
+        self._data, self._shape, self._options, self._checked = data, shape, options, check_shape(shape, data, options)
+        self.labels, codes = read_labels(groups, "groups", data.table.n)
+        self._sample = survey(data, options._replace(normalize=False), self._checked.domain, False)
+        x, w, kept = self._sample.rows()
+        rows = None if isinstance(kept, slice) else np.flatnonzero(kept)
+        if codes.min(initial=0) < 0 and options.nan_policy == "raise":
+            raise ValueError(
+                f"groups is missing in row {codes.argmin()}. Pass nan_policy='omit' to leave such rows out."
+            )
+        self.counts, order = registry.cpu(self._sample.threads).sort_by_key(codes[kept], len(self.labels))
+        if order is not None:
+            x, w, rows = x.take(order, axis=0), None if w is None else w[order], order if rows is None else rows[order]
+        self._x, self._w, self._rows, self._starts = x, w, rows, self.counts.cumsum() - self.counts
+        self._factors = None if shape.bw_factors is None else read_factors(shape.bw_factors, self._sample)
+        count, d = len(self.labels), data.table.d
+        self.widths = Widths(np.full((count, d), np.nan), np.full((count, d, d), np.nan))
+        self._failures: dict[int, str] = {}
+
+    def rows(self, group: int) -> NDArray:
+        first, last = self._starts[group], self._starts[group] + self.counts[group]
+        return np.arange(first, last) if self._rows is None else self._rows[first:last]
+
+    def model(self, group: int) -> Model | None:
+        """One group's estimate, or None if it has none."""
+        span = slice(self._starts[group], self._starts[group] + self.counts[group])
+        weights = None if self._w is None else HostTable(self._w[span, None] / self._sample.points.weight_scale)
+        data = Data(HostTable(self._x[span]), weights, NUMPY, self._data.names, self._data.flat)
+        shape = self._shape._replace(bw_factors=None if self._factors is None else self._factors[self.rows(group)])
+        try:
+            model = fit(data, shape, self._options._replace(progress=False), lasting=False)
+        except NoEstimateError as error:
+            self._failures[group] = str(error)
+            return None
+        tilt = np.eye(data.table.d) if model.bandwidth.tilt is None else model.bandwidth.tilt
+        self.widths.std[group], self.widths.correlations[group] = model.bandwidth.std, tilt @ tilt.T
+        return model
+
+    def warn(self, stacklevel: int) -> None:
+        """Name the groups that have no estimate."""
+        if failed := sorted(self._failures):
+            names = ", ".join(map(repr, self.labels[failed[:20]].tolist()))
+            warnings.warn(
+                f"{len(failed)} of {len(self.labels)} groups got NaN: {names}{', ...' * (len(failed) > 20)}. "
+                f"For the first, {self._failures[failed[0]]}",
+                stacklevel=stacklevel + 1,
+            )
+
+    def _together(self, m: int) -> tuple[NDArray, NDArray, NDArray | None, Runs]:
+        """The groups that can be one job, their widths and tilts, and their rows."""
+        bw, d, filled = self._checked.bw, self._data.table.d, np.flatnonzero(self.counts)
+        runs = Runs(self._x, self._w, self._starts[filled], self.counts[filled])
+        plain = self._checked.domain is None and self._shape.adaptive is None and self._factors is None
+        if not (plain and len(filled) and self._options.method in ("auto", "direct") and d <= tuning.GROUP_DIMENSIONS):
+            return filled[:0], np.empty((0, d)), None, runs
+        if isinstance(bw, Bandwidth):
+            std = np.tile(bw.std, (len(filled), 1))
+            tilts = None if bw.tilt is None else np.broadcast_to(bw.tilt, (len(filled), d, d))
+        else:
+            std, tilts = grouped_rule(bw, runs) if bw in FACTORS else (np.full((len(filled), d), np.nan), None)
+        std *= self._options.adjust
+        small = (runs.counts <= tuning.GROUP_ROWS) & (runs.counts * m <= tuning.GROUP_PAIRS)
+        small &= ((std > 1e-100) & (std < 1e100)).all(axis=1)
+        if self._w is not None and self._options.normalize:
+            # A sum that cancels is left to the estimator, which takes it exactly.
+            small &= runs.sums(self._w) > runs.sums(np.abs(self._w)) / 8
+        return filled[small], std[small], None if tilts is None else tilts[small], runs
+
+    def _job(self, at: NDArray, size: int | None, log: bool) -> GroupJob | None:
+        """For the small groups. With a `size`, fill their rows of `at`."""
+        (groups, std, tilts, runs), options, profile = self._together(at.shape[1]), self._options, self._checked.profile
+        if not len(groups):
+            return None
+        d, among = std.shape[1], np.flatnonzero(self.counts).searchsorted(groups)
+        units, log2_height = scale_of(profile, d)
+        scales = units / std if self._checked.radius is None else np.tile(1 / self._checked.radius, (len(groups), 1))
+        matrices, log2_scales = scales[:, :, None], log2_height - np.log2(std).sum(axis=1)
+        if tilts is not None:
+            matrices = np.linalg.inv(tilts) * scales[:, None]
+            log2_scales -= np.log2(np.einsum("gii->gi", tilts)).sum(axis=1)
+        self.widths.std[groups], self.widths.correlations[groups] = (
+            std,
+            np.eye(d) if tilts is None else tilts @ tilts.mT,
+        )
+        if options.normalize:
+            log2_scales -= np.log2((runs.counts if self._w is None else runs.sums(self._w))[among])
+        else:
+            log2_scales += self._sample.points.weight_exponent
+        if size is not None:
+            first, last = (ends.reduceat(runs.x[:, 0], runs.starts)[among] for ends in (np.minimum, np.maximum))
+            padding = padding_of(profile, 1) * std[:, 0]
+            at[groups, :, 0] = np.linspace(first - padding, last + padding, size, axis=1)
+            at = at if len(groups) == len(at) else at[groups]
+        spans = np.column_stack([self._starts[groups], self._starts[groups] + self.counts[groups]])
+        small = options.method == "auto" and len(self._x) * at.shape[1] <= accuracy.SMALL_JOB
+        rtol = accuracy.LEAST_RTOL if small else options.rtol
+        return GroupJob(
+            self._x, self._w, spans, np.ascontiguousarray(matrices), at, profile, log2_scales, groups, rtol, log
+        )
+
+    def fill(self, locations: Table | int, log: bool, out: NDArray) -> NDArray | None:
+        """Fill `out`, which is (groups, locations).
+
+        A number of locations gives each group a range of its own. Those are returned.
+        """
+        if log:
+            self._sample.refuse_negative_weights("has no log. Use log=False.")
+        size, host, job = locations if isinstance(locations, int) else None, registry.cpu(self._sample.threads), None
+        at = np.full((len(out), size or 0, 1), np.nan)
+        if 0 < out.shape[1] <= tuning.GROUP_PAIRS:
+            at = at if isinstance(locations, int) else locations.rows(host, 0, locations.n)[None]
+            job = self._job(at, size, log)
+        if job is not None:
+            # The cost of all these pairs, as the planner knows it.
+            whole = make_model(self._sample, Bandwidth(np.ptp(self._sample.points.box, axis=0) + 1), job.profile)
+            like = whole.request(HostTable(np.broadcast_to(self._x[0], job.locations.shape[1:])), False)
+            dispatch.fastest(partial(run_groups, job, self._options.progress, out), like._replace(method="direct"))
+            if size is None and len(odd := np.flatnonzero(~np.isfinite(at[0]).all(axis=1))):
+                out[:, odd] = np.where(np.isnan(at[0, odd]).any(axis=1), np.nan, -math.inf if log else 0)
+        others, progress = (
+            np.delete(np.arange(len(out)), [] if job is None else job.rows),
+            Progress(self._options.progress),
+        )
+        try:
+            for done, group in enumerate(others.tolist()):
+                model, out[group] = self.model(group), np.nan
+                if model is not None and (size is None or model.sample.points.n):
+                    if size is not None:
+                        at[group, :, 0] = covering_grid(model, size, None).axes[0]
+                    out[group] = flat_density(
+                        model, HostTable(at[group]) if isinstance(locations, int) else locations, log
+                    )
+                progress((done + 1) / len(others))
+        finally:
+            progress.close()
+        return None if size is None else at[:, :, 0]

@@ -1,0 +1,102 @@
+"""One estimate for each label."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.engine.tables import Table
+from gpukde.inputs.arguments import read_data, read_locations
+from gpukde.inputs.options import Options, check_options, flag, whole_number
+from gpukde.inputs.results import Result
+from gpukde.statistics.fitting import Shape
+from gpukde.statistics.grouping import Grouping
+
+
+@dataclass(frozen=True, eq=False)
+class GroupEstimates:
+    """What `evaluate_groups` returns. Each field but a shared `locations` has a row for each of the sorted `labels`.
+
+    `counts` are the points that had weight. `bandwidths` is ``(g, d)`` of standard deviations, and `covariances` is
+    ``(g, d, d)``. `locations` is the grid as it was given, or with a `size`, ``(g, size)``.
+    """
+
+    labels: NDArray
+    density: Any
+    counts: NDArray
+    bandwidths: NDArray
+    covariances: NDArray
+    locations: Any
+
+
+def evaluate_groups(
+    points: Any,
+    groups: Any,
+    grid: Any = None,
+    bw: Any = None,
+    *,
+    size: int | None = None,
+    log: bool = False,
+    out: Any = None,
+    adjust: float = 1.0,
+    weights: Any = None,
+    normalize: bool = True,
+    kernel: str = "gaussian",
+    radius: Any = None,
+    bounds: Any = None,
+    period: Any = None,
+    adaptive: str | None = None,
+    neighbors: float | None = None,
+    bw_factors: Any = None,
+    nan_policy: str = "raise",
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    backend: str | None = None,
+    method: str = "auto",
+    threads: int | None = None,
+    progress: bool = True,
+) -> GroupEstimates:
+    """Make one estimate for each label in `groups`, each with its own bandwidth. The options are those of `evaluate`.
+
+    Groups that have no estimate, as when a selector fails, get NaN, and one warning names them.
+
+    Parameters
+    ----------
+    groups : ``(n,)``
+        A label for each point, of any kind that can be sorted.
+    size : int
+        In 1-D and in place of `grid`: so many locations over each group's own range, as for violins.
+
+    Examples
+    --------
+    >>> result = evaluate_groups([0, 1, 10], ["a", "a", "b"], [0, 10], bw=1)
+    >>> result.labels.tolist(), result.density.round(3).tolist()
+    (['a', 'b'], [[0.32, 0.0], [0.0, 0.399]])
+    """
+    options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
+    shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
+    options, data, log = check_options(options, settled=True), read_data(points, weights), flag(log, "log")
+    if (grid is None) == (size is None):
+        raise ValueError("pass either grid, for locations that the groups share, or size, for each group's own range.")
+    at: Table | int
+    if size is None:
+        at, each, library, *_ = read_locations(grid, data)
+    else:
+        at, each, library = whole_number(size, "size"), (int(size),), None
+        if data.table.d > 1 or size < 2:
+            raise ValueError(f"size must be at least 2, and is for 1-D points. Otherwise pass grid.{data.hint}")
+    grouping = Grouping(data, groups, shape, options)
+    count, ranges = len(grouping.labels), []
+    result = Result((count, *each), library or data.library, out, (data.table, data.weights, at))
+    values = result.fill_on_host(
+        lambda flat: ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
+    )
+    grouping.warn(2)
+    std, correlations = grouping.widths
+    with np.errstate(over="ignore"):
+        covariances = correlations * std[:, None] * std[:, :, None]
+    return GroupEstimates(
+        grouping.labels, values, grouping.counts, std, covariances, grid if size is None else ranges[0]
+    )
