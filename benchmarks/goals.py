@@ -17,7 +17,7 @@ class Goal(NamedTuple):
 EQUAL_ERROR = "at equal error"
 # The most time that awkward data may take beside clusters, and "auto" beside the best forced method.
 CLIFF, PLANNER = 5, 1.5
-MOST_BYTES = 1e9
+MOST_BYTES, MOST_FILE_BYTES = 1e9, 6e8
 SELECTORS = {
     1: ("scott", "nrd0", "sj", "isj", "plugin", "cv-ml", "cv-ls"),
     2: ("scott", "isj", "plugin", "cv-ml", "cv-ls"),
@@ -59,6 +59,7 @@ def cpu_goals(avx512):
         Goal("conditional cv-ml, 1,000 rows", "gpukde at 20,000 rows", ("statsmodels",), 1),
         Goal("a contour picture of 20,000 points", "gpukde", ("seaborn",), 30),
         Goal("KDEClassifier, 1e5 rows, d = 4", "gpukde", ("scikit-learn",), 100),
+        Goal("10,000 groups of 200 → 256", "gpukde", ("SciPy",), 50),
     ]
 
 
@@ -69,6 +70,9 @@ def cost_goals():
         Goal("biweight, 1e6 → 512²", "gpukde", ("KDEpy",), 3),
         *(Goal("1e6 2-D points", who, ("pdf",), 4) for who in members),
         Goal("1e5 2-D points", "abramson", ("pruned",), 3),
+        Goal("1e8 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
+        Goal("1e7 rows of csv → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
+        Goal("Dask, 1e8 → 1,024²", "two workers", ("two threads",), 1.5),
         *(Goal(f"selectors, 1e6 {d}-D points", who, ("pdf",), 100) for d, names in SELECTORS.items() for who in names),
     ]
 

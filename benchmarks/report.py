@@ -124,17 +124,23 @@ def memory_tables(results):
         for job, result in named(results, "growth: ").items()
         for small, large in [(result["x1"], result["x10"])]
     ]
-    sizes = [
-        [
-            f'`method="{who}"`',
-            duration(own["seconds"]),
-            marked(describe_bytes(own["bytes"]), own["bytes"] < goals.MOST_BYTES),
+
+    def sizes(job, label, most):
+        return [
+            [label.format(who), duration(own["seconds"]), marked(describe_bytes(own["bytes"]), own["bytes"] < most)]
+            for who, own in results.get(job, {}).items()
         ]
-        for who, own in results.get("1e7 points at 1e5 locations", {}).items()
-    ]
+
     return [
         table(["Job", "Time", "At ten times the size", "Memory", "At ten times the size"], growth),
-        table(["1e7 points at 1e5 locations", "Time", "Memory (goal: under 1 GB)"], sizes),
+        table(
+            ["1e7 points at 1e5 locations", "Time", "Memory (goal: under 1 GB)"],
+            sizes("1e7 points at 1e5 locations", '`method="{}"`', goals.MOST_BYTES),
+        ),
+        table(
+            ["The command, 2e8 points → 1,024²", "Time", "Memory (goal: under 600 MB)"],
+            sizes("file: 2e8 → 1,024²", "from .{}", goals.MOST_FILE_BYTES),
+        ),
     ]
 
 

@@ -1,15 +1,29 @@
 """The `gpukde` command."""
 
 import argparse
+import errno
+import os
 import platform
+import re
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 
 import gpukde
 from gpukde.backend import registry
+from gpukde.edges.parser import parse
 
 _PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "cupy-cuda12x", "cupy-cuda13x", "cupy", "numba-cuda")
+_SPELLINGS = {
+    "as bw": "as --bw",
+    "normalize=False": "--no-normalize",
+    "Use log=False": "Leave out --log",
+    "size=": "--grid",
+}
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -28,25 +42,67 @@ def _demo(arguments: argparse.Namespace) -> int:
     return 0 if demo(arguments.points, arguments.backend, arguments.output) else 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gpukde", description=gpukde.__doc__)
-    parser.add_argument("--version", action="version", version=f"gpukde {gpukde.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    demo = commands.add_parser("demo", help="a million points on the best back end, checked, timed and drawn")
-    demo.add_argument("-n", "--points", type=int, default=1_000_000, help="how many points (default: a million)")
-    demo.add_argument("--backend", choices=("auto", *registry.NAMES), help="default: a GPU if one works")
-    demo.add_argument("-o", "--output", default="gpukde-demo.png", help="the picture (default: gpukde-demo.png)")
-    demo.set_defaults(run=_demo)
-    commands.add_parser("info", help="versions, devices and back ends").set_defaults(run=_info)
-    return parser
+def _on_files(arguments: argparse.Namespace) -> int:
+    from gpukde.edges import batch
+
+    if arguments.files == ["-"] and sys.stdin.isatty():
+        raise ValueError("name a file to read, or pipe one in. For examples, pass --help.")
+    return batch.evaluate(arguments) if arguments.command == "evaluate" else batch.bandwidth(arguments)
+
+
+_COMMANDS = {"info": _info, "demo": _demo, "evaluate": _on_files, "bandwidth": _on_files}
+
+
+def _say(message: object) -> None:
+    """One line on standard error, with the library's arguments spelled as options."""
+    text = re.sub(
+        r"\b(nan_policy|method|adaptive|kernel|bw)='([\w-]+)'",
+        lambda m: f"--{m[1].replace('_', '-')} {m[2]}",
+        str(message),
+    )
+    for python, option in _SPELLINGS.items():
+        text = text.replace(python, option)
+    print(f"gpukde: {text}", file=sys.stderr)
+
+
+@contextmanager
+def _stoppable(received: list[int]) -> Iterator[None]:
+    """Both signals unwind the command, so that it cleans up. They are noted, since libraries reword the exception."""
+
+    def stop(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM) if main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments, received = parse(sys.argv[1:] if argv is None else argv), list[int]()
     try:
-        return int(arguments.run(arguments))
-    except (ValueError, OSError, MemoryError, gpukde.BackendError) as error:
-        print(f"gpukde: {error}", file=sys.stderr)
+        with _stoppable(received), warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = lambda message, *_: _say(f"warning: {message}")
+            return _COMMANDS[arguments.command](arguments)
+    except BaseException as error:
+        if received or isinstance(error, KeyboardInterrupt):
+            _say("stopped.")
+            return 128 + (received[0] if received else signal.SIGINT)
+        if not isinstance(error, ValueError | TypeError | OSError | MemoryError | ImportError | gpukde.BackendError):
+            raise
+        if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.ENOSPC) and sys.stdout is sys.__stdout__:
+            # Else Python would fail again when it flushes on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            _say("the output was closed before its end.")
+            return 141
+        named = (
+            isinstance(error, OSError) and error.strerror and f"{error.filename or 'cannot write'}: {error.strerror}."
+        )
+        _say(named or str(error) or "out of memory.")
         return 1
-    except KeyboardInterrupt:
-        return 130

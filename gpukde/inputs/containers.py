@@ -66,6 +66,8 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     """Read the argument called `name`. From a data frame, take `columns` if they are given."""
     if isinstance(value, np.ndarray):
         return Array(real_array(value, name), NUMPY)
+    if isinstance(value, Array):
+        return value._replace(values=real_array(value.values, name))
     if isinstance(value, list | tuple | range | int | float | np.generic):
         return Array(real_array(_read_sequence(value, name), name), NUMPY)
     if value is None:

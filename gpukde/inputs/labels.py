@@ -1,12 +1,19 @@
 """Reads the label of each point's group."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.frames import as_frame
 from gpukde.inputs.libraries import is_dask, is_instance, library_of
+
+
+class Coded(NamedTuple):
+    """The distinct labels, sorted, and for each row its label's index, or -1 if it is missing."""
+
+    labels: NDArray
+    codes: NDArray
 
 
 def is_missing(value: Any) -> bool:
@@ -26,7 +33,9 @@ def _by_hashing(values: list, name: str) -> tuple[NDArray, NDArray]:
 
 
 def read_labels(value: Any, name: str, n: int) -> tuple[NDArray, NDArray]:
-    """The distinct labels, sorted, and for each of `n` rows its label's index, or -1 if it is missing."""
+    """The fields of `Coded`, for `n` rows."""
+    if isinstance(value, Coded):
+        return value
     value = value.compute() if is_dask(value) else value
     series = as_frame(value)
     if hasattr(series, "dtype") and not series.dtype.is_numeric() and not series.dtype.is_temporal():

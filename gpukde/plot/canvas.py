@@ -65,3 +65,9 @@ def heat_map(ax: Axes, axes: Sequence[NDArray], z: NDArray, **style: Any) -> Sca
     across, up = (axis.argsort() for axis in axes)
     x, y, values = axes[0][across], axes[1][up], z[np.ix_(across, up)].swapaxes(0, 1)
     return ax.pcolormesh(x, y, values, shading="nearest", rasterized=True, **style)
+
+
+def coloured_dots(ax: Axes, x: NDArray, values: NDArray, area: float | None = None, cmap: Any = None) -> ScalarMappable:
+    """Rows of two columns, with the highest values on top."""
+    order, size = values.argsort(), np.clip(500 / np.sqrt(len(x) + 1), 1, 25) if area is None else area
+    return ax.scatter(x[order, 0], x[order, 1], size, values[order], cmap=cmap, linewidths=0, rasterized=len(x) > 5000)

@@ -132,11 +132,7 @@ def scatter(
     """
     data = Points(points, None, (2,), "scatter")
     ((_, x, _, kde, _),), ax = data.subjects(bw, options), canvas.axes_or_current(ax)
-    values = kde.logpdf(x) if log else kde.pdf(x)
-    order, area = values.argsort(), np.clip(500 / math.sqrt(len(x) + 1), 1, 25) if s is None else s
-    dots = ax.scatter(
-        x[order, 0], x[order, 1], c=values[order], s=area, cmap=cmap, linewidths=0, rasterized=len(x) > 5000
-    )
+    dots = canvas.coloured_dots(ax, x, kde.logpdf(x) if log else kde.pdf(x), s, cmap)
     if colorbar:
         canvas.colour_bar(ax, dots, "log density" if log else "density")
     canvas.label(ax, *data.names[:2])

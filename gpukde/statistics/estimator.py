@@ -158,13 +158,14 @@ class KDE:
         request = model.request(locations.table, flag(log, "log"), locations.views)
         return result.fill_on_host(lambda flat: gradient(model, request, flat.reshape(-1, d)))
 
-    def leave_one_out(self, log: bool = False) -> Any:
+    def leave_one_out(self, log: bool = False, *, out: Any = None) -> Any:
         """The density at each point from all the others, ``(n,)``, with NaN for rows that were omitted.
 
         Use it to find outliers: in many dimensions, a point's own kernel hides everything else.
         """
         compute = partial(leave_one_out, self._mixture("leave_one_out"), flag(log, "log"))
-        return Result((self._data.table.n,), self._data.library, None, ()).fill_on_host(compute)
+        table, weights, library, *_ = self._data
+        return Result((table.n,), library, out, (table, weights)).fill_on_host(compute)
 
     def grid(self, size: Any = None, *, step: Any = None) -> Grid:
         """A `Grid` that covers the estimate, within its walls or over one period.
@@ -229,6 +230,10 @@ class KDE:
 
     def marginal(self, axes: Any) -> "KDE":
         """The estimate over some axes, given by position or by column name, with the others integrated out."""
-        kde = KDE.__new__(KDE)
-        kde._model = marginal(self._mixture("marginal"), axes)
-        return kde
+        return estimator_of(marginal(self._mixture("marginal"), axes))
+
+
+def estimator_of(model: Model) -> KDE:
+    kde = KDE.__new__(KDE)
+    kde._model = model
+    return kde

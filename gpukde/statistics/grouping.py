@@ -20,7 +20,7 @@ from gpukde.inputs.options import Options
 from gpukde.inputs.tables import HostTable
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.covering import covering_grid, padding_of
-from gpukde.statistics.estimator import flat_density
+from gpukde.statistics.estimator import estimator_of, flat_density
 from gpukde.statistics.fitting import Shape, check_shape, fit, read_factors
 from gpukde.statistics.kernels import scale_of
 from gpukde.statistics.model import Model, make_model
@@ -76,6 +76,18 @@ class Grouping:
         tilt = np.eye(data.table.d) if model.bandwidth.tilt is None else model.bandwidth.tilt
         self.widths.std[group], self.widths.correlations[group] = model.bandwidth.std, tilt @ tilt.T
         return model
+
+    def at_own_points(self, leave_one_out: bool, log: bool, out: NDArray) -> None:
+        """Fill `out` with each row's density in its own group, and with NaN for rows that do not count."""
+        out.fill(np.nan)
+        for group in range(len(self.labels)):
+            if leave_one_out and self.counts[group] < 2:
+                self._failures[group] = "leaving one out needs two rows."
+            elif (model := self.model(group)) is not None:
+                table = model.sample.data.table
+                out[self.rows(group)] = (
+                    estimator_of(model).leave_one_out(log) if leave_one_out else flat_density(model, table, log)
+                )
 
     def warn(self, stacklevel: int) -> None:
         """Name the groups that have no estimate."""

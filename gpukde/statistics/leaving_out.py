@@ -5,6 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.libraries import NUMPY
+from gpukde.inputs.results import Result
 from gpukde.statistics.model import Model
 
 
@@ -34,5 +36,5 @@ def leave_one_out(model: Model, log: bool, out: NDArray) -> None:
             undefined |= others <= 0
             logs = math.log2(points.total) - np.log2(np.where(undefined, points.total, others))
             request = request._replace(log2_factors=logs)
-    out[:] = model.on_host(request)
+    model.fill(request, Result(out.shape, NUMPY, out, ()))
     out[undefined] = np.nan

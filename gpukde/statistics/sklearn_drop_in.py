@@ -60,7 +60,11 @@ class KernelDensity(neighbors.KernelDensity):
                 None if leaf.sample_weight is None else np.asarray(leaf.sample_weight),
             )
             bw = {"gaussian": width, "exponential": width * math.sqrt(points.shape[1] + 1)}.get(kernel)
-            options: dict[str, Any] = {"weights": weights, "kernel": _KERNELS.get(kernel, kernel), "radius": None if bw else width}
+            options: dict[str, Any] = {
+                "weights": weights,
+                "kernel": _KERNELS.get(kernel, kernel),
+                "radius": None if bw else width,
+            }
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*transposed")
                 kde = KDE(points, bw, rtol=rtol, **options)

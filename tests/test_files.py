@@ -1,0 +1,301 @@
+"""The commands on files, as people save them. Most run in this process, and those about processes in their own."""
+
+import gzip
+import io
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpukde
+from gpukde.edges import cli, loading
+from tests.test_against_r import DATA, FAITHFUL, PIMA
+
+COMMAND = [sys.executable, "-m", "gpukde"]
+CLEAN = (DATA / "faithful.csv").read_text()
+HEADER, *ROWS = CLEAN.splitlines()
+EXPECTED = gpukde.evaluate(FAITHFUL, FAITHFUL)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.csv").write_text(CLEAN)
+
+    def run(words, status=0):
+        found, (out, err) = cli.main(words.split() if isinstance(words, str) else words), capfd.readouterr()
+        assert found == status, err
+        assert status == 0 or (out == "" and err.count("\n") == 1)
+        return SimpleNamespace(text=out, err=err, table=pd.read_csv(io.StringIO(out)) if out else None)
+
+    return run
+
+
+def lines(*rows):
+    return "\n".join(rows) + "\n"
+
+
+NUMBERED = [f'"{k}",{row}' for k, row in enumerate(ROWS, 1)]
+UNTIDY = {
+    "semicolons": (CLEAN.replace(",", ";"), ""),
+    "tabs": (CLEAN.replace(",", "\t"), ""),
+    "spaces": (lines(*(" {:>12} {:>9}".format(*row.split(",")) for row in [HEADER, *ROWS])), ""),
+    "savetxt": ("# " + CLEAN.replace(",", " "), "--columns eruptions,waiting"),
+    "no header": (lines(*ROWS), ""),
+    "windows": ("\ufeff" + CLEAN.replace("\n", "\r\n"), "--columns ERUPTIONS,Waiting"),
+    "a title": (lines("Old Faithful", "", HEADER, *ROWS), ""),
+    "a padded title": (lines("Old Faithful,", HEADER, *ROWS), "--skip 1"),
+    "empty rows": (lines(HEADER, *ROWS[:9], "", ",", *ROWS[9:], ",", ""), ""),
+    "write.csv": (lines('"","eruptions","waiting"', *NUMBERED), ""),
+    "write.table": (lines('"eruptions" "waiting"', *NUMBERED).replace(",", " "), ""),
+    "decimal commas": (CLEAN.replace(",", ";").replace(".", ","), "--decimal ,"),
+}
+
+
+@pytest.mark.parametrize("name", UNTIDY)
+def test_untidy_files_give_the_clean_result(run, tmp_path, name):
+    text, options = UNTIDY[name]
+    (tmp_path / "u [1]'.txt").write_text(text, "utf-8", newline="")
+    (tmp_path / "u.txt.gz").write_bytes(gzip.compress(text.encode()))
+    for file in ("u [1]'.txt", "u.txt.gz"):
+        np.testing.assert_allclose(
+            run(["evaluate", file, "--at-points", *options.split()]).table.density, EXPECTED, rtol=1e-12
+        )
+
+
+@pytest.mark.parametrize("name", ["windows", "spaces", "a title"])
+def test_as_a_process_from_standard_input(name):
+    text, options = UNTIDY[name]
+    done = subprocess.run(
+        [*COMMAND, "evaluate", "-", "--at-points", *options.split()], input=text.encode(), capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    np.testing.assert_allclose(pd.read_csv(io.BytesIO(done.stdout)).density, EXPECTED, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (UNTIDY["decimal commas"][0], "row 1, column 'eruptions' holds '3,6'.*--decimal"),
+        (lines("x", "1,5", "2,5"), "decimal commas"),
+        (lines('"eruptions","waiting"', *NUMBERED), "R's row names"),
+        (UNTIDY["a padded title"][0], "title.*--skip"),
+        (lines(HEADER, *ROWS * 200, "1.4,n/k"), "u.csv: row 54401, column 'waiting' holds 'n/k'"),
+        (lines(HEADER, *ROWS * 200, "NA,3"), "u.csv: row 54401, column 'eruptions' is missing.*--nan-policy omit"),
+        (lines(HEADER, *ROWS * 200, "1"), "line 54402 has fewer fields"),
+        (lines(HEADER, "1,2", "3,4,5", *ROWS), "line 3 has more fields"),
+        (lines("a b", "1 2", "3", "4 5"), "row 2 does not have 2 fields"),
+        (lines(HEADER, "1,2", "#3,4", *ROWS), "holds '#3'"),
+        (lines("x,n", "1,\xe9"), "line 2 is not UTF-8"),
+        (lines("x,y", "1,5", "2,5", "4,5"), "column 'y' of points is constant.*--bw"),
+        ("", "is empty"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_message_names_the_cause(run, tmp_path, text, message):
+    (tmp_path / "u.csv").write_text(text, "latin-1")
+    with pytest.raises(ValueError, match=message):
+        raise ValueError(run("evaluate u.csv -o out.csv", 1).err)
+    assert sorted(os.listdir()) == ["f.csv", "u.csv"]
+
+
+def test_a_late_fraction_in_a_column_of_whole_numbers(run, tmp_path):
+    (tmp_path / "u.csv").write_text(lines("x", *["1"] * 50_000, "1000.4"))
+    assert run("evaluate u.csv --bw 1 --grid 1000.4:1000.4:1 --no-normalize").table.density[0] == pytest.approx(
+        0.398942, 1e-5
+    )
+
+
+def test_every_format_in(run, tmp_path):
+    FAITHFUL[:100][["waiting", "eruptions"]].to_parquet("a.parquet")
+    FAITHFUL[100:].rename(columns=str.upper).to_csv("b.tsv", sep="\t", index=False)
+    np.save("c.npy", np.asfortranarray(FAITHFUL))
+    np.save("d.npy", FAITHFUL.to_records(index=False))
+    FAITHFUL.assign(long=FAITHFUL.eruptions > 3).to_parquet("folder", partition_cols=["long"], index=False)
+    grid = gpukde.Grid([2, 3, 4], [50, 80])
+    for files in (
+        "a.parquet b.tsv -c eruptions,waiting",
+        "c.npy",
+        "c.npy -c 1,2",
+        "d.npy",
+        "folder -c eruptions,waiting",
+    ):
+        table = run(f"evaluate {files} --grid 2:4:3,50:80:2").table
+        np.testing.assert_allclose(table.density, gpukde.evaluate(FAITHFUL, grid).ravel(), rtol=1e-11)
+    assert len(run("evaluate folder --by long --grid 3").table) == 18
+    pd.DataFrame({"t": pd.date_range("2020", periods=3)}).to_parquet("t.parquet")
+    assert "column 't' holds values of type TIMESTAMP" in run("evaluate t.parquet", 1).err
+
+
+def test_every_format_out(run, monkeypatch):
+    monkeypatch.setattr(loading, "_HELD_BYTES", 0)
+    kde = gpukde.KDE(FAITHFUL)
+    grid = kde.grid((5, 7))
+    for name in ("o.csv", "o.tsv.gz", "o.parquet", "o.npy", "o.npz"):
+        run(f"evaluate f.csv --grid 5,7 --log -o {name}")
+    tables = pd.read_csv("o.csv"), pd.read_csv("o.tsv.gz", sep="\t"), pd.read_parquet("o.parquet")
+    for table in tables:
+        assert list(table) == ["eruptions", "waiting", "log_density"]
+        np.testing.assert_allclose(table.log_density, kde.logpdf(table), rtol=1e-11)
+    with np.load("o.npz") as arrays:
+        np.testing.assert_array_equal(arrays["axis1"], grid.axes[1])
+        np.testing.assert_array_equal(arrays["log_density"], np.load("o.npy"))
+    np.testing.assert_array_equal(np.load("o.npy"), kde.logpdf(grid))
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [
+        ("--bw 0.3,4 --adjust 2 --rtol 1e-9 --atol 0 --method direct --threads 1", {"bw": [0.6, 8]}),
+        ("--bw 0.1,0.5;0.5,30 --backend cpu --no-progress", {"bw": [[0.1, 0.5], [0.5, 30]]}),
+        ("--kernel biweight --radius 9 --no-normalize", {"kernel": "biweight", "radius": 9, "normalize": False}),
+        (
+            "--bw PLUGIN --bounds -1:6,: --period none,60",
+            {"bw": "plugin", "bounds": [(-1, 6), None], "period": [None, 60]},
+        ),
+        ("--adaptive balloon --neighbors 9", {"adaptive": "balloon", "neighbors": 9}),
+        ("--weights waiting --bw-factors eruptions", {"weights": FAITHFUL.waiting, "bw_factors": FAITHFUL.eruptions}),
+    ],
+)
+def test_options(run, words, options):
+    table = run(f"evaluate f.csv --columns eruptions,waiting --grid -1:5:4,6 {words}").table
+    assert table.eruptions.unique().tolist() == [-1, 1, 3, 5]
+    np.testing.assert_allclose(table.density, gpukde.evaluate(FAITHFUL, table, **options), rtol=1e-9)
+
+
+def test_other_columns_and_the_order_of_rows_are_kept(run, tmp_path):
+    rows = ["007,1.50,NA,=1+1", '12345678901234567890,,"a,""b""",-3', "9,4,é,@x", "3,2,,+1"]
+    (tmp_path / "u.csv").write_text(lines("id,x,=note,density", *rows), "utf-8")
+    words, logs = (
+        "evaluate u.csv -c x --bw 1 --nan-policy omit --leave-one-out --log",
+        gpukde.KDE([1.5, np.nan, 4, 2], 1, nan_policy="omit").leave_one_out(True),
+    )
+    table = pd.read_csv(io.StringIO(run(words).text), dtype=str, keep_default_na=False)
+    assert list(table) == ["id", "x", "'=note", "density", "log_density"]
+    assert table.iloc[:, :4].to_numpy().tolist() == [
+        ["007", "1.50", "NA", "'=1+1"],
+        ["12345678901234567890", "", 'a,"b"', "-3"],
+        ["9", "4", "é", "'@x"],
+        ["3", "2", "", "+1"],
+    ]
+    np.testing.assert_allclose(table.log_density.astype(float), logs)
+    run("evaluate u.csv u.csv -c x --bw 1 --nan-policy omit --at-points -o o.parquet")
+    typed = pd.read_parquet("o.parquet")
+    assert (typed.id[0], typed.x[0], typed.density[0], list(typed)[-1], len(typed)) == (
+        "007",
+        1.5,
+        "=1+1",
+        "density_2",
+        8,
+    )
+
+
+def test_at_the_rows_of_another_file(run):
+    pd.DataFrame({"name": ["p", "q"], "Waiting": [80, None], "eruptions": [4, 2]}).to_csv("at.csv", index=False)
+    table = run("evaluate f.csv --at at.csv").table
+    assert list(table) == ["name", "Waiting", "eruptions", "density"]
+    np.testing.assert_allclose(table.density, gpukde.evaluate(FAITHFUL, [[4, 80], [2, np.nan]]))
+
+
+def test_groups(run, tmp_path):
+    frame = pd.concat([PIMA.assign(type=PIMA.type.map({"No": "=1+1", "Yes": "$x_$"})), PIMA[:1].assign(type="lone")])
+    frame.to_csv("p.csv", index=False)
+    done = run("evaluate p.csv -c glu --by TYPE --grid 9 --plot p.svg")
+    assert done.err.startswith("gpukde: warning: 1 of 3 groups got NaN: 'lone'")
+    assert done.table.type.unique().tolist() == ["$x_$", "'=1+1", "lone"]
+    own = done.table[done.table.type == "$x_$"]
+    np.testing.assert_allclose(own.density, gpukde.evaluate(PIMA.glu[PIMA.type == "Yes"], own.glu))
+    assert "$x_$" in (tmp_path / "p.svg").read_text()
+    others = run("evaluate p.csv -c glu,bmi --by type --leave-one-out --plot p.png").table.density
+    np.testing.assert_allclose(
+        others[:-1][PIMA.type == "No"], gpukde.KDE(PIMA[PIMA.type == "No"][["glu", "bmi"]]).leave_one_out()
+    )
+    assert run("evaluate p.csv -c glu,bmi --by type --grid 4 --plot p.png").table.shape == (48, 4)
+    assert run("evaluate p.csv -c glu --by npreg --bw 5 --grid 100:100:1").table.npreg.is_monotonic_increasing
+    assert list(run("evaluate p.csv -c glu --by type --at p.csv").table)[:2] == ["type_2", "npreg"]
+
+
+def test_bandwidth(run):
+    assert run("bandwidth f.csv -c waiting --selector sj").table.bw[0] == pytest.approx(2.49684, 1e-5)
+    np.testing.assert_allclose(run("bandwidth f.csv").table.iloc[:, 2:], gpukde.KDE(FAITHFUL).bandwidth.covariance)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("f.csv -o f.csv", "also an input"),
+        ("f.csv -o link.csv", "also an input"),
+        ("link.csv --at f.csv -o ./f.csv", "also an input"),
+        ("f.csv -o no/o.csv", "folder does not exist"),
+        ("f.csv -o o.xlsx", "must end in"),
+        ("g.csv", "g.csv: No such file"),
+        (".", "no Parquet file"),
+        ("f.csv -c size", "no column 'size'; it has 'eruptions', 'waiting'"),
+        ("f.csv --grid 3,3,3", "each of the 2 columns"),
+        ("f.csv --bw -1", "bw must be positive"),
+        ("f.csv --plot p.doc", "suffix of a picture"),
+    ],
+)
+def test_refusals(run, tmp_path, words, message):
+    os.symlink("f.csv", "link.csv")
+    assert message in run(f"evaluate {words}", 1).err
+    assert (sorted(os.listdir()), (tmp_path / "f.csv").read_text()) == (["f.csv", "link.csv"], CLEAN)
+
+
+def test_help_has_examples_that_parse(capsys):
+    for command in ("evaluate", "bandwidth"):
+        with pytest.raises(SystemExit):
+            cli.main([command, "--help"])
+        examples = [
+            line.split("gpukde")[1]
+            for line in capsys.readouterr().out.split("examples:")[1].splitlines()
+            if "gpukde" in line
+        ]
+        assert [cli.parse(example.split()).command for example in examples] == [command] * max(len(examples), 2)
+
+
+def start(tmp_path, *words, **options):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "o.csv").write_text("old")
+    environment = {**os.environ, "TMPDIR": str(tmp_path / "scratch")}
+    command = [*COMMAND, "evaluate", DATA / "faithful.csv", *words]
+    return subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
+    )
+
+
+def assert_stopped(process, tmp_path, status, message):
+    assert (process.stderr.read().decode(), process.wait()) == (f"gpukde: {message}\n", status)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["o.csv", "scratch"]
+    assert (tmp_path / "o.csv").read_text() == "old"
+
+
+def test_a_full_disk(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5_000_000, 5_000_000))
+
+    with start(tmp_path, "--grid", "500", "-o", "o.csv", preexec_fn=limit) as process:
+        assert_stopped(process, tmp_path, 1, "cannot write: File too large.")
+
+
+def test_a_closed_pipe(tmp_path):
+    with start(tmp_path) as process:
+        assert process.stdout.readline() == b"eruptions,waiting,density\n"
+        process.stdout.close()
+        assert_stopped(process, tmp_path, 141, "the output was closed before its end.")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_it_writes(tmp_path, number):
+    with start(tmp_path, "--grid", "2800", "-o", "o.csv") as process:
+        while process.poll() is None and not any(path.stat().st_size for path in tmp_path.glob(".gpukde-*/*")):
+            time.sleep(0.01)
+        process.send_signal(number)
+        assert_stopped(process, tmp_path, 128 + number, "stopped.")
