@@ -39,5 +39,16 @@ def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     text, names = page.read_text("utf-8"), {}
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for command in re.findall(
+        r"^gpukde ([^#\n]+)", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE
+    ):
+        assert cli.main(command.split()) == 0
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    names = [*gpukde.__all__, *gpukde._ON_USE, *(f"plot.{name}" for name in gpukde.plot.__all__)]
+    assert [name for name in names if f"`{name}" not in text] == []
