@@ -4,6 +4,7 @@ Each step has its own time limit, and a failure does not stop the next. Logs go 
 """
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -56,7 +57,14 @@ def main():
     outcomes |= together([(f"launch {name}", 40, [sys.executable, "-c", LAUNCH, name]) for name in BACKENDS])
     working = [name for name in BACKENDS if outcomes[f"launch {name}"]]
 
-    steps = [(f"tests {name}", 220, [*PYTEST, "tests", "-k", name], name) for name in working]
+    # The other files need packages that have nothing to do with the GPU.
+    files = [
+        path
+        for path in sorted(ROOT.glob("tests/test_*.py"))
+        if re.search(r"\((.*, )?(backend|gpu)[,)]", path.read_text("utf-8"))
+    ]
+    command = [*PYTEST, "--continue-on-collection-errors", *files]
+    steps = [(f"tests {name}", 220, [*command, "-k", name], name) for name in working]
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     for tool in ("memcheck", "racecheck") if sanitizer else ():
         command = [sanitizer, f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", *PYTEST]

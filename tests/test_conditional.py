@@ -5,8 +5,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
 from scipy import special, stats
 
@@ -180,6 +178,7 @@ def test_probabilities_sum_to_one_however_far_out(rng):
 
 
 def test_containers_and_labels_do_not_matter(rng):
+    pl, pa = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
     data = table(rng, 150)[["a", "group", "flag", "rank", "b"]]
     x, y = data.drop(columns="b"), data.b
     model = ConditionalKDE(x, y)

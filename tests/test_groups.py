@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 
 import gpukde
@@ -119,13 +118,13 @@ def test_groups_without_an_estimate():
         np.array([127, -128, 127, -128], "i1"),
         np.array([True, False, True, False]),
         pd.Series(["b", "a", "b", "a"], dtype="category"),
-        pl.Series(["b", "a", "b", "a"]),
+        lambda: pytest.importorskip("polars").Series(["b", "a", "b", "a"]),
         pd.Series(pd.to_datetime(["2021", "2020", "2021", "2020"])),
         [(1, "b"), (1, "a"), (1, "b"), (1, "a")],
     ],
 )
 def test_labels_of_any_kind(labels):
-    result = gpukde.evaluate_groups([0, 10, 1, 12], labels, [0.5, 11], 1)
+    result = gpukde.evaluate_groups([0, 10, 1, 12], labels() if callable(labels) else labels, [0.5, 11], 1)
     assert result.density.argmax(axis=1).tolist() == [1, 0]
 
 

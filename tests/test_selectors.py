@@ -2,7 +2,6 @@
 
 import warnings
 
-import kde_diffusion
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
@@ -104,6 +103,7 @@ def test_the_plugin_nears_the_normal_optimum(rng, d):
 
 @pytest.mark.parametrize("n", [500, 10_000, 200_000])
 def test_isj_against_kde_diffusion(rng, n):
+    kde_diffusion = pytest.importorskip("kde_diffusion")
     points = rng.normal(size=(n, 2)) * [1, 30]
     np.testing.assert_allclose(
         select_bandwidth(points[:, 0], "isj").std, kde_diffusion.kde1d(points[:, 0], 4096)[2], rtol=0.02
