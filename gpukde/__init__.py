@@ -10,13 +10,13 @@ from gpukde.inputs.grid import Grid
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.calls import evaluate, explain
 from gpukde.statistics.estimator import KDE
-from gpukde.statistics.groups import GroupEstimates, evaluate_groups
 from gpukde.statistics.selection import select_bandwidth
 
 if TYPE_CHECKING:
     from gpukde import plot as plot
     from gpukde.statistics.classifier import KDEClassifier as KDEClassifier
     from gpukde.statistics.conditional.estimator import ConditionalKDE
+    from gpukde.statistics.groups import GroupEstimates, evaluate_groups
     from gpukde.statistics.scipy_drop_in import gaussian_kde
     from gpukde.statistics.sklearn_drop_in import KernelDensity as KernelDensity
 
@@ -37,11 +37,13 @@ __all__ = [
     "select_bandwidth",
 ]
 
-# These import libraries that are optional, or that take longer to load than all the rest.
+# These need libraries that are optional or slow to load, or would just delay the first call.
 _ON_USE = {
     "ConditionalKDE": "conditional.estimator",
+    "GroupEstimates": "groups",
     "KDEClassifier": "classifier",
     "KernelDensity": "sklearn_drop_in",
+    "evaluate_groups": "groups",
     "gaussian_kde": "scipy_drop_in",
 }
 

@@ -170,8 +170,9 @@ def test_levels_hold_their_mass(rng, kernel, d, option):
 
 def test_shapes_names_and_pickles(rng):
     frame = pd.DataFrame(rng.normal(size=(50, 3)), columns=["a", "b", "c"])
-    kde = pickle.loads(pickle.dumps(gpukde.KDE(frame, adaptive="abramson", normalize=False, period=[None, 9, None])))
+    kde = pickle.loads(pickle.dumps(gpukde.KDE(frame, adaptive="abramson", normalize=False, period={"b": 9})))
     assert kde.sample(4, 0).shape == (4, 3)
+    assert kde.grid(2).axes[1].tolist() == [-4.5, 4.5]
     np.testing.assert_array_equal(kde.sample(4, 0), kde.sample(4, np.random.default_rng(0)))
     assert kde.marginal("b").sample(4).shape == (4,)
     assert kde.marginal(["c", "a"]).cdf(pd.DataFrame({"a": [np.inf], "c": [np.inf]})) == pytest.approx([50])

@@ -48,6 +48,8 @@ REFUSALS = [
     ({"bounds": [(9, -9), None]}, ValueError, "low < high"),
     ({"bounds": [None, (0, None)]}, ValueError, "column 1 of points is from .* outside its bounds"),
     ({"bounds": [(-9, 9), None], "period": 5}, ValueError, "axis 0 has both"),
+    ({"bounds": {"x": (0, 1)}}, ValueError, "bounds names \\['x'\\].*are \\[0, 1\\]"),
+    ({"weights": "w"}, TypeError, "the values, not a name"),
     ({"period": [1, 0]}, ValueError, "period must be positive"),
     ({"period": [1, 2, 3]}, ValueError, "period must be a number, or 2"),
     ({"period": "day"}, TypeError, "period must be a number"),

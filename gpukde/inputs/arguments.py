@@ -60,6 +60,8 @@ def read_data(points: Any, weights: Any) -> Data:
         raise ValueError(f"points has {d} dimensions, and the limit is {MOST_DIMENSIONS}.{data.hint}")
     if weights is None:
         return data
+    if isinstance(weights, str):
+        raise TypeError(f"weights must be the values, not a name: pass frame[{weights!r}], and leave it out of points.")
     array = read(weights, "weights")
     if array.shape != (n,):
         raise ValueError(f"weights must have shape ({n},), one for each point, not {array.shape}.{data.hint}")

@@ -1,11 +1,13 @@
 """Reads `bounds` and `period`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from gpukde.engine.domain import Domain
+from gpukde.inputs.arguments import Data
 from gpukde.inputs.options import number
 
 
@@ -44,10 +46,26 @@ def _read_period(period: Any, d: int, hint: str) -> list[float]:
     return [float(value or 0) for value in given]
 
 
-def read_domain(bounds: Any, period: Any, d: int, hint: str) -> Domain | None:
+def _by_axis(value: Any, name: str, data: Data) -> Any:
+    """A mapping from column names, or without those from positions, as a list."""
+    if not isinstance(value, Mapping):
+        return value
+    keys = data.names or range(data.table.d)
+    if unknown := [key for key in value if key not in keys]:
+        raise ValueError(f"{name} names {unknown}, but the columns of points are {list(keys)}.")
+    return [value.get(key) for key in keys]
+
+
+def read_domain(bounds: Any, period: Any, data: Data) -> Domain | None:
     """None if every axis is open."""
     if bounds is None and period is None:
         return None
+    bounds, period, d, hint = (
+        _by_axis(bounds, "bounds", data),
+        _by_axis(period, "period", data),
+        data.table.d,
+        data.hint,
+    )
     (low, high), periods = np.array(_read_bounds(bounds, d, hint)).T, np.array(_read_period(period, d, hint))
     if len(both := np.flatnonzero((periods > 0) & (np.isfinite(low) | np.isfinite(high)))):
         raise ValueError(f"axis {both[0]} has both bounds and a period. Pass None for it in one of them.")

@@ -10,6 +10,8 @@ from matplotlib import animation
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
+from gpukde.inputs.containers import Array
+from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import whole_number
 from gpukde.plot import canvas
 from gpukde.plot.subjects import Points, picture_grid
@@ -59,7 +61,7 @@ def animate(
     def added(frame: int) -> Any:
         rows = slice(ends[frame], ends[frame + 1])
         own = {"weights": weights[rows], "bw_factors": None if factors is None else factors[rows], "normalize": False}
-        return evaluate(x[rows], grid, kde.bandwidth, **{**shape, **own})
+        return evaluate(Array(x[rows], NUMPY, names=data.columns), grid, kde.bandwidth, **{**shape, **own})
 
     sums, flat = np.cumsum([added(frame).astype(np.float32) for frame in range(len(ends) - 1)], axis=0), x.shape[1] == 1
     colour, limits = canvas.next_colour(ax), {"vmin": min(0, sums.min()), "vmax": sums.max()}

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.columns import read_columns
-from gpukde.inputs.containers import read
+from gpukde.inputs.containers import Array, read
 from gpukde.inputs.frames import as_frame
 from gpukde.inputs.grid import Grid
+from gpukde.inputs.libraries import NUMPY
 from gpukde.statistics.estimator import KDE
 
 # For each dimension, the fewest and the most nodes on an axis.
@@ -49,6 +50,7 @@ class Points:
                 f"{picture} draws points of {' or '.join(map(str, dimensions))} columns, not of shape {x.shape}. "
                 "Pick the columns to draw, or are they transposed?"
             )
+        self.columns = array.names
         self.names = array.names or (getattr(frame, "name", None) or None, None)
         if by is not None:
             column, *others = read_columns(by, "by")
@@ -77,7 +79,7 @@ class Points:
         for name, rows in self._classes(options.get("nan_policy") == "omit"):
             x, own = self.x[rows], {option: values[rows] for option, values in each.items()}
             try:
-                kde = KDE(x, bw, **{**options, **own})
+                kde = KDE(Array(x, NUMPY, names=self.columns), bw, **{**options, **own})
             except ValueError as error:
                 raise (error if name is None else ValueError(f"for class {name!r}: {error}")) from None
             weights = own.get("weights")

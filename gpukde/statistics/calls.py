@@ -83,7 +83,8 @@ def evaluate(
     radius : number or ``(d,)``
         Where a compact kernel ends, in place of `bw`.
     bounds : ``(low, high)`` for each axis
-        Walls at which the estimate is reflected, with None for an open end or axis.
+        Walls at which the estimate is reflected, with None for an open end or axis. Like `period`, it may
+        also be a mapping from column names.
     period : number, or one per axis
         The estimate wraps. None marks an axis that does not.
     adaptive : "abramson" or "balloon"

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.inputs.containers import read
+from gpukde.inputs.containers import Array, read
 from gpukde.inputs.extras import needs
 from gpukde.inputs.grid import Grid
+from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import check_rtol
 from gpukde.statistics.estimator import KDE
 
@@ -81,11 +82,12 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
         self.class_prior_ = self._priors(counts)
         widths = self._for_each_class(self.bw, "bw") if isinstance(self.bw, Mapping) else [self.bw] * len(counts)
         options = {name: value for name, value in self.get_params().items() if name not in ("bw", "priors")}
+        names = tuple(getattr(self, "feature_names_in_", ())) or None
         # A probability is the ratio of two sums.
         options["rtol"], estimators = check_rtol(self.rtol) / 2, []
         for k, (label, bw, count) in enumerate(zip(self.classes_.tolist(), widths, counts.tolist(), strict=True)):
             try:
-                estimators.append(KDE(X[membership == k], bw, **options))
+                estimators.append(KDE(Array(X[membership == k], NUMPY, names=names), bw, **options))
             except ValueError as error:
                 raise ValueError(f"for class {label!r}, which has {count} sample{'s' * (count > 1)}: {error}") from None
         self.estimators_ = estimators

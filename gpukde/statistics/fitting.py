@@ -128,7 +128,7 @@ def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
         bw = check_selector("scott" if bw is None else bw, "a bw given by name", data)
     else:
         bw = given_bandwidth(bw, d, data.hint)
-    domain = None if shape.bounds is shape.period is None else read_domain(shape.bounds, shape.period, d, data.hint)
+    domain = None if shape.bounds is shape.period is None else read_domain(shape.bounds, shape.period, data)
     return Checked(bw, profile, radius, domain)
 
 

@@ -79,6 +79,4 @@ def select_bandwidth(
     check_selector(selector, "selector", data)
     if sample_size is not None and not 1 < (sample_size := number(sample_size, "sample_size")) < math.inf:
         raise ValueError(f"sample_size must be over 1 and finite, not {sample_size}.")
-    return select(
-        survey(data, options, read_domain(None, period, data.table.d, data.hint), False), selector, sample_size
-    )
+    return select(survey(data, options, read_domain(None, period, data), False), selector, sample_size)
