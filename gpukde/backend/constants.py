@@ -54,10 +54,9 @@ SUM, SHIFT, SLACK, MOMENTS = range(4)
 BAD, POSITIVE, NEGATIVE = 0, 1, -1
 
 
-def exp2_polynomial(bits: int, low: float) -> list[float]:
-    """Coefficients, highest first, of 2^x on [low, low + 1], good to a few roundings of a `bits`-bit float."""
-    degree = 5 if bits == 32 else 10
-    series = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[low, low + 1])
+def exp2_polynomial(degree: int, low: float, width: float = 1.0) -> list[float]:
+    """Coefficients, highest first, of 2^x from `low` on. Over a width of 1, float32 needs degree 5 and float64 10."""
+    series = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[low, low + width])
     return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 

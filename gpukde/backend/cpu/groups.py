@@ -14,6 +14,7 @@ from gpukde.backend.constants import COSINE, DECAY, RADIUS, SHIFT, SLACK, SPREAD
 from gpukde.backend.cpu.jit import inline
 from gpukde.backend.cpu.profiles import compact, radial
 from gpukde.backend.cpu.vectors import (
+    add_exp2,
     at,
     exp2,
     larger,
@@ -101,7 +102,7 @@ def _folded_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, uni
     own, total, base = shift - norm, splat(shift, 0), tile * (d + 1) * TILE
     for s in range(base, base + TILE, 4):
         e0, e1, e2, e3 = _dots(local, s, d, scratch)
-        total += (exp2(e0 + own) + exp2(e1 + own)) + (exp2(e2 + own) + exp2(e3 + own))
+        total += add_exp2(e0 + own, add_exp2(e1 + own, add_exp2(e2 + own, add_exp2(e3 + own, -0.0))))
     roundings = multiply_add(magnitude(shift), 3, (d + 2) * at(info, tile * (d + 3) + d + SPREAD))
     drift = multiply_add(reach * reach, d + 6, roundings) * unit
     return total, _decay_error(total, drift, unit), drift

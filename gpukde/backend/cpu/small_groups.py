@@ -14,6 +14,7 @@ from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.profiles import compact, radial, rim
 from gpukde.backend.cpu.vectors import (
     GROUP_BYTES,
+    add_exp2,
     at,
     exp2,
     floor,
@@ -60,7 +61,7 @@ def _gaussians_on_a_line(x: NDArray, first: int, last: int, y: Any, scale: float
         terms = narrowed(splat(y, 0))
         for row in range(chunk, min(chunk + TILE, last)):
             gap = y - at(x, row)
-            terms += exp2(narrowed(multiply_add(gap * gap, -scale * scale, shift)))
+            terms = add_exp2(narrowed(multiply_add(gap * gap, -scale * scale, shift)), terms)
         total += widened(terms)
     return total, 0 - shift
 

@@ -185,23 +185,43 @@ def _exp2_by_bits(builder: Any, x: Any, bits: int) -> Any:
     # Adding this rounds x to an integer, and leaves that integer in the lowest bits.
     rounder = _constant(x, 1.5 * 2**mantissa)
     rounded = builder.fadd(x, rounder)
-    value = _horner(builder, builder.fsub(x, builder.fsub(rounded, rounder)), exp2_polynomial(bits, -0.5))
+    value = _horner(builder, builder.fsub(x, builder.fsub(rounded, rounder)), exp2_polynomial(5 if bits == 32 else 10, -0.5))
     integers = ir.VectorType(ir.IntType(bits), x.type.count)
     exponent = builder.bitcast(rounded, integers)
     exponent = builder.shl(exponent, _constant(exponent, mantissa))
     return builder.bitcast(builder.add(builder.bitcast(value, integers), exponent), x.type)
 
 
-def _exp2_by_avx512(builder: Any, x: Any, bits: int) -> Any:
-    """Two instructions, which no generic operation maps to, do the work of six."""
+def _exp2_by_table(builder: Any, x: Any, bits: int, degree: int) -> tuple[Any, Any]:
+    """Two factors of 2^x: a sixteenth power from a table, and a short polynomial for the rest.
+
+    The AVX-512 instructions for this have no generic operation that maps to them.
+    """
     lanes = x.type.count
     if lanes * bits > 512:
-        halves = [_exp2_by_avx512(builder, _lanes_of(builder, x, x, at, lanes // 2), bits) for at in (0, lanes // 2)]
-        return _lanes_of(builder, halves[0], halves[1], 0, lanes)
-    name = "llvm.x86.avx512.mask.{}." + ("ps" if bits == 32 else "pd") + ".512"
-    unmasked, round_down = (x, ir.IntType(lanes)(-1), _INT32(4)), _INT32(9)
-    fraction = _call(builder, name.format("reduce"), x, round_down, *unmasked)
-    return _call(builder, name.format("scalef"), _horner(builder, fraction, exp2_polynomial(bits, 0)), x, *unmasked)
+        halves = [_lanes_of(builder, x, x, at, lanes // 2) for at in (0, lanes // 2)]
+        low, high = (_exp2_by_table(builder, half, bits, degree) for half in halves)
+        return _lanes_of(builder, low[0], high[0], 0, lanes), _lanes_of(builder, low[1], high[1], 0, lanes)
+    name, round_down = "llvm.x86.avx512.{}." + ("ps" if bits == 32 else "pd") + ".512", 9
+    unmasked = x, ir.IntType(lanes)(-1), _INT32(4)
+    # Adding this leaves the number of sixteenths in the lowest bits.
+    rounded = _call(builder, name.format("add"), x, _constant(x, 1.5 * 2 ** (np.finfo(f"f{bits // 8}").nmant - 4)), _INT32(round_down))
+    index = builder.bitcast(rounded, ir.VectorType(ir.IntType(bits), lanes))
+    table = [x.type([x.type.element(2 ** ((first + k) / 16)) for k in range(lanes)]) for first in range(0, 16, lanes)]
+    permute = "llvm.x86.avx512.permvar.sf.512" if bits == 32 else name.format("vpermi2var")
+    power = _call(builder, name.format("mask.scalef"), _call(builder, permute, table[0], index, *table[1:]), x, *unmasked)
+    rest = _call(builder, name.format("mask.reduce"), x, _INT32(4 << 4 | round_down), *unmasked)
+    return power, _horner(builder, rest, exp2_polynomial(degree, 0, 1 / 16))
+
+
+def _exp2(builder: Any, x: Any, total: Any = None, rough: bool = False) -> Any:
+    bits = 32 if x.type.element == ir.FloatType() else 64
+    x = _larger(builder, x, _constant(x, np.finfo(f"float{bits}").minexp + 1))
+    if not _AVX512:
+        value = _exp2_by_bits(builder, x, bits)
+        return value if total is None else builder.fadd(value, total)
+    factors = _exp2_by_table(builder, x, bits, 6 if bits == 64 else 2 if rough else 3)
+    return builder.fmul(*factors) if total is None else _math(builder, "fmuladd", *factors, total)
 
 
 @intrinsic
@@ -210,10 +230,13 @@ def exp2(_: Any, x: Any) -> Any:
 
     Results over 2^100 in float32, or 2^1000 in float64, may come back as that.
     """
-    bits = x.dtype.bitwidth
-    lowest = np.finfo(f"float{bits}").minexp + 1
-    method = _exp2_by_avx512 if _AVX512 else _exp2_by_bits
-    return _lanewise(lambda builder, x: method(builder, _larger(builder, x, _constant(x, lowest)), bits))(x)
+    return _lanewise(_exp2)(x)
+
+
+@intrinsic
+def add_exp2(_: Any, x: Any, total: Any) -> Any:
+    """`exp2(x) + total`, for inner loops. The exponential may be off by ten roundings."""
+    return _lanewise(lambda builder, x, total: _exp2(builder, x, total, rough=True))(x, total)
 
 
 @intrinsic

@@ -71,7 +71,7 @@ def source(program: Program) -> str:
     cosine, cosine_slope = constants.cosine_polynomials()
     macros = [
         *((name, value) for name, value in vars(constants).items() if name.isupper()),
-        ("EXP2_POLYNOMIAL(x)", _horner(constants.exp2_polynomial(64, -0.5), "double")),
+        ("EXP2_POLYNOMIAL(x)", _horner(constants.exp2_polynomial(10, -0.5), "double")),
         ("COSINE_POLYNOMIAL(T, x)", _horner(cosine, "T")),
         ("COSINE_SLOPE_POLYNOMIAL(T, x)", _horner(cosine_slope, "T")),
         *program.macros,
