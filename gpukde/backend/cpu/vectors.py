@@ -214,13 +214,33 @@ def _exp2_by_table(builder: Any, x: Any, bits: int, degree: int) -> tuple[Any, A
     return power, _horner(builder, rest, exp2_polynomial(degree, 0, 1 / 16))
 
 
+def _exp2_by_avx2(builder: Any, x: Any) -> tuple[Any, Any]:
+    """The same in float32, with eighths."""
+    lanes = x.type.count
+    if lanes > 8:
+        low, high = (_exp2_by_avx2(builder, _lanes_of(builder, x, x, at, lanes // 2)) for at in (0, lanes // 2))
+        return _lanes_of(builder, low[0], high[0], 0, lanes), _lanes_of(builder, low[1], high[1], 0, lanes)
+    x, rounder, integers = _smaller(builder, x, _constant(x, 100)), _constant(x, 1.5 * 2**20), ir.VectorType(_INT32, 8)
+    rounded = builder.fadd(x, rounder)
+    index = builder.bitcast(rounded, integers)
+    # Shifting the index into the exponent drags its eighths along, which the table takes out again.
+    entries = np.exp2(np.arange(8) / 8).astype(np.float32).view(np.int32) - (np.arange(8) << 20)
+    table = builder.bitcast(integers([_INT32(int(entry)) for entry in entries]), x.type)
+    power = builder.bitcast(_call(builder, "llvm.x86.avx2.permps", table, index), integers)
+    power = builder.bitcast(builder.add(power, builder.shl(index, _constant(index, 20))), x.type)
+    return power, _horner(builder, builder.fsub(x, builder.fsub(rounded, rounder)), exp2_polynomial(3, -1 / 16, 1 / 8))
+
+
 def _exp2(builder: Any, x: Any, total: Any = None, rough: bool = False) -> Any:
     bits = 32 if x.type.element == ir.FloatType() else 64
     x = _larger(builder, x, _constant(x, np.finfo(f"float{bits}").minexp + 1))
-    if not _AVX512:
+    if _AVX512:
+        factors = _exp2_by_table(builder, x, bits, 6 if bits == 64 else 2 if rough else 3)
+    elif INSTRUCTIONS == "AVX2" and bits == 32:
+        factors = _exp2_by_avx2(builder, x)
+    else:
         value = _exp2_by_bits(builder, x, bits)
         return value if total is None else builder.fadd(value, total)
-    factors = _exp2_by_table(builder, x, bits, 6 if bits == 64 else 2 if rough else 3)
     return builder.fmul(*factors) if total is None else _math(builder, "fmuladd", *factors, total)
 
 
