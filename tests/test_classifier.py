@@ -1,6 +1,7 @@
 """`KDEClassifier`."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import special, stats
 from sklearn.model_selection import GridSearchCV
@@ -61,3 +62,16 @@ def test_beyond_every_compact_kernel_the_priors_remain():
 def test_errors(options, x, message):
     with pytest.raises(ValueError, match=message):
         KDEClassifier(**options).fit([[0], [x], [2], [5]], [0, 0, 1, 1])
+
+
+def test_what_scikit_learn_would_misread():
+    x, y = np.arange(4.0)[:, None], list("aabb")
+    assert KDEClassifier(priors=pd.Series({"b": 0.8, "a": 0.2})).fit(x, y).class_prior_.tolist() == [0.2, 0.8]
+    dates = pd.DataFrame({"t": pd.date_range("2020", periods=4)})
+    for features, labels, message in (
+        (np.ma.masked_equal(x, 1), y, "NaN"),
+        (x, [*y[:3], np.nan], "row 3"),
+        (dates, y, "dates"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            KDEClassifier(1.0).fit(features, labels)

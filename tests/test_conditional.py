@@ -221,6 +221,18 @@ def test_missing_and_unseen_values(rng):
     np.testing.assert_allclose(model.logpdf(at, at.b), log_density(wider, list(x), ["b"], bw, at))
 
 
+def test_conditions_very_far_out():
+    model = ConditionalKDE([0.0, 1, 2], [0.0, 1, 5], {"x": 0.01, "y": 1})
+    np.testing.assert_allclose(model.mean([1e3, 1e7, -1e200]), [5, 5, 0], atol=1e-4)
+    np.testing.assert_allclose(model.pdf([1e3, 1e7], 5), 0.398942, rtol=1e-5)
+
+
+def test_text_in_any_container():
+    text = pd.Series(["a", "b", "a", "b"])
+    for y in (text.values, pd.Index(text), text.tolist(), text.to_numpy(str), pd.Categorical(text)):
+        assert ConditionalKDE([0.0, 1, 2, 3], y, {"x": 1, "y": 0}).classes_.tolist() == ["a", "b"]
+
+
 X, Y = np.arange(12.0), np.arange(12.0) ** 2 % 7 + np.arange(12) / 30
 
 
@@ -236,6 +248,8 @@ X, Y = np.arange(12.0), np.arange(12.0) ** 2 % 7 + np.arange(12) / 30
         (lambda: ConditionalKDE(X, (Y > 2) * 1), "ties.*make it categorical"),
         (lambda: ConditionalKDE(X, Y * 0), "constant"),
         (lambda: ConditionalKDE(X[:2], Y[:2]), "at least 3 rows"),
+        (lambda: ConditionalKDE({"a": np.c_[X, X]}, Y), "has 2 columns"),
+        (lambda: ConditionalKDE({"a": X}, {"b": Y}).pdf({"b": 1}, {"a": 1}), "lacks the columns"),
         (lambda: ConditionalKDE([], []), "no row"),
         (lambda: ConditionalKDE(X.astype("datetime64[D]"), Y), "dates"),
         (lambda: ConditionalKDE((X, X), Y), "tuple of arrays"),

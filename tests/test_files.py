@@ -55,6 +55,11 @@ UNTIDY = {
     "empty rows": (lines(HEADER, *ROWS[:9], "", ",", *ROWS[9:], ",", ""), ""),
     "write.csv": (lines('"","eruptions","waiting"', *NUMBERED), ""),
     "write.table": (lines('"eruptions" "waiting"', *NUMBERED).replace(",", " "), ""),
+    "write.table with tabs": (lines('"eruptions","waiting"', *NUMBERED).replace(",", "\t"), ""),
+    "a separator at the end": (CLEAN.replace("\n", ",\n"), ""),
+    "default names": (lines("column0,column1", *ROWS), ""),
+    "decimal commas and spaces": (lines(*ROWS).replace(",", " ").replace(".", ","), "--decimal ,"),
+    "decimal commas, no header": (lines(*ROWS).replace(",", ";").replace(".", ","), "--decimal ,"),
     "decimal commas": (CLEAN.replace(",", ";").replace(".", ","), "--decimal ,"),
 }
 
@@ -85,7 +90,15 @@ def test_as_a_process_from_standard_input(name):
     [
         (UNTIDY["decimal commas"][0], "row 1, column 'eruptions' holds '3,6'.*--decimal"),
         (lines("x", "1,5", "2,5"), "decimal commas"),
-        (lines('"eruptions","waiting"', *NUMBERED), "R's row names"),
+        (lines('"eruptions","waiting"', *NUMBERED[::2]), "R's row names"),
+        (lines("1,5;2,5", "2,5;3,1"), "decimal commas"),
+        (lines(HEADER, *ROWS, "stat,x,y", "mean,3,70", "sd,1,13"), "line 274 has more fields"),
+        (lines(HEADER, *ROWS[:3], "x,y,z", *NUMBERED), "line 5 has more fields"),
+        (lines("1,NA", *ROWS), "row 1, column 'x1' is missing"),
+        (lines("1,2x", *ROWS), "may be names or data"),
+        (lines("0,1", *ROWS), "may be names or data"),
+        (lines("x", "1", "#DIV/0!", "5"), "row 2, column 'x' holds '#DIV/0!'"),
+        (lines("#N/A", "1", "5"), "row 1, column 'x' is missing"),
         (UNTIDY["a padded title"][0], "title.*--skip"),
         (lines(HEADER, *ROWS * 200, "1.4,n/k"), "u.csv: row 54401, column 'waiting' holds 'n/k'"),
         (lines(HEADER, *ROWS * 200, "NA,3"), "u.csv: row 54401, column 'eruptions' is missing.*--nan-policy omit"),
@@ -202,6 +215,36 @@ def test_at_the_rows_of_another_file(run):
     table = run("evaluate f.csv --at at.csv").table
     assert list(table) == ["name", "Waiting", "eruptions", "density"]
     np.testing.assert_allclose(table.density, gpukde.evaluate(FAITHFUL, [[4, 80], [2, np.nan]]))
+
+
+def test_columns_are_matched_by_name(run, tmp_path):
+    FAITHFUL[["waiting", "eruptions"]].to_csv("g.csv", index=False)
+    assert run("bandwidth f.csv g.csv -c 1").text == run("bandwidth f.csv f.csv -c eruptions").text
+    (tmp_path / "bare.csv").write_text(lines(*ROWS))
+    for words in ("bare.csv -c x1,x0 --at bare.csv", "f.csv --at bare.csv", "bare.csv --at f.csv", "f.csv --at g.csv"):
+        np.testing.assert_allclose(run(f"evaluate {words}").table.density, EXPECTED)
+
+
+def test_parquet_keeps_its_types_and_takes_no_columns_from_above(run):
+    frame = FAITHFUL.assign(t=pd.date_range("2020", periods=272, tz="Asia/Tokyo"), k=pd.Categorical(["a", "b"] * 136))
+    os.makedirs("waiting=7/data")
+    frame.to_parquet("waiting=7/data/parts", partition_cols=["k"], index=False)
+    assert run("bandwidth waiting=7/data/parts -c waiting").table.bw[0] == pytest.approx(
+        gpukde.KDE(frame.waiting).bandwidth.std[0]
+    )
+    frame.to_parquet("a.parquet")
+    run("evaluate a.parquet -c eruptions,waiting --at-points -o b.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet("b.parquet"), frame.assign(density=EXPECTED))
+
+
+def test_a_damaged_gzip_file(run, tmp_path):
+    (tmp_path / "u.csv.gz").write_bytes(gzip.compress(CLEAN.encode(), 0).replace(b"3.6,79", b"9.6,79"))
+    assert "not a whole gzip file" in run("evaluate u.csv.gz", 1).err
+
+
+def test_a_row_without_weight_has_its_groups_density(run, tmp_path):
+    (tmp_path / "u.csv").write_text(lines("x,w,g", "1,1,a", "2,0,a", "3,1,a"))
+    assert run("evaluate u.csv --bw 1 --weights w --by g --at-points").table.density[1] == pytest.approx(0.241971, 1e-5)
 
 
 def test_groups(run, tmp_path):

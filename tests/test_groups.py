@@ -128,6 +128,11 @@ def test_labels_of_any_kind(labels):
     assert result.density.argmax(axis=1).tolist() == [1, 0]
 
 
+def test_long_numbers_as_labels_beside_a_missing_one():
+    labels = pd.Series([2**60, 2**60 + 1, None], dtype="Int64")
+    assert gpukde.evaluate_groups([0, 1, 2], labels, [0], 1, nan_policy="omit").labels.tolist() == [2**60, 2**60 + 1]
+
+
 def test_no_points_and_errors():
     assert gpukde.evaluate_groups([], [], [0, 1]).density.shape == (0, 2)
     for options, message in (({}, "either grid"), ({"size": 1}, "at least 2"), ({"size": 9, "bw": -1}, "bw must be")):

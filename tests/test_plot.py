@@ -56,6 +56,13 @@ def test_an_outlier_does_not_squeeze_the_picture(ax, rng):
     assert 2 < ax.get_xlim()[1] < 6
 
 
+def test_a_heavy_outlier_is_shown_and_angles_are_wrapped(ax, rng):
+    plot.density(np.append(rng.normal(size=2000), 1000), 1, weights=np.append(np.ones(2000), 1e4), ax=ax)
+    assert ax.get_xlim()[1] > 1000
+    bars = plot.density(rng.uniform(0, 720, 2000), period=360, ax=ax).patches[-1].get_data()
+    assert bars.values @ np.diff(bars.edges) == pytest.approx(1)
+
+
 def test_scatter_puts_the_densest_on_top(ax):
     (dots,) = plot.scatter(FAITHFUL, ax=ax, log=True).collections
     np.testing.assert_allclose(dots.get_array(), gpukde.evaluate(FAITHFUL, np.asarray(dots.get_offsets()), log=True))

@@ -24,14 +24,15 @@ with needs("cli", "reading files"):
     from gpukde.edges.loading import Loaded, Wanted, load, point_columns, result_array
     from gpukde.edges.opening import files_of, open_source
     from gpukde.edges.outcomes import Outcome, unused_name
-    from gpukde.edges.sources import Source, default_names
+    from gpukde.edges.sources import Source
     from gpukde.edges.text import Dialect
     from gpukde.edges.writing import output_format, refuse_to_replace, whole_file, write_table
 
 
 def _open(names: list[str], arguments: Namespace, scratch: Path) -> list[Source]:
     dialect = Dialect(*(getattr(arguments, name) for name in Dialect._fields))
-    return [open_source(name, dialect, arguments.threads or registry.default_threads(), scratch) for name in names]
+    threads = max(arguments.threads or registry.default_threads(), 1)
+    return [open_source(name, dialect, threads, scratch) for name in names]
 
 
 def _scratch(stack: ExitStack) -> Path:
@@ -118,6 +119,13 @@ def _check_whole_rows(sources: list[Source]) -> None:
             )
 
 
+def _matching(asked: Source, first: Source, columns: list[str]) -> Wanted:
+    """The columns of the locations' file: by name, unless one side has none and the two are not laid out alike."""
+    alike = set(columns) <= set(asked.names) and (asked.is_named or asked.names == first.names)
+    positional = not (asked.is_named and first.is_named) and not alike and len(asked.names) == len(columns)
+    return Wanted(None if positional else columns)
+
+
 def evaluate(arguments: Namespace) -> int:
     suffix, names = output_format(arguments.output), [*arguments.files, *filter(None, [arguments.at])]
     if names.count("-") > 1:
@@ -127,6 +135,13 @@ def evaluate(arguments: Namespace) -> int:
         refuse_to_replace(
             outputs, (own for name in names for own in ([sys.stdin.fileno()] if name == "-" else files_of(name)))
         )
+        for name in names:
+            if (
+                arguments.output
+                and Path(name).resolve() in Path(arguments.output).resolve().parents
+                and suffix[:2] == ".p"
+            ):
+                raise ValueError(f"{arguments.output} would become a part of the input {name}. Write it elsewhere.")
         scratch = _scratch(stack)
         sources, asked = (
             _open(arguments.files, arguments, scratch),
@@ -146,14 +161,7 @@ def evaluate(arguments: Namespace) -> int:
 
         data, at = load(sources, wanted, options.nan_policy == "omit", options.progress, scratch), None
         if asked:
-            unnamed = any(own.names == default_names(len(own.names)) for own in (asked[0], sources[0]))
-            at = load(
-                asked,
-                Wanted(None if unnamed and len(asked[0].names) == len(columns) else columns),
-                True,
-                options.progress,
-                scratch,
-            ).points.values
+            at = load(asked, _matching(asked[0], sources[0], columns), True, options.progress, scratch).points.values
         if drawing and data.groups is not None and kept is not sources:
             picture.check_picture(kind, len(columns), len(data.groups.labels))
         outcome = _compute(data, at, arguments, shape, options, scratch)._replace(sources=kept)

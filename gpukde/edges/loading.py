@@ -49,7 +49,7 @@ def find_column(source: Source, name: str) -> int:
         return int(name) - 1
     shown = ", ".join(map(repr, source.names[:30])) + ", ..." * (len(source.names) > 30)
     raise ValueError(
-        f"{source.title} has no column {name!r}; it has {shown}. If that is not its header, pass --skip or --sep."
+        f"{source.title} has no column {name!r}; it has {shown}. If these are wrong, try --skip, --header or --sep."
     )
 
 
@@ -57,8 +57,8 @@ def point_columns(source: Source, wanted: Wanted) -> list[int]:
     if wanted.points is not None:
         return [find_column(source, name) for name in wanted.points]
     taken = [find_column(source, name) for name in wanted[1:] if isinstance(name, str)]
-    # R and pandas write row names in a first column without a name.
-    taken += [0] * (source.names[0] == "") + [
+    # R and pandas write row names in a first column without a name, and a separator at the end makes a last one.
+    taken += [k for k in (0, len(source.names) - 1) if source.names[k] == ""] + [
         k for k, name in enumerate(source.names) if name.startswith("__index_level_")
     ]
     if not (columns := [k for k in range(len(source.names)) if k not in taken]):
@@ -128,23 +128,16 @@ def load(sources: Sequence[Source], wanted: Wanted, omit: bool, progress: bool, 
     by = None if wanted.by is None else first.names[find_column(first, wanted.by)]
     whole = len(sources) == 1 and names == tuple(first.names) and not extras and by is None
     if whole and isinstance(first, ArrayFile) and first.array.ndim == 2:
-        return Loaded(Array(first.array, NUMPY, names=names), None, None, None, None)
+        blocks = (first.array[start : start + BATCH_ROWS] for start in range(0, len(first.array), BATCH_ROWS))
+        if omit or first.array.dtype.kind != "f" or all(np.isfinite(block).all() for block in blocks):
+            return Loaded(Array(first.array, NUMPY, names=names), None, None, None, None)
+    chosen = point_columns(first, wanted) + [find_column(first, name) for name in wanted[1:] if isinstance(name, str)]
     plans = []
     for source in sources:
-        points = (
-            [find_column(source, name) for name in names]
-            if wanted.points is None and source is not first
-            else point_columns(source, wanted)
-        )
-        if len(point_columns(source, wanted)) != len(names):
+        columns = chosen if source.names == first.names else [find_column(source, first.names[k]) for k in chosen]
+        if wanted.points is None and len(set(source.names) - {""}) != len(set(first.names) - {""}):
             raise ValueError(f"{source.title} has other columns than {first.title}. Pick them with --columns.")
-        plans.append(
-            (
-                source,
-                points + [find_column(source, name) for name in extras],
-                None if wanted.by is None else find_column(source, wanted.by),
-            )
-        )
+        plans.append((source, columns[: len(names) + len(extras)], None if by is None else columns[-1]))
     block = np.empty((BATCH_ROWS, len(names)))
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(1 + len(extras))]

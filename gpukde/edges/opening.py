@@ -1,8 +1,10 @@
 """Opens an input by its name."""
 
+import gzip
 import shutil
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 from gpukde.edges.queries import ParquetFiles
@@ -21,19 +23,31 @@ def files_of(name: str) -> list[Path]:
     return sorted(own for own in inside if not any(part[0] in "._" for part in own.relative_to(path).parts))
 
 
+def _copy(name: str, suffix: str, scratch: Path) -> Path:
+    """A file that can be read many times. Unlike DuckDB, Python checks what it unpacks."""
+    with sys.stdin.buffer if name == "-" else open(name, "rb") as stream:
+        if name != "-" and suffix != ".gz" and Path(name).is_file():
+            return Path(name)
+        with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
+            try:
+                shutil.copyfileobj(gzip.GzipFile(fileobj=stream) if suffix == ".gz" else stream, copy, 1 << 20)
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise ValueError(f"{name} is not a whole gzip file: {error}.") from None
+    return Path(copy.name)
+
+
 def open_source(name: str, dialect: Dialect, threads: int, scratch: Path) -> Source:
-    """A file, a folder of Parquet files, or - for standard input. What can be read only once is copied to `scratch`."""
-    path, suffix = Path(name), Path(name).suffix.lower()
-    if name != "-" and path.is_dir():
-        if not (paths := files_of(name)):
+    """A file, a folder of Parquet files, or - for standard input."""
+    if name != "-" and (folder := Path(name).absolute()).is_dir():
+        if "=" in str(folder):
+            # DuckDB would take the folders above it for columns too.
+            (link := Path(tempfile.mkdtemp(dir=scratch)) / "parts").symlink_to(folder, True)
+            folder = link
+        if not (paths := files_of(str(folder))):
             raise ValueError(f"the folder {name} holds no Parquet file. Name other files one by one.")
         return ParquetFiles(paths, name, True, threads)
-    with sys.stdin.buffer if name == "-" else path.open("rb") as stream:
-        if name == "-" or not path.is_file():
-            with tempfile.NamedTemporaryFile(suffix=suffix, dir=scratch, delete=False) as copy:
-                shutil.copyfileobj(stream, copy, 1 << 20)
-            path = Path(copy.name)
-    title = "standard input" if name == "-" else name
+    title, suffix = "standard input" if name == "-" else name, Path(name).suffix.lower()
+    path = _copy(name, suffix, scratch)
     if suffix in (".xls", ".xlsx", ".ods", ".npz", ".zip"):
         raise ValueError(f"{title} is not a kind of file that gpukde reads. Save it as CSV, Parquet or .npy.")
     if suffix == ".npy":

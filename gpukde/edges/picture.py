@@ -4,7 +4,6 @@ import math
 from typing import IO
 
 import numpy as np
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
@@ -17,7 +16,7 @@ _MOST_PANELS, _MOST_NAMED, _MOST_DOTS = 36, 12, 200_000
 
 
 def check_picture(suffix: str, d: int, groups: int) -> None:
-    if suffix not in FigureCanvasBase.get_supported_filetypes():
+    if suffix not in ("png", "pdf", "svg", "jpg", "jpeg", "eps", "tif", "tiff", "webp"):
         raise ValueError(f"--plot must end in the suffix of a picture, such as .png, .pdf or .svg, not {suffix!r}.")
     if d > 2:
         raise ValueError(f"--plot draws one or two columns, not {d}. Pick them with --columns.")

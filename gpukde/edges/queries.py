@@ -10,11 +10,12 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 from numpy.typing import NDArray
 
 from gpukde.edges.sources import BATCH_ROWS
 
-MISSING = "('', 'NA', 'N/A', 'NULL', 'NONE', '#N/A')"
+MISSING = ("", "NA", "N/A", "NULL", "NONE", "#N/A")
 
 
 def quoted(value: object) -> str:
@@ -27,7 +28,7 @@ class Query:
     title: str
     names: list[str]
     relation: str
-    _decimal = "."
+    is_named = True
 
     def __init__(self, title: str, threads: int) -> None:
         settings = {"autoinstall_known_extensions": False, "threads": threads, "temp_directory": ""}
@@ -97,6 +98,7 @@ class ParquetFiles(Query):
 
     def __init__(self, paths: Sequence[Path], title: str, folder: bool, threads: int) -> None:
         super().__init__(title, threads)
+        self._lone = None if folder else paths[0]
         files = ", ".join(quoted(glob.escape(str(path.absolute()))) for path in paths)
         partitioned = folder and any("=" in path.parent.name for path in paths)
         reader = f"read_parquet([{files}], hive_partitioning = {partitioned}, union_by_name = {len(paths) > 1})"
@@ -113,3 +115,15 @@ class ParquetFiles(Query):
                 "Convert it, or pick others with --columns."
             )
         return bool(self._types[k] == "VARCHAR")
+
+    def _label(self, k: int) -> str:
+        return f"c{k}::VARCHAR" if re.search(r"\[|^(STRUCT|MAP|UNION)", self._types[k]) else f"c{k}"
+
+    def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
+        if not typed or self._lone is None:
+            yield from super().records(typed)
+            return
+        # Arrow keeps what DuckDB would convert, such as time zones and categories.
+        with self._reading(), pyarrow.parquet.ParquetFile(self._lone) as file:
+            yield pa.RecordBatch.from_pylist([], file.schema_arrow)
+            yield from file.iter_batches(BATCH_ROWS)

@@ -15,9 +15,13 @@ BATCH_ROWS = 1 << 18
 
 
 class Source(Protocol):
-    """`names` has an empty string for a column without one, such as R's row names."""
+    """`names` has an empty string for a column without one, such as R's row names.
+
+    Unless it `is_named`, they are all made up.
+    """
 
     title: str
+    is_named: bool
     names: list[str]
 
     def numbers(self, columns: Sequence[int], label: int | None) -> Iterator[tuple[list[NDArray], Any]]:
@@ -44,6 +48,7 @@ class ArrayFile:
         if array.ndim not in ((1,) if array.dtype.names else (1, 2)):
             raise ValueError(f"{title} must have shape (n, columns) or (n,), not {array.shape}.")
         self.array = array if array.ndim == 2 or array.dtype.names else array[:, None]
+        self.is_named = array.dtype.names is not None
         self.names = list(array.dtype.names or default_names(self.array.shape[1]))
 
     def _batches(self, columns: Sequence[int]) -> Iterator[list[NDArray]]:
@@ -58,7 +63,8 @@ class ArrayFile:
             yield batch[:-1], None if label is None else self._arrow(batch[-1])
 
     def _arrow(self, values: NDArray) -> pa.Array:
-        return pa.array(values.astype(values.dtype.newbyteorder("=")), from_pandas=True)
+        wide = values.dtype.kind == "f" and values.dtype.itemsize > 8
+        return pa.array(values.astype(np.float64 if wide else values.dtype.newbyteorder("=")), from_pandas=True)
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
         return (

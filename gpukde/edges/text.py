@@ -1,8 +1,9 @@
-"""Text files as tables."""
+"""Text files as tables. DuckDB finds their separator and title, and what it might misread is refused."""
 
+import csv
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ import pyarrow as pa
 from gpukde.edges.queries import MISSING, Query, quoted
 from gpukde.edges.sources import default_names, is_number
 
-_NOT_A_QUANTITY = quoted(r"^[-+]?(0\d|\d{16,}$)|_")
+_NOT_A_QUANTITY = quoted(r"^[\s+]|\s$|^-?(0\d|\d{16,}$)|_")
+# The lines that are looked at to tell a header from data.
+_SAMPLE = 100
+_DECIMAL_COMMAS = "For decimal commas, pass --decimal , and if need be --sep."
 
 
 class Dialect(NamedTuple):
@@ -27,110 +31,127 @@ class Dialect(NamedTuple):
 class TextFile(Query):
     def __init__(self, path: Path, title: str, dialect: Dialect, threads: int) -> None:
         super().__init__(title, threads)
-        self._decimal = dialect.decimal
+        self._dialect, self._decimal = dialect, dialect.decimal
         # A comment character is never guessed, because a wrong guess would drop rows.
         self._file = f"{quoted(glob.escape(str(path.absolute())))}, encoding = {quoted(dialect.encoding)}, comment = ''"
-        lines = self._fetch(f"SELECT line FROM {self._lines(dialect.skip or 0)} LIMIT 50")
-        if not lines:
+        options = f"columns = {{'line': 'VARCHAR'}}, delim = {quoted(chr(1))}, quote = '', skip = {dialect.skip or 0}"
+        self._lines = f"read_csv({self._file}, auto_detect = false, header = false, {options})"
+        lines = [line or "" for (line,) in self._fetch(f"SELECT line FROM {self._lines} LIMIT {_SAMPLE}")]
+        if not (filled := [line for line in lines if line.strip()]):
             raise ValueError(f"{title} is empty.")
-        if dialect.sep == " " or not self._delimited(dialect):
-            self._spaced([line for (line,) in lines], dialect)
+        sep = dialect.sep
+        if sep is None and dialect.decimal == ",":
+            sep = next((own for own in ";\t|" if own in filled[-1]), "," if re.search('",|,"', filled[-1]) else " ")
+        if sep == " " or not self._delimited(sep, lines):
+            self._spaced(filled)
 
-    def _lines(self, skip: int) -> str:
-        options = (
-            f"columns = {{'line': 'VARCHAR'}}, delim = {quoted(chr(1))}, quote = '', header = false, skip = {skip}"
-        )
-        return (
-            f"(SELECT * FROM read_csv({self._file}, auto_detect = false, {options}) WHERE regexp_matches(line, '\\S'))"
-        )
+    def _is_value(self, cell: str | None) -> bool:
+        text = (cell or "").strip()
+        return is_number(text.replace(self._decimal, ".")) or text.upper().lstrip("+-") in (*MISSING, "NAN", "INF")
 
-    def _delimited(self, dialect: Dialect, ragged: bool = False) -> bool:
-        """Take DuckDB's view of the file, unless that is a single column."""
-        given = {"delim": dialect.sep and quoted(dialect.sep), "skip": dialect.skip, "header": dialect.header}
-        told = "".join(f", {name} = {value}" for name, value in given.items() if value is not None)
-        told += f", decimal_separator = {quoted(dialect.decimal)}, auto_type_candidates = ['DOUBLE', 'VARCHAR']"
-        fields = "Delimiter, SkipRows, HasHeader, Columns"
-        ((sep, skip, header, columns),) = self._fetch(
-            f"SELECT {fields} FROM sniff_csv({self._file}{told}, null_padding = {ragged})"
-        )
-        names = [column["name"] for column in columns]
-        while ragged and len(names) > 2 and re.fullmatch(r"column\d+", names[-1]):
-            names.pop()
-        if len(names) == 1:
-            # Its separator is in the header, but not equally often in each row. Reading it so names the row.
-            own = (
-                None
-                if dialect.sep
-                else next((sep for sep in ",;\t" if sep in names[0] and sep != dialect.decimal), None)
-            )
-            return own is not None and self._delimited(dialect._replace(sep=own), ragged=True)
-        if dialect.header is None and header and all(map(is_number, names)):
-            header = False
-        if skip and dialect.skip is None and not header:
+    def _has_header(self, rows: Sequence[Sequence[str | None]]) -> bool:
+        """Whether the first row has names where the others have numbers."""
+        if self._dialect.header is not None:
+            return self._dialect.header
+        first, others = [(cell or "").strip() for cell in rows[0]], rows[1:]
+        columns = zip(first, *others, strict=False)
+        tops = [top for top, *cells in columns if top and 2 * sum(map(self._is_value, cells)) >= len(cells)]
+        values = list(map(self._is_value, tops))
+        counted = len(tops) > 1 and tops == list(map(str, range(len(tops))))
+        fractions = any(self._decimal in (cell or "") for row in others for cell in row)
+        if (others and any(values) and not all(values)) or (counted and (fractions or not first[0])):
             raise ValueError(
-                f"{self.title}: line {skip + 1} has more fields than those above it. If these are decimal commas, pass "
-                f"--sep ';' --decimal ,. For a title, or a header that leaves out R's row names, pass --skip {skip}."
+                f"{self.title}: its first row, {first}, may be names or data. Pass --header or --no-header."
             )
-        self.names = (
-            [re.sub(rf"^column0*{k or 0}$|^# ", "", name) for k, name in enumerate(names)]
-            if header
-            else default_names(len(names))
+        return not all(values) if tops else not all(map(self._is_value, first))
+
+    def _name_columns(self, names: list[str] | None, count: int) -> None:
+        self.is_named, self.names = names is not None, default_names(count) if names is None else names
+
+    def _delimited(self, sep: str | None, lines: list[str]) -> bool:
+        """Take DuckDB's view of the file, unless that is a single column."""
+        given = {"delim": sep and quoted(sep), "skip": self._dialect.skip}
+        told = "".join(f", {name} = {value}" for name, value in given.items() if value is not None)
+        ((sep, skip, count),) = self._fetch(
+            f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv({self._file}{told})"
         )
-        types = ", ".join(f"'c{k}': 'VARCHAR'" for k in range(len(names)))
-        options = f"""delim = {quoted(sep)}, quote = '"', escape = '"', skip = {skip}, header = {header}"""
-        options += f", auto_detect = false, columns = {{{types}}}"
-        filled = " OR ".join(f"c{k} <> ''" for k in range(len(names)))
-        self.relation = f"(SELECT * FROM read_csv({self._file}, {options}) WHERE {filled})"
+        start, top = self._dialect.skip or 0, next(line for line in lines if line.strip())
+        if count == 1:
+            sep = next((own for own in ",;\t" if own in top and own != self._decimal and top[0] != "#"), None)
+            if sep is None:
+                return False
+        assert sep is not None
+        above = [row for row in csv.reader(lines[: skip - start], delimiter=sep[0]) if any(row)]
+        if (
+            count == 1
+            or skip - start >= _SAMPLE
+            or any(row[0][:1] != "#" and any(map(is_number, row)) for row in above)
+        ):
+            # The rows differ in length, or those taken for a title are data. Reading them all names the odd one.
+            skip, count, above = start, len(next(csv.reader([top], delimiter=sep[0]))), []
+
+        types = ", ".join(f"'c{k}': 'VARCHAR'" for k in range(count))
+        options = f"""auto_detect = false, delim = {quoted(sep)}, quote = '"', escape = '"', columns = {{{types}}}"""
+        reader = f"read_csv({self._file}, {options}, skip = {skip}"
+        rows = self._fetch(f"SELECT * FROM {reader}, header = false) LIMIT {_SAMPLE}")
+        if sep == "," and all(any(re.fullmatch(r"\d+[;\t]-?\d+", cell or "") for cell in row) for row in rows):
+            raise ValueError(f"{self.title} has both commas and other separators. {_DECIMAL_COMMAS}")
+        header = self._has_header(rows)
+        names = [(cell or "").strip() for cell in rows[0]] if header else None
+        if names and names[0].startswith("# ") and " " not in names[0][2:]:
+            names[0] = names[0][2:]
+        if above and not header and above[-1][0][:1] != "#":
+            # R leaves its row names out of the header.
+            if len(above[-1]) != count - 1 or [row[0] for row in rows] != [
+                str(k + 1) for k in range(max(len(rows), 3))
+            ]:
+                raise ValueError(
+                    f"{self.title}: line {skip + 1} has more fields than those above it. {_DECIMAL_COMMAS} "
+                    f"For R's row names, save with row.names = FALSE. For a title without a header, pass --skip {skip}."
+                )
+            names = ["", *above[-1]]
+        self._name_columns(names, count)
+        filled = " OR ".join(f"c{k} <> ''" for k in range(count))
+        self.relation = f"(SELECT * FROM {reader}, header = {header}) WHERE {filled})"
         return True
 
-    def _spaced(self, lines: list[str], dialect: Dialect) -> None:
-        """Columns apart by any white space, or just one, with # for comments as NumPy writes them."""
-        token = r'"[^"]*"|\S+'
-        rows = [
-            [cell.strip('"') for cell in re.findall(token, line)] for line in lines if not line.lstrip().startswith("#")
-        ]
+    def _spaced(self, lines: list[str]) -> None:
+        """Columns apart by any white space, or just one. Comments may come first, as NumPy writes them."""
+        token, comment = r'"[^"]*"|\S+', r"\s*#(?![A-Z0/]+[!?A]\b|[A-Z0/]+[!?])"
+        comments = next((k for k, line in enumerate(lines) if not re.match(comment, line)), len(lines))
+        rows = [[cell.strip('"') for cell in re.findall(token, line)] for line in lines[comments:]]
         if not rows:
             raise ValueError(f"{self.title} starts with nothing but comments. Pass --skip with their number of lines.")
-        header = dialect.header
-        if header is None:
-            header = not any(
-                is_number(cell.replace(dialect.decimal, ".")) or cell.lower() in ("na", "nan") for cell in rows[0]
-            )
-        count = len(rows[header]) if len(rows) > header else len(rows[0])
-        comments = [line.lstrip("# \t").split() for line in lines if line.lstrip().startswith("#")]
-        self.names = (
-            rows[0] if header else comments[-1] if comments and len(comments[-1]) == count else default_names(count)
-        )
-        if header and count == 1:
-            self.names = [" ".join(self.names)]
-        elif len(self.names) == count - 1:
-            self.names = ["", *self.names]
-        if len(self.names) != count:
+        count = len(rows[min(1, len(rows) - 1)])
+        if count == 1:
+            rows[0] = [" ".join(rows[0])]
+        # R leaves its row names out of the header.
+        short = len(rows[0]) == count - 1 and not any(map(self._is_value, rows[0]))
+        header = self._has_header([[""] * short + rows[0], *rows[1:]])
+        names = [""] * short + rows[0] if header else lines[comments - 1].lstrip("# \t").split() if comments else None
+        if header and len(rows[0]) + short != count:
             raise ValueError(
-                f"{self.title}: its header has {len(self.names)} fields, and its first row {count}. "
+                f"{self.title}: its header has {len(rows[0])} fields, and its first row {count}. "
                 "For a title above the header, pass --skip."
             )
-        split = f"SELECT regexp_extract_all(line, {quoted(token)}) AS cells, line FROM {self._lines(dialect.skip or 0)}"
-        split += f" WHERE NOT regexp_matches(line, '^\\s*#') OFFSET {int(header)}"
+        self._name_columns(names if names and len(names) == count else None, count)
+        split = f"SELECT regexp_extract_all(line, {quoted(token)}) AS cells, line FROM {self._lines}"
+        split += f" WHERE regexp_matches(line, '\\S') OFFSET {comments + header}"
         # A row of another length stays whole, so that it is reported as a cell that is not a number.
-        cells = ", ".join(
-            f"""CASE WHEN len(cells) = {count} THEN trim(cells[{k + 1}], '"') ELSE '[' || line || ']' END AS c{k}"""
-            for k in range(count)
+        cell = (
+            f"""CASE WHEN len(cells) = {count} THEN trim(cells[{{0}} + 1], '"') ELSE '[' || line || ']' END AS c{{0}}"""
         )
-        self.relation = f"(SELECT {cells} FROM ({split}))"
+        self.relation = f"(SELECT {', '.join(map(cell.format, range(count)))} FROM ({split}))"
 
     def _explain(self, message: str) -> str:
         line = found[1] if (found := re.search(r"Line: (\d+)", message)) else "?"
         if found := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
             side = "fewer" if int(found[2]) < int(found[1]) else "more"
-            hint = (
-                " For decimal commas, pass --sep ';' --decimal ,."
-                if side == "more"
-                else " Is it a note, or only spaces?"
-            )
-            return f"line {line} has {side} fields than the {found[1]} of the first.{hint}"
-        if "unicode" in message:
-            return f"line {line} is not UTF-8 text. Save it as UTF-8 CSV, or pass --encoding latin-1 or utf-16."
+            hint = f"For a title, pass --skip. {_DECIMAL_COMMAS}" if side == "more" else "Is it a note, or only spaces?"
+            return f"line {line} has {side} fields than the {found[1]} of the first. {hint}"
+        if "unicode" in message or "encoded" in message:
+            where = "it" if line == "?" else f"line {line}"
+            return f"{where} is not {self._dialect.encoding.upper()} text. Save it as UTF-8, or pass its --encoding."
         if re.search("sniffing|detect|invalid state", message):
             return "its separator, quotes or line ends are not the same throughout. Try --sep and --skip."
         return " ".join(
@@ -146,7 +167,7 @@ class TextFile(Query):
         if cell.startswith("[") and cell.endswith("]"):
             return ValueError(f"{self.title}: row {row} does not have {len(self.names)} fields: {cell[1:-1][:60]!r}.")
         if self._decimal == "." and re.fullmatch(r"\s*[-+]?\d*[,; ][-+\d,;eE ]+", cell):
-            hint = " For decimal commas, pass --decimal , and if need be --sep."
+            hint = f" {_DECIMAL_COMMAS}"
         return ValueError(f"{super()._bad_cell(row, k, cell)}{hint}")
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
@@ -154,7 +175,7 @@ class TextFile(Query):
         if typed:
             # A column becomes numbers only if that loses nothing, such as a leading zero or a long number's digits.
             tests = (
-                f"bool_and(upper(trim({c})) IN {MISSING} OR {test})"
+                f"bool_and({c} IN ('', 'NA') OR {test}) AND bool_or({self._number(k)} IS NOT NULL)"
                 for k, c in enumerate(columns)
                 for test in (
                     f"TRY_CAST({c} AS BIGINT)::VARCHAR IS NOT DISTINCT FROM {c} OR {c} IS NULL",

@@ -5,10 +5,11 @@ import gzip
 import io
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -35,6 +36,9 @@ def refuse_to_replace(outputs: Sequence[str], inputs: Iterable[Path | int]) -> N
     if len({Path(name).resolve() for name in outputs}) < len(outputs):
         raise ValueError("the output and the picture have the same name.")
     existing = [(name, os.stat(name)) for name in outputs if os.path.isfile(name)]
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.fstat(sys.stdout.fileno())).st_mode):
+            existing.append(("standard output", status))
     for own in inputs if existing else ():
         for name, status in existing:
             if os.path.samestat(status, os.stat(own)):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpukde.inputs.containers import read
 from gpukde.inputs.frames import as_frame
 from gpukde.inputs.labels import is_missing
-from gpukde.inputs.libraries import NUMPY, is_instance, library_of
+from gpukde.inputs.libraries import NUMPY, library_of
 
 CONTINUOUS, UNORDERED, ORDERED = "continuous", "unordered", "ordered"
 
@@ -56,14 +56,13 @@ def _from_series(series: Any, what: str) -> Column:
 
 def read_columns(value: Any, name: str, count: int | None = None) -> list[Column]:
     """The columns of the argument called `name`. A flat sequence is one column, or one row if `count` is over 1."""
-    if is_instance(value, "pandas", "Categorical"):
-        import pandas
-
-        value = pandas.Series(value)
     if isinstance(value, Mapping):
-        columns = [
-            read_columns(own, f"column {key!r} of {name}", 1)[0]._replace(name=key) for key, own in value.items()
-        ]
+        columns = []
+        for key, own in value.items():
+            column, *others = read_columns(own, f"column {key!r} of {name}", 1)
+            if others:
+                raise ValueError(f"column {key!r} of {name} has {1 + len(others)} columns. Give each its own name.")
+            columns.append(column._replace(name=key))
         if len({len(column.values) for column in columns} - {1}) > 1:
             raise ValueError(f"the columns of {name} must have one length.")
         return columns

@@ -6,7 +6,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.inputs.libraries import is_instance
+from gpukde.inputs.libraries import is_dask, is_instance
 from gpukde.inputs.numbers import real_array, refusal
 
 
@@ -29,6 +29,16 @@ def as_frame(value: Any) -> Any:
         import pyarrow
 
         value = pyarrow.table(value)
+    elif is_instance(value, "pyarrow", "Array"):
+        import pyarrow
+
+        value = pyarrow.chunked_array([value])
+    elif is_instance(value, "pandas", "Index") or is_instance(value, "pandas.api.extensions", "ExtensionArray"):
+        import pandas
+
+        value = pandas.Series(value)
+    elif is_dask(value):
+        value = value.compute()
     frame = nw.from_native(value, allow_series=True, pass_through=True)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
     return frame if isinstance(frame, nw.Series | nw.DataFrame) else None

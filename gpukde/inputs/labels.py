@@ -38,7 +38,11 @@ def read_labels(value: Any, name: str, n: int) -> tuple[NDArray, NDArray]:
         return value
     value = value.compute() if is_dask(value) else value
     series = as_frame(value)
-    if hasattr(series, "dtype") and not series.dtype.is_numeric() and not series.dtype.is_temporal():
+    if (
+        hasattr(series, "dtype")
+        and not series.dtype.is_temporal()
+        and (series.null_count() or not series.dtype.is_numeric())
+    ):
         array = np.fromiter(series.to_list(), object, len(series))
     elif isinstance(value, list | tuple):
         array = np.fromiter(value, object, len(value))

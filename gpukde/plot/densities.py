@@ -86,6 +86,8 @@ def density(
     if kind == "heat" and by is not None:
         raise ValueError("a heat map cannot show several classes. Use kind='contour', or draw each on its own axes.")
     shares = read_probabilities((0.5, 0.8, 0.95) if levels is None else levels, "levels").ravel()
+    if not len(shares):
+        raise ValueError("levels is empty. Leave it out, or pass shares such as [0.68, 0.95].")
     subjects, ax, keys = data.subjects(bw, options), canvas.axes_or_current(ax), []
     grid, normalize = picture_grid(subjects, grid), options.get("normalize", True)
     for subject in subjects:

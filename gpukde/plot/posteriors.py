@@ -9,6 +9,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
 from gpukde.inputs.grid import Grid
+from gpukde.inputs.options import whole_number
 from gpukde.plot import canvas
 
 
@@ -28,7 +29,7 @@ def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: 
     if not hasattr(model, "predict_proba") or not hasattr(model, "grid"):
         raise TypeError(f"model must be a fitted KDEClassifier or a ConditionalKDE, not {type(model).__name__}.")
     if not isinstance(grid, Grid):
-        grid = model.grid(200 if grid is None else grid)
+        grid = model.grid(200 if grid is None else whole_number(grid, "grid, if it is not a Grid,"))
     if len(grid.axes) > 2:
         raise ValueError(f"posterior draws one or two features, and the model has {len(grid.axes)}.")
     nodes = np.stack(np.meshgrid(*grid.axes, indexing="ij"), axis=-1).reshape(-1, len(grid.axes))

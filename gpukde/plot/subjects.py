@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.inputs.columns import read_columns
 from gpukde.inputs.containers import Array, read
 from gpukde.inputs.frames import as_frame
 from gpukde.inputs.grid import Grid
+from gpukde.inputs.labels import read_labels
 from gpukde.inputs.libraries import NUMPY
+from gpukde.statistics.drawing import fold_into
 from gpukde.statistics.estimator import KDE
 
 # For each dimension, the fewest and the most nodes on an axis.
 _SIZES = {1: (512, 8192), 2: (160, 512)}
-# So much of the points, at each end, is left out of a picture that it would make over three times as wide.
+# So much of the weight, at each end, is left out of a picture that it would make over three times as wide.
 _FRINGE = 0.005
 
 
@@ -53,21 +54,21 @@ class Points:
         self.columns = array.names
         self.names = array.names or (getattr(frame, "name", None) or None, None)
         if by is not None:
-            column, *others = read_columns(by, "by")
-            if others or len(column.values) != len(x):
-                raise ValueError(f"by must be one class for each of the {len(x)} points.")
-            self.by_name, self._labels = column.name, column
+            self.by_name, self._labels = getattr(as_frame(by), "name", None) or None, read_labels(by, "by", len(x))
 
     def _classes(self, omit: bool) -> Iterator[tuple[Any, NDArray | slice]]:
-        if (column := self._labels) is None:
+        if self._labels is None:
             yield None, slice(None)
             return
-        if (missing := column.missing()).any() and not omit:
-            raise ValueError(f"by is missing in row {missing.argmax()}. Pass nan_policy='omit' to leave such rows out.")
-        seen = set(column.values[~missing].tolist())
-        numeric = column.values.dtype.kind == "f"
-        for name in [level for level in column.order if level in seen] or sorted(seen, key=float if numeric else str):
-            yield f"{name:.15g}" if numeric else name, column.values == name
+        labels, codes = self._labels
+        if codes.min(initial=0) < 0 and not omit:
+            raise ValueError(f"by is missing in row {codes.argmin()}. Pass nan_policy='omit' to leave such rows out.")
+        if len(bad := np.flatnonzero(~np.isfinite(self.x).all(axis=1))) and not omit:
+            raise ValueError(f"points is missing in row {bad[0]}. Pass nan_policy='omit' to leave such rows out.")
+        if not len(labels):
+            raise ValueError("by has no class for any point.")
+        for code, name in enumerate(labels.astype(str) if labels.dtype.kind in "Mm" else labels.tolist()):
+            yield name, codes == code
 
     def subjects(self, bw: Any, options: dict[str, Any]) -> list[Subject]:
         each = {
@@ -86,7 +87,10 @@ class Points:
             good = np.asarray(np.isfinite(x).all(axis=1))
             if weights is not None:
                 good &= np.isfinite(weights) & (weights != 0)
-            subjects.append(Subject(name, x[good], None if weights is None else weights[good], kde, good))
+            x = x[good]
+            if (domain := kde._model.sample.domain) is not None:
+                fold_into(domain, x)
+            subjects.append(Subject(name, x, None if weights is None else weights[good], kde, good))
         return subjects
 
 
@@ -98,14 +102,14 @@ def picture_grid(subjects: list[Subject], grid: Any) -> Grid:
             raise ValueError(f"grid has {len(grid.axes)} axes, but points has {d} columns.")
         return grid
     ends = []
-    for _, x, _, kde, _ in subjects:
+    for _, x, weights, kde, _ in subjects:
         whole, std = np.transpose(kde.grid(2).axes), kde.bandwidth.std
-        core = np.quantile(x[:: len(x) // 20_000 + 1], [_FRINGE, 1 - _FRINGE], axis=0) + np.outer([-4, 4], std)
-        outlying = (
-            (np.ptp(whole, axis=0) > 3 * np.ptp(core, axis=0))
-            & (whole[0] <= x.min(axis=0))
-            & (x.max(axis=0) <= whole[1])
+        rows = slice(None, None, 1 if weights is not None else len(x) // 20_000 + 1)
+        masses = None if weights is None else np.abs(weights)
+        core = np.quantile(x[rows], [_FRINGE, 1 - _FRINGE], 0, method="inverted_cdf", weights=masses) + np.outer(
+            [-4, 4], std
         )
+        outlying = np.ptp(whole, axis=0) > 3 * np.ptp(core, axis=0)
         ends.append(np.where(outlying, core.clip(*whole), whole))
     low, high = np.min(ends, axis=(0, 1)), np.max(ends, axis=(0, 1))
     finest = np.min([subject.kde.bandwidth.std for subject in subjects], axis=0)

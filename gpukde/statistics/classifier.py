@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from gpukde.inputs.containers import Array, read
 from gpukde.inputs.extras import needs
+from gpukde.inputs.frames import as_frame
 from gpukde.inputs.grid import Grid
+from gpukde.inputs.labels import is_missing
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import check_rtol
 from gpukde.statistics.estimator import KDE
@@ -17,6 +19,13 @@ with needs("sklearn", "gpukde.KDEClassifier"):
     from sklearn.base import BaseEstimator, ClassifierMixin
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
+
+
+def _numbers(X: Any) -> Any:
+    """scikit-learn would take dates for numbers, and look through a mask."""
+    if as_frame(X) is not None:
+        read(X, "X")
+    return read(X, "X").values if np.ma.isMaskedArray(X) else X
 
 
 class KDEClassifier(ClassifierMixin, BaseEstimator):
@@ -59,6 +68,7 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
         self.backend, self.method, self.threads, self.progress = backend, method, threads, progress
 
     def _for_each_class(self, value: Mapping, name: str) -> list:
+        value = dict(value.items())
         if set(value) != set(labels := self.classes_.tolist()):
             raise ValueError(f"{name} must have one entry for each of the classes {labels}, not {list(value)}.")
         return [value[label] for label in labels]
@@ -66,7 +76,7 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
     def _priors(self, counts: NDArray) -> NDArray:
         if self.priors is None:
             return counts / counts.sum()
-        given = self._for_each_class(self.priors, "priors") if isinstance(self.priors, Mapping) else self.priors
+        given = self._for_each_class(self.priors, "priors") if hasattr(self.priors, "items") else self.priors
         priors = np.array(read(given, "priors").to_host(), np.float64)
         if priors.shape != counts.shape or not (priors >= 0).all() or not abs(priors.sum() - 1) < 1e-6:
             raise ValueError(
@@ -76,7 +86,16 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> "KDEClassifier":
         """Estimate the density of the rows of `X` in each class of `y`."""
-        X, y = validate_data(self, X, y, dtype=np.float64)
+        if isinstance(y, list | tuple) or hasattr(as_frame(y), "dtype"):
+            labels = y if isinstance(y, list | tuple) else as_frame(y).to_list()
+            if (
+                row := next(
+                    (k for k, label in enumerate(labels) if not isinstance(label, np.ndarray) and is_missing(label)),
+                    None,
+                )
+            ) is not None:
+                raise ValueError(f"y is missing in row {row}. Leave such rows out.")
+        X, y = validate_data(self, _numbers(X), y, dtype=np.float64)
         check_classification_targets(y)
         self.classes_, membership, counts = np.unique(y, return_inverse=True, return_counts=True)
         self.class_prior_ = self._priors(counts)
@@ -105,7 +124,7 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
     def predict_log_proba(self, X: Any) -> NDArray:
         """The log probability of each class. Where every density is exactly zero, it is the prior."""
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=np.float64, order="C", reset=False)
+        X = validate_data(self, _numbers(X), dtype=np.float64, order="C", reset=False)
         logs = np.column_stack([kde.logpdf(X) for kde in self.estimators_])
         logs[:, self.class_prior_ == 0] = -np.inf
         top = logs.max(axis=1, keepdims=True)

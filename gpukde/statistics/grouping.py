@@ -56,6 +56,7 @@ class Grouping:
         self._factors = None if shape.bw_factors is None else read_factors(shape.bw_factors, self._sample)
         count, d = len(self.labels), data.table.d
         self.widths = Widths(np.full((count, d), np.nan), np.full((count, d, d), np.nan))
+        self._codes = codes
         self._failures: dict[int, str] = {}
 
     def rows(self, group: int) -> NDArray:
@@ -78,8 +79,10 @@ class Grouping:
         return model
 
     def at_own_points(self, leave_one_out: bool, log: bool, out: NDArray) -> None:
-        """Fill `out` with each row's density in its own group, and with NaN for rows that do not count."""
+        """Fill `out` with each row's density in its own group, and with NaN for rows that were omitted."""
         out.fill(np.nan)
+        x, w = self._sample.all_rows()
+        weightless = np.empty(0, np.int64) if w is None else np.flatnonzero((w == 0) & np.isfinite(x).all(axis=1))
         for group in range(len(self.labels)):
             if leave_one_out and self.counts[group] < 2:
                 self._failures[group] = "leaving one out needs two rows."
@@ -88,6 +91,8 @@ class Grouping:
                 out[self.rows(group)] = (
                     estimator_of(model).leave_one_out(log) if leave_one_out else flat_density(model, table, log)
                 )
+                if len(rows := weightless[self._codes[weightless] == group]):
+                    out[rows] = flat_density(model, HostTable(x[rows]), log)
 
     def warn(self, stacklevel: int) -> None:
         """Name the groups that have no estimate."""

@@ -185,7 +185,9 @@ def _exp2_by_bits(builder: Any, x: Any, bits: int) -> Any:
     # Adding this rounds x to an integer, and leaves that integer in the lowest bits.
     rounder = _constant(x, 1.5 * 2**mantissa)
     rounded = builder.fadd(x, rounder)
-    value = _horner(builder, builder.fsub(x, builder.fsub(rounded, rounder)), exp2_polynomial(5 if bits == 32 else 10, -0.5))
+    value = _horner(
+        builder, builder.fsub(x, builder.fsub(rounded, rounder)), exp2_polynomial(5 if bits == 32 else 10, -0.5)
+    )
     integers = ir.VectorType(ir.IntType(bits), x.type.count)
     exponent = builder.bitcast(rounded, integers)
     exponent = builder.shl(exponent, _constant(exponent, mantissa))
@@ -205,11 +207,19 @@ def _exp2_by_table(builder: Any, x: Any, bits: int, degree: int) -> tuple[Any, A
     name, round_down = "llvm.x86.avx512.{}." + ("ps" if bits == 32 else "pd") + ".512", 9
     unmasked = x, ir.IntType(lanes)(-1), _INT32(4)
     # Adding this leaves the number of sixteenths in the lowest bits.
-    rounded = _call(builder, name.format("add"), x, _constant(x, 1.5 * 2 ** (np.finfo(f"f{bits // 8}").nmant - 4)), _INT32(round_down))
+    rounded = _call(
+        builder,
+        name.format("add"),
+        x,
+        _constant(x, 1.5 * 2 ** (np.finfo(f"f{bits // 8}").nmant - 4)),
+        _INT32(round_down),
+    )
     index = builder.bitcast(rounded, ir.VectorType(ir.IntType(bits), lanes))
     table = [x.type([x.type.element(2 ** ((first + k) / 16)) for k in range(lanes)]) for first in range(0, 16, lanes)]
     permute = "llvm.x86.avx512.permvar.sf.512" if bits == 32 else name.format("vpermi2var")
-    power = _call(builder, name.format("mask.scalef"), _call(builder, permute, table[0], index, *table[1:]), x, *unmasked)
+    power = _call(
+        builder, name.format("mask.scalef"), _call(builder, permute, table[0], index, *table[1:]), x, *unmasked
+    )
     rest = _call(builder, name.format("mask.reduce"), x, _INT32(4 << 4 | round_down), *unmasked)
     return power, _horner(builder, rest, exp2_polynomial(degree, 0, 1 / 16))
 

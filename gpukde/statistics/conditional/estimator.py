@@ -19,6 +19,8 @@ from gpukde.statistics.conditional.variables import Variable, describe, encode
 
 # Numbers that the rows of one batch may take.
 _BATCH = 1 << 23
+# So many widths beyond the data, only the nearest rows count, however much farther a condition is.
+_FAR = 1e5
 
 
 def _named(columns: list[Column], side: str) -> list[Column]:
@@ -145,7 +147,16 @@ class ConditionalKDE:
         return Grid(*(np.linspace(own.min(), own.max(), whole_number(size, "size")) for own in columns))
 
     def _conditions(self, x: Any) -> NDArray:
-        return encode(x, self._x, self._x_named, "x")
+        """Their coordinates. Those very far from the data are pulled in, or ratios of sums would lose their digits."""
+        rows, count = encode(x, self._x, self._x_named, "x"), len(self._x)
+        per_unit = np.sqrt(self._strengths[:count]) / [
+            own.scale if own.kind == CONTINUOUS else np.inf for own in self._x
+        ]
+        with np.errstate(all="ignore"):
+            nearest = rows.clip(*self._parts.box[:, :count])
+            widths = np.abs(rows - nearest) * per_unit
+            pulled = nearest + (rows - nearest) * (_FAR / widths.max(axis=1, keepdims=True, initial=0))
+            return np.where(widths > _FAR, pulled, rows)
 
     def _by_batch(self, work: Callable[[NDArray], NDArray], rows: NDArray, each: tuple[int, ...] = ()) -> NDArray:
         """NaN for the rows where a value is missing, or a condition is infinite."""
@@ -208,7 +219,7 @@ class ConditionalKDE:
     def cdf(self, x: Any, y: Any) -> NDArray:
         """The probability that a continuous outcome is at most `y` given `x`, row by row, to an absolute `rtol`."""
         outcome, variable = self._outcome("cdf")
-        return self._by_batch(outcome.cdf, _paired(self._conditions(x), encode(y, [variable], False, "y")))
+        return self._by_batch(outcome.cdf, _paired(self._conditions(x), encode(y, [variable], self._y_named, "y")))
 
     def quantile(self, x: Any, p: Any) -> NDArray:
         """The inverse of `cdf`. `p` broadcasts against the rows of `x`, so ``[[0.1], [0.9]]`` gives ``(2, m)``."""

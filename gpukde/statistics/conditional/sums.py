@@ -108,6 +108,7 @@ class Parts:
     def __init__(self, layout: Layout, table: NDArray, options: Options, lasting: bool) -> None:
         variables, conditions, summed = self.layout = layout
         self.table, self.categorical = table, variables[summed:]
+        self.box = np.array([table.min(axis=0), table.max(axis=0)])
         self.groups, self.membership = np.unique(self.levels_of(table), axis=0, return_inverse=True)
         self.membership, columns = self.membership.ravel(), np.ascontiguousarray(table[:, :summed])
         members = (1.0 * (self.membership == g) if len(self.groups) > 1 else None for g in range(len(self.groups)))

@@ -6,13 +6,14 @@ a kernel falls over one step: to another category, or along the order.
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.columns import CONTINUOUS, ORDERED, UNORDERED, Column, read_columns
+from gpukde.inputs.frames import as_frame
 from gpukde.inputs.options import number
 
 
@@ -94,7 +95,7 @@ def describe(column: Column, side: str) -> Variable:
         levels = sorted(seen, key=lambda label: (not _is_number(label), label if _is_number(label) else str(label)))
         return Variable(column.name, UNORDERED, 1.0, tuple(levels), np.arange(len(levels), dtype=np.float64))
     places = np.array(column.order if all(map(_is_number, column.order)) else range(len(column.order)), np.float64)
-    if not (np.diff(places) > 0).all() or not np.isfinite(places).all():
+    if not (np.isfinite(places).all() and (np.diff(places) > 0).all() and (places % 1 == 0).all()):
         places = np.arange(len(places), dtype=np.float64)
     step = float(np.diff(places).min()) if len(places) > 1 else 1.0
     # A level that has no rows is still a place to ask about, but never an outcome.
@@ -106,7 +107,8 @@ def encode(value: Any, variables: Sequence[Variable], named: bool, side: str) ->
     """The coordinates of new rows. Columns are matched by name if they are `named` there and here."""
     columns = read_columns(value, side, len(variables))
     given = {column.name: column for column in columns}
-    if named and None not in given and (len(columns) > 1 or len(variables) > 1):
+    # The name of a lone series is beside the point.
+    if named and (isinstance(value, Mapping) or hasattr(as_frame(value), "columns")):
         if missing := [variable.name for variable in variables if variable.name not in given]:
             raise ValueError(f"{side} lacks the columns {missing}; it has {list(given)}.")
         columns = [given[variable.name] for variable in variables]
