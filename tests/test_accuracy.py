@@ -167,3 +167,10 @@ def test_random_jobs(backend, seed):
     options = {"rtol": 10.0**-digits, "normalize": normalize, "backend": backend}
     for method in ("auto", "direct", "lattice")[: 2 + (d <= 3 and backend == "cpu")]:
         check_both_scales(reference, points, locations, bw, weights, method=method, **options)
+
+
+@pytest.mark.parametrize("d", [1, 2, 8])
+@pytest.mark.parametrize("shape", shapes.SHAPES)
+def test_tiny_jobs(backend, shape, d):
+    case, locations, reference = judged(shape, d, n=50, m=40)
+    check_both_scales(reference, case.points, locations, case.bw, case.weights, rtol=1e-12, backend=backend)

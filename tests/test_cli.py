@@ -9,6 +9,7 @@ import pytest
 
 import gpukde
 from gpukde.edges import cli
+from tests.conftest import REAL_GPUS
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,6 +21,7 @@ def test_info():
     assert "numba-cuda" in output
 
 
+@pytest.mark.parametrize("backend", ["cpu", *REAL_GPUS])
 def test_demo(backend, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     picture = tmp_path / "demo.png"

@@ -38,7 +38,11 @@ REFUSALS = [
     ({"points": [3], "grid": 0, "bw": "scott"}, ValueError, "constant.*number"),
     ({"points": [[0, 0], [1, 1], [2, 2]], "bw": "scott"}, ValueError, "columns 0, 1 of points are collinear"),
     ({"points": LINE, "grid": LINE, "bw": "silverman"}, ValueError, "columns 0, 2 of points are collinear"),
-    ({"points": [[-3e38, 0], [0, 0]], "grid": [-3e38, 3], "bw": [[1, 0.7], [0.7, 1]]}, ValueError, "placeholder"),
+    (
+        {"points": [[-3e38, 0], [0, 0]], "grid": [-3e38, 3], "bw": [[1, 0.7], [0.7, 1]], "method": "direct"},
+        ValueError,
+        "placeholder",
+    ),
     ({"bw": "scot"}, ValueError, "bw.*'scott', 'silverman'"),
     ({"kernel": "tophat"}, ValueError, "kernel must be one of.*'uniform'"),
     ({"kernel": "biweight", "bw": 1, "radius": 1}, ValueError, "bw and radius"),

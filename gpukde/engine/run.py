@@ -20,6 +20,7 @@ from gpukde.engine.pairs import add_pairs
 from gpukde.engine.planner import Choice, choose
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
+from gpukde.engine.small_groups import is_tiny, sum_tiny
 from gpukde.engine.thinning import thin
 from gpukde.engine.window import whitened_box
 
@@ -34,6 +35,9 @@ class Sink(Protocol):
 
     def commit(self, backend: Backend, start: int, window: Buffer) -> None:
         """Keep what the window holds."""
+
+    def put(self, backend: Backend, start: int, values: Buffer) -> None:
+        """Keep results that were worked out elsewhere."""
 
 
 def _add_cloud(
@@ -118,6 +122,12 @@ class _Sums:
 
 def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
     """Put the densities, or their logs, in the sink."""
+    if is_tiny(request):
+        x = request.locations.rows(backend, 0, request.locations.n)
+        sums, shifts = sum_tiny(request, backend, x)
+        backend.finish(sums, shifts, x, request.log2_scale, LEAST_DENSITY, request.log)
+        sink.put(backend, 0, sums)
+        return
     progress = Progress(show_progress)
     try:
         sums = _Sums(request, backend, progress)

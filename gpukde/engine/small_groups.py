@@ -1,17 +1,20 @@
-"""Sums many small groups as one job."""
+"""Sums many small groups as one job, and a tiny job as one such group."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, Profile, SmallGroups
+from gpukde.backend.base import Backend, Buffer, Profile, SmallGroups
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.progress import Progress
+from gpukde.engine.request import Request
+from gpukde.engine.summand import PLAIN
 
 # Float32 exponentials of float64 exponents keep this tolerance for up to tuning.GROUP_ROWS terms.
 _SINGLE_RTOL = 8e-6
+_NO_WEIGHTS = np.empty((0, 2))
 
 
 class GroupJob(NamedTuple):
@@ -38,7 +41,7 @@ def run_groups(job: GroupJob, show_progress: bool, out: NDArray, backend: Backen
     try:
         for start, stop in zip(batches, [*batches[1:], len(sizes)], strict=True):
             first, last = job.spans[start, 0], job.spans[stop - 1, 1]
-            weights = np.empty((0, 2))
+            weights = _NO_WEIGHTS
             if job.w is not None:
                 weights = np.column_stack([np.log2(np.abs(job.w[first:last])), np.sign(job.w[first:last])])
             locations = job.locations if shared else job.locations[start:stop]
@@ -52,3 +55,24 @@ def run_groups(job: GroupJob, show_progress: bool, out: NDArray, backend: Backen
             progress(stop / len(sizes))
     finally:
         progress.close()
+
+
+def is_tiny(request: Request) -> bool:
+    """Whether planning and packing would cost more than the sum, and the sum is a plain one."""
+    points, m = request.points, request.locations.n
+    plain = request.summand is PLAIN and request.domain is None and points.weights is None and not points.bad_rows
+    plain &= points.d <= tuning.GROUP_DIMENSIONS
+    return (
+        plain
+        and request.method == "auto"
+        and m > 0
+        and 0 < points.n * max(m, 32) * request.frame.matrix.size <= tuning.TINY_WORK
+    )
+
+
+def sum_tiny(request: Request, backend: Backend, x: Buffer) -> tuple[Buffer, Buffer]:
+    """The totals at the locations `x`."""
+    n, upload = request.points.n, backend.upload
+    frames = upload(_NO_WEIGHTS), upload(np.array([[0, n]])), upload(request.frame.matrix[None])
+    group = SmallGroups(request.points.table.rows(backend, 0, n), *frames, x.reshape(1, *x.shape))
+    return backend.sum_groups(group, request.summand.profile, False)

@@ -63,6 +63,8 @@ MASS_NODES = 3e6
 # For fewer boxes, sorting the points does not pay.
 MASS_LEAST_SORTED = 100
 
+# A job is tiny up to so many pairs, times the entries of its frame's matrix.
+TINY_WORK = 150_000
 # Groups are one job if they have up to so many rows, pairs and dimensions. The last sizes their batches.
 GROUP_ROWS, GROUP_PAIRS, GROUP_DIMENSIONS, GROUP_BATCH = 20_000, 1 << 23, 16, 1 << 22
 

@@ -32,7 +32,10 @@ class _HostSink:
 
     def commit(self, backend: Backend, start: int, window: Buffer) -> None:
         if backend.device is not None or not self._in_place:
-            self._flat[start : start + len(window)] = backend.download(window)
+            self.put(backend, start, window)
+
+    def put(self, backend: Backend, start: int, values: Buffer) -> None:
+        self._flat[start : start + len(values)] = backend.download(values)
 
 
 class _DeviceSink:
@@ -44,6 +47,8 @@ class _DeviceSink:
 
     def commit(self, backend: Backend, start: int, window: Buffer) -> None:
         cast(DeviceBackend, backend).write(self._view, start, window)
+
+    put = commit
 
 
 def _overlap(out: Array, table: Any) -> bool:

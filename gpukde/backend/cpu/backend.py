@@ -1,27 +1,25 @@
 """The CPU back end: its passes over rows, and its pair sums."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.base import Budget, Details, FastTiles, Frame, Profile, Report, SmallGroups, Term, Tiles, Tree
-from gpukde.backend.constants import BAND, TILE
+from gpukde.backend.constants import TILE
 from gpukde.backend.cpu import (
     careful,
     cumulative,
     packing,
     pairs,
     pool,
-    profiles,
     rows,
     seeds,
     small_groups,
-    steering,
     tree,
 )
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only, weights_or_empty
+from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.vectors import GROUP_BYTES
 
@@ -30,7 +28,7 @@ def _careful_time(targets: Tiles, details: Details | None) -> float:
     return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
 
 
-class CpuBackend(CpuLattice):
+class CpuBackend(CpuLattice, HostTasks):
     def box(self, x: NDArray) -> NDArray | None:
         x = read_only(x)
 
@@ -77,74 +75,6 @@ class CpuBackend(CpuLattice):
             chunk = x[start : start + 1024], w[start : start + 1024], centre, scale, weight_scale
             self.split(lambda *span, chunk=chunk: rows.moments(*chunk, *span, out), d + 1, 100 * d)
         return out
-
-    def about_mean(self, moments: NDArray, total: float) -> tuple[NDArray, NDArray, bool]:
-        d = len(moments) - 1
-        results = np.empty((d, d)), np.empty(d)
-        return *results, rows.about_mean(moments, total, *results)
-
-    def whiten_sample(self, x: NDArray, frame: Frame) -> NDArray:
-        """Rows in plain float64 and within 1e150, for steering a job."""
-        x, z = read_only(np.ascontiguousarray(x)), self.empty(x.shape)
-        self.split(lambda *span: tree.whiten(x, frame.origin, frame.matrix, z, *span), len(x), 1 + frame.matrix.size)
-        return z
-
-    def build_tree(self, z: NDArray, leaf: int) -> tuple[Tree, NDArray]:
-        """A k-d tree over whitened rows with `leaf` of them to a leaf, and the rows in the order of its leaves."""
-        leaves = 1 << (-(-len(z) // leaf) - 1).bit_length()
-        order, keys = np.arange(len(z), dtype=np.int32), np.empty(len(z))
-        result = Tree(np.zeros(leaves, np.int32), np.zeros(leaves))
-        for depth in range(leaves.bit_length() - 1):
-            nodes = 1 << depth
-            self.split(partial(tree.build, z, leaf, order, keys, *result, nodes), nodes, 4 * leaves * leaf / nodes)
-        return result, order
-
-    def probe(self, points: NDArray, locations: NDArray, margin: float) -> NDArray:
-        out = np.empty((5, len(locations)))
-        steering.probe(points, np.ascontiguousarray(locations), margin, out)
-        return out
-
-    def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, profile: tuple) -> list[NDArray]:
-        rows = int((blocks[:, 1] - blocks[:, 0]).sum())
-        matrices = [self.empty((rows, BAND)), self.empty((rows, BAND))]
-        self.split(
-            lambda *span: steering.fill_bands(nodes, blocks, size, *profile, *matrices, *span),
-            len(blocks),
-            BAND * (1 + rows / len(blocks)),
-        )
-        return matrices
-
-    def max_plus(self, matrix: NDArray, values: NDArray) -> NDArray:
-        matrix, values, out = (
-            np.ascontiguousarray(matrix),
-            np.ascontiguousarray(values),
-            np.empty((len(matrix), values.shape[1])),
-        )
-        self.split(
-            lambda start, stop: steering.max_plus(matrix[start:stop], values, out[start:stop]),
-            len(out),
-            values.size / 10,
-        )
-        return out
-
-    def near_images(self, x: NDArray, among: NDArray | None, image: NDArray, joined: bool, room: NDArray) -> NDArray:
-        inputs = read_only(x), NO_ROWS if among is None else among, image, joined, room
-        count = len(x if among is None else among)
-        return self._collect(lambda *task: steering.near_images(*inputs, *task), count, x.shape[1])
-
-    def move(self, x: NDArray, among: NDArray, signs: NDArray, offsets: NDArray) -> NDArray:
-        """The images of some rows."""
-        x, moved = read_only(x), self.empty((len(among), x.shape[1]))
-        self.split(lambda *span: steering.move(x, among, signs, offsets, moved, *span), len(among), 2 * x.shape[1])
-        return moved
-
-    def divide(self, sums: NDArray, shifts: NDArray, by: NDArray, by_shifts: NDArray, log2_scale: float) -> None:
-        self.split(lambda *span: steering.divide(sums, shifts, by, by_shifts, log2_scale, *span), len(sums), 1.5)
-
-    def profile_at(self, profile: Profile, squares: NDArray) -> NDArray:
-        values = np.pad(squares, (0, -len(squares) % TILE))
-        profiles.profile_at(profile, values)
-        return values[: len(squares)]
 
     def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
         x, leaves, order = read_only(x), self.empty((len(x),), np.int32), self.empty((len(x),), np.int32)
@@ -281,19 +211,11 @@ class CpuBackend(CpuLattice):
         (x, weights, spans, matrices, locations), count = groups, len(groups.spans)
         totals = self.empty((count * locations.shape[1],)), self.empty((count * locations.shape[1],))
         inputs = read_only(x), weights, spans, matrices, read_only(locations), profile, single, *totals
-        nanoseconds = TILE * np.diff(spans).mean() * (0.2 + matrices[0].size / 20)
+        nanoseconds = TILE * int(spans[-1, 1] - spans[0, 0]) / count * (0.2 + matrices.size / count / 20)
         self.split(
             lambda *span: small_groups.sum_groups(*inputs, *span), count * -(-locations.shape[1] // TILE), nanoseconds
         )
         return totals
-
-    def sort_by_key(self, keys: NDArray, size: int) -> tuple[NDArray, NDArray | None]:
-        """How many rows have each of `size` keys, and their stable order, or None if they are in it. -1 drops a row."""
-        if not len(keys) or (keys[0] >= 0 and (keys[1:] >= keys[:-1]).all()):
-            return np.diff(keys.searchsorted(np.arange(size + 1, dtype=keys.dtype))), None
-        ends, order = np.zeros(size + 1, np.int32), np.empty(len(keys), np.int32)
-        tree.sort_by_key(keys + 1, ends, order)
-        return np.diff(ends).astype(np.int64), order[ends[0] :]
 
     def cumulate(
         self, columns: NDArray, extents: NDArray, edges: NDArray, layout: NDArray, series: NDArray, report: Report

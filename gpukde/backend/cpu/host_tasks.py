@@ -1,0 +1,94 @@
+"""What the CPU does for every back end: work on samples, and on lists that steer a job."""
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Frame, Profile, Tree
+from gpukde.backend.constants import BAND, TILE
+from gpukde.backend.cpu import (
+    profiles,
+    rows,
+    steering,
+    tree,
+)
+from gpukde.backend.cpu.host import NO_ROWS, Host, read_only
+
+
+class HostTasks(Host):
+    def about_mean(self, moments: NDArray, total: float) -> tuple[NDArray, NDArray, bool]:
+        d = len(moments) - 1
+        results = np.empty((d, d)), np.empty(d)
+        return *results, rows.about_mean(moments, total, *results)
+
+    def whiten_sample(self, x: NDArray, frame: Frame) -> NDArray:
+        """Rows in plain float64 and within 1e150, for steering a job."""
+        x, z = read_only(np.ascontiguousarray(x)), self.empty(x.shape)
+        self.split(lambda *span: tree.whiten(x, frame.origin, frame.matrix, z, *span), len(x), 1 + frame.matrix.size)
+        return z
+
+    def build_tree(self, z: NDArray, leaf: int) -> tuple[Tree, NDArray]:
+        """A k-d tree over whitened rows with `leaf` of them to a leaf, and the rows in the order of its leaves."""
+        leaves = 1 << (-(-len(z) // leaf) - 1).bit_length()
+        order, keys = np.arange(len(z), dtype=np.int32), np.empty(len(z))
+        result = Tree(np.zeros(leaves, np.int32), np.zeros(leaves))
+        for depth in range(leaves.bit_length() - 1):
+            nodes = 1 << depth
+            self.split(partial(tree.build, z, leaf, order, keys, *result, nodes), nodes, 4 * leaves * leaf / nodes)
+        return result, order
+
+    def probe(self, points: NDArray, locations: NDArray, margin: float) -> NDArray:
+        out = np.empty((5, len(locations)))
+        steering.probe(points, np.ascontiguousarray(locations), margin, out)
+        return out
+
+    def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, profile: tuple) -> list[NDArray]:
+        rows = int((blocks[:, 1] - blocks[:, 0]).sum())
+        matrices = [self.empty((rows, BAND)), self.empty((rows, BAND))]
+        self.split(
+            lambda *span: steering.fill_bands(nodes, blocks, size, *profile, *matrices, *span),
+            len(blocks),
+            BAND * (1 + rows / len(blocks)),
+        )
+        return matrices
+
+    def max_plus(self, matrix: NDArray, values: NDArray) -> NDArray:
+        matrix, values, out = (
+            np.ascontiguousarray(matrix),
+            np.ascontiguousarray(values),
+            np.empty((len(matrix), values.shape[1])),
+        )
+        self.split(
+            lambda start, stop: steering.max_plus(matrix[start:stop], values, out[start:stop]),
+            len(out),
+            values.size / 10,
+        )
+        return out
+
+    def near_images(self, x: NDArray, among: NDArray | None, image: NDArray, joined: bool, room: NDArray) -> NDArray:
+        inputs = read_only(x), NO_ROWS if among is None else among, image, joined, room
+        count = len(x if among is None else among)
+        return self._collect(lambda *task: steering.near_images(*inputs, *task), count, x.shape[1])
+
+    def move(self, x: NDArray, among: NDArray, signs: NDArray, offsets: NDArray) -> NDArray:
+        """The images of some rows."""
+        x, moved = read_only(x), self.empty((len(among), x.shape[1]))
+        self.split(lambda *span: steering.move(x, among, signs, offsets, moved, *span), len(among), 2 * x.shape[1])
+        return moved
+
+    def divide(self, sums: NDArray, shifts: NDArray, by: NDArray, by_shifts: NDArray, log2_scale: float) -> None:
+        self.split(lambda *span: steering.divide(sums, shifts, by, by_shifts, log2_scale, *span), len(sums), 1.5)
+
+    def profile_at(self, profile: Profile, squares: NDArray) -> NDArray:
+        values = np.pad(squares, (0, -len(squares) % TILE))
+        profiles.profile_at(profile, values)
+        return values[: len(squares)]
+
+    def sort_by_key(self, keys: NDArray, size: int) -> tuple[NDArray, NDArray | None]:
+        """How many rows have each of `size` keys, and their stable order, or None if they are in it. -1 drops a row."""
+        if not len(keys) or (keys[0] >= 0 and (keys[1:] >= keys[:-1]).all()):
+            return np.diff(keys.searchsorted(np.arange(size + 1, dtype=keys.dtype))), None
+        ends, order = np.zeros(size + 1, np.int32), np.empty(len(keys), np.int32)
+        tree.sort_by_key(keys + 1, ends, order)
+        return np.diff(ends).astype(np.int64), order[ends[0] :]
