@@ -91,17 +91,17 @@ def test_without_a_writable_cache():
     assert python(code, **environment) == "0.320457"
 
 
-def test_a_second_process_compiles_nothing():
+def test_a_second_process_neither_compiles_nor_loads_the_compiler():
     code = """
-import numpy as np, gpukde
+import sys, numpy as np, gpukde
 from numba.core import event
 x = np.random.default_rng(0).normal(size=(9000, 2))
 with event.install_recorder("numba:compile") as compiled:
     gpukde.evaluate(x, x, backend="cpu"), gpukde.evaluate(x, x, method="direct", backend="cpu")
-print(len(compiled.buffer))
+print(len(compiled.buffer), "numba.np.arraymath" in sys.modules)
 """
     python(code)
-    assert python(code) == "0"
+    assert python(code) == "0 False"
 
 
 @pytest.mark.skipif(

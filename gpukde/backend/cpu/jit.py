@@ -2,10 +2,13 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 # No fastmath: compensated sums and tests for NaN must mean what they say.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -20,14 +23,35 @@ def _sources_digest() -> str:
 _DIGEST = _sources_digest()
 
 
+class _LoadingContext:
+    """Numba's target context, for code that is compiled already.
+
+    Refreshing the real one imports all that the compiler can translate, which would double a new process's start.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def refresh(self) -> None:
+        rtsys.initialize(self._context)
+
+
+class _Cache(FunctionCache):
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return super().load_overload(sig, _LoadingContext(target_context))
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, and cache on disk where a folder is writable."""
     # Numba only watches a kernel's own file. The name keys the cache, so it carries the callees' digest.
     function.__qualname__ += f"_{_DIGEST}"
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:
-        return numba.njit(**_OPTIONS)(function)
+    compiled: Any = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):
+        compiled._cache = _Cache(function)
+    return compiled
 
 
 # Compiles a function into the kernels that call it. It cannot allocate, and so need not count references.
