@@ -1,10 +1,12 @@
 """Files, many groups and Dask."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -108,7 +110,8 @@ def test_dask(measure, who):
     else:
         distributed, array = pytest.importorskip("distributed"), pytest.importorskip("dask.array")
         settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-        with distributed.LocalCluster(**settings) as cluster, distributed.Client(cluster):
+        # A cluster leaves OMP_NUM_THREADS=1 behind, which would hold later benchmarks to one thread.
+        with patch.dict(os.environ), distributed.LocalCluster(**settings) as cluster, distributed.Client(cluster):
             # Each worker makes its own chunks, and holds them.
             points = array.empty((10**8, 2), chunks=(BLOCK, 2)).map_blocks(_block, meta=np.empty((0, 0))).persist()
             distributed.wait(points)
