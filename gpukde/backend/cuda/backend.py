@@ -38,6 +38,11 @@ _FLOAT64_COST = 32
 _COUNTERS_PER_LEAF = 8
 
 
+def power_of(runtime: Runtime) -> float:
+    """How many CPU cores the planner takes a GPU to be worth."""
+    return 2.0 * runtime.processors
+
+
 def _detail_arguments(details: Details | None) -> tuple:
     """The fields of the C++ `Details` that follow its profile."""
     if details is None:
@@ -60,7 +65,7 @@ class CudaBackend(CudaLattice):
     def __init__(self, runtime: Runtime, threads: int, views: Sequence[DeviceView]) -> None:
         super().__init__(runtime, views)
         self.key: Hashable = (runtime.name, runtime.device)
-        self.threads, self.power = threads, 2.0 * runtime.processors
+        self.threads, self.power = threads, power_of(runtime)
         self._processors, self._warps = runtime.processors, WARPS_PER_PROCESSOR * runtime.processors
 
     def _chunks(self, n: int, columns: int) -> int:
