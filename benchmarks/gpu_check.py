@@ -3,6 +3,7 @@
 Each step has its own time limit, and a failure does not stop the next. Logs go to build/gpu-check/.
 """
 
+import importlib.util
 import os
 import re
 import shutil
@@ -52,6 +53,8 @@ def together(steps):
 
 
 def main():
+    # A background job ignores interrupts, and the steps would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     LOGS.mkdir(parents=True, exist_ok=True)
     outcomes = together([("versions", 25, [sys.executable, "-m", "gpukde", "info"])])
     outcomes |= together([(f"launch {name}", 40, [sys.executable, "-c", LAUNCH, name]) for name in BACKENDS])
@@ -64,6 +67,9 @@ def main():
         if re.search(r"\((.*, )?(backend|gpu)[,)]", path.read_text("utf-8"))
     ]
     command = [*PYTEST, "--continue-on-collection-errors", *files]
+    # Most of their time goes on the host, in compiling and in the reference sums.
+    if importlib.util.find_spec("xdist") and (workers := min(4, (os.cpu_count() or 1) // 4)) > 1:
+        command += ["-n", str(workers)]
     steps = [(f"tests {name}", 220, [*command, "-k", name], name) for name in working]
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     for tool in ("memcheck", "racecheck") if sanitizer else ():
