@@ -68,6 +68,7 @@ def pykeops(points, at, bw, scheme):
     def call():
         sums = (-LazyTensor(y[:, None]).sqdist(LazyTensor(x[None]))).exp().sum(dim=1, backend=scheme)
         torch.cuda.synchronize()
-        return sums[:, 0] * height(*points.shape, bw)
+        # In many dimensions the height is beyond float32.
+        return sums[:, 0].double() * height(*points.shape, bw)
 
     return call

@@ -63,6 +63,8 @@ def emulator(monkeypatch):
 
 def _open(request):
     if request.param != "emulator":
+        # Plan as for the emulator: a large GPU would sum the tests' small jobs in careful arithmetic alone.
+        request.getfixturevalue("monkeypatch").setattr("gpukde.backend.cuda.backend.power_of", lambda runtime: 2.0)
         return request.param
     request.getfixturevalue("emulator")
     return "cupy"
