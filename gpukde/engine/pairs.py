@@ -12,6 +12,7 @@ from gpukde.engine.details import SourceDetails, pair_details, source_details
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.points import Piece
 from gpukde.engine.progress import stretch
+from gpukde.engine.tables import sample
 from gpukde.engine.tiles import localise, pack, spatial_order
 
 _SIGNS = {POSITIVE: np.ones(1), NEGATIVE: -np.ones(1)}
@@ -26,17 +27,36 @@ class PairMethod(NamedTuple):
     targets_sample_size: int = 0
 
 
-def _sources(job: Job, method: PairMethod, piece: Piece) -> tuple[Tiles, FastTiles | None, SourceDetails]:
+class _Sources(NamedTuple):
+    order: Buffer | None
+    tiles: Tiles
+    fast: FastTiles | None
+    details: SourceDetails
+
+
+def _sources(job: Job, method: PairMethod, piece: Piece) -> _Sources:
     backend, term = job.backend, method.term
 
-    def make() -> tuple[Tiles, FastTiles | None, SourceDetails]:
+    def make() -> _Sources:
         order = spatial_order(backend, piece.x, job.frame, method.sample_size) if term else None
         details = source_details(job, piece, order)
         tiles = pack(backend, piece.x, order, job.frame, piece.w, job.points.weight_exponent, details.gains)
-        return tiles, localise(backend, term, tiles, details.scales) if term else None, details
+        return _Sources(order, tiles, localise(backend, term, tiles, details.scales) if term else None, details)
 
     # They are kept together or not at all, because a GPU orders the points differently each time.
     return job.prepared(piece.key, (method.sample_size, term, job.summand.skips), make)
+
+
+def _pack_targets(
+    job: Job, method: PairMethod, targets: Targets, piece: Piece, order: Buffer | None
+) -> tuple[Tiles, Buffer | None]:
+    """Their tiles, and their rows in the totals. If they look like the piece's points, they take its `order`."""
+    backend, x, rows = job.backend, targets.x(), targets.rows
+    if not method.targets_sample_size:
+        return pack(backend, x, None, job.frame), rows
+    if len(x) != len(piece.x) or not np.array_equal(sample(backend, x, 16), sample(backend, piece.x, 16)):
+        order = spatial_order(backend, x, job.frame, method.targets_sample_size)
+    return pack(backend, x, order, job.frame), order if rows is None else backend.take(rows, order)
 
 
 def _merge(job: Job, cloud: Cloud, state: Buffer, rows: Buffer | None, totals: Sequence[Totals]) -> None:
@@ -55,14 +75,11 @@ def add_pairs(
     if moments is not None and moments.mix is not None:
         # Mixed moments may cancel, so what pruning leaves out of them must be as small as their rounding.
         tolerance = 2.0**-53
-    x, rows, order = targets.x(), targets.rows, None
-    if method.targets_sample_size:
-        order = spatial_order(backend, x, job.frame, method.targets_sample_size)
-        rows = order if rows is None else backend.take(rows, order)
-    packed = pack(backend, x, order, job.frame)
-    done = 0
+    packed, done = None, 0
     for piece in cloud.pieces():
-        sources, fast, own = _sources(job, method, piece)
+        order, sources, fast, own = _sources(job, method, piece)
+        if packed is None:
+            packed, rows = _pack_targets(job, method, targets, piece, order)
         details, tiles = pair_details(job, piece, own, rows, packed.size), range(len(sources.exact))
         parts = backend.parts(term, len(tiles), packed.size)
         shape = parts, MOMENTS + 2 * (len(totals) - 1), packed.size

@@ -22,7 +22,7 @@ class Rates(NamedTuple):
 
 
 # Fitted on one AVX-512 core. Only their ratios matter.
-CPU = Rates(5e4, 0.0075, 2.8, 0.03, 3.0, 16, 0.05, 0.65, 0.9, 1.2, 0.035, 4, 200)
+CPU = Rates(5e4, 0.0075, 2.8, 0.03, 3.0, 16, 0.025, 0.55, 0.9, 1.2, 0.035, 4, 200)
 # Estimated from instruction counts and the H100's published rates; not measured.
 GPU = Rates(1.5e5, 0.007, 5.0, 0.04, 2.5, 40, 0.02, 5.0, 4.0, 1.5, 0.15, 40, 300)
 # Work that the host does for any back end: a row of a k-d tree, and an entry of two band matrices.

@@ -21,7 +21,7 @@ from gpukde.backend.cpu import (
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only, weights_or_empty
 from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
-from gpukde.backend.cpu.vectors import GROUP_BYTES
+from gpukde.backend.cpu.lowering import GROUP_BYTES
 
 
 def _careful_time(targets: Tiles, details: Details | None) -> float:

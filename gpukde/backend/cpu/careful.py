@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from gpukde.backend.base import Details
 from gpukde.backend.constants import DECAY, HEADROOM, MOMENTS, SHIFT, SUM, TILE, UNITS
+from gpukde.backend.cpu.exponentials import exp2
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.profiles import compact, hermite, radial, rim, slope
 from gpukde.backend.cpu.rows import add_to_total, two_sum
 from gpukde.backend.cpu.vectors import (
     at,
-    exp2,
     largest_lane,
     load_tile,
     magnitude,

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from gpukde.backend import constants
 from gpukde.backend.base import Details, Profile
 from gpukde.backend.constants import COSINE, DECAY, RADIUS, SHIFT, SLACK, SPREAD, TILE, TOP
+from gpukde.backend.cpu.exponentials import add_exp2, exp2
 from gpukde.backend.cpu.jit import inline
 from gpukde.backend.cpu.profiles import compact, radial
 from gpukde.backend.cpu.vectors import (
-    add_exp2,
     at,
-    exp2,
     larger,
     load_group,
     magnitude,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpukde.backend.cpu import pool, scratch
-from gpukde.backend.cpu.vectors import INSTRUCTIONS
+from gpukde.backend.cpu.lowering import INSTRUCTIONS
 from gpukde.backend.memory import host_memory
 
 # Rough nanoseconds: under the first, waking a thread does not pay; the second keeps Ctrl-C prompt.

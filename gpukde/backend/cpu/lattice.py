@@ -10,16 +10,20 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND, TILE
 from gpukde.backend.cpu.jit import inline, kernel
+from gpukde.backend.cpu.lowering import GROUP_BYTES
+from gpukde.backend.cpu.profiles import horner
 from gpukde.backend.cpu.rows import add_to_total
 from gpukde.backend.cpu.vectors import (
-    GROUP_BYTES,
     at,
     floor,
+    lane_of,
     larger,
     load_columns,
     load_group,
     load_like,
+    load_square,
     multiply_add,
+    prefetch,
     put,
     smaller,
     splat,
@@ -27,6 +31,9 @@ from gpukde.backend.cpu.vectors import (
     sum_lanes,
     where,
 )
+
+# Up to this order, weights are worked out where they are used. Longer ones would not stay in registers.
+_IN_REGISTERS = 8
 
 
 @inline
@@ -37,6 +44,8 @@ def _columns(x: NDArray, rows: NDArray, start: int, count: int, sizes: tuple, sc
     d = len(sizes)
     for lane in range(TILE):
         row = start + min(lane, count - 1)
+        if row + TILE < len(rows):
+            prefetch(x, at(rows, row + TILE) * d)
         row = at(rows, row) if len(rows) else row
         for k in range(d):
             put(scratch, lane * d + k, at(x, row * d + k))
@@ -54,14 +63,9 @@ def _place(columns: tuple, transform: NDArray, axis: int) -> Any:
 
 
 @inline
-def _stencils(
-    columns: tuple, mesh: tuple, taps: NDArray, stencil: tuple, corners: NDArray, places: NDArray, weights: NDArray
-) -> int:
-    """Write a tile's first nodes, and its (d, TILE, order) weights. Return the lanes that were inside the guards.
-
-    This runs apart from the loads and stores on the lattice, which would otherwise have to wait for it.
-    """
-    (transform, sizes, guard), order = mesh, len(stencil)
+def _locate(columns: tuple, mesh: tuple, order: int, corners: NDArray, places: NDArray) -> int:
+    """Write a tile's first nodes, and its (d, TILE) places in their cells. Return the lanes inside the guards."""
+    transform, sizes, guard = mesh
     corner, inside = splat(columns[0], 0), -1
     for axis in range(len(sizes)):
         position, last = _place(columns, transform, axis), sizes[axis] - order
@@ -70,21 +74,28 @@ def _stencils(
         store(places, axis * TILE, position - floor(position) - 0.5)
         corner, inside = multiply_add(corner, sizes[axis], floor(position)), inside & above & below
     store(corners, 0, corner)
-    for row in range(len(sizes) * TILE):
-        values = load_like(taps, 0, stencil)
-        for power in range(1, order):
-            values = multiply_add(values, at(places, row), load_like(taps, power * order, stencil))
-        store(weights, row * order, values)
     return inside
 
 
 @inline
-def _add_plane(
-    lattice: NDArray, corner: int, stride: int, last: Any, weights: NDArray, own: int, stencil: tuple
-) -> None:
+def _weigh_ahead(spline: tuple, places: NDArray, weights: NDArray) -> None:
+    for index in range(len(places) if len(spline) > _IN_REGISTERS else 0):
+        store(weights, index * len(spline), horner(spline, at(places, index)))
+
+
+@inline
+def _weights(spline: tuple, places: NDArray, weights: NDArray, axis: int, row: int) -> Any:
+    """A row's weights on one axis."""
+    if len(spline) > _IN_REGISTERS:
+        return load_like(weights, (axis * TILE + row) * len(spline), spline)
+    return horner(spline, at(places, axis * TILE + row))
+
+
+@inline
+def _add_plane(lattice: NDArray, corner: int, stride: int, down: Any, along: Any, stencil: tuple) -> None:
     for j in range(len(stencil)):
         index = corner + j * stride
-        store(lattice, index, multiply_add(last, at(weights, own + j), load_like(lattice, index, stencil)))
+        store(lattice, index, multiply_add(along, lane_of(down, j), load_like(lattice, index, stencil)))
 
 
 @kernel
@@ -103,23 +114,26 @@ def spread(
     lattice: NDArray,
 ) -> None:
     d, order, mesh = len(sizes), len(stencil), (transform, sizes, guard)
-    corners, places, weights = np.empty(TILE, np.int32), np.empty(d * TILE), np.empty(d * TILE * order)
+    corners, places, spline = np.empty(TILE, np.int32), np.empty(d * TILE), load_square(taps, stencil)
+    weights, depths = np.empty(d * TILE * order), np.empty(order)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        _stencils(_columns(x, rows, block, count, sizes, weights), mesh, taps, stencil, corners, places, weights)
-        for row in range(count if len(w) else 0):
-            weight = abs(at(w, at(rows, block + row) if len(rows) else block + row)) * scale
-            store(weights, row * order, load_like(weights, row * order, stencil) * weight)
+        _locate(_columns(x, rows, block, count, sizes, places), mesh, order, corners, places)
+        _weigh_ahead(spline, places, weights)
         for row in range(count):
-            corner, last = at(corners, row), load_like(weights, ((d - 1) * TILE + row) * order, stencil)
+            corner, along = at(corners, row), _weights(spline, places, weights, d - 1, row)
+            if len(w):
+                along *= abs(at(w, at(rows, block + row) if len(rows) else block + row)) * scale
             if d == 1:
-                store(lattice, corner, load_like(lattice, corner, stencil) + last)
-            elif d == 2:
-                _add_plane(lattice, corner, sizes[d - 1], last, weights, row * order, stencil)
-            else:
-                for i in range(order):
-                    plane, scaled = corner + i * sizes[d - 1] * sizes[d - 2], last * at(weights, row * order + i)
-                    _add_plane(lattice, plane, sizes[d - 1], scaled, weights, (TILE + row) * order, stencil)
+                store(lattice, corner, load_like(lattice, corner, stencil) + along)
+                continue
+            down, stride = _weights(spline, places, weights, d - 2, row), sizes[d - 1]
+            if d == 2:
+                _add_plane(lattice, corner, stride, down, along, stencil)
+                continue
+            store(depths, 0, _weights(spline, places, weights, 0, row))
+            for i in range(order):
+                _add_plane(lattice, corner + i * stride * sizes[d - 2], stride, down, along * at(depths, i), stencil)
 
 
 @kernel
@@ -136,27 +150,26 @@ def fold(copies: NDArray, lattice: NDArray, carry: NDArray, start: int, stop: in
 
 
 @inline
-def _read_plane(lattice: NDArray, corner: int, stride: int, weights: NDArray, own: int, stencil: tuple) -> Any:
-    total = load_like(lattice, corner, stencil) * at(weights, own)
+def _read_plane(lattice: NDArray, corner: int, stride: int, down: Any, stencil: tuple) -> Any:
+    total = load_like(lattice, corner, stencil) * lane_of(down, 0)
     for j in range(1, len(stencil)):
-        total = multiply_add(load_like(lattice, corner + j * stride, stencil), at(weights, own + j), total)
+        total = multiply_add(load_like(lattice, corner + j * stride, stencil), lane_of(down, j), total)
     return total
 
 
 @inline
-def _read(lattice: NDArray, corner: int, sizes: tuple, last: Any, weights: NDArray, row: int, stencil: tuple) -> float:
-    d, order = len(sizes), len(stencil)
+def _read(lattice: NDArray, corner: int, sizes: tuple, depths: NDArray, down: Any, along: Any, stencil: tuple) -> float:
+    d = len(sizes)
     if d == 1:
         total = load_like(lattice, corner, stencil)
     elif d == 2:
-        total = _read_plane(lattice, corner, sizes[d - 1], weights, row * order, stencil)
+        total = _read_plane(lattice, corner, sizes[d - 1], down, stencil)
     else:
-        total = splat(last, 0)
-        for i in range(order):
-            plane = corner + i * sizes[d - 1] * sizes[d - 2]
-            sums = _read_plane(lattice, plane, sizes[d - 1], weights, (TILE + row) * order, stencil)
-            total = multiply_add(sums, at(weights, row * order + i), total)
-    return sum_lanes(total * last)
+        total = splat(along, 0)
+        for i in range(len(stencil)):
+            sums = _read_plane(lattice, corner + i * sizes[d - 1] * sizes[d - 2], sizes[d - 1], down, stencil)
+            total = multiply_add(sums, at(depths, i), total)
+    return sum_lanes(total * along)
 
 
 @kernel
@@ -175,17 +188,20 @@ def gather(
     stop: int,
 ) -> None:
     d, order, mesh = len(sizes), len(stencil), (transform, sizes, np.int64(0))
-    corners, places, weights = np.empty(TILE, np.int32), np.empty(d * TILE), np.empty(d * TILE * order)
+    corners, places, spline = np.empty(TILE, np.int32), np.empty(d * TILE), load_square(taps, stencil)
+    weights, depths = np.empty(d * TILE * order), np.empty(order)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        inside = _stencils(
-            _columns(x, rows, block, count, sizes, weights), mesh, taps, stencil, corners, places, weights
-        )
+        inside = _locate(_columns(x, rows, block, count, sizes, places), mesh, order, corners, places)
+        _weigh_ahead(spline, places, weights)
         for row in range(count):
-            target = at(rows, block + row) if len(rows) else block + row
-            corner, last = at(corners, row), load_like(weights, ((d - 1) * TILE + row) * order, stencil)
-            put(values, target, _read(value, corner, sizes, last, weights, row, stencil))
-            put(uppers, target, _read(upper, corner, sizes, last, weights, row, stencil))
+            target, corner = at(rows, block + row) if len(rows) else block + row, at(corners, row)
+            along = _weights(spline, places, weights, d - 1, row)
+            down = _weights(spline, places, weights, max(d - 2, 0), row)
+            if d == 3:
+                store(depths, 0, _weights(spline, places, weights, 0, row))
+            put(values, target, _read(value, corner, sizes, depths, down, along, stencil))
+            put(uppers, target, _read(upper, corner, sizes, depths, down, along, stencil))
             if not inside >> row & 1:
                 values[target], uppers[target] = 0.0, np.inf
 

@@ -6,15 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import DECAY, FULL_AXES, RADIUS, SPREAD, TILE, TOP
+from gpukde.backend.cpu.exponentials import exp2
 from gpukde.backend.cpu.jit import kernel
 from gpukde.backend.cpu.rows import two_sum
 from gpukde.backend.cpu.vectors import (
     at,
-    exp2,
     largest_lane,
     load_tile,
     multiply_add,
+    prefetch,
     product_error,
+    put,
     smallest_lane,
     splat,
     store,
@@ -45,8 +47,10 @@ def whiten(
         for lane in range(TILE):
             position = min(tile * TILE + lane, n - 1)
             row = at(order, position) if len(order) else position
+            if position + TILE < len(order):
+                prefetch(x, at(order, position + TILE) * d)
             for k in range(d):
-                centred[0, k, lane] = at(x, row * d + k)
+                put(centred, k * TILE + lane, at(x, row * d + k))
             if exact.shape[1] > d:
                 mantissa, exponent = math.frexp(abs(at(w, row))) if len(w) else (0.5, 1)
                 if len(gains):

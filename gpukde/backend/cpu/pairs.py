@@ -25,17 +25,8 @@ from gpukde.backend.cpu.groups import (
     load_targets,
 )
 from gpukde.backend.cpu.jit import kernel
-from gpukde.backend.cpu.vectors import (
-    GROUP_BYTES,
-    count_bits,
-    load_group,
-    lowest_bit,
-    magnitude,
-    multiply_add,
-    splat,
-    store,
-    where,
-)
+from gpukde.backend.cpu.lowering import GROUP_BYTES
+from gpukde.backend.cpu.vectors import count_bits, load_group, lowest_bit, magnitude, multiply_add, splat, store, where
 
 
 @kernel
@@ -62,7 +53,7 @@ def pairs(
     skip = -np.int64(memory.ctypes.data) % 64 // local.itemsize
     scratch = memory[skip : skip + len(memory) - lanes].reshape(AXES + 3 * d, lanes)
     # For a lane or two, careful arithmetic is the faster. It alone works out moments and caps.
-    few = lanes // 32
+    few = lanes // 8
     if details is not None:
         few = lanes if len(details.hermites) or len(details.caps) else few
     for group in range(start, stop, lanes):

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from gpukde.backend.base import Profile
 from gpukde.backend.constants import COSINE, DECAY, RIM, TILE, cosine_polynomials
+from gpukde.backend.cpu.exponentials import exp2
 from gpukde.backend.cpu.jit import inline, kernel
-from gpukde.backend.cpu.vectors import exp2, larger, load_tile, multiply_add, smaller, splat, sqrt, store, where
+from gpukde.backend.cpu.vectors import larger, load_tile, multiply_add, smaller, splat, sqrt, store, where
 
 _COSINE, _COSINE_SLOPE = cosine_polynomials()
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAD, SHIFT, SUM, TILE
 from gpukde.backend.cpu.jit import inline, kernel
-from gpukde.backend.cpu.vectors import at, larger, load_tile, multiply_add, smaller, splat, store, sum_lanes
+from gpukde.backend.cpu.vectors import at, larger, load_tile, multiply_add, prefetch, smaller, splat, store, sum_lanes
 
 
 @inline
@@ -157,6 +157,9 @@ def merge(
     """Add every part of `state` to the totals of the locations `rows`."""
     for target in range(start, stop):
         row = rows[target] if len(rows) else target
+        if target + TILE < len(rows):
+            prefetch(sums, at(rows, target + TILE))
+            prefetch(shifts, at(rows, target + TILE))
         total, shift, remainder = sums[row], shifts[row], 0.0
         for part in range(len(state)):
             value = mix[0] * state[part, SUM, target] if first == SUM else 0.0

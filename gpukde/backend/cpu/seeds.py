@@ -74,6 +74,16 @@ def _in_reach(boxes: NDArray, targets: NDArray, tile: int, log2_floor: float) ->
     return lanes & (squares * 0.999 <= boxes[1, 2 * d] + 1 - log2_floor)
 
 
+@inline
+def _are_sources(sources: NDArray, targets: NDArray, tile: int) -> bool:
+    """Whether a tile of targets holds the same rows as that tile of sources."""
+    d, same = targets.shape[1], tile < len(sources)
+    for k in range(d if same else 0):
+        gap = load_tile(targets, (tile * d + k) * TILE) - load_tile(sources, (tile * (d + 2) + k) * TILE)
+        same &= (magnitude(gap) <= 0) == -1
+    return same
+
+
 @kernel
 def seed(
     tiles: tuple,
@@ -100,7 +110,10 @@ def seed(
     z, nodes = np.empty(TILE * d, boxes.dtype), np.empty(TILE, np.int64)
     for tile in range(start, stop):
         lanes = _in_reach(boxes, targets, tile, gaussian_floor)
-        _descend(boxes, span, targets, tile, lanes, z, nodes)
+        if _are_sources(tiles[0], targets, tile):
+            nodes[:] = span + tile
+        else:
+            _descend(boxes, span, targets, tile, lanes, z, nodes)
         for target in range(tile * TILE, min((tile + 1) * TILE, len(homes))):
             homes[target], shift, slack = nodes[target % TILE] - span, highest_shift, -1.0
             if lanes >> (target % TILE) & 1:

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from gpukde.backend.base import Profile
 from gpukde.backend.constants import DECAY, TILE
+from gpukde.backend.cpu.exponentials import add_exp2, exp2
 from gpukde.backend.cpu.jit import inline, kernel
+from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.cpu.profiles import compact, radial, rim
 from gpukde.backend.cpu.vectors import (
-    GROUP_BYTES,
-    add_exp2,
     at,
-    exp2,
     floor,
     larger,
     load_group,

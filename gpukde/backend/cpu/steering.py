@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND, LATTICE_SHIFT, NEIGHBOURS, TILE
+from gpukde.backend.cpu.exponentials import exp2
 from gpukde.backend.cpu.jit import kernel
 from gpukde.backend.cpu.profiles import horner
 from gpukde.backend.cpu.vectors import (
     at,
     count_bits,
-    exp2,
     larger,
     load_tile,
     loader,

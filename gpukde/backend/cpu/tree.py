@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import FULL_AXES
+from gpukde.backend.constants import FULL_AXES, TILE
 from gpukde.backend.cpu.jit import inline, kernel
-from gpukde.backend.cpu.vectors import at, larger, put, smaller
+from gpukde.backend.cpu.vectors import at, larger, prefetch, put, smaller
 
 # Rows that judge which axis of a node is the widest.
 _JUDGES = 32
@@ -93,7 +93,8 @@ def build(
         if middle < stop:
             axes[node] = axis = _widest_axis(z, order, start, stop, sums)
             for position in range(start, stop):
-                keys[position] = at(z, at(order, position) * z.shape[1] + axis)
+                prefetch(z, at(order, min(position + TILE, stop - 1)) * z.shape[1] + axis)
+                put(keys, position, at(z, at(order, position) * z.shape[1] + axis))
             cuts[node] = _split(keys, order, start, stop, middle)
 
 
