@@ -76,7 +76,7 @@ def _spread(job: Job, cloud: Cloud, mesh: Mesh, order: int, report: Report) -> B
     return lattice
 
 
-def _blur(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> list[Buffer]:
+def _blurs(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> Iterator[Buffer]:
     """The results of `_read`, at every combination of the bands' places."""
 
     def product(chain: list[Band]) -> Buffer:
@@ -85,12 +85,12 @@ def _blur(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tuple
             result = job.backend.band(result.reshape(size, result.size // size), band)
         return result.reshape(result.size)
 
-    moments, results = job.summand.moments, []
+    moments = job.summand.moments
     values, uppers = map(list, zip(*(band.gaussian() for band in bands), strict=True))
     if job.log or not job.summand.slopes:
-        results += [product(values), product(uppers)]
+        yield from (product(values), product(uppers))
     for orders in moments.orders(len(axes)) if moments else ():
-        results.append(product([band.hermite(orders[k]) for band, k in zip(bands, axes, strict=True)]))
+        yield product([band.hermite(orders[k]) for band, k in zip(bands, axes, strict=True)])
         if job.summand.slopes:
             axis = axes.index(orders.index(1))
             # The rounding of each of the three products.
@@ -98,8 +98,7 @@ def _blur(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tuple
             values[axis], uppers[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
             excess, credit = product(uppers), product(values)
             job.backend.fold(credit.reshape(1, len(credit)), excess, None)
-            results.append(excess)
-    return results
+            yield excess
 
 
 def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, report: Report) -> list[Buffer]:
@@ -114,30 +113,39 @@ def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, repor
     details = method.spline, method.window, method.guarded, axes, job.budget.tolerance, job.lattice_tolerance
     anchor, offset, *matrix = mesh.transform
 
-    def blur(places: list[NDArray]) -> list[Buffer]:
+    def blur(places: list[NDArray]) -> Iterator[Buffer]:
         lattice = job.prepared(cloud.key, details, partial(_spread, job, cloud, mesh, order, report))
         splines = (method.spline, reader) if reader else (method.spline,)
         extent = method.window.raw_extent(job)
         bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
-        return _blur(job, bands, mesh, lattice, axes)
+        return _blurs(job, bands, mesh, lattice, axes)
 
     # A stencil is centred so many nodes past its position.
     centre = order / 2 - 1
     if grid:
         with np.errstate(over="ignore"):
-            return blur([(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)])
+            places = [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)]
+            return list(blur(places))
 
     assert reader is not None
     ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
     sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
     wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
     places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
-    outputs = moments and (moments.hermites.tobytes(), job.log)
-    blurred = job.prepared(cloud.key, (method, details, outputs), lambda: blur(places))
+    if job.store is None:
+        # Two at a time, so that many moments take no more memory than one.
+        blurred = blur(places)
+    else:
+        outputs = moments and (moments.hermites.tobytes(), job.log)
+        blurred = iter(job.prepared(cloud.key, (method, details, outputs), lambda: list(blur(places))))
     results: list[Buffer] = []
-    for first, second in zip(blurred[::2], [*blurred[1::2], blurred[-1]], strict=False):
-        results += job.backend.gather(targets.x(), wider, taps(reader.order), first, second)
-    return results[: len(blurred)]
+    for first in blurred:
+        second = next(blurred, first)
+        results += job.backend.gather(targets.x(), wider, taps(reader.order), first, second)[
+            : 1 + (second is not first)
+        ]
+        del first, second
+    return results
 
 
 def _own(job: Job, cloud: Cloud, targets: Targets, shift: float) -> Iterator[Buffer | None]:

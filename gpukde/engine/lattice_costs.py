@@ -62,11 +62,9 @@ def _build(
     folds = n // longest_run(job.lattice_tolerance)
     work += n * (_stencil(menu.order, d, rate) * rate.spread + sorting) + folds * 2 * rate.node * nodes
     on_host = entries * tuning.ENTRY / min(2, job.backend.threads) + (4 + folds / 20) * rate.latency
-    return (
-        nodes,
-        work / job.backend.power + on_host,
-        8 * (nodes + (_results(job) + 1) * largest + _results(job) * entries),
-    )
+    # Many moments are gathered a few at a time, unless images will read them again.
+    held = _results(job) if grid or job.folded else min(_results(job), 4)
+    return nodes, work / job.backend.power + on_host, 8 * (nodes + (held + 1) * largest + _results(job) * entries)
 
 
 def lattice_cost(

@@ -4,8 +4,8 @@ Each task picks its own back end, so a worker uses its GPU if it has one.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +30,7 @@ _LIFT = 24
 _FAN_IN = 8
 
 
-@dataclass(frozen=True)
-class _Recipe:
+class _Recipe(NamedTuple):
     """What a task needs besides its points. The scale of `model` is for weights as the caller gave them."""
 
     model: Model
@@ -44,7 +43,7 @@ def _table(locations: Any) -> Table:
     return locations if isinstance(locations, GridTable) else HostTable(on_host(locations))
 
 
-def _part(x: Any, w: Any, factors: Any, locations: Any, recipe: _Recipe) -> NDArray:
+def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> NDArray:
     data = Data(HostTable(on_host(x)), None if w is None else HostTable(on_host(w)), NUMPY, None, False)
     sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
     model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent)
@@ -88,10 +87,12 @@ def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable
     recipe = _Recipe(bare, options._replace(atol=options.atol * 2.0**lift / len(sizes)), sample.domain, log)
     factors = None if model.summand.factors is None else HostTable(model.summand.factors[:, None])
     blocks = list(zip(*(blocks_of(table, sizes) for table in (points.table, points.weights, factors)), strict=True))
-    shared = dask.delayed(recipe, traverse=False)
 
     def at(locations: Any) -> Any:
-        parts = [dask.delayed(_part)(*own, locations, shared) for own in blocks]
+        # What is small goes inside the task. As a dependency, it would draw the task away from its points.
+        inside, given = ((recipe, locations), ()) if isinstance(locations, GridTable) else ((recipe,), (locations,))
+        task = dask.delayed(partial(_part, *inside), traverse=False)
+        parts = [task(*given, *own) for own in blocks]
         while len(parts) > 1:
             parts = [dask.delayed(_add)(log, *parts[k : k + _FAN_IN]) for k in range(0, len(parts), _FAN_IN)]
         return parts[0] if log else dask.delayed(_lower)(parts[0])
@@ -111,13 +112,11 @@ def _whole(evaluate: FlatDensity, model: _Held, locations: Any, log: bool) -> ND
 
 
 def _location_blocks(table: Table) -> list[tuple[int, Any]]:
-    import dask
-
     if isinstance(table, GridTable) and table.n:
         slab, (first, *others) = table.n // len(table.axes[0]), table.axes
         step = max(1, tuning.BATCH_ROWS // slab)
         grids = [GridTable((first[row : row + step], *others), table.columns) for row in range(0, len(first), step)]
-        return [(grid.n, dask.delayed(grid, traverse=False)) for grid in grids]
+        return [(grid.n, grid) for grid in grids]
     starts = range(0, max(table.n, 1), tuning.BATCH_ROWS)
     sizes = (
         table.array.chunks[0]

@@ -19,8 +19,9 @@ from gpukde.statistics.selection.problem import Problem, Standardised
 from gpukde.statistics.selection.rules import robust_scale
 
 Orders = tuple[int, ...]
-# A functional is a small difference of large sums.
-_RTOL = 1e-9
+# A functional is a small difference of large sums. A 3-D lattice affords only the second, at which the errors of
+# single points still cancel to about a millionth of the width.
+_RTOL, _RTOL_3D = 1e-9, 1e-6
 
 
 def _orders(d: int, total: int) -> list[Orders]:
@@ -39,7 +40,8 @@ def _functionals(points: Standardised, tilt: NDArray | None, width: float, total
     volume = 0.0 if tilt is None else np.log2(tilt.diagonal()).sum()
     hermites = np.array([list(enumerate(own)) for own in orders], np.int32)
     summand = Summand(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
-    request = model.request(points.sample.data.table, False)._replace(summand=summand, rtol=_RTOL)
+    request = model.request(points.sample.data.table, False)
+    request = request._replace(summand=summand, rtol=_RTOL_3D if d == 3 else _RTOL)
     batches = model.moments(
         request, lambda rows, sums: [np.einsum("i,i", own, points.shares[rows]) for own in sums[1:]]
     )
