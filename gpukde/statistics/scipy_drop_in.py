@@ -39,11 +39,15 @@ class gaussian_kde(stats.gaussian_kde):
             at = at.T
         if at.ndim != 2 or len(at) != self.d or self.n * at.shape[1] <= _TINY or at.dtype.kind not in "iuf":
             return None
+        # For one plain density, getting the points ready takes as long as SciPy's sum.
+        if at.shape[1] == 1 and not log:
+            return None
         if np.common_type(self.covariance, at) is not np.float64 or not np.isfinite(at).all():
             return None
         std = np.hypot.reduce(np.abs(factor), axis=1, dtype=np.float64)
         bw = Bandwidth(std, factor / std[:, None] if self.d > 1 else None)
-        return evaluate(self.dataset.T, at.T, bw, weights=self.weights, log=log, rtol=self.rtol)
+        weights = None if self.weights.min() == self.weights.max() else self.weights
+        return evaluate(self.dataset.T, at.T, bw, weights=weights, log=log, rtol=self.rtol)
 
     def evaluate(self, points: Any) -> NDArray:
         """The density at the columns of `points`."""
