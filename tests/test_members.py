@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpukde
-from gpukde.engine import tuning
+from gpukde.engine import run, tuning
 from tests import shapes
 from tests.mixture import KERNELS, Mixture
 from tests.reference import grid_rows
@@ -54,6 +54,21 @@ def test_every_kernel(backend, kernel, method):
         gpukde.explain(case.points, at, case.bw, kernel=kernel, method=method, backend=backend)
     )
     check_members(case, at, backend, "gradient", (1e-3, 1e-12), method, kernel=kernel)
+
+
+@pytest.mark.parametrize("weighted", [None, shapes.signed_weights, shapes.wild_weights])
+@pytest.mark.parametrize(("kernel", "d"), [("gaussian", 3), ("uniform", 1), ("exponential", 2)])
+def test_tied_points_are_merged(backend, monkeypatch, kernel, d, weighted):
+    sizes, add_pairs = [], run.add_pairs
+    monkeypatch.setattr(tuning, "TIES_GAIN", 0)
+    monkeypatch.setattr(run, "add_pairs", lambda *call: sizes.append(call[2].n) or add_pairs(*call))
+    case, at = prepared(shapes.ties, d)
+    case = case._replace(weights=weighted and prepared(weighted, d)[0].weights)
+    check_members(case, at, backend, "density gradient", (1e-5, 1e-12), "pruned", kernel=kernel)
+    assert min(sizes) <= len(np.unique(case.points, axis=0)) < N / 10
+    # A point that is left out, or has a width of its own, stays apart.
+    check_members(case, at, backend, "others", method="pruned", kernel=kernel)
+    check_members(case, at, backend, "density", method="pruned", kernel=kernel, bw_factors=factors_for(case))
 
 
 @pytest.mark.parametrize("d", [1, 3, 20])

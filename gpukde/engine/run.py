@@ -22,6 +22,7 @@ from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.small_groups import is_tiny, sum_tiny
 from gpukde.engine.thinning import thin
+from gpukde.engine.ties import merge_ties
 from gpukde.engine.window import whitened_box
 
 Kept = TypeVar("Kept")
@@ -46,6 +47,8 @@ def _add_cloud(
     """Lattices for as long as they pay, each on what the last one left, and then pairs."""
     for stage in itertools.count(1):
         if choice.lattice is None or not choice.by_lattice:
+            if choice.pairs.method.prune and (merged := merge_ties(job, cloud, choice.pairs.total)):
+                cloud, choice = merged, choose(job, merged, targets, targets.size, "pruned", first=False)
             add_pairs(job, choice.pairs.method, cloud, targets, totals, report)
             return
         lattice = choice.lattice.method

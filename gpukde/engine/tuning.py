@@ -53,6 +53,8 @@ FLOAT32_LEAST_RTOL, FLOAT32_LEAST_POINTS, REDONE_SAMPLE = 4e-6, 2048, 40
 FLOAT32_MOST_DIMENSIONS = 3
 # Pruning pays if it leaves under this share of the pairs.
 PRUNED_SHARE = 0.9
+# Ties are looked for in a sample of this size, if pairs would take so many times the nanoseconds of merging a row.
+TIES_SAMPLE, TIES_GAIN, TIES_ROW = 2048, 2, 30
 
 # A gradient of more pairs is worked out an axis at a time, so that lattices can serve it.
 LEAST_SLOPE_LATTICE = 2e7
