@@ -11,6 +11,7 @@ from gpukde.backend.cpu.lowering import (
     AVX512,
     INSTRUCTIONS,
     INT32,
+    REGISTER_BITS,
     call,
     call_math,
     constant,
@@ -49,10 +50,6 @@ def _exp2_by_table(builder: Any, x: Any, bits: int, degree: int) -> tuple[Any, A
     The AVX-512 instructions for this have no generic operation that maps to them.
     """
     lanes = x.type.count
-    if lanes * bits > 512:
-        halves = [lanes_of(builder, x, x, at, lanes // 2) for at in (0, lanes // 2)]
-        low, high = (_exp2_by_table(builder, half, bits, degree) for half in halves)
-        return lanes_of(builder, low[0], high[0], 0, lanes), lanes_of(builder, low[1], high[1], 0, lanes)
     name, round_down = "llvm.x86.avx512.{}." + ("ps" if bits == 32 else "pd") + ".512", 9
     unmasked = x, ir.IntType(lanes)(-1), INT32(4)
     # Adding this leaves the number of sixteenths in the lowest bits.
@@ -73,10 +70,6 @@ def _exp2_by_table(builder: Any, x: Any, bits: int, degree: int) -> tuple[Any, A
 
 def _exp2_by_avx2(builder: Any, x: Any) -> tuple[Any, Any]:
     """The same in float32, with eighths."""
-    lanes = x.type.count
-    if lanes > 8:
-        low, high = (_exp2_by_avx2(builder, lanes_of(builder, x, x, at, lanes // 2)) for at in (0, lanes // 2))
-        return lanes_of(builder, low[0], high[0], 0, lanes), lanes_of(builder, low[1], high[1], 0, lanes)
     x, rounder, integers = emit_smaller(builder, x, constant(x, 100)), constant(x, 1.5 * 2**20), ir.VectorType(INT32, 8)
     rounded = builder.fadd(x, rounder)
     index = builder.bitcast(rounded, integers)
@@ -90,6 +83,13 @@ def _exp2_by_avx2(builder: Any, x: Any) -> tuple[Any, Any]:
 
 def _exp2(builder: Any, x: Any, total: Any = None, rough: bool = False) -> Any:
     bits = 32 if x.type.element == ir.FloatType() else 64
+    if (lanes := x.type.count) * bits > REGISTER_BITS:
+        # A register at a time, or the steps of a long vector would each go through memory.
+        halves = (
+            _exp2(builder, *(whole and lanes_of(builder, whole, whole, at, lanes // 2) for whole in (x, total)), rough)
+            for at in (0, lanes // 2)
+        )
+        return lanes_of(builder, *halves, 0, lanes)
     x = emit_larger(builder, x, constant(x, np.finfo(f"float{bits}").minexp + 1))
     if AVX512:
         factors = _exp2_by_table(builder, x, bits, 6 if bits == 64 else 2 if rough else 3)

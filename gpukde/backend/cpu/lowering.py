@@ -12,6 +12,7 @@ from numba.extending import models, register_model
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 AVX512 = "+avx512dq" in _FEATURES
 INSTRUCTIONS = "AVX-512" if AVX512 else "AVX2" if "+avx2" in _FEATURES else "generic vectors"
+REGISTER_BITS = 512 if AVX512 else 256
 # Bytes of targets that the pair loop holds at once: four such vectors fill half of the registers.
 GROUP_BYTES = 256 if AVX512 else 64
 
