@@ -48,6 +48,10 @@ _ON_USE = {
 }
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_ON_USE, "plot"})
+
+
 def __getattr__(name: str) -> Any:
     if name == "plot":
         return importlib.import_module("gpukde.plot")

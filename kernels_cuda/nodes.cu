@@ -3,7 +3,7 @@
 #include "totals.cuh"
 
 // Moves the copies into the lattice, by Kahan's sum if there is a `carry`.
-KERNEL kde_fold(double* copies, i64 count, i64 nodes, double* lattice, double* carry) {
+KERNEL kde_add_copies(double* copies, i64 count, i64 nodes, double* lattice, double* carry) {
   const i64 node = thread_index();
   if (node >= nodes) return;
   double total = lattice[node], remainder = carry ? carry[node] : 0;

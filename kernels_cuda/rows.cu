@@ -47,7 +47,7 @@ KERNEL kde_weight_sums(const double* w, i64 n, double scale, i64 chunks, double*
 
 // `out` is (chunks, d + 1, d + 1), zeroed. A warp sums one block of 4 x 4 in the lower triangle.
 // `frame` holds the centre and then the scale.
-KERNEL kde_moments(const double* x, const double* w, i64 n, i64 d, const double* frame, double weight_scale,
+KERNEL kde_outer_sums(const double* x, const double* w, i64 n, i64 d, const double* frame, double weight_scale,
                    i64 chunks, double* out) {
   const i64 blocks = d / 4 + 1, warp = warp_index(), chunk = warp / (blocks * blocks);
   const i64 top = warp / blocks % blocks * 4, left = warp % blocks * 4;

@@ -1,5 +1,5 @@
 // What the GPU pair loop works out for a thread's targets: subtotals and bounds. docs/methods.md derives the bounds,
-// and gpukde/backend/cpu/groups.py is the twin of this file.
+// and gpukde/backend/cpu/subtotals.py is the twin of this file.
 //
 // Up to HELD_AXES dimensions, the targets' offsets stay in registers. Above that, the exponents of a whole tile do.
 #pragma once

@@ -54,3 +54,8 @@ def test_the_reference_has_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
     names = [*gpukde.__all__, *gpukde._ON_USE, *(f"plot.{name}" for name in gpukde.plot.__all__)]
     assert [name for name in names if f"`{name}" not in text] == []
+
+
+def test_a_message_keeps_the_name_of_a_file(tmp_path, capsys):
+    assert cli.main(["evaluate", str(tmp_path / "size=3 as bw.csv")]) == 1
+    assert "size=3 as bw.csv" in capsys.readouterr().err

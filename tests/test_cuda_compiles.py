@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from gpukde.backend.base import Term
 from gpukde.backend.cuda.source import pair_loop
+from gpukde.backend.records import Term
 from tests.programs import kernels, programs
 
 pytestmark = pytest.mark.filterwarnings("error:NVRTC")

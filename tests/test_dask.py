@@ -118,3 +118,12 @@ def test_a_worker_is_killed_in_mid_job(client, rng, tmp_path):
     Reference(case.points, at, case.bw).check(kde.pdf(at))
     assert fired.exists()
     client.wait_for_workers(2)
+
+
+def test_a_lazy_result_does_not_see_later_changes(rng):
+    points, weights, at = rng.normal(size=(50, 1)), rng.random(50), np.linspace(-1, 1, 5)
+    lazy, expected = (
+        gpukde.evaluate(own, gpukde.Grid(at), 1.0, weights=weights) for own in (da.from_array(points, 20), points)
+    )
+    weights[:] = 5
+    np.testing.assert_allclose(lazy.compute(), expected, rtol=1e-12)

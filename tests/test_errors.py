@@ -130,3 +130,16 @@ def test_transposed_points_that_would_work_get_a_warning():
 def test_bad_grids(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: gpukde.evaluate([], [0], normalize=False), r"no points.*evaluate\.$"),
+        (lambda: gpukde.select_bandwidth([1, 2], weights=[0, 0]), "no points with any weight"),
+        (lambda: gpukde.Grid([]).extent, "empty axis"),
+    ],
+)
+def test_nothing_to_work_on(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()

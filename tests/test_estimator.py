@@ -147,3 +147,12 @@ def test_backends_says_why_not():
             assert name in status.detail
             with pytest.raises(gpukde.BackendError):
                 gpukde.evaluate([0], [0], 1, backend=name)
+
+
+def test_a_small_estimate_keeps_its_bits_when_pickled(rng):
+    kde, at = gpukde.KDE(rng.normal(size=(50, 2))), rng.normal(size=(40, 2))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(kde)).pdf(at), kde.pdf(at))
+
+
+def test_names_that_load_on_use_are_listed():
+    assert {*gpukde.__all__, "plot", "KDEClassifier"} <= set(dir(gpukde))

@@ -140,3 +140,23 @@ def test_no_points_and_errors():
             gpukde.evaluate_groups([0, 1], [0, 0], **options)
     with pytest.raises(ValueError, match=r"shape \(2,\)"):
         gpukde.evaluate_groups([0, 1], [0], size=9)
+
+
+@pytest.mark.parametrize("bw", ["scott", "sj"])
+def test_groups_whose_weights_are_far_apart(rng, bw):
+    points, weights, at = rng.normal(size=40), rng.random(40), np.linspace(-2, 2, 7)
+    both = np.append(weights * 1e30, weights * 1e-300)
+    found = gpukde.evaluate_groups(np.tile(points, 2), np.repeat([0, 1], 40), at, bw, weights=both).density
+    np.testing.assert_allclose(found, [gpukde.evaluate(points, at, bw, weights=weights)] * 2, rtol=1e-9)
+
+
+def test_groups_at_the_ends_of_float64():
+    found = gpukde.evaluate_groups([-1e308, 1e308], ["a", "b"], [1e308], 1e50).density
+    np.testing.assert_allclose(found, [[0], [1e-50 / np.sqrt(2 * np.pi)]], rtol=1e-12)
+
+
+def test_a_group_without_a_range_is_named():
+    with pytest.warns(UserWarning, match="'b'.*no points") as caught:
+        found = gpukde.evaluate_groups([0, 1, 2], list("aab"), None, 1.0, size=4, weights=[1, 1, 0], normalize=False)
+    assert np.isnan(found.density).all(axis=1).tolist() == [False, True]
+    assert caught[0].filename == __file__

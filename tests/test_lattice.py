@@ -7,7 +7,7 @@ import pytest
 
 import gpukde
 from gpukde.backend import registry
-from gpukde.backend.base import Budget
+from gpukde.backend.records import Budget
 from gpukde.engine import bands, candidates, lattice, run, spline, thinning, tuning
 from gpukde.engine.accuracy import make_frame
 from gpukde.engine.job import Cloud, Job, Targets

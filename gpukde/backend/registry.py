@@ -5,13 +5,14 @@ import functools
 import importlib.util
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gpukde.backend.base import Backend, BackendError, DeviceView
+from gpukde.backend.base import Backend, BackendError
+from gpukde.backend.notices import warn
+from gpukde.backend.records import DeviceView
 
 if TYPE_CHECKING:
     from gpukde.backend.cpu.backend import CpuBackend
@@ -107,7 +108,7 @@ def give_up(name: str, error: Exception) -> None:
     """Warn once that a back end is broken, and keep "auto" away from it."""
     if name not in _given_up:
         _given_up[name] = str(error)
-        warnings.warn(f"gpukde will not use {name} in this process: {error}", RuntimeWarning, stacklevel=2)
+        warn(f"gpukde will not use {name} in this process: {error}", RuntimeWarning)
 
 
 def any_gpu(threads: int, views: Sequence[DeviceView] = ()) -> Backend | None:

@@ -24,7 +24,7 @@ with needs("cli", "reading files"):
     from gpukde.edges.loading import Loaded, Wanted, load, point_columns, result_array
     from gpukde.edges.opening import files_of, open_source
     from gpukde.edges.outcomes import Outcome, unused_name
-    from gpukde.edges.sources import Source
+    from gpukde.edges.sources import PARQUET, Source
     from gpukde.edges.text import Dialect
     from gpukde.edges.writing import output_format, refuse_to_replace, whole_file, write_table
 
@@ -91,7 +91,7 @@ def _compute(
     if own_rows:
         grouping = Grouping(read_data(points, data.weights), data.groups, shape, options)
         grouping.at_own_points(arguments.leave_one_out, log, out := result_array((n,), scratch))
-        grouping.warn(1)
+        grouping.warn()
         return Outcome(out, title, names, points.values)
     size, shared = None, None
     if at is None and d == 1 and (spans is None or len(spans[0]) == 1):
@@ -136,11 +136,7 @@ def evaluate(arguments: Namespace) -> int:
             outputs, (own for name in names for own in ([sys.stdin.fileno()] if name == "-" else files_of(name)))
         )
         for name in names:
-            if (
-                arguments.output
-                and Path(name).resolve() in Path(arguments.output).resolve().parents
-                and suffix[:2] == ".p"
-            ):
+            if suffix in PARQUET and Path(name).resolve() in Path(arguments.output).resolve().parents:
                 raise ValueError(f"{arguments.output} would become a part of the input {name}. Write it elsewhere.")
         scratch = _scratch(stack)
         sources, asked = (
@@ -172,7 +168,7 @@ def evaluate(arguments: Namespace) -> int:
         elif suffix == ".npz":
             np.savez(stream, allow_pickle=False, **outcome.arrays())
         else:
-            write_table(stream, arguments.output, outcome.batches(typed=suffix in (".parquet", ".pq")))
+            write_table(stream, arguments.output, outcome.batches(typed=suffix in PARQUET))
     return 0
 
 

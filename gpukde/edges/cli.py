@@ -18,11 +18,13 @@ from gpukde.backend import registry
 from gpukde.edges.parser import parse
 
 _PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "cupy-cuda12x", "cupy-cuda13x", "cupy", "numba-cuda")
+# Whole phrases, so that names of files and columns in a message stay as they are.
 _SPELLINGS = {
-    "as bw": "as --bw",
-    "normalize=False": "--no-normalize",
-    "Use log=False": "Leave out --log",
-    "size=": "--grid",
+    " as bw when you evaluate.": " as --bw when you evaluate.",
+    ". With normalize=False it": ". With --no-normalize it",
+    ". Pass normalize=False to": ". Pass --no-normalize to",
+    ". Use log=False.": ". Leave out --log.",
+    ". Pass size=.": ". Pass --grid.",
 }
 
 

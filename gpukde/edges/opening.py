@@ -8,10 +8,8 @@ import zlib
 from pathlib import Path
 
 from gpukde.edges.queries import ParquetFiles
-from gpukde.edges.sources import ArrayFile, Source
+from gpukde.edges.sources import PARQUET, ArrayFile, Source
 from gpukde.edges.text import Dialect, TextFile
-
-_PARQUET = (".parquet", ".pq")
 
 
 def files_of(name: str) -> list[Path]:
@@ -19,7 +17,7 @@ def files_of(name: str) -> list[Path]:
     path = Path(name)
     if not path.is_dir():
         return [path]
-    inside = (own for own in path.rglob("*") if own.suffix.lower() in _PARQUET and own.is_file())
+    inside = (own for own in path.rglob("*") if own.suffix.lower() in PARQUET and own.is_file())
     return sorted(own for own in inside if not any(part[0] in "._" for part in own.relative_to(path).parts))
 
 
@@ -52,6 +50,4 @@ def open_source(name: str, dialect: Dialect, threads: int, scratch: Path) -> Sou
         raise ValueError(f"{title} is not a kind of file that gpukde reads. Save it as CSV, Parquet or .npy.")
     if suffix == ".npy":
         return ArrayFile(path, title)
-    return (
-        ParquetFiles([path], title, False, threads) if suffix in _PARQUET else TextFile(path, title, dialect, threads)
-    )
+    return ParquetFiles([path], title, False, threads) if suffix in PARQUET else TextFile(path, title, dialect, threads)

@@ -86,9 +86,9 @@ class Outcome(NamedTuple):
                             [pa.repeat(label, len(batch)), *columns],
                             [unused_name(str(self.by), names), *names],
                         )
-                    yield pa.record_batch(
-                        [*columns, flat[done : (done := done + len(batch))]], [*own, unused_name(self.title, own)]
-                    )
+                    values = flat[done : done + len(batch)]
+                    yield pa.record_batch([*columns, values], [*own, unused_name(self.title, own)])
+                    done += len(batch)
         if done != len(flat):
             raise ValueError("an input changed while it was being read.")
 

@@ -54,7 +54,7 @@ def _walls(text: str) -> tuple[float | None, float | None]:
 
 def _span(text: str) -> tuple:
     *ends, size = text.split(":")
-    if len(ends) not in (0, 2) or not 2 - len(ends) // 2 <= int(size) <= 1 << 28:
+    if len(ends) not in (0, 2) or not (1 if ends else 2) <= int(size) <= 1 << 28:
         raise ValueError
     return *map(float, ends), int(size)
 
@@ -67,7 +67,15 @@ def _bw(text: str) -> Any:
 
 
 def _separator(text: str) -> str:
+    if not text:
+        raise ValueError
     return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+
+
+def _count(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError
+    return int(text)
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:
@@ -80,9 +88,15 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     group.add_argument("-c", "--columns", type=_each("a name", str), metavar="X,Y", help=columns)
     group.add_argument("--weights", metavar="COLUMN", help="a weight for each row")
     group.add_argument("--nan-policy", choices=("raise", "omit"), default="raise", help="for rows with missing values")
-    group.add_argument("--sep", type=_separator, help="the separator: a character, tab, or space for any white space")
+    group.add_argument(
+        "--sep",
+        type=_reader("a separator", _separator),
+        help="the separator: a character, tab, or space for any white space",
+    )
     group.add_argument("--decimal", choices=(".", ","), default=".", metavar="MARK", help=". or , (default: .)")
-    group.add_argument("--skip", type=int, metavar="LINES", help="lines above the header")
+    group.add_argument(
+        "--skip", type=_reader("a number of lines", _count), metavar="LINES", help="lines above the header"
+    )
     group.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether the first line names the columns"
     )

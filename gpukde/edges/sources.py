@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gpukde.inputs.numbers import check_dtype
 
 BATCH_ROWS = 1 << 18
+PARQUET = (".parquet", ".pq")
 
 
 class Source(Protocol):
@@ -57,10 +58,10 @@ class ArrayFile:
             yield [rows[self.names[k]] if rows.dtype.names else rows[:, k] for k in columns]
 
     def numbers(self, columns: Sequence[int], label: int | None) -> Iterator[tuple[list[NDArray], Any]]:
-        for batch in self._batches([*columns, label or 0]):
+        for batch in self._batches(columns if label is None else [*columns, label]):
             for k, values in zip(columns, batch, strict=False):
                 check_dtype(values.dtype, f"column {self.names[k]!r} of {self.title}")
-            yield batch[:-1], None if label is None else self._arrow(batch[-1])
+            yield batch[: len(columns)], None if label is None else self._arrow(batch[-1])
 
     def _arrow(self, values: NDArray) -> pa.Array:
         wide = values.dtype.kind == "f" and values.dtype.itemsize > 8

@@ -12,6 +12,7 @@ import pyarrow as pa
 from gpukde.edges.queries import MISSING, Query, quoted
 from gpukde.edges.sources import default_names, is_number
 
+# Text that a number would not give back: padding, a plus, a leading zero, a long identifier, or an underscore.
 _NOT_A_QUANTITY = quoted(r"^[\s+]|\s$|^-?(0\d|\d{16,}$)|_")
 # The lines that are looked at to tell a header from data.
 _SAMPLE = 100
@@ -117,6 +118,7 @@ class TextFile(Query):
 
     def _spaced(self, lines: list[str]) -> None:
         """Columns apart by any white space, or just one. Comments may come first, as NumPy writes them."""
+        # A spreadsheet's error, such as #N/A or #DIV/0!, is a cell and not a comment.
         token, comment = r'"[^"]*"|\S+', r"\s*#(?![A-Z0/]+[!?A]\b|[A-Z0/]+[!?])"
         comments = next((k for k, line in enumerate(lines) if not re.match(comment, line)), len(lines))
         rows = [[cell.strip('"') for cell in re.findall(token, line)] for line in lines[comments:]]

@@ -18,10 +18,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from gpukde.edges.sources import PARQUET
+
 # What a spreadsheet would run as a formula, unless it is a plain number.
 _FORMULA, _NUMBER = r"^[\t\r]|^\s*[=+\-@]", r"^\s*[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|(?i:inf|nan))\s*$"
 _TEXT = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
-_BINARY = (".parquet", ".pq", ".npy", ".npz")
+_BINARY = (*PARQUET, ".npy", ".npz")
 
 
 def output_format(name: str | None) -> str:

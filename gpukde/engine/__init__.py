@@ -1,1 +1,1 @@
-"""Weighted kernel sums to a tolerance. The engine knows no device and no statistics."""
+"""Weighted kernel sums to a tolerance, written once for every back end. The engine knows no statistics."""

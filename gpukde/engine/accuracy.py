@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Budget, Frame
 from gpukde.backend.constants import UNITS
+from gpukde.backend.records import Budget, Frame
 
 LEAST_RTOL = 1e-12
 # Densities under this come back as zero. It is a little under the 1e-300 that is promised, to leave room for rtol.
@@ -50,4 +50,4 @@ def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, clouds: 
 
 def tilted_limit(frame: Frame, rtol: float) -> float:
     """How far from the origin a point and a location may both be. A tilt mixes the axes, with 104 bits for each."""
-    return math.inf if frame.matrix.shape[1] == 1 else rtol * 2.0**104 / 400
+    return math.inf if frame.is_diagonal else rtol * 2.0**104 / 400

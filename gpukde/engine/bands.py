@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend, Band, Mesh
+from gpukde.backend.base import Backend
 from gpukde.backend.constants import BAND
+from gpukde.backend.records import Band, BandFormula, Mesh
 from gpukde.engine.spline import Spline, envelope, sharpened
 
 UNIT = 2.0**-53
@@ -67,8 +68,8 @@ class Bands:
         self._hermites: dict[int, Band] = {}
 
     def _fill(self, value: NDArray, odd: bool, error: NDArray, weight: NDArray) -> list[Band]:
-        profile = self.splines[0].step, self.reach, self._edge, value, odd, error, weight, self._blur
-        matrices = registry.host(self._backend).band_matrices(self._places, self._filled, self._size, profile)
+        formula = BandFormula(self.splines[0].step, self.reach, self._edge, value, odd, error, weight, self._blur)
+        matrices = registry.host(self._backend).band_matrices(self._places, self._filled, self._size, formula)
         return [Band(self._outputs, self._blocks, self._backend.upload(matrix)) for matrix in matrices]
 
     def gaussian(self) -> list[Band]:

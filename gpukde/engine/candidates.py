@@ -106,7 +106,7 @@ def windows(job: Job, seen: Probe, anchor: NDArray, gathers: bool, first: bool) 
     # All the points reach farther than a sample. Take their box where that costs little more.
     spans = (high - low) * (counts == len(seen.points))[:, None]
     pad = 0.2 * spans + _SPOILED
-    limit = pad + (0.3 * spans + 4) * (job.frame.matrix.shape[1] == 1)
+    limit = pad + (0.3 * spans + 4) * (job.frame.is_diagonal)
     low, high = np.where(low - limit <= least, least, low - pad), np.where(high + limit >= most, most, high + pad)
     cut_low, cut_high = low > least, high < most
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import GAUSSIAN
 from gpukde.backend.constants import NEIGHBOURS, TILE, UNITS
+from gpukde.backend.records import GAUSSIAN
 from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.pairs import PairMethod
-from gpukde.engine.tables import sample
+from gpukde.engine.tables import some_rows
 from gpukde.engine.window import whiten
 
 # Float32 holds the scales of factors up to this, and down to its inverse.
@@ -40,12 +40,14 @@ class Probe(NamedTuple):
 
 def _survey_sample(job: Job, cloud: Cloud) -> tuple[NDArray, NDArray, NDArray, float, float]:
     size, host = tuning.PROBE_POINTS, registry.host(job.backend)
-    x = np.concatenate([sample(job.backend, piece.x, -(-size * len(piece.x) // cloud.n)) for piece in cloud.pieces()])
+    x = np.concatenate(
+        [some_rows(job.backend, piece.x, -(-size * len(piece.x) // cloud.n)) for piece in cloud.pieces()]
+    )
     # Reordered so that the first eighth is a sample too.
     x = x[np.arange(size).reshape(-1, 8).T.ravel() * len(x) // size]
     z = whiten(job, x, job.frame.origin)
     columns, few = np.ascontiguousarray(z.T), tuning.PROBE_LOCATIONS
-    sums = host.probe(columns, z[: size // 8 : size // 8 // few], 0.0)[3]
+    sums = host.probe(columns, z[: size // 8 : size // 8 // few], 0.0).gaussian_sum
     lower, median, upper = np.sort(columns[:, : size // 4])[:, [size // 16, size // 8, 3 * size // 16]].T
     width = math.exp(np.log(2 * (upper - lower) + 1e-3).mean())
     middle = x[np.abs(columns - median[:, None]).max(axis=0).argmin()]
@@ -78,7 +80,7 @@ def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
     if d > 3:
         drift = 2.0**-24 * (d + 6) * 2.5 * float(np.median(nearest))
         if drift > tolerance:
-            heavy = host.probe(columns, z, 2 * math.log(drift / tolerance) + 2)[1]
+            heavy = host.probe(columns, z, 2 * math.log(drift / tolerance) + 2).near
             too_coarse = float(np.median(heavy)) > tuning.REDONE_SAMPLE
     return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse)
 

@@ -55,9 +55,6 @@ def add_masses(tiles: MassTiles, edges: Sequence[Edges], m: int, show_progress: 
     """The sums for `m` boxes."""
     layout = np.array([(k, sign, 1 / tiles.reach[k]) for k, own in enumerate(edges) for sign, _ in own]).T.copy()
     places = np.column_stack([np.broadcast_to(place, m) for own in edges for _, place in own])
-    progress = Progress(show_progress)
-    try:
+    with Progress(show_progress) as progress:
         columns, extents, boxes = map(backend.upload, (tiles.columns, tiles.extents, places))
         return backend.cumulate(columns, extents, boxes, layout, tiles.series, progress)
-    finally:
-        progress.close()

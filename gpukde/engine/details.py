@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Buffer, Details
 from gpukde.backend.constants import TILE
+from gpukde.backend.records import Buffer, Details
 from gpukde.engine.job import Job, Targets
 from gpukde.engine.points import Piece
 

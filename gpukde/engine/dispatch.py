@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend, BackendError, DeviceView
+from gpukde.backend.base import Backend, BackendError
+from gpukde.backend.records import DeviceView
 from gpukde.engine import tuning
 from gpukde.engine.plan import make_plan
 from gpukde.engine.points import Points
@@ -22,6 +23,7 @@ def _attempt(action: Callable[[Backend], Value], backend: Backend, named: bool, 
             with backend.session():
                 return action(backend)
         except ValueError:
+            # A result that is too large is a MemoryError too, and smaller pieces would not help it.
             raise
         except MemoryError:
             if points is not None and points.shrink_store(backend) >= tuning.LEAST_ROOM:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import GAUSSIAN, Budget
 from gpukde.backend.constants import LEAST_SLOPE
+from gpukde.backend.records import GAUSSIAN, Budget
 from gpukde.engine.domain import MOST_IMAGES, Domain, too_many_images
 from gpukde.engine.job import Image, Job, Targets, Totals
 from gpukde.engine.tables import GridTable
@@ -63,7 +63,7 @@ def _listed(job: Job, domain: Domain, widths: NDArray, bits: float) -> dict[int,
     widest = widths * summand.factor_range[1]
     for k in domain.axes:
         reach = widest[k] * math.sqrt(summand.squared_reach(bits + _LIST_BITS))
-        if summand.profile == GAUSSIAN and job.frame.matrix.shape[1] == 1:
+        if summand.profile == GAUSSIAN and job.frame.is_diagonal:
             # Axes factorise, so far images are small beside each point's own nearest ones.
             beside_nearest = summand.squared_reach(_LIST_BITS - math.log2(job.budget.tolerance * _SHARE))
             reach = min(reach, math.hypot(2 * domain.length(k), widest[k] * math.sqrt(beside_nearest)))
@@ -75,8 +75,9 @@ def _needed(
     job: Job, lists: dict[int, list[tuple[float, float]]], widths: NDArray, x: NDArray, room: NDArray
 ) -> Iterator[tuple[NDArray, NDArray, NDArray]]:
     """Each image's signs and offsets, and the rows of `x` that it brings near the points. The identity is left out."""
-    host, joined, box = registry.host(job.backend), job.frame.matrix.shape[1] == 1, job.points.box
+    host, joined, box = registry.host(job.backend), job.frame.is_diagonal, job.points.box
     axes = [k for k in lists if len(lists[k]) > 1]
+    # The rows are each axis's sign, offset, low end, high end and scale.
     start = np.vstack([np.ones_like(widths), np.zeros_like(widths), box, 1 / widths])
     # An axis whose image is not yet chosen may still come as near as it likes.
     start[2:4, axes] = [[-np.inf], [np.inf]]
@@ -133,7 +134,7 @@ def add_images(
         idle = ~np.isfinite(x).all(axis=1) | (outside is not None and outside)
     if idle is not None:
         bits[idle] = -np.inf
-    widths = 1 / matrix[:, 0] if matrix.shape[1] == 1 else np.hypot.reduce(np.abs(np.linalg.inv(matrix)), axis=1)
+    widths = 1 / matrix[:, 0] if job.frame.is_diagonal else np.hypot.reduce(np.abs(np.linalg.inv(matrix)), axis=1)
     lists = _listed(job, domain, widths, float(bits.max()))
     count = math.prod(float(len(images)) for images in lists.values())
     factors: NDArray | float = summand.factor_range[1]

@@ -6,12 +6,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, Budget, Buffer, Frame
+from gpukde.backend.base import Backend
 from gpukde.backend.constants import UNITS
+from gpukde.backend.records import Budget, Buffer, Frame
 from gpukde.engine.points import Piece, Points
 from gpukde.engine.store import Store
 from gpukde.engine.summand import PLAIN, Summand
-from gpukde.engine.tables import GridTable, sample, scattered_rows
+from gpukde.engine.tables import GridTable, scattered_rows, some_rows
 
 Value = TypeVar("Value")
 
@@ -61,7 +62,9 @@ class Targets:
 
     def sample(self, count: int) -> NDArray:
         return (
-            self.grid.sample(scattered_rows(self.size, count)) if self.grid else sample(self._backend, self._x, count)
+            self.grid.sample(scattered_rows(self.size, count))
+            if self.grid
+            else some_rows(self._backend, self._x, count)
         )
 
 
@@ -78,7 +81,7 @@ class Image(NamedTuple):
 class Job(NamedTuple):
     """The work on the batch of locations from `start` on. There is a `store` if what is prepared can serve twice.
 
-    `tag` tells the frames apart that share a store. If `folded`, images will follow the locations themselves.
+    `tag` tells the frames apart that share a store. If it `has_images`, they will follow the locations themselves.
     `at_points` says whether the locations are the table of points.
     """
 
@@ -90,7 +93,7 @@ class Job(NamedTuple):
     summand: Summand = PLAIN
     log: bool = False
     tag: Hashable = None
-    folded: bool = False
+    has_images: bool = False
     at_points: bool = False
     start: int = 0
     image: Image | None = None
@@ -109,7 +112,7 @@ class Job(NamedTuple):
     def to_bandwidths(self) -> NDArray:
         """The (d, d) matrix from raw differences to whitened ones, in bandwidths."""
         matrix = self.frame.matrix
-        return (np.diag(matrix[:, 0]) if matrix.shape[1] == 1 else matrix) / UNITS
+        return (np.diag(matrix[:, 0]) if self.frame.is_diagonal else matrix) / UNITS
 
     def prepared(self, key: Hashable, details: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` prepares from the points named by `key`, kept if it may serve again."""

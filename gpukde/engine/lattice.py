@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermeval
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Band, Buffer, Certificate, Mesh, Report
 from gpukde.backend.constants import LATTICE_SHIFT, UNITS
+from gpukde.backend.records import Band, Buffer, Certificate, Mesh, Report
 from gpukde.engine import tuning
 from gpukde.engine.bands import UNIT, Bands
 from gpukde.engine.details import own_terms
@@ -67,12 +67,12 @@ def _spread(job: Job, cloud: Cloud, mesh: Mesh, order: int, report: Report) -> B
             rows = slice(start, start + step)
             backend.spread(x[rows], w if w is None else w[rows], job.points.weight_scale, mesh, taps(order), copies)
             if lattice is not None:
-                backend.fold(copies, lattice, carry)
+                backend.add_copies(copies, lattice, carry)
             report((done := done + len(x[rows])) / cloud.n)
     if lattice is None:
         lattice = copies[:1].reshape(nodes)
         if len(copies) > 1:
-            backend.fold(copies[1:], lattice, None)
+            backend.add_copies(copies[1:], lattice, None)
     return lattice
 
 
@@ -97,7 +97,7 @@ def _blurs(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tupl
             rounding = 3 * UNIT * _longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
             values[axis], uppers[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
             excess, credit = product(uppers), product(values)
-            job.backend.fold(credit.reshape(1, len(credit)), excess, None)
+            job.backend.add_copies(credit.reshape(1, len(credit)), excess, None)
             yield excess
 
 
@@ -138,13 +138,12 @@ def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, repor
     else:
         outputs = moments and (moments.hermites.tobytes(), job.log)
         blurred = iter(job.prepared(cloud.key, (method, details, outputs), lambda: list(blur(places))))
+    gather = partial(job.backend.gather, targets.x(), wider, taps(reader.order))
     results: list[Buffer] = []
-    for first in blurred:
-        second = next(blurred, first)
-        results += job.backend.gather(targets.x(), wider, taps(reader.order), first, second)[
-            : 1 + (second is not first)
-        ]
-        del first, second
+    while two := list(islice(blurred, 2)):
+        results += gather(two[0], two[-1])[: len(two)]
+        # Or they would still be held while the next two are made.
+        two.clear()
     return results
 
 
@@ -181,14 +180,17 @@ def add_lattice(
         return backend.certify(values, bounds, certificate, next(own), failed, targets.rows, sign, *totals[output])
 
     if not slopes:
-        failures = certify(0, results[0], results[1], cloud.sign)
-        for output, values in enumerate(results[2:], 1):
-            certify(output, values, None, cloud.sign)
+        values, uppers, *moments = results
+        failures = certify(0, values, uppers, cloud.sign)
+        for output, moment in enumerate(moments, 1):
+            certify(output, moment, None, cloud.sign)
         return failures
-    if job.log:
-        # Both must pass before either is added.
-        certify(0, results[0], results[1], 0)
-    failures = certify(1, results[-2], results[-1], job.sign(cloud, 0))
-    if job.log:
-        certify(0, results[0], None, cloud.sign)
+    if not job.log:
+        slope, excess = results
+        return certify(1, slope, excess, job.sign(cloud, 0))
+    values, uppers, slope, excess = results
+    # Both must pass before either is added.
+    certify(0, values, uppers, 0)
+    failures = certify(1, slope, excess, job.sign(cloud, 0))
+    certify(0, values, None, cloud.sign)
     return failures

@@ -17,9 +17,11 @@ from gpukde.engine.tables import GridTable
 from gpukde.engine.window import Window, whiten
 
 # A spline that certifies fewer bandwidths fails even among the points.
-_LEAST_CERTIFIED = 3.5
+_LEAST_DISTANCE = 3.5
 # About how far beyond the points an image can matter.
 _IMAGES_MARGIN = 9.0
+# For a forced lattice, these outweigh any time: the share that it leaves out, and above that, a useless spline.
+_LEFT_OUT, _USELESS = 1e12, 1e14
 
 
 class LatticeCost(NamedTuple):
@@ -63,7 +65,7 @@ def _build(
     work += n * (_stencil(menu.order, d, rate) * rate.spread + sorting) + folds * 2 * rate.node * nodes
     on_host = entries * tuning.ENTRY / min(2, job.backend.threads) + (4 + folds / 20) * rate.latency
     # Many moments are gathered a few at a time, unless images will read them again.
-    held = _results(job) if grid or job.folded else min(_results(job), 4)
+    held = _results(job) if grid or job.has_images else min(_results(job), 4)
     return nodes, work / job.backend.power + on_host, 8 * (nodes + (held + 1) * largest + _results(job) * entries)
 
 
@@ -77,7 +79,7 @@ def lattice_cost(
     """
     d, n, rate, power = job.points.d, cloud.n, rates(job), job.backend.power
     each = np.broadcast_to(pairs.each, seen.distances.shape) / len(seen.distances)
-    grid = targets.grid if d > 1 and job.frame.matrix.shape[1] == 1 else None
+    grid = targets.grid if d > 1 and job.frame.is_diagonal else None
     if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS:
         grid = None
     anchor = seen.middle
@@ -85,7 +87,7 @@ def lattice_cost(
         anchor = seen.points[np.square(whiten(job, seen.points, seen.locations[each.argmax()])).sum(axis=1).argmin()]
     menu, boxes = candidates.splines(job, cloud, seen, not grid), candidates.windows(job, seen, anchor, not grid, first)
     margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
-    if first and job.folded:
+    if first and job.has_images:
         margin = np.where(margin > 0, _IMAGES_MARGIN, margin)
     nodes, fixed, memory = _build(job, n, grid, boxes, menu, margin)
     fixed += (pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
@@ -97,6 +99,7 @@ def lattice_cost(
         tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) / power
         fixed += n * tails * rate.tail_point
         read = read + tails * rate.tail_location * (1 if targets.grid else 0.3) * 2 ** (d - 2)
+        # In steps of sixteen, so that similar calls get the same lattice.
         rough_m = m if grid else 16 ** math.ceil(math.log(max(m / n, 1 / 32), 16)) * n / 2
     else:
         missed = 1.0 * ((seen.distances[:, None] > menu.certified) & ~menu.complete)
@@ -105,12 +108,10 @@ def lattice_cost(
         rough_m = m
 
     # A band's own rounding must fit the tolerance too.
-    useless = (menu.certified < _LEAST_CERTIFIED) | (
-        4 * d * menu.reach / menu.step > longest_run(job.lattice_tolerance)
-    )
-    score = fixed + rough_m * read + np.where(useless, 1e14 if forced else np.inf, 0)
+    useless = (menu.certified < _LEAST_DISTANCE) | (4 * d * menu.reach / menu.step > longest_run(job.lattice_tolerance))
+    score = fixed + rough_m * read + np.where(useless, _USELESS if forced else np.inf, 0)
     if forced:
-        score += 1e12 * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
+        score += _LEFT_OUT * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
     room = min(job.points.store(job.backend).room // 2, *(base + (n + m) * more for base, more in tuning.LATTICE_BYTES))
     score[memory > room] = np.inf
     box, best = np.unravel_index(score.argmin(), score.shape)

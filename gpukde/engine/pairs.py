@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukde.backend.base import Budget, Buffer, FastTiles, Report, Term, Tiles
 from gpukde.backend.constants import MOMENTS, NEGATIVE, POSITIVE, SUM
+from gpukde.backend.records import Budget, Buffer, FastTiles, Report, Term, Tiles
 from gpukde.engine import tuning
 from gpukde.engine.details import SourceDetails, pair_details, source_details
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.points import Piece
 from gpukde.engine.progress import stretch
-from gpukde.engine.tables import sample
+from gpukde.engine.tables import some_rows
 from gpukde.engine.tiles import localise, pack, spatial_order
 
 _SIGNS = {POSITIVE: np.ones(1), NEGATIVE: -np.ones(1)}
@@ -54,7 +54,7 @@ def _pack_targets(
     backend, x, rows = job.backend, targets.x(), targets.rows
     if not method.targets_sample_size:
         return pack(backend, x, None, job.frame), rows
-    if len(x) != len(piece.x) or not np.array_equal(sample(backend, x, 16), sample(backend, piece.x, 16)):
+    if len(x) != len(piece.x) or not np.array_equal(some_rows(backend, x, 16), some_rows(backend, piece.x, 16)):
         order = spatial_order(backend, x, job.frame, method.targets_sample_size)
     return pack(backend, x, order, job.frame), order if rows is None else backend.take(rows, order)
 
@@ -80,11 +80,12 @@ def add_pairs(
         order, sources, fast, own = _sources(job, method, piece)
         if packed is None:
             packed, rows = _pack_targets(job, method, targets, piece, order)
-        details, tiles = pair_details(job, piece, own, rows, packed.size), range(len(sources.exact))
-        parts = backend.parts(term, len(tiles), packed.size)
+        details = pair_details(job, piece, own, rows, packed.size)
+        parts = backend.parts(term, len(sources.exact), packed.size)
         shape = parts, MOMENTS + 2 * (len(totals) - 1), packed.size
         state = backend.empty(shape) if moments is None else backend.zeros(shape)
-        progress = stretch(report, done / cloud.n, (done := done + sources.size) / cloud.n)
+        progress = stretch(report, done / cloud.n, (done + sources.size) / cloud.n)
+        done += sources.size
         if term is None or fast is None:
             backend.careful(sources, packed, details, job.budget, state, progress)
         else:
@@ -92,6 +93,5 @@ def add_pairs(
             budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / cloud.n / parts)))
             share = tuning.SEED_SHARE * tolerance
             homes = backend.seed(term, sources, fast, packed, details, budget, share / parts, state)
-            inputs = sources, fast, tiles, packed, details, homes
-            backend.pairs(term, *inputs, tolerance - share, method.prune, state, progress)
+            backend.pairs(term, sources, fast, packed, details, homes, tolerance - share, method.prune, state, progress)
         _merge(job, cloud, state, rows, totals)

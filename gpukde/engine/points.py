@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend, Buffer
+from gpukde.backend.base import Backend
 from gpukde.backend.constants import BAD, NEGATIVE, POSITIVE
+from gpukde.backend.records import Buffer
 from gpukde.engine.store import Store
 from gpukde.engine.tables import Table
 
@@ -142,17 +143,17 @@ class Points:
                 self.counts[sign] += len(backend.select(x, w, sign))
         self.counts = {sign: count for sign, count in self.counts.items() if count}
 
-    def moment_sums(self, backend: Backend, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
-        parts = (backend.moments(x, w, centre, scale, weight_scale) for x, w, *_ in self._all(backend))
+    def outer_sums(self, backend: Backend, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+        parts = (backend.outer_sums(x, w, centre, scale, weight_scale) for x, w, *_ in self._all(backend))
         return reduce(np.add, parts) if self.n else np.zeros((self.d + 1, self.d + 1))
 
-    def moments(self, backend: Backend) -> tuple[NDArray, NDArray]:
+    def covariance(self, backend: Backend) -> tuple[NDArray, NDArray]:
         """The weighted mean square about the mean of x scale, and that scale, which keeps squares in range."""
         ends = list(zip(*self.box.tolist(), strict=True))
         centre = np.array([low / 2 + high / 2 for low, high in ends])
         scale = np.array([1 / max(high / 2 - low / 2, 1e-300) for low, high in ends])
         for _ in range(3):
-            sums = self.moment_sums(backend, centre, scale, self.weight_scale)
+            sums = self.outer_sums(backend, centre, scale, self.weight_scale)
             spread, mean, settled = registry.host(backend).about_mean(sums, self.total)
             if settled:
                 break

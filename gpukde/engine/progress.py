@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Any
 
-from gpukde.backend.base import Report
+from gpukde.backend.records import Report
 
 DELAY = 2.0
 
@@ -32,6 +32,9 @@ class Progress:
                 layout = "gpukde {percentage:3.0f}%|{bar}| {remaining} left"
                 self._bar = tqdm(total=1.0, initial=done, bar_format=layout, leave=False)
 
-    def close(self) -> None:
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from numpy.typing import NDArray
 
-from gpukde.backend.base import GAUSSIAN, Backend, DeviceView, Frame
+from gpukde.backend.base import Backend
 from gpukde.backend.constants import NEGATIVE
+from gpukde.backend.records import GAUSSIAN, DeviceView, Frame
 from gpukde.engine import accuracy, tuning
 from gpukde.engine.domain import Domain
 from gpukde.engine.job import Cloud, Job, Targets
@@ -63,11 +64,20 @@ class Request(NamedTuple):
         frame = accuracy.fit_frame(
             self.frame, rtol, summand.profile == GAUSSIAN and not (summand.scaling or summand.slopes)
         )
-        folded, kept = self.domain is not None, store if self.lasting else None
-        if kept is None and (folded or self.locations.n > store.batch_rows):
+        has_images, kept = self.domain is not None, store if self.lasting else None
+        if kept is None and (has_images or self.locations.n > store.batch_rows):
             kept = Store(store.room, points.d)
         return Job(
-            backend, points, frame, budget, kept, summand, self.log, self.tag, folded, self.locations is points.table
+            backend,
+            points,
+            frame,
+            budget,
+            kept,
+            summand,
+            self.log,
+            self.tag,
+            has_images,
+            self.locations is points.table,
         )
 
     def clouds(self, backend: Backend) -> list[Cloud]:
@@ -89,18 +99,11 @@ class Request(NamedTuple):
         # On a GPU, gathering costs less than the look would.
         if table.n >= tuning.LEAST_MESHGRID and backend.device is None and table.is_ready(backend):
             table = as_grid(table.rows(backend, 0, table.n)) or table
-        if (
-            isinstance(table, GridTable)
-            and table.n
-            and table.is_finite()
-            and (slab := table.n // len(table.axes[0])) <= step
-        ):
-            first, *others = table.axes
-            for row in range(0, len(first), step // slab):
-                yield (
-                    row * slab,
-                    Targets(backend, GridTable((first[row : row + step // slab], *others), table.columns)),
-                )
+        if isinstance(table, GridTable) and table.n and table.is_finite() and table.n // len(table.axes[0]) <= step:
+            start = 0
+            for slab in table.slabs(step):
+                yield start, Targets(backend, slab)
+                start += slab.n
             return
         for start in range(0, table.n, step):
             yield start, Targets(backend, table.rows(backend, start, min(start + step, table.n)))

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend, Buffer, Report
+from gpukde.backend.base import Backend
 from gpukde.backend.constants import POSITIVE
+from gpukde.backend.records import Buffer, Report
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
 from gpukde.engine.images import add_images
@@ -31,11 +32,11 @@ Kept = TypeVar("Kept")
 class Sink(Protocol):
     """Where results go."""
 
-    def window(self, backend: Backend, start: int, stop: int) -> Buffer:
+    def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
         """Zeroed float64 in which to work out those results."""
 
-    def commit(self, backend: Backend, start: int, window: Buffer) -> None:
-        """Keep what the window holds."""
+    def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
+        """Keep what the workspace holds."""
 
     def put(self, backend: Backend, start: int, values: Buffer) -> None:
         """Keep results that were worked out elsewhere."""
@@ -96,8 +97,9 @@ class _Sums:
                 choice = choose(job, cloud, targets, m, request.method, first=True)
             if choice.by_lattice:
                 self._lattices[cloud.sign] = choice
-            part = stretch(report, done, done := done + cloud.n / request.points.n)
-            _add_cloud(job, cloud, targets, totals, choice, part)
+            share = cloud.n / request.points.n
+            _add_cloud(job, cloud, targets, totals, choice, stretch(report, done, done + share))
+            done += share
 
     def batch(self, start: int, targets: Targets, sums: Buffer) -> list[Totals]:
         """The totals of the plain sum, which are worked out in the zeros `sums`, and those of each moment."""
@@ -131,16 +133,13 @@ def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> 
         backend.finish(sums, shifts, x, request.log2_scale, LEAST_DENSITY, request.log)
         sink.put(backend, 0, sums)
         return
-    progress = Progress(show_progress)
-    try:
+    with Progress(show_progress) as progress:
         sums = _Sums(request, backend, progress)
         for start, targets in request.batches(backend):
-            (totals,) = sums.batch(start, targets, sink.window(backend, start, start + targets.size))
+            (totals,) = sums.batch(start, targets, sink.workspace(backend, start, start + targets.size))
             x = None if targets.grid else targets.x()
             backend.finish(*totals, x, request.log2_scale, LEAST_DENSITY, request.log)
             sink.commit(backend, start, totals.sums)
-    finally:
-        progress.close()
 
 
 def run_moments(
@@ -152,9 +151,9 @@ def run_moments(
     with a gradient mean nothing.
     """
     kept = []
-    progress, moments, host = Progress(show_progress), request.summand.moments, registry.host(backend)
+    moments, host = request.summand.moments, registry.host(backend)
     assert moments is not None
-    try:
+    with Progress(show_progress) as progress:
         sums = _Sums(request, backend, progress)
         for start, targets in request.batches(backend):
             plain, *others = totals = sums.batch(start, targets, backend.zeros((targets.size,)))
@@ -174,6 +173,4 @@ def run_moments(
                     backend.finish(*total, x, request.log2_scale + scale, LEAST_DENSITY, False)
                 results = [backend.download(total.sums) for total in totals]
             kept.append(keep(slice(start, start + targets.size), results))
-    finally:
-        progress.close()
     return kept

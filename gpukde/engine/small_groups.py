@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, Buffer, Profile, SmallGroups
+from gpukde.backend.base import Backend
+from gpukde.backend.records import Buffer, Profile, SmallGroups
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.progress import Progress
 from gpukde.engine.request import Request
-from gpukde.engine.summand import PLAIN
 
 # Float32 exponentials of float64 exponents keep this tolerance for up to tuning.GROUP_ROWS terms.
 _SINGLE_RTOL = 8e-6
@@ -34,11 +34,11 @@ class GroupJob(NamedTuple):
 
 def run_groups(job: GroupJob, show_progress: bool, out: NDArray, backend: Backend) -> None:
     """Fill those rows of `out`. Locations that are not finite get values that mean nothing."""
-    m, progress, shared = job.locations.shape[1], Progress(show_progress), len(job.locations) == 1
+    m, shared = job.locations.shape[1], len(job.locations) == 1
     # Batches end after so many rows of points, or of results.
     sizes = np.diff(job.spans[:, 0], append=job.spans[-1, 1]) * max(m // 64, 1) + m
     batches = np.flatnonzero(np.diff(sizes.cumsum() // tuning.GROUP_BATCH, prepend=-1)).tolist()
-    try:
+    with Progress(show_progress) as progress:
         for start, stop in zip(batches, [*batches[1:], len(sizes)], strict=True):
             first, last = job.spans[start, 0], job.spans[stop - 1, 1]
             weights = _NO_WEIGHTS
@@ -53,14 +53,12 @@ def run_groups(job: GroupJob, show_progress: bool, out: NDArray, backend: Backen
             backend.finish(sums, backend.upload(scaled.reshape(-1)), None, 0.0, LEAST_DENSITY, job.log)
             out[job.rows[start:stop]] = backend.download(sums).reshape(-1, m)
             progress(stop / len(sizes))
-    finally:
-        progress.close()
 
 
 def is_tiny(request: Request) -> bool:
     """Whether planning and packing would cost more than the sum, and the sum is a plain one."""
     points, m = request.points, request.locations.n
-    plain = request.summand is PLAIN and request.domain is None and points.weights is None and not points.bad_rows
+    plain = request.summand.is_plain and request.domain is None and points.weights is None and not points.bad_rows
     plain &= points.d <= tuning.GROUP_DIMENSIONS
     return (
         plain

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import GAUSSIAN, Profile, Term
 from gpukde.backend.constants import BY_SOURCE, BY_TARGET, DECAY, SLOPE_REACH, UNSCALED
+from gpukde.backend.records import GAUSSIAN, Profile, Term
 
 
 class Moments(NamedTuple):
-    """Sums of Hermite polynomials beside the plain sum. `gpukde.backend.base.Details` defines `hermites`.
+    """Sums of Hermite polynomials beside the plain sum. `gpukde.backend.records.Details` defines `hermites`.
 
     Output k is 2^log2_scales[k] times moment k, or if there is a `mix`, times its row k applied to all of them.
     With `axes`, the outputs are the gradient along those raw axes, and each is held to the tolerance. Otherwise
@@ -32,7 +32,7 @@ class Summand(NamedTuple):
     """A profile, widened by `factors` for each row of the points or `location_factors` for each location.
 
     A point's term is divided by its factor^d. If it `skips`, location i leaves out row i of the points.
-    With more locations than rows, the rows come round again. `gpukde.backend.base.Details` defines `caps`.
+    With more locations than rows, the rows come round again. `gpukde.backend.records.Details` defines `caps`.
     """
 
     profile: Profile = GAUSSIAN

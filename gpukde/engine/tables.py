@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, Buffer
+from gpukde.backend.base import Backend
+from gpukde.backend.records import Buffer
 
 
 class Table(Protocol):
@@ -43,6 +44,12 @@ class GridTable:
         for axis, column, index in zip(self.axes, self.columns, indices, strict=True):
             x[:, column] = axis[index]
         return x
+
+    def slabs(self, most: int) -> list["GridTable"]:
+        """The grid, cut across its first axis into as few parts as have at most so many nodes, or one layer."""
+        first, *others = self.axes
+        step = max(1, most // (self.n // len(first)))
+        return [GridTable((first[row : row + step], *others), self.columns) for row in range(0, len(first), step)]
 
     def nodes(self, backend: Backend, start: int, nodes: Buffer | int) -> Buffer:
         """So many nodes from `start` on, or those listed."""
@@ -91,7 +98,7 @@ def scattered_rows(n: int, count: int) -> NDArray:
     return np.minimum(rows.astype(np.int64), n - 1)
 
 
-def sample(backend: Backend, x: Buffer, count: int) -> NDArray:
+def some_rows(backend: Backend, x: Buffer, count: int) -> NDArray:
     """At most `count` rows of a buffer, on the host."""
     if count < len(x):
         x = backend.take(x, backend.upload(scattered_rows(len(x), count).astype(np.int32)))

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import Budget, Buffer, Mesh
 from gpukde.backend.constants import UNITS
+from gpukde.backend.records import Budget, Buffer, Mesh
 from gpukde.engine import tuning
 from gpukde.engine.details import own_terms
 from gpukde.engine.job import Cloud, Job, Targets

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job
 from gpukde.engine.points import Piece
-from gpukde.engine.tables import sample
+from gpukde.engine.tables import some_rows
 
 # A sum of weights with a larger exponent might overflow.
 _HEAVIEST = 900
@@ -30,7 +30,7 @@ def _distinct_rows(x: NDArray) -> float:
 
 def _merged_piece(job: Job, cloud: Cloud) -> Piece | None:
     backend, piece = job.backend, next(iter(cloud.pieces()))
-    if len(piece.x) < cloud.n or _distinct_rows(sample(backend, piece.x, tuning.TIES_SAMPLE)) > cloud.n / 4:
+    if len(piece.x) < cloud.n or _distinct_rows(some_rows(backend, piece.x, tuning.TIES_SAMPLE)) > cloud.n / 4:
         return None
     x = backend.download(piece.x)
     order, starts = _runs(x)

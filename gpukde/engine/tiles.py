@@ -3,10 +3,11 @@
 import numpy as np
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend, Buffer, FastTiles, Frame, Term, Tiles
+from gpukde.backend.base import Backend
 from gpukde.backend.constants import TILE
+from gpukde.backend.records import Buffer, FastTiles, Frame, Term, Tiles
 from gpukde.engine import tuning
-from gpukde.engine.tables import sample
+from gpukde.engine.tables import some_rows
 
 
 def spatial_order(backend: Backend, x: Buffer, frame: Frame, sample_size: int) -> Buffer:
@@ -14,7 +15,7 @@ def spatial_order(backend: Backend, x: Buffer, frame: Frame, sample_size: int) -
 
     A k-d tree over a sample follows any outliers and scales. A larger sample gives more compact tiles.
     """
-    z = registry.host(backend).whiten_sample(sample(backend, x, sample_size), frame)
+    z = registry.host(backend).whiten_sample(some_rows(backend, x, sample_size), frame)
     if len(z) == len(x):
         return backend.upload(registry.host(backend).build_tree(z, TILE)[1])
     leaf = max(tuning.SAMPLE_LEAF, TILE * len(z) // len(x) // 2)

@@ -22,9 +22,37 @@ class Rates(NamedTuple):
 
 
 # Fitted on one AVX-512 core. Only their ratios matter.
-CPU = Rates(5e4, 0.0075, 2.8, 0.03, 3.0, 16, 0.025, 0.55, 0.9, 1.2, 0.035, 4, 200)
+CPU = Rates(
+    latency=5e4,
+    pair=0.0075,
+    float64=2.8,
+    careful=0.03,
+    pack=3.0,
+    order=16,
+    stencil=0.025,
+    spread=0.55,
+    gather=0.9,
+    node=1.2,
+    product=0.035,
+    tail_point=4,
+    tail_location=200,
+)
 # Estimated from instruction counts and the H100's published rates; not measured.
-GPU = Rates(1.5e5, 0.007, 5.0, 0.04, 2.5, 40, 0.02, 5.0, 4.0, 1.5, 0.15, 40, 300)
+GPU = Rates(
+    latency=1.5e5,
+    pair=0.007,
+    float64=5.0,
+    careful=0.04,
+    pack=2.5,
+    order=40,
+    stencil=0.02,
+    spread=5.0,
+    gather=4.0,
+    node=1.5,
+    product=0.15,
+    tail_point=40,
+    tail_location=300,
+)
 # Work that the host does for any back end: a row of a k-d tree, and an entry of two band matrices.
 TREE, ENTRY = 100.0, 1.2
 

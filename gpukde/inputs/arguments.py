@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gpukde.backend.base import DeviceView
+from numpy.typing import NDArray
+
+from gpukde.backend.records import DeviceView
 from gpukde.engine.tables import GridTable, Table
 from gpukde.inputs.containers import read
 from gpukde.inputs.grid import Grid
-from gpukde.inputs.libraries import Library
-from gpukde.inputs.tables import CallersTable
+from gpukde.inputs.libraries import NUMPY, Library
+from gpukde.inputs.tables import CallersTable, HostTable
 
 MOST_DIMENSIONS = 4096
 
@@ -31,7 +33,7 @@ class Data(NamedTuple):
     def hint(self) -> str:
         """A sentence for any error that SciPy's (d, n) layout may have caused."""
         n, d = self.table.n, self.table.d
-        return f" points has {n} rows of {d} columns: transposed? Pass one row for each point." if n < d else ""
+        return f" points has {n} rows of {d} columns: transposed? Pass one row for each point." if 0 < n < d else ""
 
     def columns(self, axes: Iterable[int]) -> str:
         """The start of a sentence about some columns, up to its verb."""
@@ -48,6 +50,11 @@ class Locations(NamedTuple):
     library: Library | None
     views: tuple[DeviceView, ...]
     lazy: bool = False
+
+
+def host_data(x: NDArray, w: NDArray | None) -> Data:
+    """For rows that gpukde made itself."""
+    return Data(HostTable(x), None if w is None else HostTable(w.reshape(len(w), 1)), NUMPY, None, False)
 
 
 def read_data(points: Any, weights: Any) -> Data:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import DeviceView
+from gpukde.backend.records import DeviceView
 from gpukde.inputs.libraries import DASK, NUMPY, Library, is_dask, library_of
 from gpukde.inputs.numbers import check_dtype, real_array
 from gpukde.inputs.tables import CallersTable, DeviceTable, HostTable

@@ -49,6 +49,8 @@ class Grid:
     @property
     def extent(self) -> tuple[float, ...]:
         """The outer edges of the first and last cell on each axis. A lone cell is one unit wide."""
+        if not all(self.shape):
+            raise ValueError("a Grid with an empty axis has no extent.")
         edges: list[float] = []
         for axis in self._axes:
             first, last = (axis[1] - axis[0], axis[-1] - axis[-2]) if len(axis) > 1 else (1, 1)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, DeviceView
+from gpukde.backend.base import Backend
+from gpukde.backend.records import DeviceView
 
 
 def interface_view(array: Any, device: int | None) -> DeviceView:

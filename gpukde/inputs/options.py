@@ -48,15 +48,15 @@ def check_rtol(value: Any) -> float:
 class Options(NamedTuple):
     """`threads` of None follows the process, wherever the estimator is unpickled."""
 
-    adjust: float
-    normalize: bool
-    nan_policy: str
-    rtol: float
-    atol: float
-    backend: str
-    method: str
-    threads: int | None
-    progress: bool
+    adjust: float = 1.0
+    normalize: bool = True
+    nan_policy: str = "raise"
+    rtol: float = 1e-5
+    atol: float = 0.0
+    backend: str = "auto"
+    method: str = "auto"
+    threads: int | None = None
+    progress: bool = True
 
 
 def check_options(given: Options, settled: bool = False) -> Options:

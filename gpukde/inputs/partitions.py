@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, Buffer, DeviceView
+from gpukde.backend.base import Backend
+from gpukde.backend.records import Buffer, DeviceView
 from gpukde.inputs.frames import read_frame
 from gpukde.inputs.libraries import DASK, NUMPY, Library, library_of
 from gpukde.inputs.numbers import check_dtype, real_array

@@ -7,8 +7,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, Buffer, DeviceBackend, DeviceView
+from gpukde.backend.base import Backend, DeviceBackend
 from gpukde.backend.memory import describe_bytes, host_memory
+from gpukde.backend.records import Buffer, DeviceView
 from gpukde.inputs.containers import Array, read
 from gpukde.inputs.libraries import DASK, Library, is_dask, is_instance
 from gpukde.inputs.tables import DeviceTable, HostTable, reaches
@@ -25,14 +26,14 @@ class _HostSink:
         self._flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
         self._in_place = array.flags.carray and array.dtype == np.float64
 
-    def window(self, backend: Backend, start: int, stop: int) -> Buffer:
+    def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
         if backend.device is not None or not self._in_place:
             return backend.zeros((stop - start,))
         return backend.clear(self._flat[start:stop])
 
-    def commit(self, backend: Backend, start: int, window: Buffer) -> None:
+    def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
         if backend.device is not None or not self._in_place:
-            self.put(backend, start, window)
+            self.put(backend, start, workspace)
 
     def put(self, backend: Backend, start: int, values: Buffer) -> None:
         self._flat[start : start + len(values)] = backend.download(values)
@@ -42,11 +43,11 @@ class _DeviceSink:
     def __init__(self, view: DeviceView) -> None:
         self._view = view
 
-    def window(self, backend: Backend, start: int, stop: int) -> Buffer:
+    def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
         return backend.zeros((stop - start,))
 
-    def commit(self, backend: Backend, start: int, window: Buffer) -> None:
-        cast(DeviceBackend, backend).write(self._view, start, window)
+    def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
+        cast(DeviceBackend, backend).write(self._view, start, workspace)
 
     put = commit
 

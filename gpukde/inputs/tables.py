@@ -7,7 +7,8 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend, Buffer, DeviceBackend, DeviceView
+from gpukde.backend.base import Backend, DeviceBackend
+from gpukde.backend.records import Buffer, DeviceView
 from gpukde.engine.tables import Table
 from gpukde.inputs.libraries import interface_view
 

@@ -14,7 +14,7 @@ from gpukde.inputs.containers import Array
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import whole_number
 from gpukde.plot import canvas
-from gpukde.plot.subjects import Points, picture_grid
+from gpukde.plot.subjects import PictureData, picture_grid
 from gpukde.statistics.calls import evaluate
 
 _WRITERS = {".gif": "pillow", ".mp4": "ffmpeg"}
@@ -49,7 +49,7 @@ def animate(
         raise ValueError(f"frames and fps must be at least 1, not {frames} and {fps}.")
     if options.get("adaptive") == "balloon":
         raise ValueError("a balloon estimate is not a sum of kernels, so animate cannot build it up.")
-    data = Points(points, None, (1, 2), "animate")
+    data = PictureData(points, None, (1, 2), "animate")
     subjects, ax = data.subjects(bw, options), canvas.axes_or_current(ax)
     (_, x, weights, kde, kept), grid = subjects[0], picture_grid(subjects, grid)
     weights = np.ones(len(x)) if weights is None else weights

@@ -13,7 +13,7 @@ from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.options import choice
 from gpukde.plot import canvas
-from gpukde.plot.subjects import Points, Subject, picture_grid
+from gpukde.plot.subjects import PictureData, Subject, picture_grid
 
 
 def _histogram(ax: Axes, subject: Subject, axis: NDArray, bins: Any, colour: Any, normalize: bool) -> None:
@@ -78,7 +78,7 @@ def density(
     histogram : bool, or NumPy's `bins`
         In 1-D, draw one behind the curve.
     """
-    data = Points(points, by, (1, 2), "density")
+    data = PictureData(points, by, (1, 2), "density")
     flat = data.x.shape[1] == 1
     if flat and (kind is not None or levels is not None):
         raise ValueError("kind and levels are for 2-D points, and these have one column.")
@@ -132,7 +132,7 @@ def scatter(
 
     With `log`, colours follow the log density. `s` is the markers' area. `bw` and `options` are those of `KDE`.
     """
-    data = Points(points, None, (2,), "scatter")
+    data = PictureData(points, None, (2,), "scatter")
     ((_, x, _, kde, _),), ax = data.subjects(bw, options), canvas.axes_or_current(ax)
     dots = canvas.coloured_dots(ax, x, kde.logpdf(x) if log else kde.pdf(x), s, cmap)
     if colorbar:

@@ -38,7 +38,10 @@ def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: 
         warnings.filterwarnings("ignore", "X does not have valid feature names")
         chances = model.predict_proba(nodes).reshape(*grid.shape, -1)
     known = model.classes_.tolist()
-    drawn = known[len(known) == 2 :] if classes is None else [classes] if np.ndim(classes) == 0 else list(classes)
+    if classes is None:
+        # Of two classes, the second says it all.
+        classes = known[1:] if len(known) == 2 else known
+    drawn = [classes] if np.ndim(classes) == 0 else list(classes)
     if not drawn or not set(drawn) <= set(known):
         raise ValueError(f"classes must be some of {known}, not {classes!r}.")
     chances, ax = chances[..., [known.index(name) for name in drawn]], canvas.axes_or_current(ax)

@@ -34,7 +34,7 @@ def _on_host(value: Any, name: str) -> NDArray:
     return np.asarray(read(value, name).to_host(), np.float64)
 
 
-class Points:
+class PictureData:
     """The `points` of a picture in one of these `dimensions`, and their classes: `by` holds them, or names a column."""
 
     def __init__(self, points: Any, by: Any, dimensions: tuple[int, ...], picture: str) -> None:
@@ -83,13 +83,12 @@ class Points:
                 kde = KDE(Array(x, NUMPY, names=self.columns), bw, **{**options, **own})
             except ValueError as error:
                 raise (error if name is None else ValueError(f"for class {name!r}: {error}")) from None
-            weights = own.get("weights")
-            good = np.asarray(np.isfinite(x).all(axis=1))
-            if weights is not None:
-                good &= np.isfinite(weights) & (weights != 0)
+            weights, sample = own.get("weights"), kde._model.sample
+            good = np.zeros(len(x), bool)
+            good[sample.rows().kept] = True
             x = x[good]
-            if (domain := kde._model.sample.domain) is not None:
-                fold_into(domain, x)
+            if sample.domain is not None:
+                fold_into(sample.domain, x)
             subjects.append(Subject(name, x, None if weights is None else weights[good], kde, good))
         return subjects
 

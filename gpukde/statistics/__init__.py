@@ -1,1 +1,1 @@
-"""Bandwidths and the estimator."""
+"""Estimates and all that is asked of them, as requests to the engine."""

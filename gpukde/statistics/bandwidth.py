@@ -29,9 +29,9 @@ class Bandwidth:
     It is stored as widths and a correlation, which stay in range where their squares would not.
     """
 
-    def __init__(self, std: NDArray, factor: NDArray | None = None) -> None:
-        """`factor` is the lower Cholesky factor of the correlation matrix; None means uncorrelated."""
-        self._std, self._factor = std, factor
+    def __init__(self, std: NDArray, tilt: NDArray | None = None) -> None:
+        """`tilt` is the lower Cholesky factor of the correlation matrix; None means uncorrelated."""
+        self._std, self._tilt = np.asarray(std, np.float64), tilt
 
     @property
     def std(self) -> NDArray:
@@ -41,41 +41,41 @@ class Bandwidth:
     @property
     def covariance(self) -> NDArray:
         """The covariance matrix, ``(d, d)``."""
-        correlation = np.eye(len(self._std)) if self._factor is None else self._factor @ self._factor.T
+        correlation = np.eye(len(self._std)) if self._tilt is None else self._tilt @ self._tilt.T
         return correlation * np.outer(self._std, self._std)
 
     def __repr__(self) -> str:
-        return f"<Bandwidth: std {np.array2string(self._std, precision=4)}{'' if self._factor is None else ', tilted'}>"
+        return f"<Bandwidth: std {np.array2string(self._std, precision=4)}{'' if self._tilt is None else ', tilted'}>"
 
     def scaled(self, factor: float) -> "Bandwidth":
         """The same shape, `factor` times as wide."""
-        return self if factor == 1 else Bandwidth(self._std * factor, self._factor)
+        return self if factor == 1 else Bandwidth(self._std * factor, self._tilt)
 
     def whitening(self) -> tuple[NDArray, NDArray | None, float]:
-        """The widths, the inverse of the correlation's factor, and log2 of the root of the covariance's determinant."""
+        """The widths, the inverse of the tilt, and log2 of the root of the covariance's determinant."""
         widths, unmix = self._std.tolist(), None
         if not (min(widths) > 0 and max(widths) < math.inf):
             raise ValueError(f"bw times adjust must be positive and finite, not {self._std}.")
-        if self._factor is not None:
-            widths += self._factor.diagonal().tolist()
-            unmix = np.ascontiguousarray(_lapack().dtrtri(self._factor, lower=1)[0])
+        if self._tilt is not None:
+            widths += self._tilt.diagonal().tolist()
+            unmix = np.ascontiguousarray(_lapack().dtrtri(self._tilt, lower=1)[0])
         return self._std, unmix, math.fsum(map(math.log2, widths))
 
     @property
     def tilt(self) -> NDArray | None:
         """The lower Cholesky factor of the correlation matrix, or None for one width per axis."""
-        return self._factor
+        return None if self._tilt is None else self._tilt.copy()
 
     def colour(self, z: NDArray) -> NDArray:
         """Give this covariance to rows whose own is the identity."""
-        return (z if self._factor is None else z @ self._factor.T) * self._std
+        return (z if self._tilt is None else z @ self._tilt.T) * self._std
 
     def marginal(self, axes: list[int]) -> "Bandwidth":
-        if self._factor is None or len(axes) == 1:
+        if self._tilt is None or len(axes) == 1:
             return Bandwidth(self._std[axes])
-        upper = np.linalg.qr(self._factor[axes].T).R
-        factor = np.ascontiguousarray(upper.T * np.sign(upper.diagonal()))
-        return Bandwidth(self._std[axes], factor if np.tril(factor, -1).any() else None)
+        upper = np.linalg.qr(self._tilt[axes].T).R
+        tilt = np.ascontiguousarray(upper.T * np.sign(upper.diagonal()))
+        return Bandwidth(self._std[axes], tilt if np.tril(tilt, -1).any() else None)
 
 
 def from_covariance(covariance: NDArray) -> Bandwidth:
@@ -89,10 +89,10 @@ def from_covariance(covariance: NDArray) -> Bandwidth:
     # Loose enough for a covariance that was worked out in float32.
     if np.abs(correlation - correlation.T).max() > 1e-6:
         raise ValueError(invalid.format("symmetric"))
-    factor = cholesky((correlation + correlation.T) / 2)
-    if factor is None or factor.diagonal().min() ** 2 < 1e-15:
+    tilt = cholesky((correlation + correlation.T) / 2)
+    if tilt is None or tilt.diagonal().min() ** 2 < 1e-15:
         raise ValueError(invalid.format("positive definite") + " Add a little to its diagonal.")
-    return Bandwidth(std, factor)
+    return Bandwidth(std, tilt)
 
 
 def given_bandwidth(bw: Any, d: int, hint: str) -> Bandwidth:

@@ -11,7 +11,7 @@ from gpukde.inputs.arguments import Locations, read_data
 from gpukde.inputs.options import Options, check_options, flag
 from gpukde.inputs.results import Result
 from gpukde.statistics.adaptive import balloon_request
-from gpukde.statistics.estimator import density, read_call, warn_if_transposed
+from gpukde.statistics.densities import density, read_call, warn_if_transposed
 from gpukde.statistics.fitting import Shape, fit
 from gpukde.statistics.model import Model
 
@@ -22,9 +22,9 @@ def _one_call(
     """Check every argument before the points are surveyed."""
     options, data = check_options(options, settled=True), read_data(points, weights)
     locations, result = read_call(data, grid, out)
-    # A lazy result must not see later changes to the points.
-    model = fit(data, shape, options, lasting=locations.lazy)
-    warn_if_transposed(data, 4)
+    # A lazy result must not see later changes to the points or the weights.
+    model = fit(data, shape, options, lasting=locations.lazy or data.table.lazy)
+    warn_if_transposed(data)
     return model, locations, result
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backend.base import Profile
+from gpukde.backend.records import Profile
 from gpukde.inputs.containers import read_per_axis
 from gpukde.inputs.grid import Grid
 from gpukde.statistics.kernels import reach_of

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import GAUSSIAN
+from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.tables import GridTable
 from gpukde.inputs.tables import HostTable
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.model import Model, make_model
 from gpukde.statistics.sample import Sample
+from gpukde.statistics.stretches import stretches
 
 
 class _Axis(NamedTuple):
@@ -37,9 +38,7 @@ class _Axis(NamedTuple):
 
 
 def _axis(values: NDArray, step: float, reach: float, margin: float) -> _Axis:
-    values = np.sort(values)
-    breaks = np.flatnonzero(np.diff(values) > 2 * (reach + margin))
-    firsts, lasts = values[np.append(0, breaks + 1)], values[np.append(breaks, -1)]
+    firsts, lasts = stretches(values, 2 * (reach + margin))
     sizes = np.ceil((lasts - firsts + 2 * (reach + margin)) / step) + 1
     return _Axis(firsts, lasts, sizes.cumsum() - sizes + (reach + margin) / step, step, reach, float(sizes.sum()))
 

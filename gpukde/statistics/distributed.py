@@ -5,21 +5,21 @@ Each task picks its own back end, so a worker uses its GPU if it has one.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.domain import Domain
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import GridTable, Table
-from gpukde.inputs.arguments import Data
-from gpukde.inputs.libraries import NUMPY
+from gpukde.inputs.arguments import host_data
 from gpukde.inputs.options import Options
 from gpukde.inputs.partitions import DaskTable, on_host
-from gpukde.inputs.tables import HostTable
+from gpukde.inputs.tables import CallersTable, HostTable
 from gpukde.statistics.model import Model
 from gpukde.statistics.partitioned import PartitionedPoints, blocks_of
 from gpukde.statistics.sample import survey
@@ -44,7 +44,7 @@ def _table(locations: Any) -> Table:
 
 
 def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> NDArray:
-    data = Data(HostTable(on_host(x)), None if w is None else HostTable(on_host(w)), NUMPY, None, False)
+    data = host_data(on_host(x), None if w is None else on_host(w))
     sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
     model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent)
     model = model.with_factors(None if factors is None else factors[:, 0])
@@ -67,7 +67,8 @@ def _task_sizes(model: Model, points: PartitionedPoints) -> list[int]:
     joins = model.summand.fits_lattice and points.d <= LATTICE_DIMENSIONS
     least, sizes = min(tuning.TASK_ROWS, points.table.n / tuning.LEAST_TASKS) if joins else 1, [0]
     for size in points.sizes:
-        sizes += [0] * (size > 0 and sizes[-1] >= least)
+        if size and sizes[-1] >= least:
+            sizes.append(0)
         sizes[-1] += size
     return sizes
 
@@ -113,10 +114,9 @@ def _whole(evaluate: FlatDensity, model: _Held, locations: Any, log: bool) -> ND
 
 def _location_blocks(table: Table) -> list[tuple[int, Any]]:
     if isinstance(table, GridTable) and table.n:
-        slab, (first, *others) = table.n // len(table.axes[0]), table.axes
-        step = max(1, tuning.BATCH_ROWS // slab)
-        grids = [GridTable((first[row : row + step], *others), table.columns) for row in range(0, len(first), step)]
-        return [(grid.n, grid) for grid in grids]
+        return [(slab.n, slab) for slab in table.slabs(tuning.BATCH_ROWS)]
+    # A lazy result must not see later changes to the caller's array.
+    table = cast(CallersTable, table).snapshot(registry.cpu(1))
     starts = range(0, max(table.n, 1), tuning.BATCH_ROWS)
     sizes = (
         table.array.chunks[0]
@@ -132,8 +132,7 @@ def lazy_density(model: Model, table: Table, log: bool, evaluate: FlatDensity) -
     from dask import array
 
     sample = model.sample
-    if log:
-        sample.refuse_negative_weights("has no log. Use log=False.")
+    sample.check_log(log)
     if isinstance(sample.points, PartitionedPoints) and model.neighbors is None:
         at = _over_points(model, sample.points, log)
     else:

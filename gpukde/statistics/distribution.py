@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import GAUSSIAN
 from gpukde.backend.constants import DECAY, NEGATIVE
+from gpukde.backend.records import GAUSSIAN
 from gpukde.engine import dispatch, tuning
 from gpukde.engine.cumulative import Edges, MassTiles, add_masses, mass_tiles
 from gpukde.engine.domain import wrap
@@ -134,17 +134,17 @@ class Distribution:
         like = self._model.request(locations, False)._replace(method="direct")
         return dispatch.fastest(partial(add_masses, self._tiles, edges, m, self._sample.options.progress), like)
 
-    def _tilt(self, edges: Sequence[Edges], m: int, factor: NDArray) -> NDArray:
+    def _tilt(self, edges: Sequence[Edges], m: int, tilt: NDArray) -> NDArray:
         """What a correlation adds in 2-D: by Plackett's identity, the density at the corners, integrated over it."""
         corners, std, sums = list(_corners(self._nonzero(edges, True), m)), self._model.bandwidth.std, np.zeros(m)
         if not corners:
             return sums
-        tolerance, side = self._tolerance / 4 / len(corners), math.copysign(1, factor[1, 0])
+        tolerance, side = self._tolerance / 4 / len(corners), math.copysign(1, tilt[1, 0])
         w = self._w if self._factors is None else self._w * np.square(self._factors)
         sample = self._sample.with_rows(self._x, w, normalize=False, rtol=max(tolerance, 4e-13))
         table, ends = HostTable(np.concatenate([at for _, at in corners])), np.cumsum([len(at) for _, at in corners])
         # The correlation is the cosine of an angle, in whose log the integrand is smooth at every scale.
-        first, last = math.log(math.atan2(factor[1, 1], abs(factor[1, 0]))), math.log(math.pi / 2)
+        first, last = math.log(math.atan2(tilt[1, 1], abs(tilt[1, 0]))), math.log(math.pi / 2)
         panels = np.linspace(first, last, math.ceil(last - first) + 1)
         for start, stop in itertools.pairwise(panels):
             gain = 2 * math.asinh(math.pi / 2 / (stop - start))
@@ -166,8 +166,8 @@ class Distribution:
         if not all(edges):
             return np.zeros(m)
         shares = self._untilted(edges, m)
-        if (factor := self._model.bandwidth.tilt) is not None:
-            shares += self._tilt(edges, m, factor)
+        if (tilt := self._model.bandwidth.tilt) is not None:
+            shares += self._tilt(edges, m, tilt)
         return shares if NEGATIVE in self._sample.points.counts else shares.clip(0, 1)
 
     def fill(self, low: Table | None, high: Table, out: NDArray) -> None:

@@ -34,24 +34,24 @@ def _around(model: Model, shares: NDArray, rng: np.random.Generator) -> NDArray:
     else:
         ends = w.cumsum()
         rows = np.minimum(ends.searchsorted(shares * ends[-1], "right"), len(x) - 1)
-    draws = model.bandwidth.colour(draw(model.profile, len(rows), x.shape[1], rng))
+    places = model.bandwidth.colour(draw(model.profile, len(rows), x.shape[1], rng))
     if model.summand.factors is not None:
-        draws *= model.summand.factors[kept][rows, None]
-    draws += x.take(rows, axis=0)
+        places *= model.summand.factors[kept][rows, None]
+    places += x.take(rows, axis=0)
     if model.sample.domain is not None:
-        fold_into(model.sample.domain, draws)
-    return draws
+        fold_into(model.sample.domain, places)
+    return places
 
 
-def sample(model: Model, size: int, rng: np.random.Generator) -> NDArray:
+def draws(model: Model, size: int, rng: np.random.Generator) -> NDArray:
     return _around(model, rng.random(size), rng)
 
 
 def levels(model: Model, probabilities: NDArray) -> NDArray:
     """The share of the mass above a level is the chance that the density at a draw is above it."""
     rng = np.random.default_rng(0)
-    draws = _around(model, (np.arange(_LEVEL_DRAWS) + rng.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, rng)
-    logs = np.sort(model.on_host(model.request(HostTable(draws), True)))
+    places = _around(model, (np.arange(_LEVEL_DRAWS) + rng.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, rng)
+    logs = np.sort(model.on_host(model.request(HostTable(places), True)))
     ranks = np.minimum((1 - probabilities) * _LEVEL_DRAWS, _LEVEL_DRAWS - 1).astype(np.int64)
     with np.errstate(over="ignore"):
         return np.where(probabilities < 1, np.exp(logs[ranks]), 0.0)

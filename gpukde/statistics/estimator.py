@@ -1,60 +1,28 @@
 """The estimator, which is prepared once and answers many questions."""
 
 import math
-import warnings
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.engine.tables import Table
 from gpukde.inputs.arguments import Data, Locations, read_data, read_locations
 from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import Options, check_options, flag, whole_number
 from gpukde.inputs.results import Result
-from gpukde.statistics.adaptive import balloon
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.covering import covering_grid
+from gpukde.statistics.densities import density, read_call, warn_if_transposed
 from gpukde.statistics.distribution import Distribution, check_cumulative, quantiles
-from gpukde.statistics.drawing import levels, sample
+from gpukde.statistics.drawing import draws, levels
 from gpukde.statistics.fitting import Shape, fit
 from gpukde.statistics.gradient import gradient
 from gpukde.statistics.leaving_out import leave_one_out
 from gpukde.statistics.marginal import marginal
 from gpukde.statistics.model import Model
-
-
-def warn_if_transposed(data: Data, stacklevel: int) -> None:
-    if data.table.n in (2, 3) and data.table.d > 32:
-        warnings.warn(data.hint.strip(), stacklevel=stacklevel)
-
-
-def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
-    """The locations, and a result with a value of shape `each` for every one."""
-    locations = read_locations(grid, data)
-    inputs = data.table, data.weights, locations.table
-    return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
-
-
-def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
-    if locations.lazy or model.sample.data.table.lazy:
-        from gpukde.statistics.distributed import lazy_density
-
-        return result.from_lazy(lazy_density(model, locations.table, log, flat_density))
-    if model.neighbors is not None:
-        return result.fill_on_host(partial(balloon, model, locations.table, log))
-    return model.fill(model.request(locations.table, log, locations.views + result.views, result.nbytes), result)
-
-
-def flat_density(model: Model, table: Table, log: bool) -> NDArray:
-    """In this process, and on the host."""
-    if model.neighbors is None:
-        return model.on_host(model.request(table, log))
-    balloon(model, table, log, values := np.empty(table.n))
-    return values
 
 
 class KDE:
@@ -97,7 +65,7 @@ class KDE:
         shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
         options, data = check_options(options), read_data(points, weights)
         self._model = fit(data, shape, options, lasting=True)
-        warn_if_transposed(data, 3)
+        warn_if_transposed(data)
 
     def __getstate__(self) -> dict[str, Any]:
         # Points on a GPU are pickled as a NumPy array, so that they load on any machine.
@@ -226,7 +194,7 @@ class KDE:
         if (size := whole_number(size, "size")) < 0:
             raise ValueError(f"size must be at least 0, not {size}.")
         result = Result((size,) if data.flat else (size, data.table.d), data.library, None, ())
-        return result.fill_on_host(lambda flat: np.copyto(flat, sample(model, size, generator).ravel()))
+        return result.fill_on_host(lambda flat: np.copyto(flat, draws(model, size, generator).ravel()))
 
     def marginal(self, axes: Any) -> "KDE":
         """The estimate over some axes, given by position or by column name, with the others integrated out."""

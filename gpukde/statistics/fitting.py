@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import GAUSSIAN, Profile
 from gpukde.backend.constants import DECAY
+from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.engine.domain import MOST_IMAGES, Domain, too_many_images
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.inputs.arguments import Data
@@ -128,7 +128,7 @@ def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
         bw = check_selector("scott" if bw is None else bw, "a bw given by name", data)
     else:
         bw = given_bandwidth(bw, d, data.hint)
-    domain = None if shape.bounds is shape.period is None else read_domain(shape.bounds, shape.period, data)
+    domain = read_domain(shape.bounds, shape.period, data)
     return Checked(bw, profile, radius, domain)
 
 

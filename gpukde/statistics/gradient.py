@@ -15,7 +15,7 @@ from gpukde.statistics.model import Model, single_axis_moments
 def _requests(request: Request) -> Iterator[Request]:
     """One for all the axes, or where a lattice may serve, one for each."""
     frame, d, summand = request.frame, request.points.d, request.summand
-    tilted = frame.matrix.shape[1] > 1
+    tilted = not frame.is_diagonal
     lengths = np.hypot.reduce(np.abs(frame.matrix), axis=0) if tilted else frame.matrix[:, 0]
     log2_scales = np.log2(lengths / UNITS)
     large = request.method == "auto" and request.points.n * request.locations.n > tuning.LEAST_SLOPE_LATTICE

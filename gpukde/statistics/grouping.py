@@ -1,7 +1,6 @@
 """Splits a sample by label, and estimates each group: the small ones together, and the others one by one."""
 
 import math
-import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.notices import warn
 from gpukde.engine import accuracy, dispatch, tuning
 from gpukde.engine.progress import Progress
 from gpukde.engine.small_groups import GroupJob, run_groups
@@ -20,12 +20,13 @@ from gpukde.inputs.options import Options
 from gpukde.inputs.tables import HostTable
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.covering import covering_grid, padding_of
-from gpukde.statistics.estimator import estimator_of, flat_density
+from gpukde.statistics.densities import flat_density
+from gpukde.statistics.estimator import estimator_of
 from gpukde.statistics.fitting import Shape, check_shape, fit, read_factors
 from gpukde.statistics.kernels import scale_of
 from gpukde.statistics.model import Model, make_model
 from gpukde.statistics.sample import NoEstimateError, survey
-from gpukde.statistics.selection.grouped import Runs, grouped_rule
+from gpukde.statistics.selection.group_rules import Runs, grouped_rule
 from gpukde.statistics.selection.rules import FACTORS
 
 
@@ -43,7 +44,8 @@ class Grouping:
         self._data, self._shape, self._options, self._checked = data, shape, options, check_shape(shape, data, options)
         self.labels, codes = read_labels(groups, "groups", data.table.n)
         self._sample = survey(data, options._replace(normalize=False), self._checked.domain, False)
-        x, w, kept = self._sample.rows()
+        (x, _, kept), given = self._sample.rows(), self._sample.given_weights()
+        w = None if given is None else given[kept]
         rows = None if isinstance(kept, slice) else np.flatnonzero(kept)
         if codes.min(initial=0) < 0 and options.nan_policy == "raise":
             raise ValueError(
@@ -66,7 +68,7 @@ class Grouping:
     def model(self, group: int) -> Model | None:
         """One group's estimate, or None if it has none."""
         span = slice(self._starts[group], self._starts[group] + self.counts[group])
-        weights = None if self._w is None else HostTable(self._w[span, None] / self._sample.points.weight_scale)
+        weights = None if self._w is None else HostTable(self._w[span, None])
         data = Data(HostTable(self._x[span]), weights, NUMPY, self._data.names, self._data.flat)
         shape = self._shape._replace(bw_factors=None if self._factors is None else self._factors[self.rows(group)])
         try:
@@ -81,7 +83,7 @@ class Grouping:
     def at_own_points(self, leave_one_out: bool, log: bool, out: NDArray) -> None:
         """Fill `out` with each row's density in its own group, and with NaN for rows that were omitted."""
         out.fill(np.nan)
-        x, w = self._sample.all_rows()
+        x, w = self._sample.all_rows()[0], self._sample.given_weights()
         weightless = np.empty(0, np.int64) if w is None else np.flatnonzero((w == 0) & np.isfinite(x).all(axis=1))
         for group in range(len(self.labels)):
             if leave_one_out and self.counts[group] < 2:
@@ -94,23 +96,29 @@ class Grouping:
                 if len(rows := weightless[self._codes[weightless] == group]):
                     out[rows] = flat_density(model, HostTable(x[rows]), log)
 
-    def warn(self, stacklevel: int) -> None:
+    def warn(self) -> None:
         """Name the groups that have no estimate."""
         if failed := sorted(self._failures):
             names = ", ".join(map(repr, self.labels[failed[:20]].tolist()))
-            warnings.warn(
+            warn(
                 f"{len(failed)} of {len(self.labels)} groups got NaN: {names}{', ...' * (len(failed) > 20)}. "
-                f"For the first, {self._failures[failed[0]]}",
-                stacklevel=stacklevel + 1,
+                f"For the first, {self._failures[failed[0]]}"
             )
 
-    def _together(self, m: int) -> tuple[NDArray, NDArray, NDArray | None, Runs]:
-        """The groups that can be one job, their widths and tilts, and their rows."""
+    def _runs(self) -> tuple[Runs, NDArray]:
+        """The groups that have rows, and for each the power of two that is the unit of its weights."""
+        starts, counts = self._starts[self.counts > 0], self.counts[self.counts > 0]
+        if self._w is None or not len(counts):
+            return Runs(self._x, None, starts, counts), np.zeros(len(counts))
+        exponents = np.frexp(np.maximum.reduceat(np.abs(self._w), starts))[1]
+        return Runs(self._x, np.ldexp(self._w, -exponents.repeat(counts)), starts, counts), exponents
+
+    def _together(self, runs: Runs, m: int) -> tuple[NDArray, NDArray, NDArray | None]:
+        """The groups that can be one job, and their widths and tilts."""
         bw, d, filled = self._checked.bw, self._data.table.d, np.flatnonzero(self.counts)
-        runs = Runs(self._x, self._w, self._starts[filled], self.counts[filled])
         plain = self._checked.domain is None and self._shape.adaptive is None and self._factors is None
         if not (plain and len(filled) and self._options.method in ("auto", "direct") and d <= tuning.GROUP_DIMENSIONS):
-            return filled[:0], np.empty((0, d)), None, runs
+            return filled[:0], np.empty((0, d)), None
         if isinstance(bw, Bandwidth):
             std = np.tile(bw.std, (len(filled), 1))
             tilts = None if bw.tilt is None else np.broadcast_to(bw.tilt, (len(filled), d, d))
@@ -119,14 +127,17 @@ class Grouping:
         std *= self._options.adjust
         small = (runs.counts <= tuning.GROUP_ROWS) & (runs.counts * m <= tuning.GROUP_PAIRS)
         small &= ((std > 1e-100) & (std < 1e100)).all(axis=1)
-        if self._w is not None and self._options.normalize:
-            # A sum that cancels is left to the estimator, which takes it exactly.
-            small &= runs.sums(self._w) > runs.sums(np.abs(self._w)) / 8
-        return filled[small], std[small], None if tilts is None else tilts[small], runs
+        if runs.w is not None:
+            # Weights that underflow, and a sum that cancels, are left to the estimator, which takes them exactly.
+            small &= np.minimum.reduceat(np.abs(runs.w), runs.starts) > 1e-300
+            if self._options.normalize:
+                small &= runs.sums(runs.w) > runs.sums(np.abs(runs.w)) / 8
+        return filled[small], std[small], None if tilts is None else tilts[small]
 
     def _job(self, at: NDArray, size: int | None, log: bool) -> GroupJob | None:
         """For the small groups. With a `size`, fill their rows of `at`."""
-        (groups, std, tilts, runs), options, profile = self._together(at.shape[1]), self._options, self._checked.profile
+        (runs, exponents), options, profile = self._runs(), self._options, self._checked.profile
+        groups, std, tilts = self._together(runs, at.shape[1])
         if not len(groups):
             return None
         d, among = std.shape[1], np.flatnonzero(self.counts).searchsorted(groups)
@@ -141,9 +152,9 @@ class Grouping:
             np.eye(d) if tilts is None else tilts @ tilts.mT,
         )
         if options.normalize:
-            log2_scales -= np.log2((runs.counts if self._w is None else runs.sums(self._w))[among])
+            log2_scales -= np.log2((runs.counts if runs.w is None else runs.sums(runs.w))[among])
         else:
-            log2_scales += self._sample.points.weight_exponent
+            log2_scales += exponents[among]
         if size is not None:
             first, last = (ends.reduceat(runs.x[:, 0], runs.starts)[among] for ends in (np.minimum, np.maximum))
             padding = padding_of(profile, 1) * std[:, 0]
@@ -153,7 +164,7 @@ class Grouping:
         small = options.method == "auto" and len(self._x) * at.shape[1] <= accuracy.SMALL_JOB
         rtol = accuracy.LEAST_RTOL if small else options.rtol
         return GroupJob(
-            self._x, self._w, spans, np.ascontiguousarray(matrices), at, profile, log2_scales, groups, rtol, log
+            runs.x, runs.w, spans, np.ascontiguousarray(matrices), at, profile, log2_scales, groups, rtol, log
         )
 
     def fill(self, locations: Table | int, log: bool, out: NDArray) -> NDArray | None:
@@ -161,8 +172,7 @@ class Grouping:
 
         A number of locations gives each group a range of its own. Those are returned.
         """
-        if log:
-            self._sample.refuse_negative_weights("has no log. Use log=False.")
+        self._sample.check_log(log)
         size, host, job = locations if isinstance(locations, int) else None, registry.cpu(self._sample.threads), None
         at = np.full((len(out), size or 0, 1), np.nan)
         if 0 < out.shape[1] <= tuning.GROUP_PAIRS:
@@ -170,25 +180,21 @@ class Grouping:
             job = self._job(at, size, log)
         if job is not None:
             # The cost of all these pairs, as the planner knows it.
-            whole = make_model(self._sample, Bandwidth(np.ptp(self._sample.points.box, axis=0) + 1), job.profile)
+            whole = make_model(self._sample, Bandwidth(np.abs(self._sample.points.box).max(axis=0) + 1), job.profile)
             like = whole.request(HostTable(np.broadcast_to(self._x[0], job.locations.shape[1:])), False)
             dispatch.fastest(partial(run_groups, job, self._options.progress, out), like._replace(method="direct"))
             if size is None and len(odd := np.flatnonzero(~np.isfinite(at[0]).all(axis=1))):
                 out[:, odd] = np.where(np.isnan(at[0, odd]).any(axis=1), np.nan, -math.inf if log else 0)
-        others, progress = (
-            np.delete(np.arange(len(out)), [] if job is None else job.rows),
-            Progress(self._options.progress),
-        )
-        try:
-            for done, group in enumerate(others.tolist()):
+        others = np.delete(np.arange(len(out)), [] if job is None else job.rows).tolist()
+        with Progress(self._options.progress) as progress:
+            for done, group in enumerate(others):
                 model, out[group] = self.model(group), np.nan
-                if model is not None and (size is None or model.sample.points.n):
-                    if size is not None:
-                        at[group, :, 0] = covering_grid(model, size, None).axes[0]
-                    out[group] = flat_density(
-                        model, HostTable(at[group]) if isinstance(locations, int) else locations, log
-                    )
+                if model is not None and not isinstance(locations, int):
+                    out[group] = flat_density(model, locations, log)
+                elif model is not None and model.sample.points.n:
+                    at[group, :, 0] = covering_grid(model, size, None).axes[0]
+                    out[group] = flat_density(model, HostTable(at[group]), log)
+                elif model is not None:
+                    self._failures[group] = "there are no points to take a range from."
                 progress((done + 1) / len(others))
-        finally:
-            progress.close()
         return None if size is None else at[:, :, 0]

@@ -93,7 +93,7 @@ def evaluate_groups(
     values = result.fill_on_host(
         lambda flat: ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
     )
-    grouping.warn(2)
+    grouping.warn()
     std, correlations = grouping.widths
     with np.errstate(over="ignore"):
         covariances = correlations * std[:, None] * std[:, :, None]

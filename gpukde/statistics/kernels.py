@@ -9,8 +9,8 @@ from numpy.polynomial import Chebyshev
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import GAUSSIAN, Profile
 from gpukde.backend.constants import COSINE, DECAY, POWER, UNITS
+from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.engine.summand import Summand
 
 KERNELS = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backend.base import GAUSSIAN
+from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.domain import Domain
 from gpukde.inputs.arguments import Data
 from gpukde.inputs.tables import HostTable

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import DeviceView, Frame, Profile
+from gpukde.backend.records import DeviceView, Frame, Profile
 from gpukde.engine import dispatch
 from gpukde.engine.accuracy import make_frame
 from gpukde.engine.request import Request
@@ -51,8 +51,7 @@ class Model(NamedTuple):
     ) -> Request:
         """`views` are those of the caller's arrays on a GPU, other than the points."""
         sample = self.sample
-        if log:
-            sample.refuse_negative_weights("has no log. Use log=False.")
+        sample.check_log(log)
         return Request(
             sample.points,
             self.frame,

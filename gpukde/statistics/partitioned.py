@@ -42,8 +42,8 @@ def _summary(x: Any, w: Any) -> dict[str, Any]:
     return {name: getattr(points, name) for name in _SUMMARY}
 
 
-def _moments(x: Any, w: Any, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
-    return _points(x, w).moment_sums(registry.cpu(1), centre, scale, weight_scale)
+def _outer_sums(x: Any, w: Any, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+    return _points(x, w).outer_sums(registry.cpu(1), centre, scale, weight_scale)
 
 
 class PartitionedPoints(Points):
@@ -73,5 +73,5 @@ class PartitionedPoints(Points):
         blocks = zip(blocks_of(self.table, self.sizes), blocks_of(self.weights, self.sizes), strict=True)
         return dask.compute(*(dask.delayed(task)(x, w, *arguments) for x, w in blocks))
 
-    def moment_sums(self, backend: Backend, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
-        return np.sum(self._each_partition(_moments, centre, scale, weight_scale), axis=0)
+    def outer_sums(self, backend: Backend, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+        return np.sum(self._each_partition(_outer_sums, centre, scale, weight_scale), axis=0)

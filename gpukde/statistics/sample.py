@@ -11,8 +11,7 @@ from gpukde.backend.constants import NEGATIVE
 from gpukde.engine import dispatch
 from gpukde.engine.domain import Domain, wrap
 from gpukde.engine.points import Points
-from gpukde.inputs.arguments import Data
-from gpukde.inputs.libraries import NUMPY
+from gpukde.inputs.arguments import Data, host_data
 from gpukde.inputs.options import Options
 from gpukde.inputs.tables import HostTable
 
@@ -45,31 +44,37 @@ class Sample(NamedTuple):
     def threads(self) -> int:
         return self.options.threads or registry.default_threads()
 
+    def given_weights(self) -> NDArray | None:
+        """Every row's weight as the caller gave it, on the host."""
+        weights = self.data.weights
+        return None if weights is None else weights.rows(registry.cpu(self.threads), 0, weights.n)[:, 0]
+
     def all_rows(self) -> tuple[NDArray, NDArray | None]:
         """Every row and weight, on the host."""
-        host, (table, weights, *_) = registry.cpu(self.threads), self.data
-        w = None if weights is None else weights.rows(host, 0, table.n)[:, 0] * self.points.weight_scale
-        return table.rows(host, 0, table.n), w
+        table, w = self.data.table, self.given_weights()
+        return table.rows(registry.cpu(self.threads), 0, table.n), None if w is None else w * self.points.weight_scale
 
     def rows(self) -> Rows:
         x, w = self.all_rows()
         if self.points.n == len(x):
             return Rows(x, w, slice(None))
         kept = np.isfinite(x).all(axis=1)
-        if self.data.weights is not None:
-            given = self.data.weights.rows(registry.cpu(self.threads), 0, len(x))[:, 0]
+        if (given := self.given_weights()) is not None:
             kept &= np.isfinite(given) & (given != 0)
         return Rows(x[kept], None if w is None else w[kept], kept)
 
     def with_rows(self, x: NDArray, w: NDArray | None, domain: Domain | None = None, **options: object) -> "Sample":
         """Other points on the host for one call, with some options changed."""
-        weights = None if w is None else HostTable(w.reshape(len(w), 1))
-        data, changed = Data(HostTable(x), weights, NUMPY, None, False), self.options._replace(**options)  # type: ignore[arg-type]
-        return Sample(data, Points(data.table, weights, registry.cpu(self.threads)), changed, domain, False)
+        data, changed = host_data(x, w), self.options._replace(**options)  # type: ignore[arg-type]
+        return Sample(data, Points(data.table, data.weights, registry.cpu(self.threads)), changed, domain, False)
 
     def refuse_negative_weights(self, what: str) -> None:
         if NEGATIVE in self.points.counts:
             raise ValueError(f"some weights are negative, so the density may be too, and {what}")
+
+    def check_log(self, log: bool) -> None:
+        if log:
+            self.refuse_negative_weights("has no log. Use log=False.")
 
     def refuse_no_points(self, what: str) -> None:
         if not self.points.n:
@@ -98,7 +103,8 @@ def _check_points(points: Points, options: Options) -> None:
 def _into_domain(sample: Sample, domain: Domain) -> Sample:
     """Check the points against the walls, and bring them into one period."""
     (first, last), period, data = sample.points.box, domain.period, sample.data
-    for k in np.flatnonzero((period == 0) & ((first < domain.low) | (last > domain.high)))[:1]:
+    if (outside := (period == 0) & ((first < domain.low) | (last > domain.high))).any():
+        k = int(outside.argmax())
         raise ValueError(
             f"{data.columns([k])} from {first[k]} to {last[k]}, which is outside its bounds "
             f"({domain.low[k]}, {domain.high[k]}). Widen the bounds, or leave such rows out.{data.hint}"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Budget, Details, FastTiles, Frame, Profile, Report, SmallGroups, Term, Tiles, Tree
 from gpukde.backend.constants import TILE
 from gpukde.backend.cpu import (
     careful,
@@ -22,6 +21,7 @@ from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only,
 from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.lowering import GROUP_BYTES
+from gpukde.backend.records import Budget, Details, FastTiles, Frame, Profile, Report, SmallGroups, Term, Tiles, Tree
 
 
 def _careful_time(targets: Tiles, details: Details | None) -> float:
@@ -58,14 +58,16 @@ class CpuBackend(CpuLattice, HostTasks):
         w = read_only(w)
         return np.array(self.split(lambda start, stop: rows.weight_sums(w[start:stop], scale), len(w), 1.5))
 
-    def moments(self, x: NDArray, w: NDArray | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+    def outer_sums(
+        self, x: NDArray, w: NDArray | None, centre: NDArray, scale: NDArray, weight_scale: float
+    ) -> NDArray:
         x, w, (n, d) = read_only(x), weights_or_empty(w), x.shape
         out = np.zeros((d + 1, d + 1))
         if d <= 32:
 
             def work(start: int, stop: int) -> NDArray:
                 part = out if stop - start == n else np.zeros_like(out)
-                rows.moments(x[start:stop], w[start:stop], centre, scale, weight_scale, 0, d + 1, part)
+                rows.outer_sums(x[start:stop], w[start:stop], centre, scale, weight_scale, 0, d + 1, part)
                 return part
 
             parts = self.split(work, n, d + d * d / 20)
@@ -73,7 +75,7 @@ class CpuBackend(CpuLattice, HostTasks):
         # A matrix for each task would be too much memory, so tasks take rows of one matrix instead.
         for start in range(0, n, 1024):
             chunk = x[start : start + 1024], w[start : start + 1024], centre, scale, weight_scale
-            self.split(lambda *span, chunk=chunk: rows.moments(*chunk, *span, out), d + 1, 100 * d)
+            self.split(lambda *span, chunk=chunk: rows.outer_sums(*chunk, *span, out), d + 1, 100 * d)
         return out
 
     def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
@@ -132,7 +134,7 @@ class CpuBackend(CpuLattice, HostTasks):
     def _over_parts(
         self,
         work: Callable[[int, int, int, int, NDArray], None],
-        tiles: range,
+        tiles: int,
         state: NDArray,
         nanoseconds: float,
         lanes: int,
@@ -140,11 +142,11 @@ class CpuBackend(CpuLattice, HostTasks):
     ) -> None:
         """Run `work(first, last, start, stop, part's state)` over all tiles and targets, at `nanoseconds` a pair."""
         parts, _, targets = state.shape
-        if parts == 1 and self._is_short(nanoseconds * TILE * len(tiles) * targets):
-            work(tiles.start, tiles.stop, 0, targets, state[0])
+        if parts == 1 and self._is_short(nanoseconds * TILE * tiles * targets):
+            work(0, tiles, 0, targets, state[0])
             return
-        spans = self._spans(targets, nanoseconds * TILE * len(tiles) / parts, lanes)
-        edges = [tiles.start + len(tiles) * part // parts for part in range(parts + 1)]
+        spans = self._spans(targets, nanoseconds * TILE * tiles / parts, lanes)
+        edges = [tiles * part // parts for part in range(parts + 1)]
         tasks = [(edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans]
         pool.run(lambda task: work(*task), tasks, self.threads, report)
 
@@ -155,7 +157,7 @@ class CpuBackend(CpuLattice, HostTasks):
         nanoseconds = _careful_time(targets, details)
         self._over_parts(
             lambda *task: careful.careful(*inputs, *task),
-            range(len(sources.exact)),
+            len(sources.exact),
             state,
             nanoseconds,
             1,
@@ -187,7 +189,6 @@ class CpuBackend(CpuLattice, HostTasks):
         term: Term,
         sources: Tiles,
         fast: FastTiles,
-        tiles: range,
         targets: Tiles,
         details: Details | None,
         homes: NDArray,
@@ -199,7 +200,9 @@ class CpuBackend(CpuLattice, HostTasks):
         exact = sources.exact, sources.low, targets.exact, targets.low
         inputs, lanes = (exact, details, *fast, homes, tolerance, term.unit, prune), self._lanes(term)
         nanoseconds = _careful_time(targets, details) if term.careful else (term.d + 8) / 2 / lanes
-        self._over_parts(lambda *task: pairs.pairs(*inputs, *task), tiles, state, nanoseconds, lanes, report)
+        self._over_parts(
+            lambda *task: pairs.pairs(*inputs, *task), len(sources.exact), state, nanoseconds, lanes, report
+        )
 
     def merge(
         self, state: NDArray, row: int, mix: NDArray, order: NDArray | None, sums: NDArray, shifts: NDArray

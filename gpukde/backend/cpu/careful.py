@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Details
 from gpukde.backend.constants import DECAY, HEADROOM, MOMENTS, SHIFT, SUM, TILE, UNITS
 from gpukde.backend.cpu.exponentials import exp2
 from gpukde.backend.cpu.jit import inline, kernel
@@ -26,6 +25,7 @@ from gpukde.backend.cpu.vectors import (
     sum_lanes,
     where,
 )
+from gpukde.backend.records import Details
 
 
 @inline

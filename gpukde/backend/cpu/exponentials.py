@@ -85,11 +85,11 @@ def _exp2(builder: Any, x: Any, total: Any = None, rough: bool = False) -> Any:
     bits = 32 if x.type.element == ir.FloatType() else 64
     if (lanes := x.type.count) * bits > REGISTER_BITS:
         # A register at a time, or the steps of a long vector would each go through memory.
-        halves = (
-            _exp2(builder, *(whole and lanes_of(builder, whole, whole, at, lanes // 2) for whole in (x, total)), rough)
-            for at in (0, lanes // 2)
-        )
-        return lanes_of(builder, *halves, 0, lanes)
+        def half(start: int) -> Any:
+            own = None if total is None else lanes_of(builder, total, total, start, lanes // 2)
+            return _exp2(builder, lanes_of(builder, x, x, start, lanes // 2), own, rough)
+
+        return lanes_of(builder, half(0), half(lanes // 2), 0, lanes)
     x = emit_larger(builder, x, constant(x, np.finfo(f"float{bits}").minexp + 1))
     if AVX512:
         factors = _exp2_by_table(builder, x, bits, 6 if bits == 64 else 2 if rough else 3)

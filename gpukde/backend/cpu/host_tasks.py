@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Frame, Profile, Tree
 from gpukde.backend.constants import BAND, TILE
 from gpukde.backend.cpu import (
     profiles,
@@ -14,13 +13,14 @@ from gpukde.backend.cpu import (
     tree,
 )
 from gpukde.backend.cpu.host import NO_ROWS, Host, read_only
+from gpukde.backend.records import BandFormula, Frame, Nearness, Profile, Tree
 
 
 class HostTasks(Host):
-    def about_mean(self, moments: NDArray, total: float) -> tuple[NDArray, NDArray, bool]:
-        d = len(moments) - 1
+    def about_mean(self, sums: NDArray, total: float) -> tuple[NDArray, NDArray, bool]:
+        d = len(sums) - 1
         results = np.empty((d, d)), np.empty(d)
-        return *results, rows.about_mean(moments, total, *results)
+        return *results, rows.about_mean(sums, total, *results)
 
     def whiten_sample(self, x: NDArray, frame: Frame) -> NDArray:
         """Rows in plain float64 and within 1e150, for steering a job."""
@@ -38,16 +38,16 @@ class HostTasks(Host):
             self.split(partial(tree.build, z, leaf, order, keys, *result, nodes), nodes, 4 * leaves * leaf / nodes)
         return result, order
 
-    def probe(self, points: NDArray, locations: NDArray, margin: float) -> NDArray:
-        out = np.empty((5, len(locations)))
+    def probe(self, points: NDArray, locations: NDArray, margin: float) -> Nearness:
+        out = np.empty((len(Nearness._fields), len(locations)))
         steering.probe(points, np.ascontiguousarray(locations), margin, out)
-        return out
+        return Nearness(*out)
 
-    def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, profile: tuple) -> list[NDArray]:
+    def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[NDArray]:
         rows = int((blocks[:, 1] - blocks[:, 0]).sum())
         matrices = [self.empty((rows, BAND)), self.empty((rows, BAND))]
         self.split(
-            lambda *span: steering.fill_bands(nodes, blocks, size, *profile, *matrices, *span),
+            lambda *span: steering.fill_bands(nodes, blocks, size, *formula, *matrices, *span),
             len(blocks),
             BAND * (1 + rows / len(blocks)),
         )

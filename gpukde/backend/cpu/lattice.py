@@ -137,7 +137,7 @@ def spread(
 
 
 @kernel
-def fold(copies: NDArray, lattice: NDArray, carry: NDArray, start: int, stop: int) -> None:
+def add_copies(copies: NDArray, lattice: NDArray, carry: NDArray, start: int, stop: int) -> None:
     """Move the copies into the lattice, by Kahan's sum if there is a `carry`."""
     for copy in copies:
         for node in range(np.uint64(start), np.uint64(stop)):

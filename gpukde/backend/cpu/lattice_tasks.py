@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Band, Certificate, Mesh
 from gpukde.backend.cpu import lattice as kernels
 from gpukde.backend.cpu import pool, tree
 from gpukde.backend.cpu.host import NO_ROWS, NO_VALUES, Host, read_only, weights_or_empty
+from gpukde.backend.records import Band, Certificate, Mesh
 
 # All threads' copies of a lattice have at most so many nodes. A larger lattice is shared, in columns.
 _COPIED_NODES = 1 << 22
@@ -65,9 +65,9 @@ class CpuLattice(Host):
             tasks = list(pairwise(np.unique(starts[np.searchsorted(starts, shares)]).tolist()))
             pool.run(lambda task: add(*task, copies[0]), tasks, self.threads)
 
-    def fold(self, copies: NDArray, lattice: NDArray, carry: NDArray | None) -> None:
+    def add_copies(self, copies: NDArray, lattice: NDArray, carry: NDArray | None) -> None:
         carried = NO_VALUES if carry is None else carry
-        self.split(lambda *span: kernels.fold(copies, lattice, carried, *span), len(lattice), 0.6 * len(copies))
+        self.split(lambda *span: kernels.add_copies(copies, lattice, carried, *span), len(lattice), 0.6 * len(copies))
 
     def band(self, lattice: NDArray, band: Band) -> NDArray:
         width, blocks = lattice.shape[1], band.blocks

@@ -1,4 +1,4 @@
-"""CPU kernels that pack rows into tiles. `gpukde.backend.base` describes the layouts."""
+"""CPU kernels that pack rows into tiles. `gpukde.backend.records` describes the layouts."""
 
 import math
 

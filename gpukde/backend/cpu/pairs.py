@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import constants
-from gpukde.backend.base import Details
 from gpukde.backend.constants import SHIFT, SPEND, SUM
 from gpukde.backend.cpu.careful import careful_tile
-from gpukde.backend.cpu.groups import (
+from gpukde.backend.cpu.jit import kernel
+from gpukde.backend.cpu.lowering import GROUP_BYTES
+from gpukde.backend.cpu.subtotals import (
     AXES,
     CARRIES,
     EARNINGS,
@@ -24,9 +25,8 @@ from gpukde.backend.cpu.groups import (
     fast_tile,
     load_targets,
 )
-from gpukde.backend.cpu.jit import kernel
-from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.cpu.vectors import count_bits, load_group, lowest_bit, magnitude, multiply_add, splat, store, where
+from gpukde.backend.records import Details
 
 
 @kernel

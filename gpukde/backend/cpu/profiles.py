@@ -5,11 +5,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Profile
 from gpukde.backend.constants import COSINE, DECAY, RIM, TILE, cosine_polynomials
 from gpukde.backend.cpu.exponentials import exp2
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.vectors import larger, load_tile, multiply_add, smaller, splat, sqrt, store, where
+from gpukde.backend.records import Profile
 
 _COSINE, _COSINE_SLOPE = cosine_polynomials()
 

@@ -89,7 +89,7 @@ def weight_sums(w: NDArray, scale: float) -> tuple[float, float, float]:
 
 
 @kernel
-def moments(
+def outer_sums(
     x: NDArray,
     w: NDArray,
     centre: NDArray,
@@ -125,13 +125,13 @@ def moments(
 
 
 @kernel
-def about_mean(moments: NDArray, total: float, spread: NDArray, mean: NDArray) -> bool:
-    """Turn `moments` into the mean and the mean square about it. Return False if that subtraction cancelled."""
+def about_mean(sums: NDArray, total: float, spread: NDArray, mean: NDArray) -> bool:
+    """Turn `outer_sums` into the mean and the mean square about it. Return False if that subtraction cancelled."""
     d, settled = len(mean), True
     for i in range(d):
-        mean[i] = moments[d, i] / total
+        mean[i] = sums[d, i] / total
         for j in range(i + 1):
-            spread[i, j] = spread[j, i] = moments[i, j] / total - mean[i] * mean[j]
+            spread[i, j] = spread[j, i] = sums[i, j] / total - mean[i] * mean[j]
         settled &= mean[i] * mean[i] <= 4 * spread[i, i]
     return settled
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Profile
 from gpukde.backend.constants import DECAY, TILE
 from gpukde.backend.cpu.exponentials import add_exp2, exp2
 from gpukde.backend.cpu.jit import inline, kernel
@@ -29,6 +28,7 @@ from gpukde.backend.cpu.vectors import (
     where,
     widened,
 )
+from gpukde.backend.records import Profile
 
 _LANES = GROUP_BYTES // 8
 _NOTHING = -1e308

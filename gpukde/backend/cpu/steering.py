@@ -34,8 +34,7 @@ _HALF_LOG2_E = math.log2(math.e) / 2
 def probe(points: NDArray, locations: NDArray, margin: float, out: NDArray) -> None:
     """Compare `points`, as (d, a multiple of 8 tiles), with rows of `locations`. Lengths are in bandwidths.
 
-    The rows of `out` get the least squared distance, the count of points within `margin` of that, the same count
-    for the first eighth of the points alone, the Gaussian sum, and the NEIGHBOURS-th least squared distance.
+    The rows of `out` get the fields of a `Nearness`.
     """
     d, n = points.shape
     squares = np.empty(n)
@@ -87,9 +86,7 @@ def fill_bands(
 ) -> None:
     """Fill blocks of the two matrices from a lattice's `size` nodes on one axis to `positions`, given in nodes.
 
-    A row of `blocks` is that of a `Band`, and then the guard, whose points are anywhere in the `edge`
-    nodes at its end or beyond. `blur` bounds the rounding of a distance t. The polynomials are in t^2; if `odd`,
-    values are also multiplied by t, and `weight` multiplies the upper bounds.
+    A row of `blocks` is that of a `Band`, and then the guard. From `step` to `blur` is a `BandFormula`.
     """
     for block in range(start, stop):
         first, last, offset, guard = blocks[block, 0], blocks[block, 1], blocks[block, 2], blocks[block, 3]

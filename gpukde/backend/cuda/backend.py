@@ -5,7 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import (
+from gpukde.backend.constants import SUM, TILE
+from gpukde.backend.cuda.lattice import CudaLattice
+from gpukde.backend.cuda.runtime import Runtime
+from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
+from gpukde.backend.records import (
     GAUSSIAN,
     Budget,
     Buffer,
@@ -20,10 +24,6 @@ from gpukde.backend.base import (
     Tiles,
     Tree,
 )
-from gpukde.backend.constants import SUM, TILE
-from gpukde.backend.cuda.lattice import CudaLattice
-from gpukde.backend.cuda.runtime import Runtime
-from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
 
 _ROWS, _ORDER, _CUMULATIVE, _GROUPS = map(Program, ("rows.cu", "order.cu", "cumulative.cu", "small_groups.cu"))
 # Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
@@ -87,19 +87,19 @@ class CudaBackend(CudaLattice):
         self.launch(_ROWS, "kde_weight_sums", len(out) * WARP, w, len(w), scale, len(out), out)
         return self.download(out)
 
-    def moments(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+    def outer_sums(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
         n, d = x.shape
         blocks = (d // 4 + 1) ** 2
         out, frame = (
             self.zeros((self._chunks(n, blocks), d + 1, d + 1)),
             self.upload(np.concatenate([centre, scale])),
         )
-        self.launch(_ROWS, "kde_moments", len(out) * blocks * WARP, x, w, n, d, frame, weight_scale, len(out), out)
+        self.launch(_ROWS, "kde_outer_sums", len(out) * blocks * WARP, x, w, n, d, frame, weight_scale, len(out), out)
         return self.download(out).sum(axis=0)
 
     def _frame(self, frame: Frame) -> tuple[Buffer, Buffer, bool]:
         both = self.upload(np.concatenate([frame.origin, frame.matrix.ravel()]))
-        return both[: len(frame.origin)], both[len(frame.origin) :], frame.matrix.shape[1] == 1
+        return both[: len(frame.origin)], both[len(frame.origin) :], frame.is_diagonal
 
     def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
         n, leaves = len(x), len(guide.axes)
@@ -185,7 +185,6 @@ class CudaBackend(CudaLattice):
         term: Term,
         sources: Tiles,
         fast: FastTiles,
-        tiles: range,
         targets: Tiles,
         details: Details | None,
         homes: Buffer,
@@ -198,7 +197,7 @@ class CudaBackend(CudaLattice):
         splits = self.empty((count, 2 * term.d, TILE), term.precision)
         packing = in_precision("packing.cu", term.precision)
         self.launch(packing, "kde_split", targets.exact.size, targets.exact, targets.low, count, term.d, splits)
-        span = len(fast.boxes) - len(sources.exact)
+        span, tiles = len(fast.boxes) - len(sources.exact), range(len(sources.exact))
         exact = sources.exact, sources.low, targets.exact, targets.low
         ranges = None if details is None else details.scale_ranges
         inputs = *exact, *_detail_arguments(details), ranges, *fast, span, splits, homes, m, tolerance, prune

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpukde.backend.base import BackendError, DeviceView
+from gpukde.backend.base import BackendError
 from gpukde.backend.cuda.runtime import DeviceBuffer, Launcher, Parameter, Runtime
 from gpukde.backend.cuda.source import Program, source
+from gpukde.backend.records import DeviceView
 
 _THREADS = 128
 _ARRAYS = Program("arrays.cu")

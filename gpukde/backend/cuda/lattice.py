@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Band, Buffer, Certificate, Mesh
 from gpukde.backend.cuda.device import Device
 from gpukde.backend.cuda.source import WARP, Program, splines
+from gpukde.backend.records import Band, Buffer, Certificate, Mesh
 
 _NODES = Program("nodes.cu")
 # Copies of a small lattice keep atomics apart. Together they should still fit the L2 cache.
@@ -26,8 +26,8 @@ class CudaLattice(Device):
         arguments = x, w, n, scale, layout, mesh.guard, weights, len(copies), copies
         self.launch(splines(d, len(taps)), "kde_spread", n * len(taps), *arguments)
 
-    def fold(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
-        self.launch(_NODES, "kde_fold", len(lattice), copies, *copies.shape, lattice, carry)
+    def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
+        self.launch(_NODES, "kde_add_copies", len(lattice), copies, *copies.shape, lattice, carry)
 
     def band(self, lattice: Buffer, band: Band) -> Buffer:
         width = lattice.shape[1]
@@ -65,7 +65,7 @@ class CudaLattice(Device):
         n = len(cells)
         copies, masses = self.zeros((self.copies(size, n), size)), self.zeros((size,))
         self.launch(_NODES, "kde_weigh_cells", n, cells, w, n, scale, *copies.shape, copies)
-        self.fold(copies, masses, None)
+        self.add_copies(copies, masses, None)
         return self.download(masses)
 
     def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpukde.backend import constants
-from gpukde.backend.base import Term
+from gpukde.backend.records import Term
 
 # The sources are inside the package when it is installed, and beside it in a checkout.
 FOLDER = next(filter(Path.is_dir, (folder / "kernels_cuda" for folder in Path(__file__).parents[2:4])))

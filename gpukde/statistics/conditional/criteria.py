@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.engine.tables import GridTable
-from gpukde.statistics.conditional.sums import Parts, quadrature_nodes
+from gpukde.statistics.conditional.parts import Parts, quadrature_nodes
 
 # In widths: the nodes' spacing and reach. They integrate a squared density to 1e-8.
 _STEP, _REACH = 0.7, 4.5

@@ -13,8 +13,8 @@ from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.options import Options, check_options, choice, whole_number
 from gpukde.statistics.conditional.outcome import ContinuousOutcome
+from gpukde.statistics.conditional.parts import Layout, Parts
 from gpukde.statistics.conditional.search import CRITERIA, cross_validate
-from gpukde.statistics.conditional.sums import Layout, Parts
 from gpukde.statistics.conditional.variables import Variable, describe, encode
 
 # Numbers that the rows of one batch may take.
@@ -93,7 +93,8 @@ class ConditionalKDE:
         threads: int | None = None,
         progress: bool = True,
     ) -> None:
-        options = check_options(Options(1.0, False, nan_policy, rtol, 0.0, backend, "auto", threads, progress))  # type: ignore[arg-type]
+        given = Options(nan_policy=nan_policy, rtol=rtol, backend=backend, threads=threads, progress=progress)  # type: ignore[arg-type]
+        options = check_options(given)
         if not isinstance(bw, Mapping):
             choice(bw, "bw, if it is not a mapping from column names,", CRITERIA)
         conditions, outcomes = read_columns(x, "x"), read_columns(y, "y")
@@ -143,8 +144,9 @@ class ConditionalKDE:
         """A `Grid` over the range of `x`, whose columns must be continuous."""
         if any(variable.kind != CONTINUOUS for variable in self._x):
             raise ValueError("grid needs every column of x to be continuous.")
-        columns = self._parts.table[:, : len(self._x)].T
-        return Grid(*(np.linspace(own.min(), own.max(), whole_number(size, "size")) for own in columns))
+        if whole_number(size, "size") < 2:
+            raise ValueError(f"size must be at least 2, not {size}.")
+        return Grid(*(np.linspace(own.min(), own.max(), size) for own in self._parts.table[:, : len(self._x)].T))
 
     def _conditions(self, x: Any) -> NDArray:
         """Their coordinates. Those very far from the data are pulled in, or ratios of sums would lose their digits."""

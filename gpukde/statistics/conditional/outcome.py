@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.options import Options
-from gpukde.statistics.conditional.sums import KernelSums, Parts, quadrature_nodes
+from gpukde.statistics.conditional.parts import Parts, quadrature_nodes
+from gpukde.statistics.conditional.sums import KernelSums
 from gpukde.statistics.roots import solve
 
 # Masses that are worked on at once.

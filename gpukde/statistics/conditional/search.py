@@ -11,7 +11,7 @@ from gpukde.engine.tables import scattered_rows
 from gpukde.inputs.columns import CONTINUOUS
 from gpukde.inputs.options import Options
 from gpukde.statistics.conditional import criteria
-from gpukde.statistics.conditional.sums import Layout, Parts
+from gpukde.statistics.conditional.parts import Layout, Parts
 from gpukde.statistics.selection.problem import spacing
 
 CRITERIA = {"cv-ml": criteria.likelihood, "cv-ls": criteria.squares}
@@ -120,7 +120,8 @@ def cross_validate(selector: str, layout: Layout, table: NDArray, options: Optio
             found.append(_descend(judge, space, start, found))
         best = min(found, key=lambda optimum: (space.collapsed(optimum.place).any(), optimum.value))
         carried = _grown(space.strengths(best.place), space.continuous, (n / _SEARCH_ROWS) ** (1 / max(levels, 1)))
-    for k in np.flatnonzero(space.collapsed(best.place))[:1]:
+    if (collapsed := space.collapsed(best.place)).any():
+        k = int(collapsed.argmax())
         cause = "so full of ties that the best width is zero" if space.ranges[k] else "constant"
         raise ValueError(
             f"bw={selector!r} cannot be worked out: column {names[k]!r} of y is {cause}. "

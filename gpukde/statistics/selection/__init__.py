@@ -74,8 +74,8 @@ def select_bandwidth(
     >>> select_bandwidth([1, 1, 1, 1, 2], "nrd0").std.round(5)
     array([0.29172])
     """
-    options = check_options(Options(1.0, True, nan_policy, 1e-5, 0.0, backend, "auto", threads, progress))  # type: ignore[arg-type]
-    data = read_data(points, weights)
+    given = Options(normalize=False, nan_policy=nan_policy, backend=backend, threads=threads, progress=progress)  # type: ignore[arg-type]
+    options, data = check_options(given), read_data(points, weights)
     check_selector(selector, "selector", data)
     if sample_size is not None and not 1 < (sample_size := number(sample_size, "sample_size")) < math.inf:
         raise ValueError(f"sample_size must be over 1 and finite, not {sample_size}.")

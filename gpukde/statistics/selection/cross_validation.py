@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import GAUSSIAN
+from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.domain import MOST_IMAGES
 from gpukde.engine.summand import Moments, Summand
 from gpukde.statistics.bandwidth import Bandwidth

@@ -7,11 +7,11 @@ of a width.
 import functools
 import itertools
 import math
-import warnings
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.notices import warn
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.selection.problem import Problem, Standardised, spacing
 from gpukde.statistics.selection.rules import rule_of_thumb
@@ -150,9 +150,8 @@ def improved_sheather_jones(problem: Problem) -> Bandwidth:
         if root is not None and ((widths := spectrum.widths(root) * lengths) >= steps).all():
             return Bandwidth(widths * problem.spread.std)
         break
-    warnings.warn(
+    warn(
         "bw='isj' finds no width above the spacing of these points, which are few, heavily tied or coarsely rounded. "
-        "Scott's rule is used instead.",
-        stacklevel=4,
+        "Scott's rule is used instead."
     )
     return Bandwidth(rule_of_thumb(problem._replace(selector="scott")).std)

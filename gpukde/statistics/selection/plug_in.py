@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import GAUSSIAN
+from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.summand import Moments, Summand
 from gpukde.statistics.bandwidth import Bandwidth, from_covariance
 from gpukde.statistics.model import make_model

@@ -19,7 +19,9 @@ _UNSORTED = 100_000
 
 
 def failure(selector: str, cause: str, data: Data) -> ValueError:
-    return NoEstimateError(f"bw={selector!r} cannot be worked out: {cause}. Pass a number as bw.{data.hint}")
+    return NoEstimateError(
+        f"bw={selector!r} cannot be worked out: {cause}. Pass a number as bw when you evaluate.{data.hint}"
+    )
 
 
 class Standardised(NamedTuple):
@@ -96,6 +98,8 @@ def pose(selector: str, sample: Sample, sample_size: float | None) -> Problem:
     refuse = partial(failure, selector, data=data)
     if NEGATIVE in points.counts:
         raise refuse("some weights are negative")
+    if not points.n:
+        raise refuse("there are no points with any weight")
     if points.n <= d:
         kind = "constant" if points.n < 2 else "collinear"
         raise refuse(
@@ -107,7 +111,7 @@ def pose(selector: str, sample: Sample, sample_size: float | None) -> Problem:
     if sample.domain is not None and sample.domain.period.any():
         sample = _around_circular_means(sample, sample.domain.period)
         points = sample.points
-    spread, scale = dispatch.beside_data(points.moments, sample.options.backend, sample.threads, sample.data.views)
+    spread, scale = dispatch.beside_data(points.covariance, sample.options.backend, sample.threads, sample.data.views)
     widths = np.sqrt(abs(spread.diagonal()))
     std = widths / scale
     # A column's spread, in roundings of its values.
@@ -115,13 +119,13 @@ def pose(selector: str, sample: Sample, sample_size: float | None) -> Problem:
     resolved = [width / math.ulp(max(-low, high)) for width, low, high in ends]
     if min(resolved) < 2:
         raise refuse(f"{data.columns(k for k in range(d) if resolved[k] < 2)} constant")
-    factor = None
+    tilt = None
     if d > 1:
         correlation, noise = spread / (widths * widths[:, None]), 1e-14 * d + min(resolved) ** -2
-        factor = cholesky(correlation)
-        if factor is None or min(factor.diagonal().tolist()) ** 2 < noise:
+        tilt = cholesky(correlation)
+        if tilt is None or min(tilt.diagonal().tolist()) ** 2 < noise:
             raise refuse(
                 f"{data.columns(_collinear_axes(correlation, noise))} collinear, or look so beside a far outlier"
             )
-    unbiased = Bandwidth(std * math.sqrt(size / (size - 1)), factor)
+    unbiased = Bandwidth(std * math.sqrt(size / (size - 1)), tilt)
     return Problem(selector, sample, data, size, sample_size is not None, unbiased)

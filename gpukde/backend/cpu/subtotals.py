@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import constants
-from gpukde.backend.base import Details, Profile
 from gpukde.backend.constants import COSINE, DECAY, RADIUS, SHIFT, SLACK, SPREAD, TILE, TOP
 from gpukde.backend.cpu.exponentials import add_exp2, exp2
 from gpukde.backend.cpu.jit import inline
@@ -26,6 +25,7 @@ from gpukde.backend.cpu.vectors import (
     store,
     where,
 )
+from gpukde.backend.records import Details, Profile
 
 # Rows of a group's scratch. After them come d rows each of high parts, low parts and offsets.
 TOTALS, CARRIES, SLACKS, SHIFTS, SUBTOTALS, EARNINGS, SCALES, OWN_TILES, AXES = range(9)
@@ -164,6 +164,7 @@ def fast_tile(
 ) -> tuple[Any, Any, Any]:
     """One tile's subtotals, bounds on their errors, and bounds on the errors of their exponents or distances."""
     if details is not None:  # noqa: SIM102 - Numba prunes only a plain test for None
+        # Only the tiles of a term that is not folded have d + 3 rows.
         if local.shape[1] == info.shape[1]:
             return _unfolded_tile(local, info, boxes, tile, details, scratch, unit)
     return _folded_tile(local, info, tile, scratch, unit)

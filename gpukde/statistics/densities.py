@@ -1,0 +1,44 @@
+"""The steps that `evaluate`, `KDE` and groups share on the way to a density."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.notices import warn
+from gpukde.engine.tables import Table
+from gpukde.inputs.arguments import Data, Locations, read_locations
+from gpukde.inputs.results import Result
+from gpukde.statistics.adaptive import balloon
+from gpukde.statistics.model import Model
+
+
+def warn_if_transposed(data: Data) -> None:
+    if data.table.n in (2, 3) and data.table.d > 32:
+        warn(data.hint.strip())
+
+
+def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
+    """The locations, and a result with a value of shape `each` for every one."""
+    locations = read_locations(grid, data)
+    inputs = data.table, data.weights, locations.table
+    return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
+
+
+def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
+    if locations.lazy or model.sample.data.table.lazy:
+        from gpukde.statistics.distributed import lazy_density
+
+        return result.from_lazy(lazy_density(model, locations.table, log, flat_density))
+    if model.neighbors is not None:
+        return result.fill_on_host(partial(balloon, model, locations.table, log))
+    return model.fill(model.request(locations.table, log, locations.views + result.views, result.nbytes), result)
+
+
+def flat_density(model: Model, table: Table, log: bool) -> NDArray:
+    """In this process, and on the host."""
+    if model.neighbors is None:
+        return model.on_host(model.request(table, log))
+    balloon(model, table, log, values := np.empty(table.n))
+    return values
