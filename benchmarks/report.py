@@ -95,6 +95,15 @@ def cliff_table(results):
     return table(["Data", *jobs], rows)
 
 
+def corner_table(results):
+    rows = [
+        [job, duration(ours), duration(plain), f"{ours / plain:,.0f}x"]
+        for job, result in named(results, "corner: ").items()
+        for ours, plain in [(result["gpukde"]["seconds"], result["pdf"]["seconds"])]
+    ]
+    return table(["Slow corner", "Time", "Plain density", "Takes"], rows)
+
+
 def planner_text(results):
     ratios = {
         job: result["auto"]["seconds"] / min(own["seconds"] for own in result.values())
@@ -182,6 +191,7 @@ def main(path):
             cost_table(results),
             error_table(results),
             cliff_table(results),
+            corner_table(results),
             planner_text(results),
         ]
         replace_section("AVX-512" if avx512 else "AVX2", [heading, *parts, *memory_tables(results)])
