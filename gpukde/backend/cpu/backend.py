@@ -23,6 +23,9 @@ from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.records import Budget, Details, FastTiles, Frame, Profile, Report, SmallGroups, Term, Tiles, Tree
 
+# A part has at least so many tiles. Careful arithmetic may keep so many sums, for all parts and targets.
+_PART_TILES, _CAREFUL_SUMS = 256, 1 << 16
+
 
 def _careful_time(targets: Tiles, details: Details | None) -> float:
     return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
@@ -126,10 +129,11 @@ class CpuBackend(CpuLattice, HostTasks):
         return 1 if term is None else GROUP_BYTES // np.dtype(term.precision).itemsize
 
     def parts(self, term: Term | None, tiles: int, targets: int) -> int:
-        if tiles < 512:
-            return 1
-        groups = -(-targets // self._lanes(term))
-        return min(-(-2 * self.threads // groups), tiles // 256)
+        wanted = -(-2 * self.threads // -(-targets // self._lanes(term)))
+        if term is None:
+            # Each target reads all of a part by itself, so the part should fit a cache.
+            wanted = max(wanted, _CAREFUL_SUMS // targets)
+        return max(1, min(wanted, tiles // _PART_TILES))
 
     def _over_parts(
         self,

@@ -52,10 +52,11 @@ def pairs(
     memory = np.empty((AXES + 3 * d + 1) * lanes, local.dtype)
     skip = -np.int64(memory.ctypes.data) % 64 // local.itemsize
     scratch = memory[skip : skip + len(memory) - lanes].reshape(AXES + 3 * d, lanes)
-    # For a lane or two, careful arithmetic is the faster. It alone works out moments and caps.
-    few = lanes // 8
+    # For a few lanes, careful arithmetic is the faster. It alone works out moments and caps.
+    few, has_moments = lanes // 8, False
     if details is not None:
-        few = lanes if len(details.hermites) or len(details.caps) else few
+        has_moments = len(details.hermites) > 0
+        few = lanes if has_moments or len(details.caps) else few
     for group in range(start, stop, lanes):
         live = load_targets(targets, targets_low, details, group, stop, state, scratch)
         slack = load_group(scratch, SLACKS * lanes)
@@ -95,12 +96,16 @@ def pairs(
                 store(scratch, SLACKS * lanes, slack)
                 while need:
                     lane, need = lowest_bit(need), need & (need - 1)
+                    if tile == homes[group + lane] and not has_moments:
+                        scratch[SUBTOTALS, lane] = scratch[EARNINGS, lane] = state[SUM, group + lane]
+                        continue
                     shift = state[SHIFT, group + lane]
                     value, lower, least = careful_tile(tiles, tile, group + lane, shift, details, state, True)
                     scratch[SUBTOTALS, lane], scratch[EARNINGS, lane] = value, least
                     if lower < shift:
                         state[SHIFT, group + lane] = scratch[SHIFTS, lane] = lower
                         factor = np.exp2(lower - shift)
+                        state[SUM, group + lane] *= factor
                         for row in (TOTALS, CARRIES, SLACKS):
                             scratch[row, lane] *= factor
                 subtotal, slack = load_group(scratch, SUBTOTALS * lanes), load_group(scratch, SLACKS * lanes)

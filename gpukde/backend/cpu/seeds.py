@@ -99,7 +99,8 @@ def seed(
 ) -> None:
     """Start the targets in some tiles from a near source tile, their home, which gives a shift and a first slack.
 
-    A negative slack marks a target that is out of reach, and gets no sum.
+    A negative slack marks a target that is out of reach, and gets no sum. The others hold the sum of their home,
+    so that the pair loop need not work it out again.
     """
     targets = tiles[2]
     d, span = targets.shape[1], len(boxes) - len(tiles[0])
@@ -115,9 +116,9 @@ def seed(
         else:
             _descend(boxes, span, targets, tile, lanes, z, nodes)
         for target in range(tile * TILE, min((tile + 1) * TILE, len(homes))):
-            homes[target], shift, slack = nodes[target % TILE] - span, highest_shift, -1.0
+            homes[target], value, shift, slack = nodes[target % TILE] - span, 0.0, highest_shift, -1.0
             if lanes >> (target % TILE) & 1:
-                _, shift, least = careful_tile(tiles, homes[target], target, shift, details, state[0], False)
+                value, shift, least = careful_tile(tiles, homes[target], target, shift, details, state[0], False)
                 slack = share * least + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else least_slack)
             for part in range(len(state)):
-                state[part, SUM, target], state[part, SHIFT, target], state[part, SLACK, target] = 0.0, shift, slack
+                state[part, SUM, target], state[part, SHIFT, target], state[part, SLACK, target] = value, shift, slack

@@ -9,6 +9,8 @@ from gpukde.backend.cpu.vectors import at, larger, prefetch, put, smaller
 
 # Rows that judge which axis of a node is the widest.
 _JUDGES = 32
+# Smaller nodes are split without a sample.
+_LEAST_SAMPLED = 512
 
 
 @inline
@@ -45,7 +47,7 @@ def _partition(keys: NDArray, order: NDArray, start: int, stop: int, pivot: floa
 
 
 @inline
-def _split(keys: NDArray, order: NDArray, start: int, stop: int, middle: int) -> float:
+def _select(keys: NDArray, order: NDArray, start: int, stop: int, middle: int) -> float:
     """Put the smallest keys before `middle`, and return the first key of the others."""
     state = start + 1
     while True:
@@ -66,6 +68,24 @@ def _split(keys: NDArray, order: NDArray, start: int, stop: int, middle: int) ->
             start = _partition(keys, order, start, stop, np.nextafter(pivot, np.inf))
             if start > middle:
                 return pivot
+
+
+@inline
+def _split(keys: NDArray, order: NDArray, start: int, stop: int, middle: int) -> float:
+    """`_select`, after closing in on `middle` from both sides with pivots from a sample, which takes fewer passes."""
+    for _ in range(2 if stop - start >= _LEAST_SAMPLED else 0):
+        count = int(np.sqrt(stop - start))
+        stride = (stop - start) // count
+        for k in range(count):
+            first, second = start + k, start + k * stride
+            keys[first], keys[second] = keys[second], keys[first]
+            order[first], order[second] = order[second], order[first]
+        # A little towards the centre, so that `middle` falls on the shorter side.
+        rank = int((middle - start) / stride * 0.9 + 0.05 * count)
+        pivot = _select(keys, order, start, start + count, start + min(rank, count - 1))
+        end = _partition(keys, order, start, stop, pivot)
+        start, stop = (start, end) if end > middle else (end, stop)
+    return _select(keys, order, start, stop, middle)
 
 
 @kernel
