@@ -5,6 +5,8 @@ import pytest
 from scipy import optimize
 
 import gpukde
+from gpukde.engine import tuning
+from gpukde.statistics import adaptive
 from tests import shapes
 from tests.mixture import Mixture
 
@@ -42,6 +44,23 @@ def test_balloon(backend, rng, kernel, rtol):
         case.points, at, [1, 2], adaptive="balloon", rtol=rtol, method="pruned", backend=backend, **options
     )
     np.testing.assert_allclose(values[:12], balloon(case.points, at[:12], np.sqrt(2100), **options), rtol=rtol)
+
+
+@pytest.mark.parametrize("rtol", [1e-2, 1e-5, 1e-10])
+@pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.parametrize("shape", [shapes.outlier, shapes.correlated, shapes.wild_weights, shapes.offset, shapes.ties])
+def test_wide_balloons_on_nodes(monkeypatch, rng, shape, d, rtol):
+    sizes, log_sums = [], adaptive._log_sums
+    monkeypatch.setattr(tuning, "COARSE_PAIRS", -np.inf)
+    monkeypatch.setattr(adaptive, "_log_sums", lambda *call: sizes.append(call[0].sample.points.n) or log_sums(*call))
+    (points, bw, box, weights) = case = shape(rng, 25_000, d)
+    at = np.vstack([shapes.locations(rng, case, 30), box[0] + np.outer([3, 30], box[1] - box[0])])
+    options = {"adaptive": "balloon", "weights": weights, "neighbors": 5000, "log": True}
+    found = gpukde.evaluate(points, at, bw, rtol=rtol, **options)
+    # Far outliers leave too few digits for nodes at the tightest tolerance, and in 3-D they would be too many.
+    assert min(sizes) < len(points) or shape is shapes.outlier or (d, rtol) == (3, 1e-10)
+    exact = gpukde.evaluate(points, at, bw, rtol=1e-12, method="direct", **options)
+    np.testing.assert_allclose(found, exact, rtol=0, atol=rtol)
 
 
 @pytest.mark.parametrize("adjust", [1, 1.5])

@@ -92,6 +92,8 @@ MASS_PAIR, MASS_TABLE, MASS_ROW = 0.15, 5e6, 60
 MASS_NODES = 3e6
 # For fewer boxes, sorting the points does not pay.
 MASS_LEAST_SORTED = 100
+# Wide balloons are summed over at most so many nodes for each point, if that spares so many pairs and more for each.
+COARSE_NODES, COARSE_PAIRS, COARSE_ROW = 4, 3e7, 200
 
 # A job is tiny up to so many pairs, times the entries of its frame's matrix.
 TINY_WORK = 150_000

@@ -11,6 +11,7 @@ from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table, scattered_rows
 from gpukde.inputs.tables import HostTable
+from gpukde.statistics.coarsening import Coarsening
 from gpukde.statistics.model import LARGEST_FACTOR, Model
 from gpukde.statistics.roots import solve
 
@@ -37,6 +38,10 @@ def balloon_request(model: Model, locations: Table, factors: NDArray) -> Request
     return model.request(locations, True)._replace(summand=summand, lasting=True, rtol=model.sample.options.rtol / 2)
 
 
+def _log_sums(model: Model, x: NDArray, factors: NDArray) -> NDArray:
+    return model.on_host(balloon_request(model, HostTable(x), factors))
+
+
 def _first_guess(model: Model, neighbors: float) -> float:
     """The log factor that would do if the points filled their quartiles evenly."""
     x, d = model.sample.rows().x, model.sample.points.d
@@ -45,7 +50,7 @@ def _first_guess(model: Model, neighbors: float) -> float:
     return float(spreads.sum() / max(len(spreads), 1) + math.log(neighbors / len(x)) / d)
 
 
-def _balloon_logs(model: Model, x: NDArray, neighbors: float, guess: float) -> NDArray:
+def _balloon_logs(model: Model, coarsening: Coarsening, x: NDArray, neighbors: float, guess: float) -> NDArray:
     points, (adjust, rtol) = model.sample.points, (model.sample.options.adjust, model.sample.options.rtol)
     # What the engine gives where the kernel weights sum to `neighbors`.
     wanted = (model.log2_scale + math.log2(points.total * neighbors / points.n)) * math.log(2)
@@ -55,12 +60,12 @@ def _balloon_logs(model: Model, x: NDArray, neighbors: float, guess: float) -> N
         level += -rtol if points.weights is not None else math.log((math.ceil(neighbors) - 0.5) / neighbors)
         tolerance = 0
 
-    def sums(log_factors: NDArray, rows: NDArray) -> NDArray:
-        return model.on_host(balloon_request(model, HostTable(x[rows]), np.exp(log_factors)))
-
     def excess(log_factors: NDArray, rows: NDArray) -> NDArray:
+        sums = np.empty(len(rows))
+        for share in coarsening.shares(x[rows], np.exp(log_factors)):
+            sums[share.rows] = _log_sums(share.model, share.x, share.factors) + share.log_gain
         # Levels off where the sum vanishes, which keeps secants of use.
-        return np.logaddexp(sums(log_factors, rows) - level, -5) - np.logaddexp(0, -5)
+        return np.logaddexp(sums - level, -5) - np.logaddexp(0, -5)
 
     # With images, a step far beyond the root would need too many of them.
     steps = 1.0, math.inf if model.sample.domain is None else 0.7
@@ -70,7 +75,7 @@ def _balloon_logs(model: Model, x: NDArray, neighbors: float, guess: float) -> N
     logs = np.where(log_factors < _LIMIT, wanted, -np.inf)
     if adjust != 1:
         log_factors = np.clip(log_factors + math.log(adjust), -_LIMIT, _LIMIT)
-        logs = sums(log_factors, np.arange(len(x)))
+        logs = _log_sums(model, x, np.exp(log_factors))
     return np.where(tied, np.inf, logs - points.d * log_factors)
 
 
@@ -78,13 +83,14 @@ def balloon(model: Model, locations: Table, log: bool, out: NDArray) -> None:
     """Fill `out` with the estimate whose width at each location makes the kernel weights sum to `neighbors`."""
     assert model.neighbors is not None
     domain, guess = model.sample.domain, _first_guess(model, model.neighbors)
+    coarsening = Coarsening(model, model.sample.points.total * model.neighbors / model.sample.points.n)
     for start in range(0, locations.n, _BATCH):
         x = locations.rows(registry.cpu(model.sample.threads), start, min(start + _BATCH, locations.n))
         inside = np.isfinite(x).all(axis=1)
         if domain is not None:
             inside &= ((domain.period > 0) | ((domain.low <= x) & (x <= domain.high))).all(axis=1)
         values = np.where(np.isnan(x).any(axis=1), np.nan, -np.inf)
-        values[inside] = _balloon_logs(model, x[inside], model.neighbors, guess)
+        values[inside] = _balloon_logs(model, coarsening, x[inside], model.neighbors, guess)
         if not log:
             with np.errstate(over="ignore"):
                 values = np.exp(values)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.engine.tables import GridTable
-from gpukde.statistics.conditional.parts import Parts, quadrature_nodes
+from gpukde.statistics.conditional.parts import Parts
+from gpukde.statistics.stretches import covering_nodes
 
 # In widths: the nodes' spacing and reach. They integrate a squared density to 1e-8.
 _STEP, _REACH = 0.7, 4.5
@@ -49,7 +50,7 @@ class _LeftOut:
             yield 1.0, self.at_own_outcomes
             return
         widths = {k: variables[k].scale / math.sqrt(self._strengths[k]) for k in range(conditions, summed)}
-        axes = tuple(quadrature_nodes(table[:, k], _STEP * width, _REACH * width) for k, width in widths.items())
+        axes = tuple(covering_nodes(table[:, k], _STEP * width, _REACH * width) for k, width in widths.items())
         grid, volume = GridTable(axes, tuple(range(len(axes)))), np.prod(_STEP / np.sqrt(self._strengths[conditions:]))
         step = max(1, _BLOCK // self.at_own_outcomes.slopes.size)
         for start in range(0, grid.n, step):

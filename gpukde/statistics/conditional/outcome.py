@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.options import Options
-from gpukde.statistics.conditional.parts import Parts, quadrature_nodes
+from gpukde.statistics.conditional.parts import Parts
 from gpukde.statistics.conditional.sums import KernelSums
 from gpukde.statistics.roots import solve
+from gpukde.statistics.stretches import covering_nodes
 
 # Masses that are worked on at once.
 _BLOCK = 1 << 21
@@ -29,7 +30,7 @@ class ContinuousOutcome:
         self._narrow = parts.layout.variables[-1].scale / math.sqrt(2 * strengths[-1])
         exponent = math.log(16 / options.rtol)
         self._reach = self._narrow * math.sqrt(2 * exponent)
-        self._nodes = quadrature_nodes(self._y, self._narrow * math.pi / math.sqrt(exponent), self._reach)
+        self._nodes = covering_nodes(self._y, self._narrow * math.pi / math.sqrt(exponent), self._reach)
 
     @cached_property
     def _sides(self) -> list[tuple[int, KernelSums]]:

@@ -1,4 +1,4 @@
-"""The sums that a conditional density is mixed from, and the kernels and nodes that mix them."""
+"""The sums that a conditional density is mixed from, and the kernels that mix them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from gpukde.inputs.options import Options
 from gpukde.statistics.conditional.sums import KernelSums
 from gpukde.statistics.conditional.variables import Variable
-from gpukde.statistics.stretches import stretches
 
 
 def level_kernel(variable: Variable, strength: float) -> tuple[NDArray, NDArray]:
@@ -19,14 +18,6 @@ def level_kernel(variable: Variable, strength: float) -> tuple[NDArray, NDArray]
     terms, slopes = strength**steps, steps * strength ** np.maximum(steps - 1, 0)
     chances = terms / terms.sum(axis=0)
     return chances, (slopes - chances * slopes.sum(axis=0)) / terms.sum(axis=0)
-
-
-def quadrature_nodes(values: NDArray, step: float, reach: float) -> NDArray:
-    """Places `step` apart that cover everything within `reach` of the values."""
-    firsts, lasts = stretches(values, 2 * (reach + step))
-    counts = np.ceil((lasts - firsts + 2 * reach) / step).astype(np.int64) + 1
-    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    return np.repeat(firsts, counts) + (within * step - reach)
 
 
 class Layout(NamedTuple):
