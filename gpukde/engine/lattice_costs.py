@@ -35,7 +35,7 @@ class LatticeCost(NamedTuple):
 
 def _stencil(order: NDArray, d: int, rate: tuning.Rates) -> NDArray:
     """A stencil's cost in cache lines: those that it touches, and the work on its weights."""
-    return order ** (d - 1) * (order + 7) / 8 + order**2 * rate.stencil * (2 if d == 1 else 1)
+    return order ** (d - 1) * (order + 7) / 8 + order**3 * rate.stencil * (2 if d == 1 else 1)
 
 
 def _results(job: Job) -> int:
@@ -98,7 +98,7 @@ def lattice_cost(
         # Without a look at the locations: a share that falls with the distance certified is in the tails.
         tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) / power
         fixed += n * tails * rate.tail_point
-        read = read + tails * rate.tail_location * (1 if targets.grid else 0.3) * 2 ** (d - 2)
+        read = read + tails * rate.tail_location * (1 if targets.grid else 0.3) * 3.5 ** (d - 2)
         # In steps of sixteen, so that similar calls get the same lattice.
         rough_m = m if grid else 16 ** math.ceil(math.log(max(m / n, 1 / 32), 16)) * n / 2
     else:

@@ -12,7 +12,7 @@ class Rates(NamedTuple):
     careful: float  # a careful pair, for each of d + 12
     pack: float  # one number into a tile
     order: float  # one row down a tree and into its place
-    stencil: float  # working out a stencil, for each of order^2, in cache lines
+    stencil: float  # working out a stencil, for each of order^3, in cache lines
     spread: float  # one cache line of a stencil
     gather: float
     node: float  # making, reading or writing one node
@@ -29,13 +29,13 @@ CPU = Rates(
     careful=0.03,
     pack=3.0,
     order=16,
-    stencil=0.025,
+    stencil=0.006,
     spread=0.55,
     gather=0.9,
     node=1.2,
     product=0.035,
     tail_point=4,
-    tail_location=200,
+    tail_location=120,
 )
 # Estimated from instruction counts and the H100's published rates; not measured.
 GPU = Rates(
@@ -45,7 +45,7 @@ GPU = Rates(
     careful=0.04,
     pack=2.5,
     order=40,
-    stencil=0.02,
+    stencil=0.0025,
     spread=5.0,
     gather=4.0,
     node=1.5,
