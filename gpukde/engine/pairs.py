@@ -19,12 +19,16 @@ _SIGNS = {POSITIVE: np.ones(1), NEGATIVE: -np.ones(1)}
 
 
 class PairMethod(NamedTuple):
-    """How to sum pairs. With no `term`, all of them go through careful arithmetic, in the order given."""
+    """How to sum pairs. With no `term`, all of them go through careful arithmetic, in the order given.
+
+    If it `sweeps`, running sums stand in for the pairs.
+    """
 
     term: Term | None
     prune: bool = False
     sample_size: int = 0
     targets_sample_size: int = 0
+    sweeps: bool = False
 
 
 class _Sources(NamedTuple):

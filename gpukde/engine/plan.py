@@ -63,6 +63,8 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
             f"Lattice: {lattice.nodes:,.0f} nodes, {step:.2g} bandwidths apart, with a spline of order {order}. It "
             f"certifies values to about {lattice.certified:.0f} bandwidths from the points; the others are redone."
         )
+    elif pairs.method.sweeps:
+        lines.append("Precision: in 1-D, running float64 sums over the sorted points stand in for the pairs.")
     elif pairs.method.term is None:
         lines.append("Precision: with so few points or locations, every pair is done in careful float64.")
     elif pairs.method.term.precision == "float32":

@@ -6,7 +6,9 @@ from gpukde.engine import tuning
 from gpukde.engine.costs import PairCost, pair_cost, probe, rates
 from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.lattice_costs import LatticeCost, lattice_cost
+from gpukde.engine.pairs import PairMethod
 from gpukde.engine.request import LATTICE_DIMENSIONS
+from gpukde.engine.sweep import sweep_cost
 
 
 class Choice(NamedTuple):
@@ -32,6 +34,8 @@ def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first:
         return Choice(pairs, None, False)
     seen = probe(job, cloud, targets)
     pairs = pair_cost(job, cloud.n, m, seen, prune)
+    if prune is not False and (sweep := sweep_cost(job, cloud, targets, m, pairs.total)):
+        pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
     if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.summand.fits_lattice:
         return Choice(pairs, None, False)
     lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first, forced)

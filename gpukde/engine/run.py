@@ -22,6 +22,7 @@ from gpukde.engine.planner import Choice, choose
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.small_groups import is_tiny, sum_tiny
+from gpukde.engine.sweep import add_sweep
 from gpukde.engine.thinning import thin
 from gpukde.engine.ties import merge_ties
 from gpukde.engine.window import whitened_box
@@ -50,7 +51,10 @@ def _add_cloud(
         if choice.lattice is None or not choice.by_lattice:
             if choice.pairs.method.prune and (merged := merge_ties(job, cloud, choice.pairs.total)):
                 cloud, choice = merged, choose(job, merged, targets, targets.size, "pruned", first=False)
-            add_pairs(job, choice.pairs.method, cloud, targets, totals, report)
+            if choice.pairs.method.sweeps:
+                add_sweep(job, cloud, targets, totals, report)
+            else:
+                add_pairs(job, choice.pairs.method, cloud, targets, totals, report)
             return
         lattice = choice.lattice.method
         failures = add_lattice(job, lattice, cloud, targets, totals, stretch(report, 0, 0.7))

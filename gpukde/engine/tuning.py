@@ -83,6 +83,8 @@ FLOAT32_MOST_DIMENSIONS = 3
 PRUNED_SHARE = 0.9
 # Ties are looked for in a sample of this size, if pairs would take so many times the nanoseconds of merging a row.
 TIES_SAMPLE, TIES_GAIN, TIES_ROW = 2048, 2, 30
+# Nanoseconds for a sweep: sorting a number; a point, for each power; and a location, for each pair of powers.
+SWEEP_SORT, SWEEP_POINT, SWEEP_LOCATION = 7.0, 1.8, 0.45
 
 # A gradient of more pairs is worked out an axis at a time, so that lattices can serve it.
 LEAST_SLOPE_LATTICE = 2e7

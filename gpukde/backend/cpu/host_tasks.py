@@ -1,19 +1,25 @@
 """What the CPU does for every back end: work on samples, and on lists that steer a job."""
 
+import math
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import BAND, TILE
+from gpukde.backend.constants import BAND, DECAY, SHIFT, SLACK, SUM, TILE
 from gpukde.backend.cpu import (
+    pool,
     profiles,
     rows,
     steering,
+    sweeps,
     tree,
 )
-from gpukde.backend.cpu.host import NO_ROWS, Host, read_only
+from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
 from gpukde.backend.records import BandFormula, Frame, Nearness, Profile, Tree
+
+# Each task of a sweep may pass over all the points, so tasks are only as short as Ctrl-C needs.
+_SWEEP_TARGETS = 1 << 19
 
 
 class HostTasks(Host):
@@ -84,6 +90,37 @@ class HostTasks(Host):
         values = np.pad(squares, (0, -len(squares) % TILE))
         profiles.profile_at(profile, values)
         return values[: len(squares)]
+
+    def sweep(
+        self,
+        profile: Profile,
+        series: NDArray,
+        x: NDArray,
+        w: NDArray | None,
+        targets: NDArray,
+        cuts: NDArray,
+        skips: bool,
+        scale: float,
+    ) -> NDArray:
+        """A state with a part for each side of the sorted targets. `cuts` counts the sorted points on their left.
+
+        If it `skips`, the point that comes next is left out. `series` is a compact profile in powers of 1 - r.
+        """
+        state, powers = self.zeros((2, SLACK, len(targets))), range(len(series))
+        binomials = np.array([[math.comb(k, j) for j in powers] for k in powers], float)
+
+        def work(task: tuple[int, slice]) -> None:
+            side, span = task
+            own = len(x) - skips - cuts[span][::-1] if side else cuts[span]
+            inputs = x, weights_or_empty(w), targets[span], own, -scale if side else scale
+            if profile.family == DECAY:
+                sweeps.sweep_exponential(*inputs, state[side, SUM, span], state[side, SHIFT, span])
+            else:
+                sweeps.sweep_compact(*inputs, profile, series, binomials, state[side, SUM, span])
+
+        spans = [slice(start, start + _SWEEP_TARGETS) for start in range(0, len(targets), _SWEEP_TARGETS)]
+        pool.run(work, [(side, span) for span in spans for side in range(2)], self.threads)
+        return state
 
     def sort_by_key(self, keys: NDArray, size: int) -> tuple[NDArray, NDArray | None]:
         """How many rows have each of `size` keys, and their stable order, or None if they are in it. -1 drops a row."""
