@@ -1,4 +1,4 @@
-"""The features that no lattice or float32 loop serves, each beside the plain density of the same job."""
+"""The features that lag furthest, each beside the plain density of the same job."""
 
 import numpy as np
 import pytest
@@ -13,8 +13,11 @@ from tests.reference import grid_rows
 CORNERS = {
     "epanechnikov, 1e6 → 4,096": (10**6, 1, 4096),
     "epanechnikov, 1e6 1-D at themselves": (10**6, 1, None),
+    "epanechnikov, 1e6 2-D at themselves": (10**6, 2, None),
     "exponential, 1e5 → 256²": (10**5, 2, 256),
     "abramson, 1e5 → 256²": (10**5, 2, 256),
+    "abramson, 1e6 1-D at themselves": (10**6, 1, None),
+    "abramson, 1e6 2-D at themselves": (10**6, 2, None),
     "balloon, 1e5 → 256²": (10**5, 2, 256),
     "cdf, 1e5 → 48³": (10**5, 3, 48),
     "gradient, 20,000 8-D at themselves": (20_000, 8, None),

@@ -1,5 +1,6 @@
 """The one call that builds an estimate and evaluates it, and its plan."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from gpukde.statistics.adaptive import balloon_request
 from gpukde.statistics.densities import density, read_call, warn_if_transposed
 from gpukde.statistics.fitting import Shape, fit
 from gpukde.statistics.model import Model
+from gpukde.statistics.width_plan import plan_classes
 
 
 def _one_call(
@@ -163,4 +165,9 @@ def explain(
     request = model.request(locations.table, flag(log, "log"), locations.views + result.views, result.nbytes)
     if model.neighbors is not None:
         request = request._replace(summand=balloon_request(model, locations.table, np.ones(1)).summand)
-    return dispatch.fastest(partial(make_plan, request), request, dry=True)
+    plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
+    if classes := plan_classes(model, request):
+        n = sum(len(rows) for rows, _ in classes.members)
+        reason = f"Widths: {n:,} of the points go through regular nodes instead of pairs, which is faster."
+        return dataclasses.replace(plan, reasons=(*plan.reasons, reason))
+    return plan

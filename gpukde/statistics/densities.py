@@ -3,15 +3,18 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.notices import warn
+from gpukde.backend.records import DeviceView
 from gpukde.engine.tables import Table
 from gpukde.inputs.arguments import Data, Locations, read_locations
+from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.results import Result
 from gpukde.statistics.adaptive import balloon
 from gpukde.statistics.model import Model
+from gpukde.statistics.width_classes import by_classes
+from gpukde.statistics.width_plan import plan_classes
 
 
 def warn_if_transposed(data: Data) -> None:
@@ -26,19 +29,23 @@ def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tu
     return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
 
 
+def _fill(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
+    if model.neighbors is not None:
+        return result.fill_on_host(partial(balloon, model, table, log))
+    request = model.request(table, log, views + result.views, result.nbytes)
+    if classes := plan_classes(model, request):
+        return result.fill_on_host(partial(by_classes, model, request, classes))
+    return model.fill(request, result)
+
+
 def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
     if locations.lazy or model.sample.data.table.lazy:
         from gpukde.statistics.distributed import lazy_density
 
         return result.from_lazy(lazy_density(model, locations.table, log, flat_density))
-    if model.neighbors is not None:
-        return result.fill_on_host(partial(balloon, model, locations.table, log))
-    return model.fill(model.request(locations.table, log, locations.views + result.views, result.nbytes), result)
+    return _fill(model, locations.table, locations.views, result, log)
 
 
 def flat_density(model: Model, table: Table, log: bool) -> NDArray:
     """In this process, and on the host."""
-    if model.neighbors is None:
-        return model.on_host(model.request(table, log))
-    balloon(model, table, log, values := np.empty(table.n))
-    return values
+    return _fill(model, table, (), Result((table.n,), NUMPY, None, ()), log)

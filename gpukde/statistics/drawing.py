@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from gpukde.engine.domain import Domain
 from gpukde.inputs.tables import HostTable
+from gpukde.statistics.densities import flat_density
 from gpukde.statistics.kernels import draw
 from gpukde.statistics.model import Model
 
@@ -51,7 +52,7 @@ def levels(model: Model, probabilities: NDArray) -> NDArray:
     """The share of the mass above a level is the chance that the density at a draw is above it."""
     rng = np.random.default_rng(0)
     places = _around(model, (np.arange(_LEVEL_DRAWS) + rng.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, rng)
-    logs = np.sort(model.on_host(model.request(HostTable(places), True)))
+    logs = np.sort(flat_density(model, HostTable(places), True))
     ranks = np.minimum((1 - probabilities) * _LEVEL_DRAWS, _LEVEL_DRAWS - 1).astype(np.int64)
     with np.errstate(over="ignore"):
         return np.where(probabilities < 1, np.exp(logs[ranks]), 0.0)
