@@ -20,7 +20,7 @@ def speedups(ratios, hardware, path):
             va="center",
         )
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.3, 5 * max(values)), xlabel=f"times as fast as the rival ({hardware})")
+    axes.set(xscale="log", xlim=(0.3, 12 * max(values)), xlabel=f"times as fast as the rival ({hardware})")
     figure.savefig(path, dpi=100)
 
 

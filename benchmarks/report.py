@@ -42,7 +42,8 @@ def goal_rows(results, wanted):
         label = goal.job if goal.who == "gpukde" else f"{goal.job}, {goal.who}"
         if ours and rival:
             ratio = times[rival] / ours
-            outcome = marked(f"{ratio:,.{2 if ratio < 10 else 0}f}x", ratio >= goal.ratio)
+            digits = 2 if ratio < 10 else int(0 < goal.ratio - ratio < 1)
+            outcome = marked(f"{ratio:,.{digits}f}x", ratio >= goal.ratio)
             row = [label, duration(ours), f"{rival} {duration(times[rival])}", f"{goal.ratio:g}x", outcome]
             yield f"{label} / {rival}", ratio, row
         elif ours and not goal.rivals:

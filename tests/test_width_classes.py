@@ -57,6 +57,26 @@ def test_a_tilted_kernel_in_3d_on_a_grid(classes, rng):
     assert classes == [1500] * 2
 
 
+@pytest.mark.parametrize("bw", [0.02, 0.3])
+@pytest.mark.parametrize(
+    "domain",
+    [
+        {"bounds": [(5, 6), (5, None)]},
+        {"bounds": [(-1e3, 6), None]},
+        {"period": [1, None], "bounds": [None, (5, 6)]},
+        {"period": [1, 1.5]},
+    ],
+)
+def test_walls_and_periods(classes, rng, domain, bw):
+    points, factors = 5 + rng.random((600, 2)) ** 2, rng.uniform(0.5, 1.5, 600)
+    at = np.vstack([points[:20], rng.uniform(4.8, 6.2, (30, 2)), [[5, 5], [6, 6], [np.nextafter(6, 7), 5.5]]])
+    kde = gpukde.KDE(points, bw, bw_factors=factors, **domain)
+    mixture = Mixture(points, bw, bw_factors=factors, cells=4 if bw > 0.1 else 1, **domain)
+    mixture.at(at).check(kde.pdf(at))
+    assert np.isnan(kde.pdf([[np.nan, 5.5], [5.5, 5.5]])).tolist() == [True, False]
+    assert classes == [600] * 2
+
+
 def test_every_back_end_in_batches(backend, classes, monkeypatch, rng):
     monkeypatch.setattr(tuning, "BATCH_ROWS", 100)
     case, at = prepared(shapes.wild_weights, 1)
@@ -75,7 +95,7 @@ def test_extreme_factors_missing_rows_and_far_locations(classes, rng, scale):
     assert classes == [891]
 
 
-@pytest.mark.parametrize("options", [{"method": "pruned"}, {"kernel": "biweight"}, {"period": 99}, {"rtol": 1e-12}])
+@pytest.mark.parametrize("options", [{"method": "pruned"}, {"kernel": "biweight"}, {"rtol": 1e-12}])
 def test_what_keeps_to_pairs(options):
     case, at = prepared(shapes.clusters, 1)
     plans = (gpukde.explain(case.points, at, case.bw, bw_factors=factors_for(case), **own) for own in ({}, options))

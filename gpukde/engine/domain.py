@@ -46,6 +46,15 @@ class Domain(NamedTuple):
             return wrap(values, box[:, k].mean(), self.period[k]), np.zeros(len(values), bool)
         return np.clip(values, self.low[k], self.high[k]), (values < self.low[k]) | (values > self.high[k])
 
+    def bring_in(self, k: int, values: NDArray, box: NDArray) -> NDArray:
+        """The image of each value that is between the walls on axis k, or in the period around `box`."""
+        nearest, outside = self.fold(k, values, box)
+        if outside.any():
+            twice, beyond = 2 * self.length(k), (nearest - values)[outside]
+            inward = np.abs(beyond) % twice
+            nearest[outside] += np.copysign(np.minimum(inward, twice - inward), beyond)
+        return self.fold(k, nearest, box)[0]
+
     def needed(self, k: int, box: NDArray, reach: float) -> float:
         """The most images that one location has on axis k within `reach` of `box`, itself included."""
         (first, last), length = box[:, k] + [-reach, reach], self.length(k)

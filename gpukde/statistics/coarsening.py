@@ -34,7 +34,7 @@ class Coarsening:
     def __init__(self, model: Model, level: float) -> None:
         self._model, self._level = model, level
         self._rtol, self._d = model.sample.options.rtol, model.sample.points.d
-        self._applies = nodes_serve(model) and self._rtol * _WEIGHTS >= LEAST_RTOL
+        self._applies = nodes_serve(model) and model.sample.domain is None and self._rtol * _WEIGHTS >= LEAST_RTOL
         # By octave: the nodes for a first Gaussian of 2^octave bandwidths, or None if they would be too many.
         self._nodes: dict[int, Model | None] = {}
 

@@ -25,8 +25,7 @@ _SPACING = 1 / 100
 
 def nodes_serve(model: Model) -> bool:
     sample = model.sample
-    plain = model.profile == GAUSSIAN and sample.domain is None and sample.options.method == "auto"
-    return plain and sample.points.d <= LATTICE_DIMENSIONS
+    return model.profile == GAUSSIAN and sample.options.method == "auto" and sample.points.d <= LATTICE_DIMENSIONS
 
 
 def whitened(model: Model, x: NDArray, width: float = 1.0) -> NDArray:

@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.constants import UNITS
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
+from gpukde.engine.domain import Domain
 from gpukde.engine.request import Request
 from gpukde.inputs.tables import HostTable
 from gpukde.statistics.model import Model
@@ -24,24 +26,50 @@ from gpukde.statistics.width_plan import Classes
 _EACH, _LEFT_OUT = 0.45, 0.05
 
 
-def _parts(sample: Sample, classes: Classes, floor: float) -> Iterator[Model]:
+def _whitened_domain(model: Model) -> Domain | None:
+    if (domain := model.sample.domain) is None:
+        return None
+    narrowest, ends = model.summand.factor_range[0], np.array([domain.low, domain.high])
+    low, high = np.where(np.isfinite(ends), whitened(model, ends, narrowest), ends)
+    return Domain(low, high, domain.period * model.frame.matrix[:, 0] / (UNITS * narrowest))
+
+
+def _peak(domain: Domain | None, d: int, width: float) -> float:
+    """The most that a Gaussian of mass 1 adds to a density, with its images."""
+    height = 1 / (math.sqrt(2 * math.pi) * width)
+    return height**d * (1 if domain is None else math.prod(2 + 1 / height / domain.length(k) for k in domain.axes))
+
+
+def _parts(sample: Sample, domain: Domain | None, classes: Classes, floor: float) -> Iterator[Model]:
     """Models whose sum is the whitened density, with errors of at most `floor` besides the tolerance."""
     (z, w, widths, rtol, members), d = classes, sample.points.d
     atol, left = floor / (4 * len(members) + 1), np.ones(len(z), bool)
 
-    def part(x: NDArray, w: NDArray | None, share: float, width: float, factors: NDArray | None = None) -> Model:
-        return gaussians(sample.with_rows(x, w, normalize=False, rtol=rtol * share, atol=atol), width, factors)
+    def weighted(x: NDArray, w: NDArray | None, domain: Domain | None, share: float) -> Sample:
+        return sample.with_rows(x, w, domain, normalize=False, rtol=rtol * share, atol=atol)
 
     for rows, second in members:
-        own, first, step = z.take(rows, axis=0), np.sqrt(widths[rows] ** 2 - second**2), second * node_step(d, rtol)
-        # No mass adds more to a density than it does at the second Gaussian's centre.
-        left_out = atol * (2 * math.pi * second**2) ** (d / 2)
-        grid = node_grid(own, step, first.max(), min(left_out / sample.points.total, 0.1))
-        nodes = node_masses(part(own, w if w is None else w[rows], _EACH, 1, first), grid, step, left_out)
-        yield part(*nodes, _EACH, second)
+        x, first, step = z.take(rows, axis=0), np.sqrt(widths[rows] ** 2 - second**2), second * node_step(d, rtol)
+        own, left_out = weighted(x, w if w is None else w[rows], None, _EACH), atol / _peak(domain, d, second)
+        grid = node_grid(x, step, first.max(), min(left_out / sample.points.total, 0.1))
+        nodes, masses = node_masses(gaussians(own, 1, first), grid, step, left_out)
+        if domain is not None:
+            for k in domain.axes:
+                nodes[:, k] = domain.bring_in(k, nodes[:, k], own.points.box)
+        yield gaussians(weighted(nodes, masses, domain, _EACH), second)
         left[rows] = False
     if left.any():
-        yield part(z[left], w if w is None else w[left], 2 * _EACH, 1, widths[left])
+        yield gaussians(weighted(z[left], w if w is None else w[left], domain, 2 * _EACH), 1, widths[left])
+
+
+def _whitened_locations(model: Model, x: NDArray) -> NDArray:
+    """NaN for those beyond a wall, which rounding might put on it."""
+    if (domain := model.sample.domain) is None:
+        return whitened(model, x, model.summand.factor_range[0])
+    folded, outside = zip(*(domain.fold(k, x[:, k], model.sample.points.box) for k in range(x.shape[1])), strict=True)
+    z = whitened(model, np.column_stack(folded), model.summand.factor_range[0])
+    z[np.any(outside, axis=0)] = np.nan
+    return z
 
 
 def by_classes(model: Model, request: Request, classes: Classes, out: NDArray) -> None:
@@ -50,11 +78,11 @@ def by_classes(model: Model, request: Request, classes: Classes, out: NDArray) -
     cpu, root = registry.cpu(request.threads), math.sqrt(2 * math.pi) / narrowest
     # Under the peak of the widest kernel of mean weight, so that few of the points themselves are in the tails.
     level = points.total / points.n / (root * widest) ** points.d / tuning.CLASS_DEPTH
-    parts = list(_parts(model.sample, classes, level * classes.rtol * _LEFT_OUT))
+    parts = list(_parts(model.sample, _whitened_domain(model), classes, level * classes.rtol * _LEFT_OUT))
     log2_scale = request.log2_scale + points.d * math.log2(root)
     for start in range(0, locations.n, tuning.BATCH_ROWS):
         x = locations.rows(cpu, start, min(start + tuning.BATCH_ROWS, locations.n))
-        table, values = HostTable(whitened(model, x, narrowest)), np.zeros(len(x))
+        table, values = HostTable(_whitened_locations(model, x)), np.zeros(len(x))
         for part in parts:
             values += part.on_host(part.request(table, False))
         tails = np.flatnonzero(~(values >= level))

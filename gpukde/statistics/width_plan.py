@@ -93,6 +93,9 @@ def plan_classes(model: Model, request: Request) -> Classes | None:
     (narrowest, widest), rtol, d = model.summand.factor_range, min(request.rtol, _LOOSEST), sample.points.d
     if NEGATIVE in sample.points.counts or rtol < _TIGHTEST or widest > _WIDEST * narrowest:
         return None
+    # A node can be reflected or wrapped in place of a location only if the kernel is symmetric on each axis.
+    if sample.domain is not None and not model.frame.is_diagonal:
+        return None
     by_pairs = 1e9 * dispatch.fastest(partial(make_plan, request), request, dry=True).seconds
     if by_pairs < 2 * _linear_cost(d, sample.points.n, m) or not keeps_digits(model, narrowest, rtol):
         return None
