@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -145,6 +146,37 @@ def test_every_format_in(run, tmp_path):
     assert len(run("evaluate folder --by long --grid 3").table) == 18
     pd.DataFrame({"t": pd.date_range("2020", periods=3)}).to_parquet("t.parquet")
     assert "column 't' holds values of type TIMESTAMP" in run("evaluate t.parquet", 1).err
+
+
+@pytest.mark.parametrize(("cell", "cause"), [("n/k", "holds 'n/k'"), (None, "is missing")])
+def test_a_bad_cell_in_a_folder_is_named_by_its_file(run, tmp_path, cell, cause):
+    for name, cells in {"a": ["1", "2"], "b": ["3"], "c": ["4", cell], "d": ["5"]}.items():
+        (tmp_path / "x=1" / f"part={name}").mkdir(parents=True)
+        pd.DataFrame({"v": cells}).to_parquet(f"x=1/part={name}/0.parquet")
+    assert f"x=1/part=c/0.parquet: row 2, column 'v' {cause}" in run("evaluate x=1 -c v", 1).err
+
+
+def test_the_examples_in_the_help_run(run, tmp_path, capfd, rng):
+    table = pd.DataFrame(rng.random((60, 8)) * 99, columns=["age", "x", "y", "price", "a", "b", "c", "count"])
+    table["city"] = ["Oslo", "Lima"] * 30
+    (tmp_path / "trips").mkdir()
+    for name in ("data.csv", "table.csv"):
+        table.to_csv(name, index=False)
+    for name in ("data.parquet", "trips/0.parquet"):
+        table.to_parquet(name)
+    table[["x", "y"]].to_csv("places.csv", index=False)
+    table[["x", "y"]].to_csv("data.txt", sep=" ", index=False)
+    for words in ([], ["evaluate"], ["bandwidth"]):
+        with pytest.raises(SystemExit):
+            cli.main([*words, "--help"])
+    examples = re.findall(r"^(?:example:| ) (?:cat (\S+) \| )?gpukde (.+)", capfd.readouterr().out, re.MULTILINE)
+    assert len(examples) == 8
+    for piped, words in examples:
+        if piped:
+            subprocess.run([*COMMAND, *words.split()], input=(tmp_path / piped).read_bytes(), check=True)
+            assert capfd.readouterr().out.startswith("x,y,density")
+        else:
+            run(words)
 
 
 def test_every_format_out(run, monkeypatch):

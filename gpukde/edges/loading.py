@@ -90,7 +90,7 @@ def _refuse_missing(source: Source, columns: Sequence[int], values: Sequence[NDA
     if bad:
         row, k = min(bad)
         raise ValueError(
-            f"{source.title}: row {done + row + 1}, column {source.names[k]!r} is missing or infinite. "
+            f"{source.place(done + row + 1)}, column {source.names[k]!r} is missing or infinite. "
             "Pass --nan-policy omit to leave such rows out."
         )
 

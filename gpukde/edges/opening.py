@@ -43,11 +43,11 @@ def open_source(name: str, dialect: Dialect, threads: int, scratch: Path) -> Sou
             folder = link
         if not (paths := files_of(str(folder))):
             raise ValueError(f"the folder {name} holds no Parquet file. Name other files one by one.")
-        return ParquetFiles(paths, name, True, threads)
+        return ParquetFiles(paths, name, folder, threads)
     title, suffix = "standard input" if name == "-" else name, Path(name).suffix.lower()
     path = _copy(name, suffix, scratch)
     if suffix in (".xls", ".xlsx", ".ods", ".npz", ".zip"):
         raise ValueError(f"{title} is not a kind of file that gpukde reads. Save it as CSV, Parquet or .npy.")
     if suffix == ".npy":
         return ArrayFile(path, title)
-    return ParquetFiles([path], title, False, threads) if suffix in PARQUET else TextFile(path, title, dialect, threads)
+    return ParquetFiles([path], title, None, threads) if suffix in PARQUET else TextFile(path, title, dialect, threads)

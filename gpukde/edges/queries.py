@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from gpukde.edges.sources import BATCH_ROWS
+from gpukde.edges.sources import BATCH_ROWS, Source
 
 MISSING = ("", "NA", "N/A", "NULL", "NONE", "#N/A")
 
@@ -22,11 +22,9 @@ def quoted(value: object) -> str:
     return "'" + str(value).replace("'", "''") + "'"
 
 
-class Query:
+class Query(Source):
     """A table that DuckDB reads as `relation`. Its columns are known by position, so no name enters a query."""
 
-    title: str
-    names: list[str]
     relation: str
     is_named = True
 
@@ -59,9 +57,7 @@ class Query:
         return f"TRY_CAST(c{k} AS DOUBLE)"
 
     def _bad_cell(self, row: int, k: int, cell: str) -> ValueError:
-        return ValueError(
-            f"{self.title}: row {row}, column {self.names[k]!r} holds {cell[:60]!r}, which is not a number."
-        )
+        return ValueError(f"{self.place(row)}, column {self.names[k]!r} holds {cell[:60]!r}, which is not a number.")
 
     def _may_hold_text(self, k: int) -> bool:
         return True
@@ -94,17 +90,25 @@ class Query:
 
 
 class ParquetFiles(Query):
-    """In a `folder`, subfolders such as year=2020 are columns."""
+    """In a `folder` of them, subfolders such as year=2020 are columns."""
 
-    def __init__(self, paths: Sequence[Path], title: str, folder: bool, threads: int) -> None:
+    def __init__(self, paths: Sequence[Path], title: str, folder: Path | None, threads: int) -> None:
         super().__init__(title, threads)
-        self._lone = None if folder else paths[0]
+        self._paths, self._folder = paths, folder
         files = ", ".join(quoted(glob.escape(str(path.absolute()))) for path in paths)
-        partitioned = folder and any("=" in path.parent.name for path in paths)
+        partitioned = folder is not None and any("=" in path.parent.name for path in paths)
         reader = f"read_parquet([{files}], hive_partitioning = {partitioned}, union_by_name = {len(paths) > 1})"
         names, self._types = zip(*(row[:2] for row in self._fetch(f"DESCRIBE SELECT * FROM {reader}")), strict=True)
         self.names = list(names)
         self.relation = f"{reader} AS t({', '.join(f'c{k}' for k in range(len(names)))})"
+
+    def place(self, row: int) -> str:
+        if self._folder is not None:
+            for path in self._paths:
+                if row <= (count := pyarrow.parquet.read_metadata(path).num_rows):
+                    return f"{Path(self.title) / path.relative_to(self._folder)}: row {row}"
+                row -= count
+        return super().place(row)
 
     def _may_hold_text(self, k: int) -> bool:
         if self._types[k] != "VARCHAR" and not re.fullmatch(
@@ -120,10 +124,10 @@ class ParquetFiles(Query):
         return f"c{k}::VARCHAR" if re.search(r"\[|^(STRUCT|MAP|UNION)", self._types[k]) else f"c{k}"
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
-        if not typed or self._lone is None:
+        if not typed or self._folder is not None:
             yield from super().records(typed)
             return
         # Arrow keeps what DuckDB would convert, such as time zones and categories.
-        with self._reading(), pyarrow.parquet.ParquetFile(self._lone) as file:
+        with self._reading(), pyarrow.parquet.ParquetFile(self._paths[0]) as file:
             yield pa.RecordBatch.from_pylist([], file.schema_arrow)
             yield from file.iter_batches(BATCH_ROWS)

@@ -25,6 +25,10 @@ class Source(Protocol):
     is_named: bool
     names: list[str]
 
+    def place(self, row: int) -> str:
+        """The file that holds a row, and its number there. Rows count from 1."""
+        return f"{self.title}: row {row}"
+
     def numbers(self, columns: Sequence[int], label: int | None) -> Iterator[tuple[list[NDArray], Any]]:
         """In batches: those columns, with NaN for what is missing, and the `label` column as an Arrow array."""
 
@@ -40,7 +44,7 @@ def default_names(count: int) -> list[str]:
     return ["x"] if count == 1 else [f"x{k}" for k in range(count)]
 
 
-class ArrayFile:
+class ArrayFile(Source):
     def __init__(self, path: Path, title: str) -> None:
         try:
             self.title, array = title, np.load(path, "r")

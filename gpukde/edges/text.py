@@ -167,7 +167,7 @@ class TextFile(Query):
     def _bad_cell(self, row: int, k: int, cell: str) -> ValueError:
         hint = " Pick the columns with --columns, or for a title above the header pass --skip." if row < 6 else ""
         if cell.startswith("[") and cell.endswith("]"):
-            return ValueError(f"{self.title}: row {row} does not have {len(self.names)} fields: {cell[1:-1][:60]!r}.")
+            return ValueError(f"{self.place(row)} does not have {len(self.names)} fields: {cell[1:-1][:60]!r}.")
         if self._decimal == "." and re.fullmatch(r"\s*[-+]?\d*[,; ][-+\d,;eE ]+", cell):
             hint = f" {_DECIMAL_COMMAS}"
         return ValueError(f"{super()._bad_cell(row, k, cell)}{hint}")
