@@ -18,6 +18,7 @@ def sweeps(monkeypatch):
     """Sweeps wherever that can serve, in short tasks, and records how many locations each sweep had."""
     recorded = []
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
+    monkeypatch.setattr(tuning, "SORT_ROWS", 700)
     monkeypatch.setattr(host_tasks, "_SWEEP_TARGETS", 1000)
     monkeypatch.setattr(planner, "sweep_cost", lambda *call: sweep.sweep_cost(*call[:-1], np.inf))
     monkeypatch.setattr(run, "add_sweep", lambda *call: recorded.append(call[2].size) or sweep.add_sweep(*call))

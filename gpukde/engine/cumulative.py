@@ -11,6 +11,7 @@ from gpukde.backend.base import Backend
 from gpukde.backend.constants import TILE
 from gpukde.engine import tuning
 from gpukde.engine.progress import Progress
+from gpukde.engine.sorting import sorting_order
 
 # On one axis, the mass that counts is the sum of sign times the mass below a place: one place, or one for each box.
 Edges = list[tuple[float, NDArray]]
@@ -34,7 +35,7 @@ def mass_tiles(
     if m < tuning.MASS_LEAST_SORTED:
         order = np.arange(n)
     elif d == 1:
-        order = x[:, 0].argsort()
+        order = sorting_order(x[:, 0])
     else:
         order = registry.cpu(threads).build_tree(np.clip((x - x[0]) / reach, -1e150, 1e150), TILE)[1]
     order = np.pad(order, (0, -n % TILE), "edge").reshape(-1, TILE)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.backend.constants import TILE
 from gpukde.backend.records import Buffer, Details
 from gpukde.engine.job import Job, Targets
@@ -41,7 +42,7 @@ def source_details(job: Job, piece: Piece, order: Buffer | None) -> SourceDetail
         places[rows] = np.arange(len(rows), dtype=np.int32)
     if summand.factors is None:
         return SourceDetails(places)
-    factors = summand.factors[piece.start :][rows]
+    factors = registry.host(backend).take(summand.factors[piece.start :], rows)
     scales = np.pad(1 / (factors * factors), (0, -len(rows) % TILE), "edge")
     buffers = -job.points.d * np.log2(factors), scales, _heap_of_ranges(scales.reshape(-1, TILE))
     return SourceDetails(places, *map(backend.upload, buffers))

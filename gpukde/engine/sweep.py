@@ -14,6 +14,7 @@ from gpukde.backend.records import GAUSSIAN, Profile, Report
 from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.points import Piece
+from gpukde.engine.sorting import sorting_order
 
 # Beside the heaviest weight. A lighter one might underflow at the rim.
 _LIGHTEST = 2.0**-800
@@ -64,7 +65,7 @@ def _sorted_points(job: Job, piece: Piece, order: NDArray | None) -> tuple[NDArr
     x = backend.download(piece.x)[:, 0]
     if piece.w is None:
         return np.sort(x), None
-    order = x.argsort() if order is None else order
+    order = sorting_order(x) if order is None else order
     return host.take(x, order), np.abs(host.take(backend.download(piece.w), order)) * job.points.weight_scale
 
 
@@ -72,7 +73,7 @@ def add_sweep(job: Job, cloud: Cloud, targets: Targets, totals: Sequence[Totals]
     """Add the cloud's sums at the targets to the totals."""
     backend, host, (profile, skips) = job.backend, registry.host(job.backend), (job.summand.profile, job.summand.skips)
     series, given = _series(profile, job.budget.tolerance), backend.download(targets.x())[:, 0]
-    order = given.argsort()
+    order = sorting_order(given)
     at = host.take(given, order)
     finite = slice(at.searchsorted(-np.inf, "right"), at.searchsorted(np.inf))
     at, order, done = at[finite], order[finite], 0

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job
 from gpukde.engine.points import Piece
+from gpukde.engine.sorting import sorting_order
 from gpukde.engine.tables import some_rows
 
 # A sum of weights with a larger exponent might overflow.
@@ -16,7 +17,7 @@ def _runs(x: NDArray) -> tuple[NDArray, NDArray]:
     """An order that brings equal rows together, and where each run of them starts in it."""
     # Unequal rows with one key may interleave, which only leaves more runs.
     with np.errstate(all="ignore"):
-        order = np.einsum("ik,k->i", x, np.exp(np.sin(np.arange(x.shape[1])))).argsort()
+        order = sorting_order(np.einsum("ik,k->i", x, np.exp(np.sin(np.arange(x.shape[1])))))
     rows = x.take(order, axis=0)
     return order, np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]).any(axis=1)))
 

@@ -117,8 +117,8 @@ LATTICE_BYTES = (200e6, 200), (650e6, 16)
 SMALL_LATTICE, WINDOWS, LARGEST_LATTICE = 3e5, 20, 6e7
 # About how many nodes fit a cache.
 CACHED_NODES = 3e6
-# Points that are spread between two looks for Ctrl-C.
-SPREAD_ROWS = 1 << 22
+# Points that are spread, and numbers that are sorted, between two looks for Ctrl-C.
+SPREAD_ROWS = SORT_ROWS = 1 << 22
 # A grid with a longer axis is read like scattered locations. Fewer locations are not searched for a grid.
 LONGEST_AXIS, LEAST_MESHGRID = 1 << 14, 1 << 12
 # The share of locations beyond a distance from the points falls by e over so many bandwidths.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.engine.sorting import sorting_order
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.selection.problem import Problem
 
@@ -54,7 +55,7 @@ def robust_scale(problem: Problem, normal_range: float) -> float:
     if w is None:
         ranked, shares = np.sort(x[:, 0]), None
     else:
-        order = x[:, 0].argsort()
+        order = sorting_order(x[:, 0])
         ranked, shares = x[order, 0], w[order] / w.sum()
     middle = interquartile_ranges(ranked, shares, np.array([len(x)]), np.array([problem.size]))
     return float(narrower(problem.spread.std, middle / normal_range)[0])
