@@ -220,3 +220,14 @@ def test_rows_that_do_not_count_have_no_factor(rng):
     kde = gpukde.KDE(rng.normal(size=50), 1e3, weights=np.arange(50), bw_factors=np.full(50, 1e-4))
     assert np.isnan(kde.bw_factors[0])
     assert kde.grid().extent[1] < 5
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "biweight"])
+def test_leaving_one_out_of_points_that_span_exactly_one_period(rng, kernel):
+    # The middle of these ends rounds, so that one of them seems over half a period from it.
+    low, high = -0.1, 0.5
+    points, weights = np.append([low, high], rng.uniform(low, high, 20_000)), rng.random(20_002)
+    assert np.abs(points[:2] - points[:2].mean()).max() > (high - low) / 2
+    options, rows = {"kernel": kernel, "weights": weights, "period": [high - low]}, np.arange(30)
+    values = gpukde.KDE(points, 0.03, **options).leave_one_out()
+    Mixture(points, 0.03, cells=1, **options).at(points[rows], own=rows).check(values[rows])

@@ -43,7 +43,9 @@ class Domain(NamedTuple):
     def fold(self, k: int, values: NDArray, box: NDArray) -> tuple[NDArray, NDArray]:
         """Locations on axis k, brought into the walls or into the period around `box`, and which were outside."""
         if self.period[k]:
-            return wrap(values, box[:, k].mean(), self.period[k]), np.zeros(len(values), bool)
+            # Leaving one out needs the points to stay put, and rounding might wrap the ends of a whole period.
+            boxed = (box[0, k] <= values) & (values <= box[1, k])
+            return np.where(boxed, values, wrap(values, box[:, k].mean(), self.period[k])), np.zeros(len(values), bool)
         return np.clip(values, self.low[k], self.high[k]), (values < self.low[k]) | (values > self.high[k])
 
     def bring_in(self, k: int, values: NDArray, box: NDArray) -> NDArray:

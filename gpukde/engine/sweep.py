@@ -32,7 +32,7 @@ def _series(profile: Profile, tolerance: float) -> NDArray:
 
 
 def _is_precise(job: Job, cloud: Cloud, series: NDArray) -> bool:
-    """Whether the worst rounding fits the tolerance, which is that of a point at the kernel's centre."""
+    """Whether no weight underflows, and the tolerance covers the worst rounding, which is at the kernel's centre."""
     if 2.0**-53 * np.abs(series) @ (4 * np.arange(len(series)) + len(series) + 4) > 0.75 * job.budget.tolerance:
         return False
 
