@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 comma := ,
 
-# The major CUDA version that the NVIDIA driver supports, if there is one.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Za-z ]*Version: *\([0-9]*\).*/\1/p')
-MAJOR := $(if $(filter 12,$(CUDA)),12,13)
+# The major CUDA version that suits the NVIDIA driver and the GPUs, if there are any.
+CUDA := $(shell $(PYTHON) -I gpukde/backend/driver.py)
+MAJOR := $(or $(CUDA),13)
 GPU := $(if $(CUDA),$(comma)cupy-cuda$(MAJOR))
 # The CUDA compilers need no GPU, but exist only for Linux.
 COMPILERS := $(if $(filter Linux,$(shell uname -s)),$(comma)numba-cuda$(MAJOR)$(comma)test-cuda)

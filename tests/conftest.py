@@ -50,7 +50,7 @@ def emulator(monkeypatch):
     monkeypatch.setattr(registry, "driver_version", lambda: 13)
     monkeypatch.setattr(registry, "_installed", lambda name: name == "cupy")
     monkeypatch.setattr(registry, "_runtimes", _emulated_runtimes)
-    monkeypatch.setattr(registry, "_given_up", {})
+    monkeypatch.setattr(registry, "_warned", set())
     monkeypatch.setattr(dispatch, "_regret", 0.0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     gpu = emulated_cupy.Gpu

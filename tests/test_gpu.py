@@ -1,11 +1,13 @@
 """Arrays on the device, on a real GPU or the emulator."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gpukde
+from gpukde.backend import registry
 from gpukde.backend.cuda import backend as cuda_backend
 from tests.conftest import REAL_GPUS
 from tests.reference import Reference, grid_rows
@@ -96,11 +98,78 @@ def test_a_job_that_takes_many_launches(gpu, monkeypatch, rng, rtol, m):
         Reference(points, at, 0.1).check(logs, rtol, log=True)
 
 
-@pytest.mark.parametrize("gpu", REAL_GPUS)
-def test_torch_tensors_on_their_own_stream(gpu, rng):
+def only(array, *members):
+    """An array of an unknown library, which has just those members."""
+    return type("Foreign", (), {name: property(lambda _, name=name: getattr(array, name)) for name in members})()
+
+
+@pytest.mark.parametrize("members", [["__cuda_array_interface__"], ["__dlpack__", "__dlpack_device__"]])
+def test_device_arrays_of_other_libraries(gpu, monkeypatch, rng, members):
+    cupy, points = pytest.importorskip("cupy"), rng.normal(size=(300, 4)).astype(np.float32)
+    monkeypatch.setattr(registry, "_installed", lambda name: name == gpu)
+    foreign = only(cupy.asarray(points)[:, ::2], *members)
+    result = gpukde.evaluate(foreign, foreign, 0.3)
+    Reference(points[:, ::2], points[:, ::2], 0.3).check(Arrays(gpu).get(result))
+
+
+def test_host_arrays_that_have_only_dlpack(rng):
+    points = rng.normal(size=(30, 2))
+    foreign = only(points, "__dlpack__", "__dlpack_device__")
+    Reference(points, points, 0.3).check(gpukde.evaluate(foreign, foreign, 0.3))
+
+
+def test_a_device_array_without_a_gpu_package(monkeypatch):
+    monkeypatch.setattr(registry, "driver_version", lambda: None)
+    with pytest.raises(gpukde.BackendError, match=r"points is on a GPU.*install the extra"):
+        gpukde.evaluate(SimpleNamespace(__cuda_array_interface__={}), [0], 1)
+
+
+def test_results_for_apple_gpus_are_float32(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.Tensor, "device", torch.device("mps"))
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, place, dtype=None: tensor.type(dtype or tensor.dtype))
+    result = gpukde.evaluate(torch.zeros(1), torch.zeros(1), 1)
+    assert (result.dtype, result.item()) == (torch.float32, pytest.approx(0.3989423))
+
+
+@pytest.fixture
+def torch():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
+@pytest.mark.parametrize("gpu", REAL_GPUS)
+def test_a_new_tensor_waits_for_the_last_user_of_its_memory(gpu, torch, rng):
+    points, grid = rng.normal(size=(500, 2)), gpukde.Grid(*np.linspace([-3, -3], 3, 64).T)
+    kde = gpukde.KDE(torch.tensor(points, device="cuda"), 0.3, backend=gpu)
+    kde.pdf(grid)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        block = torch.zeros(grid.shape, dtype=torch.float64, device="cuda")
+        block.fill_(1)
+        torch.cuda._sleep(500_000_000)
+        block.fill_(-1)
+        del block
+        result = kde.pdf(grid)
+        Reference(points, grid_rows(grid), 0.3).check(result.cpu().numpy())
+
+
+@pytest.mark.parametrize("gpu", REAL_GPUS)
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_call_during_graph_capture_spoils_nothing(gpu, torch, rng):
+    points = rng.normal(size=(500, 2))
+    tensor, graph = torch.tensor(points, device="cuda"), torch.cuda.CUDAGraph()
+    for backend in (gpu, "auto"):
+        with torch.cuda.graph(graph), pytest.raises(ValueError, match="graph capture"):
+            gpukde.evaluate(tensor, tensor, 0.3, backend=backend)
+        graph.reset()
+    assert gpukde.explain(tensor, tensor, 0.3).backend != "cpu"
+    Reference(points, points, 0.3).check(gpukde.evaluate(tensor, tensor, 0.3, backend=gpu).cpu().numpy())
+
+
+@pytest.mark.parametrize("gpu", REAL_GPUS)
+def test_torch_tensors_on_their_own_stream(gpu, torch, rng):
     points = rng.normal(size=(5000, 2))
     with torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.tensor(points / 2, device="cuda")

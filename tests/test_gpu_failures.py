@@ -1,11 +1,19 @@
 """Transfers, streams, a full device and a broken one, as the emulator can stage and watch them."""
 
+import gc
+import os
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
 import gpukde
 from gpukde.backend import registry
+from gpukde.backend.cuda.pool import Pool
+from gpukde.backend.driver import capabilities
+from gpukde.edges.cli import main
 from gpukde.engine import tuning
 from tests.emulator import cupy
 from tests.reference import Reference
@@ -49,9 +57,108 @@ def test_a_full_device(emulator, job):
     points, at, reference = job
     device = cupy.asarray(points)
     emulator.capacity = emulator.used
-    reference.check(gpukde.evaluate(device, at, 0.2))
+    with pytest.warns(RuntimeWarning, match="out of memory") as caught:
+        results = [gpukde.evaluate(device, at, 0.2) for _ in range(2)]
+    assert len(caught) == 1
+    reference.check(results[1])
     with pytest.raises(MemoryError):
         gpukde.evaluate(points, at, 0.2, backend="cupy")
+
+
+def test_auto_leaves_a_device_whose_pieces_would_be_tiny(emulator, job):
+    points, at, reference = job
+    emulator.claimed_free = 300_000
+    with pytest.warns(RuntimeWarning, match="only 300 kB are free"):
+        reference.check(gpukde.evaluate(points, cupy.asarray(at), 0.2).get())
+    assert not emulator.launches
+
+
+def test_the_budget_follows_what_is_free_now(emulator, job):
+    points, at, reference = job
+
+    def launches(kde):
+        before = emulator.launches
+        reference.check(kde.pdf(at))
+        return emulator.launches - before
+
+    roomy = launches(gpukde.KDE(points, 0.2, method="direct", backend="cupy"))
+    emulator.claimed_free = 2_000_000
+    kde = gpukde.KDE(points, 0.2, method="direct", backend="cupy")
+    assert launches(kde) > 5 * roomy
+    emulator.claimed_free = None
+    assert launches(kde) == roomy
+
+
+def test_estimators_share_one_cache_that_gives_way(emulator, job):
+    points, at, _ = job
+    gc.collect()
+    start, estimators = emulator.used, []
+    emulator.capacity = start + 16_000_000
+    for _ in range(6):
+        estimators.append(gpukde.KDE(points[:10_000], 0.2, method="direct", backend="cupy"))
+        estimators[-1].pdf(at[:9])
+    assert 0 < emulator.used - start <= 2_000_000
+    # The one that was used last has kept its points.
+    before = emulator.bytes_in
+    estimators[-1].pdf(at[:9])
+    assert emulator.bytes_in - before < 10_000
+    # Another program takes all that is free.
+    emulator.capacity = emulator.used
+    gpukde.evaluate(points[:99], at[:9], 0.2, backend="cupy")
+    assert emulator.used <= start
+    Reference(points[:10_000], at[:9], 0.2).check(estimators[-1].pdf(at[:9]))
+
+
+@pytest.mark.parametrize("member", ["pdf", "logpdf"])
+def test_a_new_result_is_written_on_its_librarys_current_stream(emulator, job, monkeypatch, member):
+    kde = gpukde.KDE(cupy.asarray(job[0][:500]), 0.2)
+    # As for PyTorch, whose current stream is not CuPy's.
+    monkeypatch.setattr(type(kde._data.library), "current_stream", lambda self: 77)
+    emulator.streams_used.clear()
+    getattr(kde, member)(gpukde.Grid([0, 1], [0, 1]))
+    assert emulator.streams_used == {77}
+
+
+@pytest.mark.parametrize(
+    ("driver", "cards", "major"),
+    [(13, "9.0", 13), (13, "7.5", 13), (13, "7.0", 12), (13, "8.6 6.1", 12), (12, "9.0", 12)],
+)
+def test_the_extra_suits_the_cards_and_the_driver(emulator, monkeypatch, tmp_path, capsys, driver, cards, major):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text(f'#!/bin/sh\n[ $# = 0 ] && echo "CUDA Version: {driver}.0" || printf "%s\\n" {cards}\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(registry, "driver_version", lambda: driver)
+    monkeypatch.setattr(registry, "_installed", lambda name: False)
+    capabilities.cache_clear()
+    try:
+        assert f"[cupy-cuda{major}]" in gpukde.backends()["cupy"].detail
+        assert main(["info"]) == 0
+        assert f"cupy-cuda{major} or numba-cuda{major}" in capsys.readouterr().out
+    finally:
+        capabilities.cache_clear()
+    command = ["make", "--dry-run", "--always-make", "demo", f"PYTHON={sys.executable}"]
+    assert f"plot,cupy-cuda{major}" in subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+
+
+def test_the_pool_reuses_blocks_on_their_own_stream_and_gives_them_back():
+    made = []
+
+    def allocate(size):
+        if sum(made) + size > 10_000 and pool.idle_bytes:
+            raise MemoryError
+        made.append(size)
+        return len(made), None
+
+    pool = Pool(allocate)
+    first, lease = pool.allocate(4000, 0)
+    assert pool.allocate(4000, 0)[0] != first
+    del lease
+    assert pool.allocate(3900, 0)[0] == first
+    assert pool.allocate(100, 0)[0] != pool.allocate(100, 1)[0]
+    assert pool.idle_bytes == sum(made)
+    assert pool.allocate(9000, 0)[1]
+    assert pool.idle_bytes == made[-1]
 
 
 def test_a_broken_device_warns_once_and_the_cpu_takes_over(emulator, job):
@@ -64,6 +171,9 @@ def test_a_broken_device_warns_once_and_the_cpu_takes_over(emulator, job):
     assert len(caught) == 1
     reference.check(results[1])
     assert "ECC" in gpukde.backends()["cupy"].detail
+    emulator.failure = None
+    reference.check(gpukde.evaluate(cupy.asarray(points), at, 0.2))
+    assert emulator.launches
 
 
 def test_auto_starts_the_gpu_when_that_pays(emulator, monkeypatch, rng):

@@ -38,19 +38,25 @@ class Backend(Protocol):
     """
 
     name: str
-    # The GPU's index, or None for the CPU.
-    device: int | None
     # Equal for back ends that can use each other's buffers.
     key: Hashable
     description: str
     # How many CPU cores it is worth, and how many it may use.
     power: float
     threads: int
+    # The bytes that this call may use.
+    room: int
+
+    @property
+    def device(self) -> int | None:
+        """The GPU's index, or None for the CPU."""
 
     def session(self) -> AbstractContextManager[None]:
         """Every other operation runs inside this. It ends with all work done."""
 
-    def free_memory(self) -> int: ...
+    def hold(self, buffers: object) -> None:
+        """Keep buffers alive until the work on them is done, though another thread may drop them from a cache."""
+
     def synchronize(self) -> None: ...
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
@@ -200,6 +206,15 @@ class DeviceBackend(Backend, Protocol):
     """A back end that can reach callers' arrays on its GPU. Positions count their elements in C order."""
 
     total_memory: int
+
+    @property
+    def device(self) -> int: ...
+
+    def free_memory(self) -> int:
+        """The bytes that are free now, those that lie idle in the package's pool included."""
+
+    def release(self, limit: float) -> None:
+        """Give the pool's idle memory back to the driver, if there is more of it than `limit`."""
 
     def read(self, view: DeviceView, start: int, stop: int, copy: bool = False) -> Buffer:
         """Those elements as float64: in place if they are so already, unless `copy`."""

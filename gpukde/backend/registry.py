@@ -1,21 +1,23 @@
 """Finds out which back ends work here, and opens them. Nothing is imported or started before it is asked for."""
 
-import ctypes
 import functools
 import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from gpukde.backend.base import Backend, BackendError
+from gpukde.backend.driver import cuda_major, driver_version
 from gpukde.backend.notices import warn
 from gpukde.backend.records import DeviceView
 
 if TYPE_CHECKING:
     from gpukde.backend.cpu.backend import CpuBackend
+    from gpukde.backend.cuda.backend import CudaBackend
     from gpukde.backend.cuda.runtime import Runtime
 
 # Each GPU back end's runtime module, the module that its package installs, and its extras.
@@ -26,8 +28,10 @@ _GPU = {
 NAMES = (*_GPU, "cpu")
 
 _runtimes: dict[tuple[str, int], "Runtime"] = {}
-# Why "auto" no longer tries a back end.
-_given_up: dict[str, str] = {}
+# Why a package cannot be imported. That alone is not tried again.
+_unimportable: dict[str, str] = {}
+# What there has been a warning about.
+_warned: set[str] = set()
 
 
 class Status(NamedTuple):
@@ -61,42 +65,43 @@ def host(backend: Backend) -> "CpuBackend":
     return cpu(backend.threads)
 
 
-@functools.cache
-def driver_version() -> int | None:
-    """The newest major CUDA version that the NVIDIA driver supports, or None without one."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000
+def extra_of(name: str) -> str:
+    """The extra that brings a GPU back end for this machine's driver and GPUs."""
+    return f"{_GPU[name][2]}{cuda_major(driver_version())}"
 
 
-def _install_hint(name: str) -> str:
-    major = 12 if driver_version() == 12 else 13
-    return f'install the extra {_GPU[name][2]}{major}: pip install ".[{_GPU[name][2]}{major}]" in the gpukde checkout'
+def install_hint(name: str) -> str:
+    return f'install the extra {extra_of(name)}: pip install ".[{extra_of(name)}]" in the gpukde checkout'
 
 
 def _installed(name: str) -> bool:
     return _GPU[name][1] in sys.modules or importlib.util.find_spec(_GPU[name][1]) is not None
 
 
-def gpu(name: str, threads: int, views: Sequence[DeviceView] = ()) -> Backend:
+def _runtime_module(name: str) -> ModuleType:
+    if not _installed(name):
+        raise BackendError(f"the {name} back end is not installed; {install_hint(name)}")
+    if driver_version() is None:
+        raise BackendError(f"the {name} back end needs an NVIDIA GPU and its driver, and no driver was found")
+    if name not in _unimportable:
+        try:
+            return importlib.import_module(_GPU[name][0])
+        except Exception as error:
+            _unimportable[name] = f"{type(error).__name__}: {error}"
+    raise BackendError(f"the {name} back end cannot be imported ({_unimportable[name]}); {install_hint(name)}")
+
+
+def gpu(name: str, threads: int, views: Sequence[DeviceView] = ()) -> "CudaBackend":
     """A GPU back end on the device and stream of the first of `views`, or else on the current ones."""
     from gpukde.backend.cuda.backend import CudaBackend
 
-    if not _installed(name):
-        raise BackendError(f"the {name} back end is not installed; {_install_hint(name)}")
-    if driver_version() is None:
-        raise BackendError(f"the {name} back end needs an NVIDIA GPU and its driver, and no driver was found")
+    module = _runtime_module(name)
     try:
-        module = importlib.import_module(_GPU[name][0])
         device = views[0].device if views and views[0].device is not None else module.current_device()
         if (name, device) not in _runtimes:
             _runtimes[name, device] = module.open_runtime(device)
     except Exception as error:
-        raise BackendError(f"the {name} back end cannot start: {error}") from error
+        raise BackendError(f"the {name} back end cannot start: {type(error).__name__}: {error}") from error
     return CudaBackend(_runtimes[name, device], threads, views)
 
 
@@ -104,27 +109,39 @@ def gpu_started() -> bool:
     return bool(_runtimes)
 
 
-def give_up(name: str, error: Exception) -> None:
-    """Warn once that a back end is broken, and keep "auto" away from it."""
-    if name not in _given_up:
-        _given_up[name] = str(error)
-        warn(f"gpukde will not use {name} in this process: {error}", RuntimeWarning)
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warn(message, RuntimeWarning)
 
 
-def any_gpu(threads: int, views: Sequence[DeviceView] = ()) -> Backend | None:
-    """The first GPU back end that works. With a driver but no GPU package, say once what to install."""
+def report_failure(name: str, error: Exception) -> None:
+    """Warn, once for each kind of error, that a job has had to do without a back end."""
+    cause = f"the GPU is out of memory ({error})" if isinstance(error, MemoryError) else str(error)
+    warn_once(
+        f"{name} {type(error).__name__}", f"gpukde did without {name} for this call, and will try it again: {cause}"
+    )
+
+
+def any_gpu(threads: int, views: Sequence[DeviceView] = ()) -> "CudaBackend | None":
+    """The first GPU back end that starts. With a driver but no GPU package, say once what to install."""
     if driver_version() is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     installed = [name for name in _GPU if _installed(name)]
     if not installed:
-        give_up("the GPU", BackendError(f"there is an NVIDIA driver but no GPU package; {_install_hint('cupy')}"))
+        warn_once("install", f"there is an NVIDIA driver but no GPU package for gpukde; {install_hint('cupy')}")
     for name in installed:
-        if name not in _given_up:
-            try:
-                return gpu(name, threads, views)
-            except BackendError as error:
-                give_up(name, error)
+        try:
+            return gpu(name, threads, views)
+        except BackendError as error:
+            report_failure(name, error)
     return None
+
+
+def view_in_place(array: object) -> object | None:
+    """An array of a GPU package, over the memory of one that has the CUDA array interface or DLPack."""
+    backend = any_gpu(1)
+    return None if backend is None else _runtime_module(backend.name).view_in_place(array)
 
 
 def backends() -> dict[str, Status]:

@@ -15,6 +15,7 @@ from importlib import metadata
 
 import gpukde
 from gpukde.backend import registry
+from gpukde.backend.driver import capabilities
 from gpukde.edges.parser import parse
 
 _PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "cupy-cuda12x", "cupy-cuda13x", "cupy", "numba-cuda")
@@ -33,6 +34,9 @@ def _info(arguments: argparse.Namespace) -> int:
     print(", ".join(f"{name} {found.version}" for name in _PACKAGES for found in metadata.distributions(name=name)))
     driver = registry.driver_version()
     print("NVIDIA driver:", "none" if driver is None else f"for CUDA {driver}")
+    if driver is not None:
+        print("Compute capability:", ", ".join(map(str, capabilities())) or "unknown")
+        print(f"Extra for this machine: {registry.extra_of('cupy')} or {registry.extra_of('numba-cuda')}")
     for name, status in gpukde.backends().items():
         print(f"{name:<11} {'works' if status else 'no':<6} {status.detail}")
     return 0

@@ -1,14 +1,15 @@
 """Chooses a back end, and recovers when a GPU is out of memory or broken."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from contextlib import suppress
+from typing import TypeVar, cast
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend, BackendError
+from gpukde.backend.base import Backend, BackendError, DeviceBackend
+from gpukde.backend.memory import describe_bytes
 from gpukde.backend.records import DeviceView
-from gpukde.engine import tuning
+from gpukde.engine import store, tuning
 from gpukde.engine.plan import make_plan
-from gpukde.engine.points import Points
 from gpukde.engine.request import Request
 
 Value = TypeVar("Value")
@@ -17,25 +18,39 @@ Value = TypeVar("Value")
 _regret = 0.0
 
 
-def _attempt(action: Callable[[Backend], Value], backend: Backend, named: bool, points: Points | None) -> Value:
-    while backend.device is not None:
-        try:
-            with backend.session():
+def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, least_room: int) -> Value:
+    """Run `action` in the memory that is free now, and in ever less of it if that runs out."""
+    with backend.session():
+        backend.room = backend.free_memory() + store.kept_bytes(backend.device)
+    free = backend.room
+    kept, cause = free * tuning.KEPT_SHARE, f"only {describe_bytes(free)} are free"
+    while backend.room >= least_room:
+        with backend.session():
+            try:
+                store.trim(backend.device, kept)
                 return action(backend)
-        except ValueError:
-            # A result that is too large is a MemoryError too, and smaller pieces would not help it.
-            raise
-        except MemoryError:
-            if points is not None and points.shrink_store(backend) >= tuning.LEAST_ROOM:
-                continue
-            if named and points is not None:
+            except MemoryError as error:
+                # A result that is too large is a ValueError too, and smaller pieces would not help it.
+                if isinstance(error, ValueError):
+                    raise
+                backend.room, kept, cause = backend.room // 4, 0, str(error)
+            finally:
+                store.trim(backend.device, kept)
+                backend.release(free * tuning.IDLE_SHARE)
+    raise MemoryError(cause)
+
+
+def _attempt(action: Callable[[Backend], Value], backend: Backend, named: bool, size: int = 0) -> Value:
+    """The CPU takes over from a GPU that fails, unless that is `named`. The job would like `size` bytes."""
+    if backend.device is not None:
+        least_room = max(tuning.LEAST_ROOM, 0 if named else min(size, tuning.USEFUL_ROOM))
+        try:
+            return _in_free_memory(action, cast(DeviceBackend, backend), least_room)
+        except (MemoryError, BackendError) as error:
+            if named or isinstance(error, ValueError):
                 raise
-        except BackendError as error:
-            if named:
-                raise
-            registry.give_up(backend.name, error)
-        backend = registry.host(backend)
-    return action(backend)
+            registry.report_failure(backend.name, error)
+    return action(registry.host(backend))
 
 
 def beside_data(action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView]) -> Value:
@@ -45,7 +60,11 @@ def beside_data(action: Callable[[Backend], Value], name: str, threads: int, vie
         gpu = registry.gpu(name, threads, views)
     elif name == "auto" and views:
         gpu = registry.any_gpu(threads, views)
-    return _attempt(action, gpu if gpu and views else registry.cpu(threads), name != "auto", None)
+    if gpu and views:
+        # A GPU that has no room for this pass may still take the sums, a piece at a time.
+        with suppress(MemoryError):
+            return _attempt(action, gpu, name != "auto")
+    return action(registry.cpu(threads))
 
 
 def _automatic(request: Request, dry: bool) -> Backend:
@@ -69,10 +88,13 @@ def _automatic(request: Request, dry: bool) -> Backend:
 
 def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = False) -> Value:
     """Run `action` on the back end that the request names, or on the fastest. A `dry` run costs no time."""
+    backend: Backend
     if request.backend == "auto":
         backend = _automatic(request, dry)
     elif request.backend == "cpu":
         backend = registry.cpu(request.threads)
     else:
         backend = registry.gpu(request.backend, request.threads, request.views)
-    return _attempt(action, backend, request.backend != "auto", request.points)
+    d = request.points.d
+    size = 4 * (request.points.n * store.point_bytes(d) + request.locations.n * store.location_bytes(d))
+    return _attempt(action, backend, request.backend != "auto", size)

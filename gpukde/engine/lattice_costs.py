@@ -112,7 +112,7 @@ def lattice_cost(
     score = fixed + rough_m * read + np.where(useless, _USELESS if forced else np.inf, 0)
     if forced:
         score += _LEFT_OUT * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
-    room = min(job.points.store(job.backend).room // 2, *(base + (n + m) * more for base, more in tuning.LATTICE_BYTES))
+    room = min(job.backend.room // 2, *(base + (n + m) * more for base, more in tuning.LATTICE_BYTES))
     score[memory > room] = np.inf
     box, best = np.unravel_index(score.argmin(), score.shape)
     if score[box, best] == np.inf:

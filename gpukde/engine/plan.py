@@ -8,7 +8,7 @@ from gpukde.backend.memory import describe_bytes
 from gpukde.engine import accuracy
 from gpukde.engine.planner import Choice, choose
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
-from gpukde.engine.store import location_bytes, point_bytes
+from gpukde.engine.store import location_bytes, piece_rows, point_bytes
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,7 +94,7 @@ def make_plan(request: Request, backend: Backend) -> Plan:
     job, (_, targets) = request.job(backend), next(request.batches(backend))
     cloud = max(request.clouds(backend), key=lambda cloud: cloud.n)
     choice = choose(job, cloud, targets, m, request.method, first=True)
-    held = points.n if job.store else min(points.n, points.store(backend).piece_rows)
+    held = points.n if job.store else min(points.n, piece_rows(backend, points.d))
     memory: float = request.result_bytes + targets.size * location_bytes(points.d)
     if choice.lattice is not None and choice.by_lattice:
         method, precision = "lattice", "float64"

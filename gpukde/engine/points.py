@@ -12,7 +12,8 @@ from gpukde.backend import registry
 from gpukde.backend.base import Backend
 from gpukde.backend.constants import BAD, NEGATIVE, POSITIVE
 from gpukde.backend.records import Buffer
-from gpukde.engine.store import Store
+from gpukde.engine import tuning
+from gpukde.engine.store import Store, piece_rows
 from gpukde.engine.tables import Table
 
 
@@ -71,21 +72,15 @@ class Points:
 
     def store(self, backend: Backend) -> Store:
         if backend.key not in self._stores:
-            self._stores[backend.key] = Store(backend.free_memory(), self.d)
+            self._stores[backend.key] = Store(tuning.STORE_SHARE, lasting=True)
         return self._stores[backend.key]
-
-    def shrink_store(self, backend: Backend) -> int:
-        """Drop what is kept and work in smaller pieces. Return the bytes that may now be used."""
-        room = self.store(backend).room // 4
-        self._stores[backend.key] = Store(room, self.d)
-        return room
 
     def _read(self, backend: Backend, start: int, stop: int) -> tuple[Buffer, Buffer | None]:
         w = None if self.weights is None else self.weights.rows(backend, start, stop).reshape(stop - start)
         return self.table.rows(backend, start, stop), w
 
     def _spans(self, backend: Backend) -> list[tuple[int, int]]:
-        step = self.store(backend).piece_rows
+        step = piece_rows(backend, self.d)
         return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
 
     def _load(self, backend: Backend, span: tuple[int, int], sign: int) -> Piece:
@@ -95,13 +90,10 @@ class Points:
 
     def pieces(self, backend: Backend, sign: int) -> Iterable[Piece]:
         """The points whose weights have this sign."""
-        store = self.store(backend)
-        if store.views is not None:
-            return store.views
-        if self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend)):
-            store.views = [self._load(backend, span, sign) for span in self._spans(backend)]
-            return store.views
         spans = self._spans(backend)
+        if self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend)):
+            return [self._load(backend, span, sign) for span in spans]
+        store = self.store(backend)
         if backend.device is None and len(spans) > 1:
             # Converting again is cheap, and keeping would pull all of a memory map into memory.
             loaded = (self._load(backend, span, sign) for span in spans)

@@ -14,7 +14,7 @@ from gpukde.engine import accuracy, tuning
 from gpukde.engine.domain import Domain
 from gpukde.engine.job import Cloud, Job, Targets
 from gpukde.engine.points import Points
-from gpukde.engine.store import Store
+from gpukde.engine.store import Store, batch_rows
 from gpukde.engine.summand import PLAIN, Summand
 from gpukde.engine.tables import GridTable, Table, as_grid
 
@@ -55,7 +55,7 @@ class Request(NamedTuple):
 
     def job(self, backend: Backend) -> Job:
         (rtol, atol), points = self.tolerances, self.points
-        summand, log2_scale, store = self.summand, self.log2_scale, points.store(backend)
+        summand, log2_scale = self.summand, self.log2_scale
         if self.log2_factors is not None:
             log2_scale += self.log2_factors.max(initial=0)
         if summand.moments is not None:
@@ -64,9 +64,9 @@ class Request(NamedTuple):
         frame = accuracy.fit_frame(
             self.frame, rtol, summand.profile == GAUSSIAN and not (summand.scaling or summand.slopes)
         )
-        has_images, kept = self.domain is not None, store if self.lasting else None
-        if kept is None and (has_images or self.locations.n > store.batch_rows):
-            kept = Store(store.room, points.d)
+        has_images, kept = self.domain is not None, points.store(backend) if self.lasting else None
+        if kept is None and (has_images or self.locations.n > batch_rows(backend, points.d)):
+            kept = Store(tuning.STORE_SHARE)
         return Job(
             backend,
             points,
@@ -95,7 +95,7 @@ class Request(NamedTuple):
 
     def batches(self, backend: Backend) -> Iterator[tuple[int, Targets]]:
         """Each batch of locations, and where it starts."""
-        table, step = self.locations, self.points.store(backend).batch_rows
+        table, step = self.locations, batch_rows(backend, self.points.d)
         # On a GPU, gathering costs less than the look would.
         if table.n >= tuning.LEAST_MESHGRID and backend.device is None and table.is_ready(backend):
             table = as_grid(table.rows(backend, 0, table.n)) or table

@@ -15,6 +15,7 @@ from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job, Targets, Totals
 from gpukde.engine.points import Piece
 from gpukde.engine.sorting import sorting_order
+from gpukde.engine.store import piece_rows
 
 # Beside the heaviest weight. A lighter one might underflow at the rim.
 _LIGHTEST = 2.0**-800
@@ -48,7 +49,7 @@ def sweep_cost(job: Job, cloud: Cloud, targets: Targets, m: int, limit: float) -
     summand, points = job.summand, job.points
     if points.d > 1 or summand.profile == GAUSSIAN or summand.scaling != UNSCALED or summand.is_careful:
         return None
-    pieces = -(-points.table.n // points.store(job.backend).piece_rows)
+    pieces = -(-points.table.n // piece_rows(job.backend, 1))
     # A point is left out by its place in the order, which must then be that of the targets too.
     paired = pieces == 1 and points.counts.get(POSITIVE) == targets.size == points.table.n
     if summand.skips and not (paired and job.at_points and job.image is None):

@@ -93,7 +93,7 @@ def thin(job: Job, cloud: Cloud, window: Window, targets: Targets) -> tuple[Job,
         cells = known_cells[index] if known_cells else backend.cells(piece.x, mesh)
         return piece.subset(backend, backend.select_cells(cells, wanted))
 
-    store = Store(job.points.store(backend).room // 2, job.points.d)
+    store = Store(tuning.STORE_SHARE / 2)
 
     def pieces() -> Iterator[Piece]:
         for index, piece in enumerate(cloud.pieces()):

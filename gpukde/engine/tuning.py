@@ -60,8 +60,11 @@ TREE, ENTRY = 100.0, 1.2
 GPU_START, GPU_LATENCY, GPU_BANDWIDTH = 2.0, 5e-4, 8e9
 # Jobs on host data with fewer pairs stay on the CPU without a look.
 GPU_LEAST_PAIRS = 1 << 20
-# A GPU with fewer bytes than this to spare is out of memory.
-LEAST_ROOM = 1 << 16
+# A GPU with fewer bytes than the first to spare is out of memory. "auto" leaves one that has under the second, unless
+# the job fits, because pieces that small make it slower than the CPU.
+LEAST_ROOM, USEFUL_ROOM = 1 << 16, 1 << 25
+# Shares of the free memory: for one store during a call, and between calls for all the stores, and for the pool.
+STORE_SHARE, KEPT_SHARE, IDLE_SHARE = 3 / 8, 1 / 8, 1 / 16
 
 # A piece of points has at most so many rows, and numbers; a batch of locations likewise.
 PIECE_ROWS, PIECE_NUMBERS = 1 << 24, 1 << 27

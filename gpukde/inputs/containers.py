@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.records import DeviceView
-from gpukde.inputs.libraries import DASK, NUMPY, Library, is_dask, library_of
+from gpukde.inputs.libraries import DASK, NUMPY, Library, from_protocol, is_dask, library_of
 from gpukde.inputs.numbers import check_dtype, real_array
 from gpukde.inputs.tables import CallersTable, DeviceTable, HostTable
 
@@ -83,6 +83,7 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
 
         if frame := read_frame(value, name, columns):
             return Array(frame[0], NUMPY, names=frame[1])
+        library = library_of(value := from_protocol(value, name))
     value = library.readable(value, name)
     if not library.on_gpu:
         return Array(real_array(library.to_host(value), name), library)

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend
+from gpukde.backend import registry
+from gpukde.backend.base import Backend, BackendError
 from gpukde.backend.records import DeviceView
+
+# DLPack's numbers for plain and pinned host memory, and for CUDA's device and managed memory.
+_DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
 
 
 def interface_view(array: Any, device: int | None) -> DeviceView:
@@ -44,6 +48,10 @@ class Library:
 
     def view(self, array: Any) -> DeviceView:
         return interface_view(array, self.device)
+
+    def current_stream(self) -> int | None:
+        """The stream in whose order the library hands out memory now, if it has one."""
+        return None
 
     def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
         """Float64 memory on the GPU, to be filled and passed to `adopt`."""
@@ -85,6 +93,12 @@ class _Cupy(Library):
         # The interface names the current stream of the current device.
         with cupy.cuda.Device(self.device):
             return super().view(array)
+
+    def current_stream(self) -> int:
+        import cupy
+
+        with cupy.cuda.Device(self.device):
+            return int(cupy.cuda.get_current_stream().ptr)
 
     def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
         import cupy
@@ -170,12 +184,16 @@ class _Torch(Library):
     def from_host(self, array: NDArray) -> Any:
         import torch
 
-        return torch.from_numpy(array).to(self._place)
+        # Apple's GPUs have no float64.
+        return torch.from_numpy(array).to(self._place, torch.float32 if self._place.type == "mps" else None)
 
-    def view(self, array: Any) -> DeviceView:
+    def current_stream(self) -> int:
         import torch
 
-        return super().view(array)._replace(stream=torch.cuda.current_stream(self._place).cuda_stream)
+        return int(torch.cuda.current_stream(self._place).cuda_stream)
+
+    def view(self, array: Any) -> DeviceView:
+        return super().view(array)._replace(stream=self.current_stream())
 
     def empty(self, shape: tuple[int, ...], backend: Backend) -> Any:
         import torch
@@ -250,4 +268,17 @@ def library_of(array: Any) -> Library:
         return _Torch(array)
     if is_instance(array, "jax", "Array"):
         return _Jax(array)
-    return _Numba(array) if getattr(type(array), "__cuda_ndarray__", False) else NUMPY
+    return _Numba(array) if is_instance(array, "numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase") else NUMPY
+
+
+def from_protocol(value: Any, name: str) -> Any:
+    """View an array of any other library in place, if it has DLPack or the CUDA array interface."""
+    device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else None
+    if device in _DLPACK_CUDA or hasattr(value, "__cuda_array_interface__"):
+        if (viewed := registry.view_in_place(value)) is not None:
+            return viewed
+        if device is None and not hasattr(value, "__array__"):
+            raise BackendError(f"{name} is on a GPU, and no GPU back end works here; {registry.install_hint('cupy')}")
+    if device is None or hasattr(value, "__array__"):
+        return value
+    return np.from_dlpack(value) if device in _DLPACK_HOST else np.from_dlpack(value, device="cpu")

@@ -87,7 +87,12 @@ class Result:
         self._shape, self._out = shape, out
         self._target = None if out is None else _read_out(out, shape, inputs)
         self._library = library if self._target is None else self._target.library
-        self.views = () if self._target is None or self._target.view is None else (self._target.view,)
+        self.views: tuple[DeviceView, ...] = ()
+        if self._target is not None and self._target.view is not None:
+            self.views = (self._target.view,)
+        elif self._library.on_gpu:
+            # A new array may take memory that work on its library's current stream still uses.
+            self.views = (DeviceView(0, (0,), (8,), np.dtype(float), library.current_stream(), library.device),)
         self.nbytes = 8 * math.prod(shape) if out is None else 0
         if self._library is not DASK:
             self._check_room(host_memory())

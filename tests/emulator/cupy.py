@@ -120,6 +120,12 @@ class ndarray:
     def __cuda_array_interface__(self):
         return {**self._values.__array_interface__, "stream": _current_stream().ptr or 1}
 
+    def __dlpack__(self, **options):
+        return self._values.__dlpack__()
+
+    def __dlpack_device__(self):
+        return 2, 0
+
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
@@ -147,14 +153,21 @@ def empty(shape, dtype=np.float64):
 
 
 def asarray(values):
+    if interface := getattr(values, "__cuda_array_interface__", None):
+        return ndarray(np.asarray(SimpleNamespace(__array_interface__=interface)), values)
     values = np.asarray(values)
     array = empty(values.shape, values.dtype)
     array._values[...] = values
     return array
 
 
+def from_dlpack(array):
+    capsule = SimpleNamespace(__dlpack__=array.__dlpack__)
+    return ndarray(np.from_dlpack(capsule), array)
+
+
 def get_default_memory_pool():
-    return SimpleNamespace(free_bytes=lambda: 0)
+    return SimpleNamespace(free_bytes=lambda: 0, free_all_blocks=lambda: None)
 
 
 cuda = SimpleNamespace(
@@ -171,6 +184,7 @@ cuda = SimpleNamespace(
         },
         memGetInfo=lambda: (Gpu.claimed_free or Gpu.capacity - Gpu.used, Gpu.capacity),
         streamSynchronize=lambda stream: Gpu.streams_awaited.add(stream),
+        streamIsCapturing=lambda stream: False,
         memcpyAsync=_copy,
         memcpyHostToDevice=1,
         memcpyDeviceToHost=2,

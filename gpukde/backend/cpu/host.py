@@ -40,7 +40,7 @@ class Host:
     device: int | None = None
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.power = threads, float(threads)
+        self.threads, self.power, self.room = threads, float(threads), host_memory() // 2
         self.description = f"{threads} thread{'s' * (threads > 1)}, {INSTRUCTIONS}"
 
     def _is_short(self, nanoseconds: float) -> bool:
@@ -61,8 +61,8 @@ class Host:
     def session(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def free_memory(self) -> int:
-        return host_memory() // 2
+    def hold(self, buffers: object) -> None:
+        """No work is queued."""
 
     def synchronize(self) -> None:
         """Every operation has finished when it returns."""

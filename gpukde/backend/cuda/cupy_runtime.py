@@ -23,6 +23,10 @@ def current_device() -> int:
     return int(cupy.cuda.runtime.getDevice())
 
 
+def view_in_place(array: Any) -> Any:
+    return cupy.asarray(array) if hasattr(array, "__cuda_array_interface__") else cupy.from_dlpack(array)
+
+
 class CupyRuntime:
     name = "cupy"
 
@@ -51,10 +55,17 @@ class CupyRuntime:
     def free_memory(self) -> int:
         return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
 
+    def release(self, limit: float) -> None:
+        if (pool := cupy.get_default_memory_pool()).free_bytes() > limit:
+            pool.free_all_blocks()
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(cupy.cuda.runtime.streamIsCapturing(stream))
+
     def synchronize(self, stream: int) -> None:
         cupy.cuda.runtime.streamSynchronize(stream)
 
-    def allocate(self, size: int) -> tuple[int, object]:
+    def allocate(self, size: int, stream: int) -> tuple[int, object]:
         memory = cupy.cuda.alloc(size)
         return memory.ptr, memory
 

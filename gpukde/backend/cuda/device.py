@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpukde.backend import registry
 from gpukde.backend.base import BackendError
 from gpukde.backend.cuda.runtime import DeviceBuffer, Launcher, Parameter, Runtime
 from gpukde.backend.cuda.source import Program, source
@@ -35,7 +36,15 @@ def parameters_of(program: Program, name: str) -> list[Parameter]:
 @functools.cache
 def _compiled(runtime: Runtime, program: Program, name: str) -> tuple[Launcher, list[Parameter]]:
     parameters = parameters_of(program, name)
-    return runtime.compile(source(program), name, parameters), parameters
+    try:
+        return runtime.compile(source(program), name, parameters), parameters
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise BackendError(
+            f"the {runtime.name} back end cannot compile its kernels: {type(error).__name__}: {error}\n"
+            f"If its packages are for another version of CUDA, uninstall them and {registry.install_hint(runtime.name)}"
+        ) from error
 
 
 def _argument(value: Any, parameter: Parameter) -> int | float:
@@ -55,11 +64,10 @@ class Device:
 
     def __init__(self, runtime: Runtime, views: Sequence[DeviceView]) -> None:
         self._runtime, self.name, self.description = runtime, runtime.name, runtime.description
-        self.device: int | None = runtime.device
-        self.total_memory = runtime.total_memory
+        self.device, self.total_memory, self.room = runtime.device, runtime.total_memory, 0
         near = (view for view in views if view.device in (None, runtime.device))
         self._streams = [view.stream for view in near if view.stream is not None]
-        self._stream = 0
+        self._stream, self._held = 0, dict[int, object]()
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -73,15 +81,24 @@ class Device:
     def session(self) -> Iterator[None]:
         with ExitStack() as stack:
             self._stream = self._call(stack.enter_context, self._runtime.activate(next(iter(self._streams), None)))
+            if self._stream and self._call(self._runtime.is_capturing, self._stream):
+                raise ValueError(
+                    "gpukde cannot run during CUDA graph capture, because it plans from the data's values. "
+                    "Call it before or after the capture."
+                )
             for other in set(self._streams) - {self._stream}:
                 self._call(self._runtime.synchronize, other)
-            yield
-            self.synchronize()
+            try:
+                yield
+            finally:
+                # After Ctrl-C too, since the caller may go on to free what the queue still writes to.
+                self.synchronize()
+                self._held.clear()
 
     def launch(self, program: Program, name: str, threads: int, *arguments: Any, block: int = _THREADS) -> None:
         """Run at least `threads` threads of a kernel."""
         if threads:
-            launcher, parameters = self._call(_compiled, self._runtime, program, name)
+            launcher, parameters = _compiled(self._runtime, program, name)
             values = [_argument(*pair) for pair in zip(arguments, parameters, strict=True)]
             self._call(launcher, -(-threads // block), block, self._stream, values)
 
@@ -94,12 +111,18 @@ class Device:
     def free_memory(self) -> int:
         return int(self._call(self._runtime.free_memory))
 
+    def release(self, limit: float) -> None:
+        self._call(self._runtime.release, limit)
+
+    def hold(self, buffers: object) -> None:
+        self._held[id(buffers)] = buffers
+
     def synchronize(self) -> None:
         self._call(self._runtime.synchronize, self._stream)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        pointer, owner = self._call(self._runtime.allocate, size) if size else (0, None)
+        pointer, owner = self._call(self._runtime.allocate, size, self._stream) if size else (0, None)
         return DeviceBuffer(pointer, shape, dtype, owner)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:

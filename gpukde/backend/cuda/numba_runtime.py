@@ -10,6 +10,7 @@ import numpy as np
 from numba import cuda, types
 from numpy.typing import NDArray
 
+from gpukde.backend.cuda.pool import Pool
 from gpukde.backend.cuda.runtime import Launcher, Parameter
 
 _OUT_OF_MEMORY = 2
@@ -33,6 +34,19 @@ def _check_install() -> None:
 def current_device() -> int:
     _check_install()
     return int(getattr(cuda.gpus.current, "id", 0))
+
+
+def view_in_place(array: Any) -> Any:
+    if hasattr(array, "__cuda_array_interface__"):
+        return cuda.as_cuda_array(array)
+    from cuda.core.utils import StridedMemoryView
+
+    # The producer orders its work before the default stream, which DLPack calls 1.
+    view = StridedMemoryView.from_dlpack(array, stream_ptr=1)
+    strides = view.strides and tuple(stride * view.dtype.itemsize for stride in view.strides)
+    interface = {"shape": view.shape, "strides": strides, "typestr": view.dtype.str, "data": (view.ptr, True)}
+    with cuda.gpus[view.device_id]:
+        return cuda.from_cuda_array_interface({**interface, "version": 3, "stream": 1}, owner=view)
 
 
 def entry_point(source: str, name: str, parameters: Sequence[Parameter]) -> tuple[Callable[..., None], Any]:
@@ -68,10 +82,10 @@ class NumbaRuntime:
         # Left to open the context itself, Numba-CUDA drops whichever one was current.
         with _current(self._driver.cuDevicePrimaryCtxRetain(device)):
             self._context = cuda.current_context()
-            self.total_memory = int(self._context.get_memory_info().total)
+            self.total_memory = int(self._driver.cuMemGetInfo()[1])
         gpu = self._context.device
         self.description = f"{gpu.name}, numba-cuda {numba_cuda.__version__}"
-        self.processors = int(gpu.MULTIPROCESSOR_COUNT)
+        self.processors, self._pool = int(gpu.MULTIPROCESSOR_COUNT), Pool(self._allocate_block)
 
     @contextmanager
     def activate(self, stream: int | None) -> Iterator[int]:
@@ -79,12 +93,25 @@ class NumbaRuntime:
             yield stream or 0
 
     def free_memory(self) -> int:
-        return int(self._context.get_memory_info().free)
+        # Asked of the driver, because a memory manager such as RMM's need not know.
+        return int(self._driver.cuMemGetInfo()[0]) + self._pool.idle_bytes
+
+    def release(self, limit: float) -> None:
+        if self._pool.idle_bytes > limit:
+            self._pool.release()
+            # Numba's own manager would put off freeing them.
+            getattr(self._context.memory_manager, "deallocations", []).clear()
+
+    def is_capturing(self, stream: int) -> bool:
+        return int(self._driver.cuStreamIsCapturing(stream)) != 0
 
     def synchronize(self, stream: int) -> None:
         self._driver.cuStreamSynchronize(stream)
 
-    def allocate(self, size: int) -> tuple[int, object]:
+    def allocate(self, size: int, stream: int) -> tuple[int, object]:
+        return self._pool.allocate(size, stream)
+
+    def _allocate_block(self, size: int) -> tuple[int, object]:
         try:
             memory = self._context.memalloc(size)
         except cuda.cudadrv.driver.CudaAPIError as error:

@@ -29,14 +29,18 @@ class Runtime(Protocol):
     processors: int
     total_memory: int
 
+    def __hash__(self) -> int: ...
+
     def activate(self, stream: int | None) -> AbstractContextManager[int]:
         """Make the device current, and give the stream to work on: `stream`, or else the current one."""
 
     def free_memory(self) -> int: ...
+    def release(self, limit: float) -> None: ...
+    def is_capturing(self, stream: int) -> bool: ...
     def synchronize(self, stream: int) -> None: ...
 
-    def allocate(self, size: int) -> tuple[int, object]:
-        """A pointer, and an object that owns the memory."""
+    def allocate(self, size: int, stream: int) -> tuple[int, object]:
+        """A pointer, and an object that owns the memory. Once that is gone, later work on `stream` may reuse it."""
 
     def copy_in(self, pointer: int, array: NDArray, stream: int) -> None:
         """Queue a copy of a flat array of bytes."""
