@@ -52,10 +52,6 @@ KERNEL kde_write(unsigned char* array, const i64* layout, i64 axes, i64 size, i6
     *(float*)at = to_float(values[i]);
 }
 
-KERNEL kde_clear(int* words, i64 count) {
-  if (thread_index() < count) words[thread_index()] = 0;
-}
-
 // Rows of any type, as `width` words each.
 KERNEL kde_take(const int* source, i64 width, const int* rows, i64 count, int* taken) {
   const i64 i = thread_index();

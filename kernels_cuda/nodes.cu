@@ -15,26 +15,6 @@ KERNEL kde_add_copies(double* copies, i64 count, i64 nodes, double* lattice, dou
   if (carry) carry[node] = remainder;
 }
 
-// A warp does one block of the band on four columns, with a lane for each output.
-KERNEL kde_band(const double* __restrict__ lattice, i64 width, const i64* __restrict__ blocks,
-                const double* __restrict__ matrix, i64 outputs, double* out) {
-  static_assert(BAND == WARP, "a lane for each output of a block");
-  const i64 count = (outputs + BAND - 1) / BAND, block = warp_index() % count, column = warp_index() / count * 4;
-  const i64 output = block * BAND + lane_index(), first = blocks[3 * block], last = blocks[3 * block + 1];
-  if (column >= width || output >= outputs) return;
-  matrix += blocks[3 * block + 2] * BAND + lane_index();
-  double sums[4] = {};
-#pragma unroll 4
-  for (i64 node = first; node < last; node++) {
-    const double entry = matrix[(node - first) * BAND];
-#pragma unroll
-    for (int c = 0; c < 4; c++) sums[c] += entry * lattice[node * width + (column + c < width ? column + c : column)];
-  }
-#pragma unroll
-  for (int c = 0; c < 4; c++)
-    if (column + c < width) out[(column + c) * outputs + output] = sums[c];
-}
-
 KERNEL kde_certify(const double* values, const double* uppers, i64 m, double tolerance, double rounding, double floor,
                    double share, double shift, i64 is_signed, const double* own, int* failed, const int* rows,
                    double sign, double* sums, double* shifts, int* failures, int* count) {

@@ -73,16 +73,18 @@ KERNEL kde_localise(const double* exact, const double* low, const double* scales
   leaves[2 * d] = (REAL)(top + log2(weight));
 }
 
-// Fills the level of the heap of boxes that starts at node `first`.
-KERNEL kde_widen(REAL* boxes, i64 nodes, i64 d, i64 first) {
-  const i64 width = 2 * d + 1, node = first + thread_index() / width, column = thread_index() % width;
-  if (node >= 2 * first) return;
+// Fills up to five levels of the heap of boxes, above the one that starts at node `level`. A warp takes one column of
+// 32 nodes, and each step joins the neighbours among them.
+KERNEL kde_widen(REAL* boxes, i64 nodes, i64 d, i64 level) {
+  const i64 width = 2 * d + 1, column = warp_index() % width, index = warp_index() / width * WARP + lane_index();
+  if (index - lane_index() >= level) return;
   double value = column < d ? INFINITE : -INFINITE;
-  for (i64 child = 2 * node; child < 2 * node + 2 && child < nodes; child++) {
-    const double other = boxes[child * width + column], most = fmax(value, other), least = fmin(value, other);
+  if (index < level && level + index < nodes) value = boxes[(level + index) * width + column];
+  for (int step = 1; step < WARP && step < level; step *= 2) {
+    const double other = __shfl_xor_sync(ALL_LANES, value, step), most = fmax(value, other), least = fmin(value, other);
     value = column < d ? least : column < 2 * d || least == -INFINITE ? most : most + log2(1 + exp2(least - most));
+    if (index < level && index % (2 * step) == 0) boxes[(level + index) / (2 * step) * width + column] = (REAL)value;
   }
-  boxes[node * width + column] = (REAL)value;
 }
 
 // Splits targets into a high and a low REAL, so that the pair loop needs no float64. `split` has 2 d rows a tile.

@@ -54,7 +54,7 @@ def emulator(monkeypatch):
     monkeypatch.setattr(dispatch, "_regret", 0.0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     gpu = emulated_cupy.Gpu
-    fresh = dict.fromkeys(["peak", "launches", "bytes_in", "bytes_out"], 0)
+    fresh = dict.fromkeys(["peak", "launches", "calls", "waits", "bytes_in", "bytes_out"], 0)
     fresh.update(capacity=1 << 32, claimed_free=None, failure=None, streams_used=set(), streams_awaited=set())
     for name, value in fresh.items():
         monkeypatch.setattr(gpu, name, value)

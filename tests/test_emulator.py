@@ -29,7 +29,7 @@ KERNEL overrunning(double* out) { out[threadIdx.x + 1] = 0; }
 
 def run_planted(name, backwards=False):
     out = np.zeros(32)
-    Kernel(PLANTED, name)((1,), (32,), (np.uint64(out.ctypes.data),), backwards)
+    Kernel(PLANTED, name)((1,), (32,), (out.ctypes.data,), backwards)
     return out
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpukde.backend.arrays import Array
 from gpukde.backend.records import (
     Band,
+    BandFormula,
     Budget,
     Buffer,
     Certificate,
@@ -44,12 +46,18 @@ class Backend(Protocol):
     # How many CPU cores it is worth, and how many it may use.
     power: float
     threads: int
+    # How many times as long float64 arithmetic takes as on a CPU or a data-centre GPU, beside float32.
+    float64_cost: float
     # The bytes that this call may use.
     room: int
 
     @property
     def device(self) -> int | None:
         """The GPU's index, or None for the CPU."""
+
+    @property
+    def xp(self) -> Any:
+        """The array namespace: CuPy on its back end, and otherwise NumPy."""
 
     def session(self) -> AbstractContextManager[None]:
         """Every other operation runs inside this. It ends with all work done."""
@@ -61,8 +69,13 @@ class Backend(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def clear(self, buffer: Buffer) -> Buffer: ...
-    def upload(self, array: NDArray) -> Buffer: ...
     def download(self, buffer: Buffer) -> NDArray: ...
+
+    def upload(self, array: Array) -> Buffer:
+        """The values of an array of NumPy or CuPy, in place if they are here already."""
+
+    def array(self, values: Buffer | Array) -> Array:
+        """The values as an array of `xp`, in place if possible."""
 
     def box(self, x: Buffer) -> NDArray | None:
         """Each column's minimum and maximum as (2, d), or None if a value is not finite."""
@@ -83,7 +96,9 @@ class Backend(Protocol):
         """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
 
     def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
-        """The rows, sorted by their leaf."""
+        """The rows, sorted by their leaf, and then in space within runs of `ordered_run` rows."""
+
+    def ordered_run(self, d: int) -> int: ...
 
     def whiten(
         self,
@@ -145,6 +160,12 @@ class Backend(Protocol):
     def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
         """Add the copies to the lattice. With a `carry`, do so by Kahan's sum and clear them for more."""
 
+    def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
+        """The matrices of a value and its upper bound, from `size` nodes to (blocks, BAND) places given in nodes.
+
+        A row of `blocks` is that of a `Band`, and then the guard.
+        """
+
     def band(self, lattice: Buffer, band: Band) -> Buffer:
         """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
 
@@ -176,6 +197,15 @@ class Backend(Protocol):
 
     def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
         """The indices of the rows whose cell has a 1 in the bytes `wanted`."""
+
+    def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
+        """Those rows `among` some or all whose image is at a squared distance under their `room` from a box.
+
+        `image` stacks each axis's sign, offset, low end, high end and scale. Unless `joined`, the farthest axis counts.
+        """
+
+    def move(self, x: Buffer, among: Buffer, signs: NDArray, offsets: NDArray) -> Buffer:
+        """The images of some rows."""
 
     def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
         """Add the state's sums to the totals at `order`: every other one from `row` on, each times its `mix`.
@@ -212,6 +242,9 @@ class DeviceBackend(Backend, Protocol):
 
     def free_memory(self) -> int:
         """The bytes that are free now, those that lie idle in the package's pool included."""
+
+    def settle(self) -> None:
+        """Wait for the queued work, and let go of what was held for it."""
 
     def release(self, limit: float) -> None:
         """Give the pool's idle memory back to the driver, if there is more of it than `limit`."""

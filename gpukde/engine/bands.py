@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend import registry
 from gpukde.backend.base import Backend
 from gpukde.backend.constants import BAND
 from gpukde.backend.records import Band, BandFormula, Mesh
@@ -69,8 +68,8 @@ class Bands:
 
     def _fill(self, value: NDArray, odd: bool, error: NDArray, weight: NDArray) -> list[Band]:
         formula = BandFormula(self.splines[0].step, self.reach, self._edge, value, odd, error, weight, self._blur)
-        matrices = registry.host(self._backend).band_matrices(self._places, self._filled, self._size, formula)
-        return [Band(self._outputs, self._blocks, self._backend.upload(matrix)) for matrix in matrices]
+        matrices = self._backend.band_matrices(self._places, self._filled, self._size, formula)
+        return [Band(self._outputs, self._blocks, matrix) for matrix in matrices]
 
     def gaussian(self) -> list[Band]:
         """The Gaussian, and its upper bound."""

@@ -1,5 +1,6 @@
 """The cost model: how long each way of summing would take, judged from small samples. Times are nanoseconds."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -85,8 +86,14 @@ def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
     return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse)
 
 
+@functools.cache
+def _for_card(rate: tuning.Rates, float64_cost: float) -> tuning.Rates:
+    shares = tuning.FLOAT64_SHARES.items()
+    return rate._replace(**{name: getattr(rate, name) * max(1, share * float64_cost) for name, share in shares})
+
+
 def rates(job: Job) -> tuning.Rates:
-    return tuning.CPU if job.backend.device is None else tuning.GPU
+    return tuning.CPU if job.backend.device is None else _for_card(tuning.GPU, job.backend.float64_cost)
 
 
 class PairCost(NamedTuple):
@@ -134,6 +141,10 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
 
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
+        if (run := job.backend.ordered_run(d)) > TILE:
+            # The back end finishes the tree, so the sample need only reach down to leaves of half a run.
+            size = max(2 * tuning.SAMPLE_LEAF * count // run, TILE)
+            return tuning.TREE * size / min(2, job.backend.threads) + count * rate.order / power, size
         costs = []
         for size in tuning.SAMPLE_SIZES:
             rest = count * rate.order / power + loss * (count / size / 16) ** 0.25 if size < count else 0

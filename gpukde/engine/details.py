@@ -1,50 +1,52 @@
-"""Turns what a summand says of rows into what a back end needs of tiles. These lists are worked out on the host."""
+"""Turns what a summand says of rows into what a back end needs of tiles."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import TILE
 from gpukde.backend.records import Buffer, Details
 from gpukde.engine.job import Job, Targets
 from gpukde.engine.points import Piece
+from gpukde.engine.tables import listed_rows
 
 
 class SourceDetails(NamedTuple):
     """`places` gives the place in the tiles of each row from the piece's start on, or -1. The rest is in tile order."""
 
-    places: NDArray | None = None
+    places: Array | None = None
     gains: Buffer | None = None
     scales: Buffer | None = None
     ranges: Buffer | None = None
 
 
-def _heap_of_ranges(tiles: NDArray) -> NDArray:
-    span = 1 << (len(tiles) - 1).bit_length()
-    heap = np.tile([np.inf, 0.0], (2 * span, 1))
-    heap[span : span + len(tiles)] = np.column_stack([tiles.min(axis=1), tiles.max(axis=1)])
+def _heap_of_ranges(tiles: Array) -> Array:
+    xp, span = namespace(tiles), 1 << (len(tiles) - 1).bit_length()
+    # The largest is negated, so that one minimum serves both.
+    heap = xp.full((2 * span, 2), np.inf)
+    heap[span : span + len(tiles)] = xp.column_stack([tiles.min(axis=1), -tiles.max(axis=1)])
     while span := span // 2:
-        left, right = heap[2 * span : 4 * span : 2], heap[2 * span + 1 : 4 * span : 2]
-        heap[span : 2 * span] = np.column_stack([np.minimum(left, right)[:, 0], np.maximum(left, right)[:, 1]])
-    return heap
+        xp.minimum(heap[2 * span : 4 * span : 2], heap[2 * span + 1 : 4 * span : 2], out=heap[span : 2 * span])
+    return xp.abs(heap)
 
 
 def source_details(job: Job, piece: Piece, order: Buffer | None) -> SourceDetails:
-    backend, summand, places = job.backend, job.summand, None
+    backend, summand, places, n = job.backend, job.summand, None, len(piece.x)
     if summand.factors is None and not summand.skips:
         return SourceDetails()
-    rows = np.arange(len(piece.x)) if piece.rows is None else backend.download(piece.rows)
-    rows = rows if order is None else rows[backend.download(order)]
+    xp, rows = backend.xp, listed_rows(backend, piece.rows, n)
+    rows, span = rows if order is None else rows[backend.array(order)], n if piece.rows is None else int(rows.max()) + 1
     if summand.skips:
-        places = np.full(rows.max() + 1, -1, np.int32)
-        places[rows] = np.arange(len(rows), dtype=np.int32)
+        places = xp.full(span, -1, np.int32)
+        places[rows] = xp.arange(n, dtype=np.int32)
     if summand.factors is None:
         return SourceDetails(places)
-    factors = registry.host(backend).take(summand.factors[piece.start :], rows)
-    scales = np.pad(1 / (factors * factors), (0, -len(rows) % TILE), "edge")
-    buffers = -job.points.d * np.log2(factors), scales, _heap_of_ranges(scales.reshape(-1, TILE))
+    factors = backend.array(summand.factors[piece.start : piece.start + span]).take(rows)
+    scales = xp.empty(n + -n % TILE)
+    scales[:n] = 1 / (factors * factors)
+    scales[n:] = scales[n - 1]
+    buffers = -job.points.d * xp.log2(factors), scales, _heap_of_ranges(scales.reshape(-1, TILE))
     return SourceDetails(places, *map(backend.upload, buffers))
 
 
@@ -55,13 +57,13 @@ def pair_details(job: Job, piece: Piece, sources: SourceDetails, rows: Buffer | 
         return None
     scales, own = np.empty(0), np.empty(0, np.int32)
     if summand.location_factors is not None or sources.places is not None:
-        locations = (np.arange(m) if rows is None else backend.download(rows).astype(np.int64)) + job.start
+        locations = listed_rows(backend, rows, m) + job.start
         if summand.location_factors is not None:
-            scales = summand.location_factors[locations] ** -2.0
+            scales = backend.array(summand.location_factors)[locations] ** -2.0
         if sources.places is not None:
             locations = locations % job.points.table.n - piece.start
-            within = (locations >= 0) & (locations < len(sources.places))
-            own = np.where(within, sources.places.take(locations, mode="clip"), -1).astype(np.int32)
+            within = locations.clip(0, len(sources.places) - 1)
+            own = backend.xp.where(within == locations, sources.places[within], -1).astype(np.int32)
     return Details(
         summand.profile,
         backend.empty((0,)) if sources.scales is None else sources.scales,
@@ -74,18 +76,21 @@ def pair_details(job: Job, piece: Piece, sources: SourceDetails, rows: Buffer | 
     )
 
 
-def own_terms(job: Job, sign: int, targets: Targets) -> tuple[NDArray | float, NDArray | None]:
+def own_terms(job: Job, sign: int, targets: Targets) -> tuple[Array | float, Array | None]:
     """The weight of each target's own point, if it has this sign, and unless it is there, its offset in bandwidths."""
     backend, points, apart = job.backend, job.points, job.image is not None or not job.at_points
     if points.weights is None and not apart:
         return 1.0, None
-    rows, weights, offsets = (targets.batch_rows().astype(np.int64) + job.start) % points.table.n, np.ones(1), None
-    span = int(rows.min()), int(rows.max()) + 1
+    xp, rows = backend.xp, (targets.batch_rows() + job.start) % points.table.n
+    weights, offsets, span = 1.0, None, (int(rows.min()), int(rows.max()) + 1)
     rows -= span[0]
     if points.weights is not None:
-        weights = sign * points.weight_scale * backend.download(points.weights.rows(backend, *span))[rows, 0]
-        weights = np.where((weights > 0) & (weights < np.inf), weights, 0)
+        signed = sign * points.weight_scale * backend.array(points.weights.rows(backend, *span))[rows, 0]
+        weights = xp.where((signed > 0) & (signed < np.inf), signed, 0.0)
     if apart:
-        gaps = backend.download(points.table.rows(backend, *span))[rows] - backend.download(targets.x())
-        offsets = np.clip(np.einsum("ik,jk->ij", gaps, job.to_bandwidths), -100, 100)
+        gaps = backend.array(points.table.rows(backend, *span))[rows] - backend.array(targets.x())
+        # Lattices have few axes, so this is no job for a matrix product.
+        with np.errstate(over="ignore", invalid="ignore"):
+            offsets = sum(gaps[:, k, None] * backend.array(job.to_bandwidths[:, k]) for k in range(points.d))
+        offsets = xp.clip(offsets, -100, 100)
     return weights, offsets

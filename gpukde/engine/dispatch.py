@@ -21,11 +21,9 @@ _regret = 0.0
 def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, least_room: int) -> Value:
     """Run `action` in the memory that is free now, and in ever less of it if that runs out."""
     with backend.session():
-        backend.room = backend.free_memory() + store.kept_bytes(backend.device)
-    free = backend.room
-    kept, cause = free * tuning.KEPT_SHARE, f"only {describe_bytes(free)} are free"
-    while backend.room >= least_room:
-        with backend.session():
+        backend.room = free = backend.free_memory() + store.kept_bytes(backend.device)
+        kept, cause = free * tuning.KEPT_SHARE, f"only {describe_bytes(free)} are free"
+        while backend.room >= least_room:
             try:
                 store.trim(backend.device, kept)
                 return action(backend)
@@ -35,6 +33,7 @@ def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, 
                     raise
                 backend.room, kept, cause = backend.room // 4, 0, str(error)
             finally:
+                backend.settle()
                 store.trim(backend.device, kept)
                 backend.release(free * tuning.IDLE_SHARE)
     raise MemoryError(cause)

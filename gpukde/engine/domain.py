@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace
+
 MOST_IMAGES = 1000
 
 
@@ -16,12 +18,13 @@ def too_many_images() -> ValueError:
     )
 
 
-def wrap(values: NDArray, centre: float, period: float) -> NDArray:
+def wrap(values: Array, centre: float, period: float) -> Array:
     """Move values by whole periods to within half a period of `centre`. Those that are there keep every bit."""
+    xp = namespace(values)
     with np.errstate(invalid="ignore"):
-        rest = np.fmod(values, period)
-        return np.where(
-            np.abs(values - centre) <= period / 2, values, rest + period * np.round((centre - rest) / period)
+        rest = xp.fmod(values, period)
+        return xp.where(
+            xp.abs(values - centre) <= period / 2, values, rest + period * xp.rint((centre - rest) / period)
         )
 
 
@@ -40,21 +43,23 @@ class Domain(NamedTuple):
     def length(self, k: int) -> float:
         return float(self.period[k] or self.high[k] - self.low[k])
 
-    def fold(self, k: int, values: NDArray, box: NDArray) -> tuple[NDArray, NDArray]:
+    def fold(self, k: int, values: Array, box: NDArray) -> tuple[Array, Array]:
         """Locations on axis k, brought into the walls or into the period around `box`, and which were outside."""
+        xp = namespace(values)
         if self.period[k]:
             # Leaving one out needs the points to stay put, and rounding might wrap the ends of a whole period.
-            boxed = (box[0, k] <= values) & (values <= box[1, k])
-            return np.where(boxed, values, wrap(values, box[:, k].mean(), self.period[k])), np.zeros(len(values), bool)
-        return np.clip(values, self.low[k], self.high[k]), (values < self.low[k]) | (values > self.high[k])
+            boxed = (values >= box[0, k]) & (values <= box[1, k])
+            return xp.where(boxed, values, wrap(values, box[:, k].mean(), self.period[k])), xp.zeros(len(values), bool)
+        below, above = values < self.low[k], values > self.high[k]
+        return xp.where(below, self.low[k], xp.where(above, self.high[k], values)), below | above
 
-    def bring_in(self, k: int, values: NDArray, box: NDArray) -> NDArray:
+    def bring_in(self, k: int, values: Array, box: NDArray) -> Array:
         """The image of each value that is between the walls on axis k, or in the period around `box`."""
-        nearest, outside = self.fold(k, values, box)
-        if outside.any():
-            twice, beyond = 2 * self.length(k), (nearest - values)[outside]
-            inward = np.abs(beyond) % twice
-            nearest[outside] += np.copysign(np.minimum(inward, twice - inward), beyond)
+        xp, (nearest, outside) = namespace(values), self.fold(k, values, box)
+        if not self.period[k]:
+            twice, beyond = 2 * self.length(k), nearest - values
+            inward = xp.fmod(xp.abs(beyond), twice)
+            nearest = xp.where(outside, nearest + xp.copysign(xp.minimum(inward, twice - inward), beyond), nearest)
         return self.fold(k, nearest, box)[0]
 
     def needed(self, k: int, box: NDArray, reach: float) -> float:

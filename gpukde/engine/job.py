@@ -6,13 +6,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array
 from gpukde.backend.base import Backend
 from gpukde.backend.constants import UNITS
 from gpukde.backend.records import Budget, Buffer, Frame
 from gpukde.engine.points import Piece, Points
 from gpukde.engine.store import Store
 from gpukde.engine.summand import PLAIN, Summand
-from gpukde.engine.tables import GridTable, scattered_rows, some_rows
+from gpukde.engine.tables import GridTable, listed_rows, scattered_rows, some_rows
 
 Value = TypeVar("Value")
 
@@ -56,9 +57,9 @@ class Targets:
         x = self.grid.nodes(backend, 0, indices) if self.grid else backend.take(self._x, indices)
         return Targets(backend, x, indices if self.rows is None else backend.take(self.rows, indices))
 
-    def batch_rows(self) -> NDArray:
-        """Their rows in the batch, on the host."""
-        return np.arange(self.size) if self.rows is None else self._backend.download(self.rows)
+    def batch_rows(self) -> Array:
+        """Their rows in the batch."""
+        return listed_rows(self._backend, self.rows, self.size)
 
     def sample(self, count: int) -> NDArray:
         return (

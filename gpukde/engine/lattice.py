@@ -7,9 +7,9 @@ from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.hermite_e import hermeval
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import LATTICE_SHIFT, UNITS
 from gpukde.backend.records import Band, Buffer, Certificate, Mesh, Report
 from gpukde.engine import tuning
@@ -147,17 +147,26 @@ def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, repor
     return results
 
 
+def _hermite(order: int, t: Array) -> Array:
+    before, value = 0.0, 1.0
+    for degree in range(order):
+        before, value = value, value * t - degree * before
+    return value
+
+
 def _own(job: Job, cloud: Cloud, targets: Targets, shift: float) -> Iterator[Buffer | None]:
     """What each target's own point adds to the plain sum, and then to each moment, if it is to be left out."""
     d, moments = job.points.d, job.summand.moments
     if not job.summand.skips:
         yield from repeat(None)
-    weights, offsets = own_terms(job, cloud.sign, targets)
-    t = np.zeros((1, d)) if offsets is None else offsets
-    terms = weights * np.exp2(shift - np.einsum("ik,ik->i", t, t) * UNITS**2)
+    xp, (weights, offsets) = job.backend.xp, own_terms(job, cloud.sign, targets)
+    t = [0.0] * d if offsets is None else [offsets[:, k] for k in range(d)]
+    exponents = shift - sum(gaps * gaps for gaps in t) * UNITS**2
+    terms = weights * namespace(exponents).exp2(exponents)
     for orders in [(0,) * d, *(moments.orders(d) if moments else ())]:
-        polynomials = math.prod(hermeval(t[:, k], [0] * order + [1]) for k, order in enumerate(orders) if order)
-        yield job.backend.upload(np.full(targets.size, terms * polynomials))
+        values = xp.empty(targets.size)
+        values[:] = terms * math.prod(_hermite(order, gaps) for order, gaps in zip(orders, t, strict=True))
+        yield job.backend.upload(values)
 
 
 def add_lattice(

@@ -63,7 +63,8 @@ def _build(
     sorting = rate.order * np.minimum(nodes / tuning.CACHED_NODES, 1) ** 2
     folds = n // longest_run(job.lattice_tolerance)
     work += n * (_stencil(menu.order, d, rate) * rate.spread + sorting) + folds * 2 * rate.node * nodes
-    on_host = entries * tuning.ENTRY / min(2, job.backend.threads) + (4 + folds / 20) * rate.latency
+    work += entries * rate.entry
+    on_host = (4 + folds / 20) * rate.latency
     # Many moments are gathered a few at a time, unless images will read them again.
     held = _results(job) if grid or job.has_images else min(_results(job), 4)
     return nodes, work / job.backend.power + on_host, 8 * (nodes + (held + 1) * largest + _results(job) * entries)
@@ -99,6 +100,11 @@ def lattice_cost(
         tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) / power
         fixed += n * tails * rate.tail_point
         read = read + tails * rate.tail_location * (1 if targets.grid else 0.3) * 3.5 ** (d - 2)
+        if rate.stage:
+            # A grid's corners lie beyond its farthest sampled node.
+            farthest = tuning.CORNER * seen.distances.max() if targets.grid else 0
+            short = np.where(farthest > menu.certified, 1, np.minimum(tails * power, 1)) * ~menu.complete
+            fixed += rate.stage * np.maximum(short, boxes.guarded[:, None])
         # In steps of sixteen, so that similar calls get the same lattice.
         rough_m = m if grid else 16 ** math.ceil(math.log(max(m / n, 1 / 32), 16)) * n / 2
     else:

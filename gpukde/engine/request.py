@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from numpy.typing import NDArray
-
+from gpukde.backend.arrays import Array
 from gpukde.backend.base import Backend
 from gpukde.backend.constants import NEGATIVE
 from gpukde.backend.records import GAUSSIAN, DeviceView, Frame
@@ -43,7 +42,7 @@ class Request(NamedTuple):
     summand: Summand = PLAIN
     domain: Domain | None = None
     # Adds to `log2_scale` at each location.
-    log2_factors: NDArray | None = None
+    log2_factors: Array | None = None
     # Names the frame, where lasting points have several.
     tag: Hashable = None
 
@@ -57,7 +56,7 @@ class Request(NamedTuple):
         (rtol, atol), points = self.tolerances, self.points
         summand, log2_scale = self.summand, self.log2_scale
         if self.log2_factors is not None:
-            log2_scale += self.log2_factors.max(initial=0)
+            log2_scale += max(float(self.log2_factors.max()), 0) if len(self.log2_factors) else 0
         if summand.moments is not None:
             log2_scale += summand.moments.log2_scales.max() + math.log2(len(summand.moments.hermites))
         budget = accuracy.make_budget(rtol, atol, log2_scale, self.log, len(points.counts))

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpukde.backend import registry
+from gpukde.backend.arrays import Array
 from gpukde.backend.base import Backend
 from gpukde.backend.constants import POSITIVE
 from gpukde.backend.records import Buffer, Report
@@ -124,9 +123,9 @@ class _Sums:
             outside = add_images(job, request.domain, weight, targets, totals, add)
         if outside is None and request.log2_factors is None:
             return totals
-        factors = 0.0 if request.log2_factors is None else request.log2_factors[start : start + size]
-        scales = factors if outside is None else np.where(outside, -np.inf, factors)
-        return [Totals(own, backend.upload(backend.download(shifts) - scales)) for own, shifts in totals]
+        factors = 0.0 if request.log2_factors is None else backend.array(request.log2_factors[start : start + size])
+        scales = factors if outside is None else backend.xp.where(outside, -np.inf, factors)
+        return [Totals(own, backend.upload(backend.array(shifts) - scales)) for own, shifts in totals]
 
 
 def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
@@ -146,35 +145,35 @@ def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> 
             sink.commit(backend, start, totals.sums)
 
 
+def _ratios(backend: Backend, total: Totals, by: Totals) -> Totals:
+    sums, shifts = map(backend.array, total)
+    with np.errstate(all="ignore"):
+        sums /= backend.array(by.sums)
+        shifts -= backend.array(by.shifts)
+    return Totals(backend.upload(sums), backend.upload(shifts))
+
+
 def run_moments(
-    request: Request, backend: Backend, show_progress: bool, keep: Callable[[slice, list[NDArray]], Kept]
+    request: Request, backend: Backend, show_progress: bool, keep: Callable[[slice, list[Array]], Kept]
 ) -> list[Kept]:
-    """Return what `keep` makes of each batch's rows and, on the host, its densities and then each moment.
+    """Return what `keep` makes of each batch's rows and, as the back end's arrays, its densities and each moment.
 
     With `log`, those are the log densities, and the moments over the densities. Without it, the densities that come
     with a gradient mean nothing.
     """
-    kept = []
-    moments, host = request.summand.moments, registry.host(backend)
+    kept, moments, log = [], request.summand.moments, request.log
     assert moments is not None
     with Progress(show_progress) as progress:
         sums = _Sums(request, backend, progress)
         for start, targets in request.batches(backend):
-            plain, *others = totals = sums.batch(start, targets, backend.zeros((targets.size,)))
-            x, scales = None if targets.grid else targets.x(), moments.log2_scales.tolist()
-            if request.log:
-                by, results = (backend.download(plain.sums), backend.download(plain.shifts)), []
-                for total, scale in zip(others, scales, strict=True):
-                    results.append(backend.download(total.sums))
-                    host.divide(results[-1], backend.download(total.shifts), *by, scale)
-                backend.finish(*plain, x, request.log2_scale, LEAST_DENSITY, True)
-                results.insert(0, backend.download(plain.sums))
-                if host.box(results[0][:, None]) is None:
-                    for ratios in results[1:]:
-                        ratios[~np.isfinite(results[0])] = np.nan
-            else:
-                for total, scale in zip(totals, [0.0, *scales], strict=True):
-                    backend.finish(*total, x, request.log2_scale + scale, LEAST_DENSITY, False)
-                results = [backend.download(total.sums) for total in totals]
+            plain, *others = sums.batch(start, targets, backend.zeros((targets.size,)))
+            x = None if targets.grid else targets.x()
+            others = [_ratios(backend, total, plain) for total in others] if log else others
+            for total, scale in zip(others, moments.log2_scales.tolist(), strict=True):
+                backend.finish(*total, x, scale + (not log) * request.log2_scale, (not log) * LEAST_DENSITY, False)
+            backend.finish(*plain, x, request.log2_scale, LEAST_DENSITY, log)
+            results = [backend.array(total.sums) for total in (plain, *others)]
+            if log and backend.box(plain.sums.reshape(targets.size, 1)) is None:
+                results[1:] = (backend.xp.where(backend.xp.isfinite(results[0]), own, np.nan) for own in results[1:])
             kept.append(keep(slice(start, start + targets.size), results))
     return kept

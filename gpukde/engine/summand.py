@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import BY_SOURCE, BY_TARGET, DECAY, SLOPE_REACH, UNSCALED
 from gpukde.backend.records import GAUSSIAN, Profile, Term
 
@@ -36,8 +37,8 @@ class Summand(NamedTuple):
     """
 
     profile: Profile = GAUSSIAN
-    factors: NDArray | None = None
-    location_factors: NDArray | None = None
+    factors: Array | None = None
+    location_factors: Array | None = None
     # The least and the largest of either kind.
     factor_range: tuple[float, float] = (1.0, 1.0)
     skips: bool = False
@@ -78,11 +79,11 @@ class Summand(NamedTuple):
     def term(self, d: int, precision: str) -> Term:
         return Term(d, precision, self.profile, self.scaling, self.skips, self.is_careful)
 
-    def squared_reach(self, bits: NDArray | float) -> NDArray | float:
+    def squared_reach(self, bits: Array | float) -> Array | float:
         """The squared whitened distance beyond which a term of factor 1, and its slope, are under 2^-bits."""
         if self.profile.family != DECAY:
             return 1.0
-        bits = np.maximum(bits + self.steepness, 0)
+        bits = namespace(bits).maximum(bits + self.steepness, 0)
         with np.errstate(over="ignore"):
             return (bits if self.profile.a == 2 else bits * bits) / (SLOPE_REACH if self.slopes else 1)
 

@@ -78,7 +78,7 @@ def add_sweep(job: Job, cloud: Cloud, targets: Targets, totals: Sequence[Totals]
     at = host.take(given, order)
     finite = slice(at.searchsorted(-np.inf, "right"), at.searchsorted(np.inf))
     at, order, done = at[finite], order[finite], 0
-    rows = order.astype(np.int32) if targets.rows is None else targets.batch_rows()[order]
+    rows = order.astype(np.int32) if targets.rows is None else backend.download(targets.rows)[order]
     for piece in cloud.pieces() if len(at) else ():
         if skips:
             x, w = _sorted_points(job, piece, order)

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array
 from gpukde.backend.base import Backend
 from gpukde.backend.records import Buffer
 
@@ -96,6 +97,11 @@ def scattered_rows(n: int, count: int) -> NDArray:
     mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
     rows = (stretch + (mixed >> np.uint64(40)) / 2**24) * (n / count)
     return np.minimum(rows.astype(np.int64), n - 1)
+
+
+def listed_rows(backend: Backend, rows: Buffer | None, n: int) -> Array:
+    """A list of rows as an array. None stands for all `n`."""
+    return backend.xp.arange(n) if rows is None else backend.array(rows).astype(np.int64)
 
 
 def some_rows(backend: Backend, x: Buffer, count: int) -> NDArray:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import namespace
 from gpukde.backend.constants import UNITS
 from gpukde.backend.records import Budget, Buffer, Mesh
 from gpukde.engine import tuning
@@ -76,7 +77,8 @@ def thin(job: Job, cloud: Cloud, window: Window, targets: Targets) -> tuple[Job,
     farthest = -np.square(
         UNITS * np.maximum(stops[:, None, :] - own_starts[:, :, None], own_stops[:, :, None] - starts[:, None, :])
     )
-    sure = masses - 1.01 * np.max(own_terms(job, cloud.sign, targets)[0]) if job.summand.skips else masses
+    left_out = own_terms(job, cloud.sign, targets)[0] if job.summand.skips else 0.0
+    sure = masses - 1.01 * float(namespace(left_out).max(left_out))
     with np.errstate(divide="ignore"):
         log_masses, log_sure = np.log2(masses), np.log2(np.where(sure > 1e-280, sure, 0))
         if job.summand.moments is not None and job.summand.slopes:

@@ -1,8 +1,9 @@
-"""Merges equal points into weighted ones, on the host. Rounded data then cost only their distinct rows."""
+"""Merges equal points into weighted ones. Rounded data then cost only their distinct rows."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job
 from gpukde.engine.points import Piece
@@ -13,13 +14,15 @@ from gpukde.engine.tables import some_rows
 _HEAVIEST = 900
 
 
-def _runs(x: NDArray) -> tuple[NDArray, NDArray]:
+def _runs(x: Array) -> tuple[Array, Array]:
     """An order that brings equal rows together, and where each run of them starts in it."""
     # Unequal rows with one key may interleave, which only leaves more runs.
+    xp = namespace(x)
     with np.errstate(all="ignore"):
-        order = sorting_order(np.einsum("ik,k->i", x, np.exp(np.sin(np.arange(x.shape[1])))))
-    rows = x.take(order, axis=0)
-    return order, np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]).any(axis=1)))
+        order = sorting_order(xp.einsum("ik,k->i", x, xp.asarray(np.exp(np.sin(np.arange(x.shape[1]))))))
+    rows, firsts = x.take(order, axis=0), xp.ones(len(x), bool)
+    firsts[1:] = (rows[1:] != rows[:-1]).any(axis=1)
+    return order, xp.flatnonzero(firsts)
 
 
 def _distinct_rows(x: NDArray) -> float:
@@ -33,11 +36,15 @@ def _merged_piece(job: Job, cloud: Cloud) -> Piece | None:
     backend, piece = job.backend, next(iter(cloud.pieces()))
     if len(piece.x) < cloud.n or _distinct_rows(some_rows(backend, piece.x, tuning.TIES_SAMPLE)) > cloud.n / 4:
         return None
-    x = backend.download(piece.x)
+    x = backend.array(piece.x)
     order, starts = _runs(x)
-    w = np.ones(len(x)) if piece.w is None else backend.download(piece.w)[order]
+    if piece.w is None:
+        w = backend.xp.diff(starts, append=len(x)).astype(np.float64)
+    else:
+        # CuPy would take differences of running sums, which lose a light run beside a heavy one.
+        w = np.add.reduceat(to_host(backend.array(piece.w)[order]), to_host(starts))
     key = None if cloud.key is None else (cloud.key, "ties")
-    return Piece(backend.upload(x[order[starts]]), backend.upload(np.add.reduceat(w, starts)), key, 0)
+    return Piece(backend.upload(x[order[starts]]), backend.upload(w), key, 0)
 
 
 def merge_ties(job: Job, cloud: Cloud, nanoseconds: float) -> Cloud | None:

@@ -17,6 +17,8 @@ class Rates(NamedTuple):
     gather: float
     node: float  # making, reading or writing one node
     product: float  # one multiplication in a band
+    entry: float  # filling in one entry of two band matrices
+    stage: float  # the fixed cost of going on to what a job's first lattice leaves
     tail_point: float  # what a point and a location cost when all locations are in the tails
     tail_location: float
 
@@ -34,6 +36,8 @@ CPU = Rates(
     gather=0.9,
     node=1.2,
     product=0.035,
+    entry=1.2,
+    stage=0,
     tail_point=4,
     tail_location=120,
 )
@@ -49,12 +53,16 @@ GPU = Rates(
     spread=5.0,
     gather=4.0,
     node=1.5,
-    product=0.15,
+    product=0.04,
+    entry=3.0,
+    stage=3e6,
     tail_point=40,
     tail_location=300,
 )
-# Work that the host does for any back end: a row of a k-d tree, and an entry of two band matrices.
-TREE, ENTRY = 100.0, 1.2
+# On a card that is slow at float64, these shares of a rate slow down with it. They come from instruction counts.
+FLOAT64_SHARES = {"float64": 1, "careful": 0.5, "pack": 0.2, "stencil": 1, "gather": 0.1, "product": 0.5, "entry": 1}
+# A row of a k-d tree, which the host builds for any back end.
+TREE = 100.0
 
 # Seconds that a GPU takes to start, and for the launches of any one job; bytes a second to and from it.
 GPU_START, GPU_LATENCY, GPU_BANDWIDTH = 2.0, 5e-4, 8e9
@@ -126,6 +134,8 @@ SPREAD_ROWS = SORT_ROWS = 1 << 22
 LONGEST_AXIS, LEAST_MESHGRID = 1 << 14, 1 << 12
 # The share of locations beyond a distance from the points falls by e over so many bandwidths.
 TAIL_LENGTH = 4.0
+# How much farther from the points a grid reaches than a sample of its nodes does.
+CORNER = 1.2
 # A job stops making lattices after so many, or when one certifies under this share of its locations.
 MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
 # A later lattice must promise to take under this share of the pairs' time, since its gain is less sure.

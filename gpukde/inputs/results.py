@@ -44,12 +44,16 @@ class _DeviceSink:
         self._view = view
 
     def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
-        return backend.zeros((stop - start,))
+        if not self._view.is_plain:
+            return backend.zeros((stop - start,))
+        return backend.clear(cast(DeviceBackend, backend).read(self._view, start, stop))
 
     def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
-        cast(DeviceBackend, backend).write(self._view, start, workspace)
+        if not self._view.is_plain:
+            self.put(backend, start, workspace)
 
-    put = commit
+    def put(self, backend: Backend, start: int, values: Buffer) -> None:
+        cast(DeviceBackend, backend).write(self._view, start, values)
 
 
 def _overlap(out: Array, table: Any) -> bool:

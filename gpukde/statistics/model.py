@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.records import DeviceView, Frame, Profile
 from gpukde.engine import dispatch
 from gpukde.engine.accuracy import make_frame
@@ -80,8 +81,12 @@ class Model(NamedTuple):
 
     def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], Kept]) -> list[Kept]:
         """See `run_moments`. If a GPU fails, batches come to `keep` again."""
+
+        def on_host(rows: slice, results: list[Array]) -> Kept:
+            return keep(rows, list(map(to_host, results)))
+
         return dispatch.fastest(
-            lambda backend: run_moments(request, backend, self.sample.options.progress, keep), request
+            lambda backend: run_moments(request, backend, self.sample.options.progress, on_host), request
         )
 
 

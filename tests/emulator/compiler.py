@@ -49,7 +49,7 @@ def build(source):
 
 
 class Kernel:
-    """Takes NumPy scalars, as CuPy's RawKernel does. Unlike it, checks them against the compiler's signature."""
+    """Takes numbers, as CuPy's RawKernel does. Unlike it, checks them against the compiler's signature."""
 
     def __init__(self, source, name, is_device_pointer=lambda pointer: True):
         library = build(source)
@@ -59,14 +59,14 @@ class Kernel:
         self._launch, self._is_device_pointer = getattr(library, f"launch_{name}"), is_device_pointer
 
     def __call__(self, grid, block, arguments, mixing=None):
-        expected = ["u8" if code.endswith("*") else code for code in self.signature]
-        given = [value.dtype.str[1:] if isinstance(value, np.generic) else type(value).__name__ for value in arguments]
+        values = [np.array(value) for value in arguments]
+        expected = ["i8" if code.endswith("*") else code for code in self.signature]
+        given = [value.dtype.str[1:] for value in values]
         if given != expected:
             raise LaunchError(f"{self.name} takes {self.signature}, not {given}")
         for code, value in zip(self.signature, arguments, strict=True):
             if code.endswith("*") and value and not self._is_device_pointer(int(value)):
                 raise LaunchError(f"{self.name} was passed {int(value):#x}, which is not live device memory")
-        values = [np.array(value) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         # Its lowest bit runs lanes and blocks backwards, and the rest picks the first block.
         mixing = _mixer.getrandbits(30) if mixing is None else mixing

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpukde.backend.arrays import to_host
 from gpukde.backend.cpu import pool, scratch
 from gpukde.backend.cpu.lowering import INSTRUCTIONS
 from gpukde.backend.memory import host_memory
@@ -38,6 +39,8 @@ class Host:
     name = "cpu"
     key: Hashable = "cpu"
     device: int | None = None
+    xp: Any = np
+    float64_cost = 1.0
 
     def __init__(self, threads: int) -> None:
         self.threads, self.power, self.room = threads, float(threads), host_memory() // 2
@@ -86,8 +89,7 @@ class Host:
         self.split(lambda start, stop: flat[start:stop].fill(0), len(flat), 0.3)
         return buffer
 
-    def upload(self, array: NDArray) -> NDArray:
-        return array
+    upload = array = staticmethod(to_host)
 
     def download(self, buffer: NDArray) -> NDArray:
         return buffer

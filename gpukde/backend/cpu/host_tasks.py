@@ -83,9 +83,6 @@ class HostTasks(Host):
         self.split(lambda *span: steering.move(x, among, signs, offsets, moved, *span), len(among), 2 * x.shape[1])
         return moved
 
-    def divide(self, sums: NDArray, shifts: NDArray, by: NDArray, by_shifts: NDArray, log2_scale: float) -> None:
-        self.split(lambda *span: steering.divide(sums, shifts, by, by_shifts, log2_scale, *span), len(sums), 1.5)
-
     def profile_at(self, profile: Profile, squares: NDArray) -> NDArray:
         values = np.pad(squares, (0, -len(squares) % TILE))
         profiles.profile_at(profile, values)

@@ -150,16 +150,3 @@ def move(x: NDArray, rows: NDArray, signs: NDArray, offsets: NDArray, moved: NDA
     for index in range(start, stop):
         for k in range(d):
             put(moved, index * d + k, at(signs, k) * at(x, at(rows, index) * d + k) + at(offsets, k))
-
-
-@kernel
-def divide(
-    sums: NDArray, shifts: NDArray, by: NDArray, by_shifts: NDArray, log2_scale: float, start: int, stop: int
-) -> None:
-    """Turn totals, in place, into their ratios to others."""
-    last, root = np.nan, 0.0
-    for row in range(start, stop):
-        exponent = log2_scale + (by_shifts[row] - shifts[row])
-        if exponent != last and sums[row] != 0:
-            last, root = exponent, np.exp2(exponent / 2)
-        sums[row] = sums[row] / by[row] * root * root if sums[row] != 0 else 0.0

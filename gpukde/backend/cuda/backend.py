@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpukde.backend.constants import SUM, TILE
 from gpukde.backend.cuda.lattice import CudaLattice
 from gpukde.backend.cuda.runtime import Runtime
-from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
+from gpukde.backend.cuda.source import RUN, WARP, Program, in_precision, pair_loop, targets_per_thread
 from gpukde.backend.records import (
     GAUSSIAN,
     Budget,
@@ -26,16 +26,18 @@ from gpukde.backend.records import (
 )
 
 _ROWS, _ORDER, _CUMULATIVE, _GROUPS = map(Program, ("rows.cu", "order.cu", "cumulative.cu", "small_groups.cu"))
+_IMAGES = Program("images.cu")
 # Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
 _PACKING, _CAREFUL = in_precision("packing.cu", "float32"), in_precision("careful.cu", "float32")
 
 # Warps that give a multiprocessor several full loads, so that little of it idles at the end of a launch.
 WARPS_PER_PROCESSOR = 128
-# Thread instructions for each multiprocessor in one launch: about 50 ms. Float64 counts as 32, since workstation
-# cards are that slow at it, and a display's watchdog ends a launch after 2 s.
+# Float32 instructions for each multiprocessor in one launch: about 50 ms. A display's watchdog ends one after 2 s.
 LAUNCH_WORK = 1e10
-_FLOAT64_COST = 32
-_COUNTERS_PER_LEAF = 8
+# A sort has so many counters for each leaf, until it has so many in all.
+_COUNTERS_PER_LEAF, _COUNTERS = 8, 1 << 14
+# In more dimensions, a warp would take too long to find a run's widest axes.
+_ORDERED_AXES = 16
 
 
 def power_of(runtime: Runtime) -> float:
@@ -57,8 +59,8 @@ def _careful_arguments(sources: Tiles, targets: Tiles, details: Details | None) 
 
 
 def _careful_work(d: int, details: Details | None) -> float:
-    """Thread instructions for a pair in careful arithmetic."""
-    return _FLOAT64_COST * (2 * d + 30 + (0 if details is None else 30 + 10 * details.hermites.size))
+    """Float64 instructions for a pair in careful arithmetic."""
+    return 2 * d + 30 + (0 if details is None else 30 + 10 * details.hermites.size)
 
 
 class CudaBackend(CudaLattice):
@@ -66,7 +68,10 @@ class CudaBackend(CudaLattice):
         super().__init__(runtime, views)
         self.key: Hashable = (runtime.name, runtime.device)
         self.threads, self.power = threads, power_of(runtime)
-        self._processors, self._warps = runtime.processors, WARPS_PER_PROCESSOR * runtime.processors
+        self.float64_cost, self._warps = runtime.float64_ratio / 2, WARPS_PER_PROCESSOR * runtime.processors
+        # The instructions of one launch, in each precision.
+        self._float32_work = LAUNCH_WORK * runtime.processors
+        self._float64_work = self._float32_work / runtime.float64_ratio
 
     def _chunks(self, n: int, columns: int) -> int:
         """Into how many chunks to split `n` rows, when a reduction takes `columns` warps for each."""
@@ -104,12 +109,17 @@ class CudaBackend(CudaLattice):
     def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
         n, leaves = len(x), len(guide.axes)
         keys, ranks, order = (self.empty((n,), np.int32) for _ in range(3))
-        counts = self.zeros((leaves * _COUNTERS_PER_LEAF,), np.int32)
-        tree = self.upload(guide.axes), self.upload(guide.cuts), leaves, _COUNTERS_PER_LEAF
-        self.launch(_ORDER, "kde_count_leaves", n, x, *x.shape, *self._frame(frame), *tree, counts, keys, ranks)
-        sizes = self.download(counts)
-        self.launch(_ORDER, "kde_place", n, keys, ranks, n, self.upload(sizes.cumsum(dtype=np.int32) - sizes), order)
+        copies, rows = max(1, min(_COUNTERS_PER_LEAF, _COUNTERS // leaves)), (x, *x.shape, *self._frame(frame))
+        counts, tree = self.zeros((leaves * copies,), np.int32), (self.upload(guide.axes), self.upload(guide.cuts))
+        self.launch(_ORDER, "kde_count_leaves", n, *rows, *tree, leaves, copies, counts, keys, ranks)
+        self.launch(_ORDER, "kde_find_starts", WARP, counts, len(counts))
+        self.launch(_ORDER, "kde_place", n, keys, ranks, n, counts, order)
+        if self.ordered_run(x.shape[1]) > 1:
+            self.launch(_ORDER, "kde_split_runs", -(-n // RUN) * WARP, *rows, order, block=WARP)
         return order
+
+    def ordered_run(self, d: int) -> int:
+        return RUN if d <= _ORDERED_AXES else 1
 
     def whiten(
         self,
@@ -130,9 +140,10 @@ class CudaBackend(CudaLattice):
         outputs = fast.local, fast.info, fast.boxes[nodes - count :]
         inputs = tiles.exact, tiles.low, scales, term.profile.family, count, term.d, fast.local.shape[1], term.unit
         self.launch(program, "kde_localise", count * WARP, *inputs, *outputs)
-        first = nodes - count
-        while first := first // 2:
-            self.launch(program, "kde_widen", first * (2 * term.d + 1), fast.boxes, nodes, term.d, first)
+        level = nodes - count
+        while level > 1:
+            self.launch(program, "kde_widen", max(level, WARP) * (2 * term.d + 1), fast.boxes, nodes, term.d, level)
+            level //= WARP
 
     def _group(self, term: Term | None) -> int:
         """The targets of one warp."""
@@ -155,7 +166,7 @@ class CudaBackend(CudaLattice):
     ) -> None:
         (parts, _, m), d, tiles = state.shape, targets.exact.shape[1], len(sources.exact)
         inputs = *_careful_arguments(sources, targets, details), tiles, m, d, budget.highest_shift
-        step = max(1, int(LAUNCH_WORK * self._processors / (_careful_work(d, details) * TILE * tiles)))
+        step = max(1, int(self._float64_work / (_careful_work(d, details) * TILE * tiles)))
 
         def launch(start: int, stop: int) -> Callable[[], None]:
             threads = (stop - start) * parts * WARP
@@ -204,9 +215,9 @@ class CudaBackend(CudaLattice):
 
         # A launch takes enough targets to fill the device, and then as many tiles as its time allows.
         work: float = term.d + 4 + 12 * (not term.folded)
+        pairs = self._float32_work / work
         if term.precision == "float64":
-            work = _careful_work(term.d, details) if term.careful else _FLOAT64_COST * (work + 12)
-        pairs = LAUNCH_WORK * self._processors / work
+            pairs = self._float64_work / (_careful_work(term.d, details) if term.careful else work + 12)
         step = max(self._warps // parts, int(pairs / (TILE * len(tiles) * group)), 1) * group
         step = -(-m // (max(1, m // step) * group)) * group
         window = max(parts, int(pairs / (TILE * min(step, m))))
@@ -219,6 +230,15 @@ class CudaBackend(CudaLattice):
 
         windows = [tiles[first : first + window] for first in range(0, len(tiles), window)]
         self._pace([launch(part, at, min(at + step, m)) for at in range(0, m, step) for part in windows], report)
+
+    def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
+        n = len(x if among is None else among)
+        return self.collect(_IMAGES, "kde_near_images", n, x, x.shape[1], among, n, self.upload(image), joined, room)
+
+    def move(self, x: Buffer, among: Buffer, signs: NDArray, offsets: NDArray) -> Buffer:
+        moved, image = self.empty((len(among), x.shape[1])), self.upload(np.concatenate([signs, offsets]))
+        self.launch(_IMAGES, "kde_move", moved.size, x, x.shape[1], among, len(among), image, moved)
+        return moved
 
     def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
         mixing = (float(mix[0]), None, 0) if row == SUM else (0.0, self.upload(mix), len(mix))
@@ -236,7 +256,7 @@ class CudaBackend(CudaLattice):
     ) -> NDArray:
         (tiles, rows, _), (m, count), sums = columns.shape, edges.shape, []
         tables = self.upload(layout), self.upload(series), len(series)
-        step = max(1, int(LAUNCH_WORK * self._processors / (_FLOAT64_COST * 2 * len(series) * count * TILE * tiles)))
+        step = max(1, int(self._float64_work / (2 * len(series) * count * TILE * tiles)))
         for start in range(0, m, step):
             some = edges[start : start + step]
             out = self.empty((self.parts(None, tiles, len(some)), len(some)))

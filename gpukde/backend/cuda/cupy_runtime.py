@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cupy
-import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.cuda.runtime import Launcher, Parameter
+
+_SINGLE_TO_DOUBLE_RATIO = 87
 
 
 class _ForeignStream(NamedTuple):
@@ -28,12 +29,13 @@ def view_in_place(array: Any) -> Any:
 
 
 class CupyRuntime:
-    name = "cupy"
+    name, xp = "cupy", cupy
 
     def __init__(self, device: int) -> None:
         properties = cupy.cuda.runtime.getDeviceProperties(device)
         self.device, self.description = device, f"{properties['name'].decode()}, CuPy {cupy.__version__}"
         self.processors, self.total_memory = properties["multiProcessorCount"], properties["totalGlobalMem"]
+        self.float64_ratio = cupy.cuda.runtime.deviceGetAttribute(_SINGLE_TO_DOUBLE_RATIO, device)
         self._module = functools.cache(lambda source: cupy.RawModule(code=source, options=("--std=c++17",)))
 
     @contextmanager
@@ -69,6 +71,9 @@ class CupyRuntime:
         memory = cupy.cuda.alloc(size)
         return memory.ptr, memory
 
+    def clear(self, pointer: int, size: int, stream: int) -> None:
+        cupy.cuda.runtime.memsetAsync(pointer, 0, size, stream)
+
     def copy_in(self, pointer: int, array: NDArray, stream: int) -> None:
         api = cupy.cuda.runtime
         api.memcpyAsync(pointer, array.ctypes.data, array.nbytes, api.memcpyHostToDevice, stream)
@@ -79,17 +84,8 @@ class CupyRuntime:
 
     def compile(self, source: str, name: str, parameters: Sequence[Parameter]) -> Launcher:
         kernel = self._module(source).get_function(name)
-        # CuPy passes a NumPy scalar as its own bytes, and checks nothing.
-        kinds = [np.uint64 if parameter.is_pointer else parameter.dtype.type for parameter in parameters]
-
-        def launch(blocks: int, threads: int, stream: int, arguments: Sequence[Any]) -> None:
-            kernel(
-                (blocks,),
-                (threads,),
-                tuple(kind(value) for kind, value in zip(kinds, arguments, strict=True)),
-            )
-
-        return launch
+        # CuPy passes Python's ints and floats in 64 bits, which is what every parameter has.
+        return lambda blocks, threads, stream, arguments: kernel((blocks,), (threads,), tuple(arguments))
 
 
 open_runtime = CupyRuntime

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,12 +12,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.base import BackendError
 from gpukde.backend.cuda.runtime import DeviceBuffer, Launcher, Parameter, Runtime
-from gpukde.backend.cuda.source import Program, source
+from gpukde.backend.cuda.source import BLOCK, Program, source
 from gpukde.backend.records import DeviceView
 
-_THREADS = 128
 _ARRAYS = Program("arrays.cu")
 _TYPES = {"double": "f8", "float": "f4", "i64": "i8", "int": "i4", "unsigned char": "u1"}
 
@@ -54,8 +55,10 @@ def _argument(value: Any, parameter: Parameter) -> int | float:
             return 0
         if isinstance(value, DeviceBuffer) and value.dtype == parameter.dtype:
             return value.pointer if value.size else 0
-    elif isinstance(value, int | np.integer) or (isinstance(value, float) and parameter.dtype.kind == "f"):
-        return float(value) if parameter.dtype.kind == "f" else int(value)
+    elif parameter.dtype.kind == "f":
+        return float(value)
+    else:
+        return int(operator.index(value))
     raise TypeError(f"{value!r} cannot be passed to a kernel as {parameter}")
 
 
@@ -68,6 +71,13 @@ class Device:
         near = (view for view in views if view.device in (None, runtime.device))
         self._streams = [view.stream for view in near if view.stream is not None]
         self._stream, self._held = 0, dict[int, object]()
+        # Whether work was queued since the last wait, and whether arrays were handed out, whose work is not seen here.
+        self._busy = self._lent = False
+
+    @property
+    def xp(self) -> Any:
+        self._lent = True
+        return self._runtime.xp
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -76,6 +86,10 @@ class Device:
             raise
         except Exception as error:
             raise BackendError(f"the {self.name} back end failed: {type(error).__name__}: {error}") from error
+
+    def _queue(self, function: Callable[..., Any], *args: Any) -> None:
+        self._busy = True
+        self._call(function, *args)
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -92,15 +106,14 @@ class Device:
                 yield
             finally:
                 # After Ctrl-C too, since the caller may go on to free what the queue still writes to.
-                self.synchronize()
-                self._held.clear()
+                self.settle()
 
-    def launch(self, program: Program, name: str, threads: int, *arguments: Any, block: int = _THREADS) -> None:
+    def launch(self, program: Program, name: str, threads: int, *arguments: Any, block: int = BLOCK) -> None:
         """Run at least `threads` threads of a kernel."""
         if threads:
             launcher, parameters = _compiled(self._runtime, program, name)
             values = [_argument(*pair) for pair in zip(arguments, parameters, strict=True)]
-            self._call(launcher, -(-threads // block), block, self._stream, values)
+            self._queue(launcher, -(-threads // block), block, self._stream, values)
 
     def collect(self, program: Program, name: str, n: int, *arguments: object) -> DeviceBuffer:
         """The rows that a kernel appends to a list, which it takes with a counter as its last arguments."""
@@ -114,11 +127,17 @@ class Device:
     def release(self, limit: float) -> None:
         self._call(self._runtime.release, limit)
 
+    def settle(self) -> None:
+        self.synchronize()
+        self._held.clear()
+
     def hold(self, buffers: object) -> None:
         self._held[id(buffers)] = buffers
 
     def synchronize(self) -> None:
-        self._call(self._runtime.synchronize, self._stream)
+        if self._busy or self._lent:
+            self._call(self._runtime.synchronize, self._stream)
+            self._busy = False
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -129,19 +148,38 @@ class Device:
         return self.clear(self.empty(shape, dtype))
 
     def clear(self, buffer: DeviceBuffer) -> DeviceBuffer:
-        self.launch(_ARRAYS, "kde_clear", buffer.nbytes // 4, buffer.words(), buffer.nbytes // 4)
+        if buffer.size:
+            self._queue(self._runtime.clear, buffer.pointer, buffer.nbytes, self._stream)
         return buffer
 
-    def upload(self, array: NDArray) -> DeviceBuffer:
+    def _is_here(self, array: Array) -> bool:
+        return namespace(array) is self._runtime.xp is not np and array.device.id == self.device
+
+    def array(self, values: DeviceBuffer | Array) -> Array:
+        xp = self.xp
+        if not isinstance(values, DeviceBuffer):
+            return values if self._is_here(values) else xp.asarray(to_host(values))
+        if xp is np:
+            return self.download(values)
+        if not values.size:
+            return xp.empty(values.shape, values.dtype)
+        memory = xp.cuda.UnownedMemory(values.pointer, values.nbytes, values, self.device)
+        return xp.ndarray(values.shape, values.dtype, xp.cuda.MemoryPointer(memory, 0))
+
+    def upload(self, array: Array) -> DeviceBuffer:
+        if self._is_here(array):
+            whole = self.xp.ascontiguousarray(array)
+            return DeviceBuffer(whole.data.ptr, array.shape, array.dtype, whole)
+        array = to_host(array)
         buffer = self.empty(array.shape, array.dtype)
         if buffer.size:
-            self._call(self._runtime.copy_in, buffer.pointer, array.ravel().view(np.uint8), self._stream)
+            self._queue(self._runtime.copy_in, buffer.pointer, array.ravel().view(np.uint8), self._stream)
         return buffer
 
     def download(self, buffer: DeviceBuffer) -> NDArray:
         array = np.empty(buffer.shape, buffer.dtype)
         if buffer.size:
-            self._call(self._runtime.copy_out, buffer.pointer, array.reshape(-1).view(np.uint8), self._stream)
+            self._queue(self._runtime.copy_out, buffer.pointer, array.reshape(-1).view(np.uint8), self._stream)
             self.synchronize()
         return array
 

@@ -3,11 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.constants import BAND
 from gpukde.backend.cuda.device import Device
-from gpukde.backend.cuda.source import WARP, Program, splines
-from gpukde.backend.records import Band, Buffer, Certificate, Mesh
+from gpukde.backend.cuda.source import COLUMNS, WARP, Program, splines
+from gpukde.backend.records import Band, BandFormula, Buffer, Certificate, Mesh
 
-_NODES = Program("nodes.cu")
+_NODES, _BANDS = Program("nodes.cu"), Program("bands.cu")
 # Copies of a small lattice keep atomics apart. Together they should still fit the L2 cache.
 _MOST_COPIES, _COPIED_NODES = 64, 1 << 21
 
@@ -24,15 +25,24 @@ class CudaLattice(Device):
     def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
         (n, d), (layout, weights) = x.shape, self._mesh(mesh, taps)
         arguments = x, w, n, scale, layout, mesh.guard, weights, len(copies), copies
-        self.launch(splines(d, len(taps)), "kde_spread", n * len(taps), *arguments)
+        self.launch(splines(d, len(taps)), "kde_spread", n, *arguments)
 
     def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
         self.launch(_NODES, "kde_add_copies", len(lattice), copies, *copies.shape, lattice, carry)
 
+    def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
+        (step, reach, edge, value, odd, error, weight, blur), lengths = formula, (blocks[:, 1] - blocks[:, 0]).tolist()
+        polynomials = [len(value)], value, [len(error)], error, [len(weight)], weight
+        tables = self.upload(np.concatenate([places.ravel(), blocks.ravel(), *polynomials]))
+        matrices, count, longest = [self.empty((sum(lengths), BAND)) for _ in range(2)], len(blocks), max(lengths)
+        inputs = tables, count, longest, size, step, reach, edge, odd, blur
+        self.launch(_BANDS, "kde_fill_bands", count * longest * WARP, *inputs, *matrices)
+        return matrices
+
     def band(self, lattice: Buffer, band: Band) -> Buffer:
         width = lattice.shape[1]
-        out, threads = self.empty((width, band.outputs)), -(-width // 4) * len(band.blocks) * WARP
-        self.launch(_NODES, "kde_band", threads, lattice, width, band.blocks, band.matrix, band.outputs, out)
+        out, threads = self.empty((width, band.outputs)), -(-width // COLUMNS) * len(band.blocks) * WARP
+        self.launch(_BANDS, "kde_band", threads, lattice, width, band.blocks, band.matrix, band.outputs, out)
         return out
 
     def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:

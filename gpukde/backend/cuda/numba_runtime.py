@@ -74,7 +74,7 @@ def _current(context: Any) -> Iterator[None]:
 
 
 class NumbaRuntime:
-    name = "numba-cuda"
+    name, xp = "numba-cuda", np
 
     def __init__(self, device: int) -> None:
         _check_install()
@@ -85,6 +85,7 @@ class NumbaRuntime:
             self.total_memory = int(self._driver.cuMemGetInfo()[1])
         gpu = self._context.device
         self.description = f"{gpu.name}, numba-cuda {numba_cuda.__version__}"
+        self.float64_ratio = int(gpu.SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)
         self.processors, self._pool = int(gpu.MULTIPROCESSOR_COUNT), Pool(self._allocate_block)
 
     @contextmanager
@@ -119,6 +120,9 @@ class NumbaRuntime:
                 raise MemoryError(f"the GPU has no room for {size} more bytes") from error
             raise
         return int(memory.device_pointer_value), memory
+
+    def clear(self, pointer: int, size: int, stream: int) -> None:
+        self._driver.cuMemsetD8Async(pointer, 0, size, stream)
 
     def copy_in(self, pointer: int, array: NDArray, stream: int) -> None:
         self._driver.cuMemcpyHtoDAsync(pointer, array.ctypes.data, array.nbytes, stream)

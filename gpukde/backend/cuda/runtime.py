@@ -28,6 +28,10 @@ class Runtime(Protocol):
     description: str
     processors: int
     total_memory: int
+    # How many float32 operations it does in the time of one in float64.
+    float64_ratio: int
+    # CuPy, or NumPy for a package whose arrays have no arithmetic.
+    xp: Any
 
     def __hash__(self) -> int: ...
 
@@ -42,6 +46,8 @@ class Runtime(Protocol):
     def allocate(self, size: int, stream: int) -> tuple[int, object]:
         """A pointer, and an object that owns the memory. Once that is gone, later work on `stream` may reuse it."""
 
+    def clear(self, pointer: int, size: int, stream: int) -> None: ...
+
     def copy_in(self, pointer: int, array: NDArray, stream: int) -> None:
         """Queue a copy of a flat array of bytes."""
 
@@ -52,7 +58,7 @@ class Runtime(Protocol):
 
 
 class DeviceBuffer:
-    """Contiguous memory on a GPU. It has no arithmetic, so no logic can come to depend on one package."""
+    """Contiguous memory on a GPU. `Backend.array` makes it an array that has arithmetic."""
 
     def __init__(self, pointer: int, shape: tuple[int, ...], dtype: DTypeLike, owner: object) -> None:
         self.pointer, self.shape, self.dtype, self._owner = pointer, shape, np.dtype(dtype), owner

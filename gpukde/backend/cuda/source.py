@@ -11,7 +11,8 @@ from gpukde.backend.records import Term
 
 # The sources are inside the package when it is installed, and beside it in a checkout.
 FOLDER = next(filter(Path.is_dir, (folder / "kernels_cuda" for folder in Path(__file__).parents[2:4])))
-WARP = 32
+# Threads in a warp and in a block, columns of a lattice that a warp blurs, and rows that a warp puts in order.
+WARP, BLOCK, COLUMNS, RUN = 32, 128, 8, 1024
 # Up to so many dimensions, the pair loop holds its targets in registers.
 _HELD_AXES = 16
 
@@ -34,6 +35,7 @@ def targets_per_thread(term: Term) -> int:
     return (4 if term.d <= _HELD_AXES else 2) // (1 if term.precision == "float32" else 2)
 
 
+@functools.cache
 def pair_loop(term: Term) -> Program:
     shape = (
         ("D", term.d),
@@ -71,6 +73,7 @@ def source(program: Program) -> str:
     cosine, cosine_slope = constants.cosine_polynomials()
     macros = [
         *((name, value) for name, value in vars(constants).items() if name.isupper()),
+        *{"BLOCK": BLOCK, "COLUMNS": COLUMNS, "RUN": RUN}.items(),
         ("EXP2_POLYNOMIAL(x)", _horner(constants.exp2_polynomial(10, -0.5), "double")),
         ("COSINE_POLYNOMIAL(T, x)", _horner(cosine, "T")),
         ("COSINE_SLOPE_POLYNOMIAL(T, x)", _horner(cosine_slope, "T")),
