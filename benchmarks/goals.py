@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from benchmarks.jobs import FEATURES
+
 
 class Goal(NamedTuple):
     """`who` is `ratio` times as fast as the fastest of `rivals`, or without rivals takes at most `seconds`."""
@@ -77,6 +79,13 @@ def cost_goals():
     ]
 
 
+GPU_BINNED = Goal("GPU 1e8 distinct points → 2,048²", EQUAL_ERROR, ("KDExpress",), 2)
+
+
+def feature_job(name):
+    return f"GPU 1e7 points, {name.removeprefix('1e6 ')}"
+
+
 def gpu_goals(who):
     """For an H100."""
     keops = "PyKeOps GPU_1D", "PyKeOps GPU_2D"
@@ -91,4 +100,5 @@ def gpu_goals(who):
         Goal("GPU 1e9 → 2,048²", who, seconds=1),
         Goal("GPU 1e4 → 128²", who, seconds=1e-3),
         Goal("GPU conditional cv-ml, 200,000 rows", who, seconds=60),
+        *(Goal(feature_job(name), who, ("cpu",), 10) for name in FEATURES),
     ]

@@ -68,7 +68,7 @@ def main():
     ]
     command = [*PYTEST, "--continue-on-collection-errors", *files]
     # Most of their time goes on the host, in compiling and in the reference sums.
-    if importlib.util.find_spec("xdist") and (workers := min(4, (os.cpu_count() or 1) // 4)) > 1:
+    if importlib.util.find_spec("xdist") and (workers := min(6, (os.cpu_count() or 1) * 3 // 8)) > 1:
         command += ["-n", str(workers)]
     steps = [(f"tests {name}", 220, [*command, "-k", name], name) for name in working]
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")

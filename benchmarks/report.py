@@ -179,10 +179,10 @@ def main(path):
     names = "numpy", "numba", "scipy", "jax", "KDEpy", "KDExpress", "scikit-learn", "statsmodels", "seaborn"
     if named(results, "GPU "):
         gpus = [name for name in backends if name != "cpu"]
-        heading = f"{'; '.join(map(backends.get, gpus))}; {versions('numpy', 'numba', 'pykeops')}.\n"
-        replace_section(
-            "GPU", [heading, goal_table(results, [goal for name in gpus for goal in goals.gpu_goals(name)])]
-        )
+        libraries = "numpy", "numba", "pykeops", "jax", "KDExpress"
+        heading = f"{'; '.join(map(backends.get, gpus))}; CPU: {backends['cpu']}; {versions(*libraries)}.\n"
+        wanted = [goals.GPU_BINNED, *(goal for name in gpus for goal in goals.gpu_goals(name))]
+        replace_section("GPU", [heading, goal_table(results, wanted)])
     if any(not job.startswith("GPU ") for job in results):
         avx512 = "AVX-512" in backends["cpu"]
         wanted = goals.cpu_goals(avx512)

@@ -56,6 +56,15 @@ def kdexpress(points, grid, bw):
     return lambda: np.asarray(estimate(*axes, points[:, 0] if d == 1 else points, weights=weights, bw=widths))
 
 
+def kdexpress_on_gpu(points, grid, bw):
+    """In 2-D and in float32, on CuPy's points, which are converted beforehand."""
+    module, library = pytest.importorskip("KDExpress"), pytest.importorskip("jax")
+    jnp = library.numpy
+    x, weights, widths = jnp.from_dlpack(points.astype("float32")), jnp.ones(len(points)), jnp.full(2, bw)
+    axes = list(map(jnp.asarray, grid.axes))
+    return lambda: module.fft_kde2d(*axes, x, weights=weights, bw=widths).block_until_ready()
+
+
 def pykeops(points, at, bw, scheme):
     """Float32 on the GPU, on data that are already there."""
     torch, keops = pytest.importorskip("torch"), pytest.importorskip("pykeops")

@@ -1,10 +1,13 @@
-"""The GPU back ends beside PyKeOps, with the data already on the device."""
+"""The GPU back ends beside their rivals, with the data already on the device."""
+
+import functools
+import itertools
 
 import numpy as np
 import pytest
 
 import gpukde
-from benchmarks import jobs, rivals
+from benchmarks import goals, jobs, rivals
 from tests.test_gpu import Arrays
 
 GPUS = [name for name, status in gpukde.backends().items() if status and name != "cpu"]
@@ -46,8 +49,39 @@ def test_at_themselves(measure, who):
 
 @pytest.mark.parametrize("who", GPUS)
 def test_a_loop_of_small_calls(measure, who):
-    case = jobs.shaped(10**4, 2)
-    run(measure, "GPU 1e4 → 128²", who, case.points, jobs.grid_over(case, 128), case.bw)
+    """Each call has new points."""
+    case, arrays, bw = jobs.shaped(10**6, 2), Arrays(who), jobs.shaped(10**4, 2).bw
+    grid, batches = jobs.grid_over(case, 128), itertools.cycle([(x, arrays.put(x)) for x in np.split(case.points, 100)])
+
+    def call():
+        on_host, points = next(batches)
+        return on_host, gpukde.evaluate(points, grid, bw, backend=who)
+
+    points, values = measure("GPU 1e4 → 128²", who, call, 0.3)
+    jobs.check(arrays.get(values), points, grid, bw)
+
+
+@functools.lru_cache(maxsize=1)
+def binned_job():
+    """1e8 distinct points on the device, their grid and bandwidth, KDExpress's call, and far more exact values."""
+    cupy, case = pytest.importorskip("cupy"), jobs.shaped(10**7, 2)
+    bw, grid = case.bw * 10 ** (-1 / 6), jobs.grid_over(case, 2048)
+    points = cupy.tile(cupy.asarray(case.points), (10, 1))
+    points += cupy.random.default_rng(0).standard_normal(points.shape) * (bw / 4)
+    exact = gpukde.evaluate(points, grid, bw, rtol=1e-9).get()
+    return points, grid, bw, rivals.kdexpress_on_gpu(points, grid, bw), exact
+
+
+@pytest.mark.parametrize("who", ["KDExpress", "error of KDExpress"] if GPUS else [])
+def test_beside_a_binned_estimator(measure, who):
+    (points, grid, bw, rival, exact), job = binned_job(), goals.GPU_BINNED.job
+    atol = float(np.abs(np.asarray(rival()) - exact).max())
+    measure.notes["peak_error"] = atol / exact.max()
+    if who == "KDExpress":
+        assert np.asarray(measure(job, who, rival, 0.3)).shape == grid.shape
+    else:
+        values = measure(job, who, lambda: gpukde.evaluate(points, grid, bw, atol=atol), 0.3)
+        np.testing.assert_allclose(values.get(), exact, rtol=1e-5, atol=atol)
 
 
 @pytest.mark.parametrize("who", GPUS)
@@ -72,3 +106,14 @@ def test_conditional(measure, who):
     (x, y), job = jobs.regression(200_000), "GPU conditional cv-ml, 200,000 rows"
     model = measure(job, who, lambda: gpukde.ConditionalKDE(x, y, backend=who), warm=False)
     assert all(0.02 < width < 0.5 for width in model.bandwidths.values())
+
+
+@pytest.mark.parametrize("who", [*GPUS[:1], "cpu"] if GPUS else [])
+@pytest.mark.parametrize("name", sorted(jobs.FEATURES, key=lambda name: -jobs.FEATURES[name][0]))
+def test_feature(measure, name, who):
+    """Beside all the cores of the same machine, whose points start on the host. The tests check the values."""
+    d, job = jobs.FEATURES[name]
+    points, *rest = jobs.feature_arguments(10**7, d)
+    points = points if who == "cpu" else Arrays(who).put(points)
+    job(points, *rest, backend=who)
+    measure(goals.feature_job(name), who, lambda: job(points, *rest, backend=who), warm=False)

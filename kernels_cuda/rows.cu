@@ -6,7 +6,7 @@ KERNEL kde_box(const double* x, i64 n, i64 d, i64 chunks, double* out) {
   const i64 warp = warp_index();
   if (warp >= chunks * d) return;
   double low = INFINITE, high = -INFINITE, poison = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (i64 row = warp / d * WARP + lane_index(); row < n; row += chunks * WARP) {
     const double value = x[row * d + warp % d];
     low = fmin(low, value), high = fmax(high, value), poison += value * 0;

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.emulator.gpu import Gpu, Memory, current_stream, is_live
+from tests.emulator.gpu import Gpu, Memory, current_stream, is_live, off_the_clock
 
 # Keywords of NumPy's that CuPy's functions lack.
 _REFUSED = {"where", "initial", "mode", "sorted", "stable"}
@@ -46,8 +46,10 @@ def _copy_of(values):
     return array
 
 
+@off_the_clock()
 def _fetch(array):
     Gpu.waits += 1
+    Gpu.copies += 1
     Gpu.bytes_out += array.nbytes
     return array._values.copy()
 
@@ -55,6 +57,7 @@ def _fetch(array):
 def emulated(function, waits=0, refused=(), needs_array=False):
     """A NumPy function on the emulated GPU. Like a GPU, it never warns."""
 
+    @off_the_clock()
     def call(*arguments, **options):
         if unknown := {*_REFUSED, *refused} & set(options):
             raise TypeError(f"CuPy's {function.__name__} does not take {unknown}")
@@ -140,10 +143,12 @@ class ndarray:
     def __iter__(self):
         return (self[row] for row in range(len(self)))
 
+    @off_the_clock()
     def __getitem__(self, index):
         index = _index(index)
         return _wrap(self._values[index if any(part is ... for part in index) else (*index, ...)], [self])
 
+    @off_the_clock()
     def __setitem__(self, index, values):
         if isinstance(values, tuple | list):
             raise ValueError("non-scalar values cannot be used for fill")
@@ -193,12 +198,14 @@ def empty(shape, dtype=np.float64):
     return ndarray._over(np.ndarray(shape, dtype, memory.block), memory)
 
 
+@off_the_clock()
 def asarray(values, dtype=None):
     if isinstance(values, ndarray):
         return values if dtype is None else values.astype(dtype, copy=False)
     if interface := getattr(values, "__cuda_array_interface__", None):
         return asarray(ndarray._over(np.asarray(SimpleNamespace(__array_interface__=interface)), values), dtype)
     values = np.asarray(values, dtype)
+    Gpu.copies += 1
     Gpu.bytes_in += values.nbytes
     return _copy_of(values)
 

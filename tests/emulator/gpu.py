@@ -3,8 +3,9 @@
 import bisect
 import ctypes
 import threading
+import time
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,12 +20,23 @@ class Gpu:
     # What the driver claims is free, if not the truth.
     claimed_free = None
     failure = None
-    used = peak = launches = calls = waits = bytes_in = bytes_out = 0
+    used = peak = launches = calls = waits = copies = bytes_in = bytes_out = 0
+    # The time spent in emulating, which a real GPU would not take from the host.
+    seconds = 0.0
     streams_used: set = set()  # noqa: RUF012
     streams_awaited: set = set()  # noqa: RUF012
 
 
 _starts, _sizes, _lock, _local = [], {}, threading.RLock(), threading.local()
+
+
+@contextmanager
+def off_the_clock():
+    start, before = time.perf_counter(), Gpu.seconds
+    try:
+        yield
+    finally:
+        Gpu.seconds = before + time.perf_counter() - start
 
 
 def _release(pointer, block):
@@ -40,6 +52,7 @@ def is_live(pointer, size=1):
 
 
 class Memory:
+    @off_the_clock()
     def __init__(self, size):
         if Gpu.used + size > Gpu.capacity:
             raise MemoryError(f"Out of memory allocating {size} bytes")
@@ -82,16 +95,20 @@ def current_stream():
     return getattr(_local, "current", _Stream.null)
 
 
+@off_the_clock()
 def _copy(destination, source, size, kind, stream):
     assert is_live(destination if kind == 1 else source, size), "a copy passed the end of device memory"
+    Gpu.copies += 1
     Gpu.bytes_in += size * (kind == 1)
     Gpu.bytes_out += size * (kind == 2)
     Gpu.streams_used.add(stream)
     ctypes.memmove(destination, source, size)
 
 
+@off_the_clock()
 def _fill(pointer, value, size, stream):
     assert is_live(pointer, size), "a fill passed the end of device memory"
+    Gpu.launches += 1
     Gpu.streams_used.add(stream)
     ctypes.memset(pointer, value, size)
 
@@ -108,6 +125,7 @@ class RawModule:
     def get_function(self, name):
         kernel = Kernel(self._code, name, is_live)
 
+        @off_the_clock()
         def launch(grid, block, arguments):
             if Gpu.failure:
                 raise Gpu.failure

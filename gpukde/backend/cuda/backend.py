@@ -75,7 +75,7 @@ class CudaBackend(CudaLattice):
 
     def _chunks(self, n: int, columns: int) -> int:
         """Into how many chunks to split `n` rows, when a reduction takes `columns` warps for each."""
-        return max(1, min(n // (8 * WARP), self._warps // 4 // columns))
+        return max(1, min(n // (8 * WARP), self._warps // 8 // columns))
 
     def box(self, x: Buffer) -> NDArray | None:
         n, d = x.shape
