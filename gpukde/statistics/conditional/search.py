@@ -1,7 +1,7 @@
 """Chooses the strengths of a conditional density by cross-validation, from several starts."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from gpukde.inputs.columns import CONTINUOUS
 from gpukde.inputs.options import Options
 from gpukde.statistics.conditional import criteria
 from gpukde.statistics.conditional.parts import Layout, Parts
-from gpukde.statistics.selection.problem import spacing
+from gpukde.statistics.selection.screening import Screened, kept_shares, screen
 
 CRITERIA = {"cv-ml": criteria.likelihood, "cv-ls": criteria.squares}
 # The search runs in log(strength + _SOFTENING), so that it can reach a strength of zero and come back.
@@ -32,13 +32,15 @@ class _Optimum(NamedTuple):
 class _Space:
     """The limits of the strengths on some rows."""
 
-    def __init__(self, layout: Layout, table: NDArray) -> None:
+    def __init__(self, layout: Layout, table: NDArray, columns: Sequence[Screened]) -> None:
         variables, self._conditions, _ = layout
         self.continuous = np.array([variable.kind == CONTINUOUS for variable in variables])
         self.outcome, self._n = np.arange(len(variables)) >= self._conditions, len(table)
         self.ranges = np.ptp(table, axis=0) / [variable.scale for variable in variables]
         # Under half of the spacing of rounded values, a kernel sees only its ties.
-        steps = np.array([spacing(np.sort(own - own[0]) / v.scale) for own, v in zip(table.T, variables, strict=True)])
+        steps = np.array([column.spacing / variable.scale for column, variable in zip(columns, variables, strict=True)])
+        # That half is a fair width for counts, but not for an outcome with two values.
+        self.rounded = np.array([column.rounded for column in columns]) & (self.ranges > 1.5 * steps)
         # A summed category's slope must stay above the tolerance.
         least = np.where(self.continuous, 1e-8, np.where(self.outcome, 1e-10, 1e-5))
         most = np.where(self.continuous, 4 / np.maximum(steps, 1e-12) ** 2, 1 - 1e-9)
@@ -61,8 +63,11 @@ class _Space:
             categorical = np.where(self.outcome, 0.2, 1) * shares
             yield self.place(np.where(self.continuous, usual * 64 ** (shares - 0.5), categorical))
 
-    def collapsed(self, place: NDArray) -> NDArray:
+    def floored(self, place: NDArray) -> NDArray:
         return self.continuous & self.outcome & (place >= self.bounds[1] - 1e-9)
+
+    def collapsed(self, place: NDArray) -> NDArray:
+        return self.floored(place) & ~self.rounded
 
     def settled(self, place: NDArray) -> NDArray:
         """The strengths, with those at a limit that stands for 0 or 1 made so."""
@@ -101,16 +106,32 @@ def _grown(strengths: NDArray, continuous: NDArray, growth: float) -> NDArray:
     return np.where(continuous, strengths * factor, strengths / (strengths + (1 - strengths) * factor))
 
 
+def _screened(layout: Layout, table: NDArray) -> tuple[NDArray, list[Screened]]:
+    """The rows without outliers, and without point masses in an outcome. Those in a condition do no harm."""
+    columns = [
+        screen(column, masses=k >= layout.conditions) if variable.kind == CONTINUOUS else Screened(0, False, 0, None)
+        for k, (column, variable) in enumerate(zip(table.T, layout.variables, strict=True))
+    ]
+    if (kept := kept_shares(columns)) is None:
+        return table, columns
+    # Rows have no weights here, so shares of rows add up to whole ones.
+    return table[np.diff(np.floor(kept.cumsum() + 0.5), prepend=0) > 0], columns
+
+
 def cross_validate(selector: str, layout: Layout, table: NDArray, options: Options) -> NDArray:
     """The strengths."""
+    given, (table, columns) = len(table), _screened(layout, table)
     n, names = len(table), [variable.name for variable in layout.variables]
+    aside = " without outliers and point masses" * (n < given)
     if n < 3:
-        raise ValueError(f"bw={selector!r} needs at least 3 rows, and there are {n}. Pass a bandwidth for each column.")
+        raise ValueError(
+            f"bw={selector!r} needs at least 3 rows, and there are {n}{aside}. Pass a bandwidth for each column."
+        )
     levels = math.ceil(math.log(n / _SEARCH_ROWS, _GROWTH)) if n > 2 * _SEARCH_ROWS else 0
     carried: NDArray | None = None
     for size in np.geomspace(_SEARCH_ROWS if levels else n, n, levels + 1).round().astype(int).tolist():
         rows = table[scattered_rows(n, size)]
-        space, parts = _Space(layout, rows), Parts(layout, rows, options._replace(rtol=_RTOL), lasting=False)
+        space, parts = _Space(layout, rows, columns), Parts(layout, rows, options._replace(rtol=_RTOL), lasting=False)
 
         def judge(strengths: NDArray, parts: Parts = parts) -> tuple[float, NDArray]:
             return CRITERIA[selector](parts, strengths)
@@ -118,13 +139,15 @@ def cross_validate(selector: str, layout: Layout, table: NDArray, options: Optio
         found: list[_Optimum] = []
         for start in space.starts() if carried is None else [space.place(carried)]:
             found.append(_descend(judge, space, start, found))
-        best = min(found, key=lambda optimum: (space.collapsed(optimum.place).any(), optimum.value))
+        best = min(
+            found, key=lambda own: (space.collapsed(own.place).any(), space.floored(own.place).any(), own.value)
+        )
         carried = _grown(space.strengths(best.place), space.continuous, (n / _SEARCH_ROWS) ** (1 / max(levels, 1)))
     if (collapsed := space.collapsed(best.place)).any():
         k = int(collapsed.argmax())
         cause = "so full of ties that the best width is zero" if space.ranges[k] else "constant"
         raise ValueError(
-            f"bw={selector!r} cannot be worked out: column {names[k]!r} of y is {cause}. "
+            f"bw={selector!r} cannot be worked out: column {names[k]!r} of y is {cause}{aside}. "
             "If it holds classes or counts, make it categorical. Otherwise pass a bandwidth for each column."
         )
     return space.settled(best.place)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gpukde.inputs.columns import CONTINUOUS, ORDERED, UNORDERED, Column, read_columns
 from gpukde.inputs.frames import as_frame
 from gpukde.inputs.options import number
+from gpukde.statistics.selection.screening import screen
 
 
 class Variable(NamedTuple):
@@ -86,9 +87,11 @@ def _is_number(value: Any) -> bool:
 def describe(column: Column, side: str) -> Variable:
     """From a column with nothing missing."""
     if column.kind == CONTINUOUS:
+        shares = screen(column.values, masses=side == "y").kept
+        values = column.values if shares is None else column.values[shares > 0]
         # In units of the largest value, squares stay in range.
-        unit = float(np.abs(column.values).max()) or 1.0
-        spreads = (column.values / unit).std() * unit, np.diff(np.quantile(column.values, [0.25, 0.75]))[0] / 1.349
+        unit = float(np.abs(values).max()) or 1.0
+        spreads = (values / unit).std() * unit, np.diff(np.quantile(values, [0.25, 0.75]))[0] / 1.349
         return Variable(column.name, CONTINUOUS, float(min((s for s in spreads if s > 1e-15 * unit), default=unit)))
     seen = set(column.values.tolist())
     if column.kind == UNORDERED:

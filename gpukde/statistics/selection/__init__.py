@@ -13,14 +13,15 @@ from gpukde.statistics.selection import rules
 from gpukde.statistics.selection.cross_validation import cross_validate
 from gpukde.statistics.selection.diffusion import improved_sheather_jones
 from gpukde.statistics.selection.plug_in import duong_hazelton, sheather_jones
-from gpukde.statistics.selection.problem import Problem, pose
+from gpukde.statistics.selection.preparation import Prepared, prepare
+from gpukde.statistics.selection.problem import pose
 
-# Each with the most dimensions that it works in.
-SELECTORS: dict[str, tuple[Callable[[Problem], Bandwidth], int]] = {
-    "scott": (rules.rule_of_thumb, MOST_DIMENSIONS),
-    "silverman": (rules.rule_of_thumb, MOST_DIMENSIONS),
-    "nrd0": (rules.rule_of_thumb, 1),
-    "nrd": (rules.rule_of_thumb, 1),
+# Each with the most dimensions that it works in. The rules of thumb need no search, and take the points as they are.
+SELECTORS: dict[str, tuple[Callable[[Prepared], Bandwidth] | None, int]] = {
+    "scott": (None, MOST_DIMENSIONS),
+    "silverman": (None, MOST_DIMENSIONS),
+    "nrd0": (None, 1),
+    "nrd": (None, 1),
     "sj": (sheather_jones, 1),
     "isj": (improved_sheather_jones, 2),
     "plugin": (duong_hazelton, 4),
@@ -39,7 +40,10 @@ def check_selector(selector: Any, name: str, data: Data) -> str:
 
 
 def select(sample: Sample, selector: str, sample_size: float | None = None) -> Bandwidth:
-    return SELECTORS[selector][0](pose(selector, sample, sample_size))
+    if (search := SELECTORS[selector][0]) is None:
+        return rules.rule_of_thumb(pose(selector, sample, sample_size))
+    points = prepare(selector, sample, sample_size)
+    return points.finish(search(points))
 
 
 def select_bandwidth(
@@ -48,6 +52,7 @@ def select_bandwidth(
     *,
     weights: Any = None,
     sample_size: float | None = None,
+    bounds: Any = None,
     period: Any = None,
     nan_policy: str = "raise",
     backend: str | None = None,
@@ -62,7 +67,8 @@ def select_bandwidth(
         "scott" and "silverman" are SciPy's factors on the covariance. "nrd0", "nrd" and "sj" are R's, in 1-D.
         "isj" is that of Botev, Grotowski and Kroese (2010), in 1-D and 2-D. "plugin" is the full matrix of Duong
         and Hazelton (2003), up to 4-D. "cv-ml" and "cv-ls" cross-validate one width per axis, by likelihood or by
-        least squares.
+        least squares. These last five leave out outliers and point masses, allow for `bounds`, and keep to at least
+        half of a rounded column's spacing.
     sample_size : number
         How many observations the points stand for. The default is the effective size of the weights; if they are
         counts, pass their sum.
@@ -79,4 +85,4 @@ def select_bandwidth(
     check_selector(selector, "selector", data)
     if sample_size is not None and not 1 < (sample_size := number(sample_size, "sample_size")) < math.inf:
         raise ValueError(f"sample_size must be over 1 and finite, not {sample_size}.")
-    return select(survey(data, options, read_domain(None, period, data), False), selector, sample_size)
+    return select(survey(data, options, read_domain(bounds, period, data), False), selector, sample_size)

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.records import GAUSSIAN
-from gpukde.engine.domain import MOST_IMAGES
 from gpukde.engine.summand import Moments, Summand
 from gpukde.statistics.bandwidth import Bandwidth
-from gpukde.statistics.model import make_model, single_axis_moments
-from gpukde.statistics.selection.problem import Problem, Standardised, spacing
+from gpukde.statistics.model import single_axis_moments
+from gpukde.statistics.selection.preparation import Prepared
 
 # Errors at single points largely cancel in a criterion, which is their mean.
 _SCAN_RTOL, _DESCENT_RTOL = 1e-4, 1e-7
@@ -33,8 +31,8 @@ class _Trial(NamedTuple):
 class _Criteria:
     """A point is left out with all its weight, or where weights are counts, with one of them."""
 
-    def __init__(self, problem: Problem, points: Standardised) -> None:
-        self._points, shares = points, points.shares
+    def __init__(self, points: Prepared) -> None:
+        self._points, problem, shares = points, points.problem, points.shares
         self._own = np.minimum(shares, 1 / problem.size) if problem.given else shares
         self._staying = np.where(shares > self._own * (1 + 1e-9), shares - self._own, 0)
         self._weights = shares / (1 - self._own)
@@ -42,58 +40,56 @@ class _Criteria:
         self.size = 1 / float(np.einsum("i,i", shares, self._own))
         self._unit: float | None = None
         self.rtol = _SCAN_RTOL
+        # Axes whose kernel only says which rows to compare, and is not judged itself.
+        self.held = np.zeros(len(points.cap), bool)
 
-    def _others(self, widths: NDArray) -> list[NDArray]:
-        """At each point, the log of the others' sum, and then its gradient in the widths."""
-        sample, d = self._points.sample, len(widths)
-        model = make_model(sample, Bandwidth(np.exp(widths)), GAUSSIAN)
-        summand = Summand(skips=True, moments=Moments(single_axis_moments(range(d), 2), np.zeros(d)))
-        request = model.request(sample.data.table, True)._replace(summand=summand, rtol=self.rtol)
+    def _sums(self, widths: NDArray, skips: bool) -> list[NDArray]:
+        """At each point, the log of the estimate, and then its gradient in the widths."""
+        d = len(widths)
+        summand = Summand(skips=skips, moments=Moments(single_axis_moments(range(d), 2), np.zeros(d)))
+        model, request = self._points.trial(Bandwidth(np.exp(widths)), summand, True, self.rtol)
         batches = model.moments(request, lambda rows, results: results)
         return batches[0] if len(batches) == 1 else list(map(np.concatenate, zip(*batches, strict=True)))
 
-    def _own_kernel(self, widths: NDArray) -> tuple[float, NDArray]:
-        """The log of a kernel at its own centre, images included, and its gradient in the widths."""
-        period = self._points.period
-        squares = np.square(np.arange(-12, 13)[:, None] * np.where(period > 0, period / np.exp(widths), 100))
-        terms = np.exp(-squares / 2)
-        height = np.log(terms.sum(axis=0)) - widths - math.log(2 * math.pi) / 2
-        return float(height.sum()), (terms * squares).sum(axis=0) / terms.sum(axis=0) - 1
+    def _own_kernels(self, widths: NDArray) -> tuple[NDArray, list[NDArray]]:
+        """The log of each point's kernel at its own centre, images included, and its gradient in the widths."""
+        points, heights, slopes = self._points, np.zeros(len(self._staying)), []
+        for k, width in enumerate(np.exp(widths)):
+            column, total, moment = points.x[:, k], 0.0, 0.0
+            for sign, offset in points.domain.images(k, points.sample.points.box, 8 * width):
+                squares = np.square((offset - 2 * column if sign < 0 else offset) / width)
+                terms = np.exp(-squares / 2)
+                total, moment = total + terms, moment + terms * squares
+            heights += np.log(total / (width * math.sqrt(2 * math.pi)))
+            slopes.append(np.asarray(moment / total - 1))
+        return heights, slopes
+
+    def _left_out(self, widths: NDArray) -> list[NDArray]:
+        logs, *slopes = self._sums(widths, skips=True)
+        if not self._staying.any():
+            return [logs, *slopes]
+        heights, own_slopes = self._own_kernels(widths)
+        with np.errstate(divide="ignore"):
+            both = np.logaddexp(logs, np.log(self._staying) + heights)
+        share = np.exp(logs - both)
+        return [both, *(share * others + (1 - share) * own for others, own in zip(slopes, own_slopes, strict=True))]
 
     def likelihood(self, widths: NDArray) -> _Trial:
-        logs, *slopes = self._others(widths)
-        if self._staying.any():
-            height, own_slopes = self._own_kernel(widths)
-            with np.errstate(divide="ignore"):
-                both = np.logaddexp(logs, np.log(self._staying) + height)
-            share, logs = np.exp(logs - both), both
-            slopes = [share * others + (1 - share) * own for others, own in zip(slopes, own_slopes, strict=True)]
-        value, *means = (-np.einsum("i,i", self._points.shares, values) for values in (logs, *slopes))
+        value, *means = (-np.einsum("i,i", self._points.shares, values) for values in self._left_out(widths))
         return _Trial(widths, value, np.array(means))
 
-    def _pair_mean(self, widths: NDArray, weights: NDArray, own: NDArray) -> NDArray:
-        """The weighted sum, over the points, of the others' kernels and `own` times their own; then its gradient."""
-        (logs, *slopes), (height, own_slopes) = self._others(widths), self._own_kernel(widths)
+    def _mean(self, weights: NDArray, logs: NDArray, *slopes: NDArray) -> NDArray:
+        """The weighted sum of some densities, and then its gradient."""
         # In many dimensions, densities are out of range until they are scaled.
-        self._unit = height if self._unit is None else self._unit
-        terms = weights * np.exp(logs - self._unit)
-        others = np.array([terms.sum(), *(np.einsum("i,i", terms, values) for values in slopes)])
-        return others + np.einsum("i,i", weights, own) * math.exp(min(height - self._unit, 600)) * np.append(
-            1, own_slopes
-        )
+        self._unit = float(logs.max()) if self._unit is None else self._unit
+        terms = weights * np.exp(np.minimum(logs - self._unit, 600))
+        return np.array([terms.sum(), *(np.einsum("i,i", terms, values) for values in slopes)])
 
     def squares(self, widths: NDArray) -> _Trial:
-        shares = self._points.shares
-        integral = self._pair_mean(widths + math.log(2) / 2, shares, shares)
-        total = integral - 2 * self._pair_mean(widths, self._weights, self._staying)
+        # The integral of the squared estimate is the mean of a wider one at the points, between walls too.
+        integral = self._mean(self._points.shares, *self._sums(widths + ~self.held * math.log(2) / 2, skips=False))
+        total = integral - 2 * self._mean(self._weights, *self._left_out(widths))
         return _Trial(widths, total[0], total[1:])
-
-
-def _local_scale(ranked: NDArray) -> float:
-    """About 1 for a standardised normal column, and less where far clusters or outliers make up its spread."""
-    step = max(len(ranked) // 8, 1)
-    typical = float(np.median(ranked[step:] - ranked[:-step])) * len(ranked) / step / 3
-    return typical if 0 < typical < 0.3 else 1.0
 
 
 def _scan(judge: Callable[[NDArray], _Trial], start: NDArray, lower: NDArray, upper: NDArray, n: int) -> list[_Trial]:
@@ -129,8 +125,9 @@ def _starts(trials: list[_Trial]) -> list[tuple[NDArray, float]]:
     if narrowest.slopes.sum() <= 0 or any(value < narrowest.value for value, *_ in found):
         found.sort(key=lambda start: start[0])
     starts = [(widths, curvature) for _, widths, curvature in found]
-    if narrowest.slopes.sum() > 0 and d > 1:
-        starts.append((widest.widths, np.abs(widest.slopes).max() + 1e-12))
+    if narrowest.slopes.sum() > 0:
+        last = widest if d > 1 else narrowest
+        starts.append((last.widths, np.abs(last.slopes).max() + 1e-12))
     return starts
 
 
@@ -153,27 +150,27 @@ def _descend(
     return widths
 
 
-def cross_validate(problem: Problem) -> Bandwidth:
-    points, d = problem.standardised(), problem.sample.points.d
-    criteria, (first, last) = _Criteria(problem, points), points.sample.points.box
+def cross_validate(points: Prepared) -> Bandwidth:
+    problem, criteria, (first, last), d = points.problem, _Criteria(points), points.sample.points.box, len(points.cap)
     judge = criteria.likelihood if problem.selector == "cv-ml" else criteria.squares
-    # Under half of the spacing of rounded values, a kernel sees only its ties.
-    ranked = [np.sort(column) for column in points.x.T]
-    lower = np.log(np.maximum([spacing(own, problem.repeats(points)) / 2 for own in ranked], 1e-15)).clip(_NARROWEST)
-    # The widest share of a period for which the estimate would not need too many images.
-    widest = np.clip((int(MOST_IMAGES ** (1 / max(int(np.count_nonzero(points.period)), 1))) - 1) / 12, 0.05, 0.5)
-    upper = np.log(np.where(points.period > 0, points.period * widest, 4 * (last - first))).clip(lower)
-    start = np.log([_local_scale(own) for own in ranked]) + math.log(2) * (len(points.x) <= _FEW)
+    lower = np.log(np.maximum(points.floor, 1e-15)).clip(_NARROWEST)
+    upper = np.log(np.minimum(points.cap, np.where(points.domain.period > 0, np.inf, 4 * (last - first)))).clip(lower)
+    # Far clusters and heavy tails make up a spread that is no guide to the width.
+    start = np.log(np.where(points.local_scale < 0.3, points.local_scale, 1)) + math.log(2) * (len(points.x) <= _FEW)
     start -= math.log(criteria.size) / (d + 4)
-    collapsed = np.ones(d, bool)
-    starts = _starts(_scan(judge, start, lower, upper, len(points.x)))
+    starts, optima = _starts(_scan(judge, start, lower, upper, len(points.x))), []
     criteria.rtol = _DESCENT_RTOL
     for widths, curvature in starts:
-        widths = _descend(judge, widths, curvature, lower, upper)
-        if not (collapsed := widths <= lower + 1e-9).any():
-            return Bandwidth(np.exp(widths) * problem.spread.std).scaled(
-                (criteria.size / problem.size) ** (1 / (d + 4))
-            )
-    raise problem.failure(
-        f"{problem.data.columns(np.flatnonzero(collapsed).tolist())} so full of ties that the best width is zero"
-    )
+        optima.append(_descend(judge, widths, curvature, lower, upper))
+        if (optima[-1] > lower + 1e-9).all():
+            break
+    # Ties can pull a width to its floor. That suits a rounded column, if no optimum stays above it.
+    floored = [widths <= lower + 1e-9 for widths in optima]
+    best = min(range(len(optima)), key=lambda k: ((floored[k] & ~points.rounded).any(), floored[k].sum()))
+    if len(collapsed := np.flatnonzero(floored[best] & ~points.rounded)):
+        raise problem.failure(f"{problem.data.columns(collapsed.tolist())} so full of ties that the best width is zero")
+    widths, criteria.held = optima[best], floored[best]
+    if judge == criteria.squares and 0 < criteria.held.sum() < d:
+        # Otherwise the other axes would shrink, to make up for the peaks that the floor has lowered.
+        widths = _descend(judge, widths, starts[best][1], lower, np.where(criteria.held, lower, upper))
+    return Bandwidth(np.exp(widths) * np.where(criteria.held, 1, (criteria.size / problem.size) ** (1 / (d + 4))))

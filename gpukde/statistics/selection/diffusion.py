@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from gpukde.backend.notices import warn
 from gpukde.statistics.bandwidth import Bandwidth
-from gpukde.statistics.selection.problem import Problem, Standardised, spacing
-from gpukde.statistics.selection.rules import rule_of_thumb
+from gpukde.statistics.selection.preparation import Prepared
+from gpukde.statistics.selection.rules import FACTORS
 
 # For each dimension: the first and the most bins on an axis, the padding of the range, and the highest order.
 _SETTINGS = {1: (1 << 14, 1 << 20, 0.1, 7), 2: (1 << 9, 1 << 11, 0.25, 5)}
@@ -39,10 +39,10 @@ def _close_gaps(column: NDArray, ranked: NDArray) -> NDArray:
     return _close_gaps(closed, np.sort(closed))
 
 
-def _binned(points: Standardised, columns: list[NDArray], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
+def _binned(points: Prepared, columns: list[NDArray], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
     """Each point's weight is shared between its nearest bins. Points beyond the window are folded back into it."""
     ends = []
-    for column, centre, length, period in zip(columns, centres, lengths, points.period, strict=True):
+    for column, centre, length, period in zip(columns, centres, lengths, points.domain.period, strict=True):
         places = (column - centre) * (bins / length) + (bins - 1) / 2
         below = np.floor(places)
         table = np.arange(2 * bins) % bins if period else np.append(np.arange(bins), np.arange(bins)[::-1])
@@ -119,24 +119,20 @@ def _root(spectrum: _Spectrum, least: float, widest: bool) -> float | None:
     return None
 
 
-def improved_sheather_jones(problem: Problem) -> Bandwidth:
-    points = problem.standardised()
-    (bins, most_bins, padding, _), ranked = _SETTINGS[len(points.period)], [np.sort(column) for column in points.x.T]
-    columns = [
-        own if period else _close_gaps(own, ends)
-        for own, ends, period in zip(points.x.T, ranked, points.period, strict=True)
-    ]
+def improved_sheather_jones(points: Prepared) -> Bandwidth:
+    (low, high, period), size, steps, d = points.domain, points.problem.size, 2 * points.floor, len(points.cap)
+    bins, most_bins, padding, _ = _SETTINGS[d]
+    columns = [own if wraps else _close_gaps(own, np.sort(own)) for own, wraps in zip(points.x.T, period, strict=True)]
     first, last = np.array([(column.min(), column.max()) for column in columns]).T
-    steps = np.array([spacing(column, problem.repeats(points)) for column in ranked])
-    centres = first / 2 + last / 2
-    lengths = np.where(points.period > 0, points.period, (last - first) * (1 + 2 * padding))
+    # The spectrum is that of points mirrored at the window's sides, so a wall is where the window ends.
+    below, above = np.minimum(np.abs(points.sample.points.box - [low, high]), (last - first) * padding)
+    centres = (first - below) / 2 + (last + above) / 2
+    lengths = np.where(period > 0, period, last - first + below + above)
     for _ in range(10):
-        spectrum = _Spectrum(
-            _binned(points, columns, centres, lengths, bins), points.period > 0, steps / lengths, problem.size
-        )
+        spectrum = _Spectrum(_binned(points, columns, centres, lengths, bins), period > 0, steps / lengths, size)
         finest, rounded = _RESOLVED / bins, float((steps / lengths).min())
         # Rows that repeat make narrow roots of their own.
-        root = _root(spectrum, max(finest, rounded), widest=rounded > 0)
+        root = _root(spectrum, max(finest, rounded / 8 if points.rounded.any() else rounded), widest=rounded > 0)
         if rounded < finest and (root is None or not rounded) and spectrum.excess(math.log(finest)) >= 0:
             # The root is finer than the bins. With heavy tails, a part of the range has to do.
             if bins < most_bins:
@@ -147,11 +143,14 @@ def improved_sheather_jones(problem: Problem) -> Bandwidth:
                 # The axis that outliers stretch the most shrinks first.
                 centres, lengths = quartiles[1], lengths / np.where(loose > loose.max() / 8, 8, 1)
             continue
-        if root is not None and ((widths := spectrum.widths(root) * lengths) >= steps).all():
-            return Bandwidth(widths * problem.spread.std)
+        if root is not None:
+            widths = spectrum.widths(root) * lengths
+            if ((widths >= steps) | points.rounded).all():
+                # A few rounded values have too short a spectrum to hold a width down.
+                return Bandwidth(np.where(points.rounded, np.minimum(widths, 1), widths))
+        elif np.isfinite(points.cap).all() and spectrum.excess(math.log(_WIDEST)) < 0:
+            return Bandwidth(points.cap)
         break
-    warn(
-        "bw='isj' finds no width above the spacing of these points, which are few, heavily tied or coarsely rounded. "
-        "Scott's rule is used instead."
-    )
-    return Bandwidth(rule_of_thumb(problem._replace(selector="scott")).std)
+    if ((scott := np.full(d, FACTORS["scott"](size, d))) > points.floor).any():
+        warn("bw='isj' finds no width for these points, which are few or repeat. Scott's rule is used instead.")
+    return Bandwidth(scott)

@@ -11,17 +11,18 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.summand import Moments, Summand
-from gpukde.statistics.bandwidth import Bandwidth, from_covariance
-from gpukde.statistics.model import make_model
-from gpukde.statistics.selection.problem import Problem, Standardised
+from gpukde.statistics.bandwidth import Bandwidth, cholesky, from_covariance
+from gpukde.statistics.selection.preparation import Prepared
 from gpukde.statistics.selection.rules import robust_scale
 
 Orders = tuple[int, ...]
 # A functional is a small difference of large sums. A 3-D lattice affords only the second, at which the errors of
 # single points still cancel to about a millionth of the width.
 _RTOL, _RTOL_3D = 1e-9, 1e-6
+# Pilot widths come from a normal density with the points' spread. Far clusters and heavy tails inflate that spread,
+# so where the local scale is under this share of it, the local scale is used instead.
+_LOCAL_SJ, _LOCAL_PLUGIN = 0.1, 0.2
 
 
 def _orders(d: int, total: int) -> list[Orders]:
@@ -33,30 +34,30 @@ def _tensor(d: int, total: int, entry: Callable[[Orders], float]) -> NDArray:
     return np.reshape([entry(tuple(map(axes.count, range(d)))) for axes in np.ndindex(shape)], shape)
 
 
-def _functionals(points: Standardised, tilt: NDArray | None, width: float, total: int) -> NDArray:
-    """Those of one `total` order, as a symmetric tensor, for the points whitened by `tilt` and this pilot `width`."""
-    d = len(points.period)
-    model, orders = make_model(points.sample, Bandwidth(np.full(d, width), tilt), GAUSSIAN), _orders(d, total)
-    volume = 0.0 if tilt is None else np.log2(tilt.diagonal()).sum()
+def _functionals(points: Prepared, shape: Bandwidth, width: float, total: int) -> NDArray:
+    """Those of one `total` order, as a symmetric tensor, for the points whitened by `shape` and this pilot `width`."""
+    d, width = len(points.cap), min(width, (points.cap / shape.std).min())
+    orders, volume = _orders(d, total), shape.whitening()[2]
     hermites = np.array([list(enumerate(own)) for own in orders], np.int32)
     summand = Summand(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
-    request = model.request(points.sample.data.table, False)
-    request = request._replace(summand=summand, rtol=_RTOL_3D if d == 3 else _RTOL)
+    model, request = points.trial(shape.scaled(width), summand, False, _RTOL_3D if d == 3 else _RTOL)
     batches = model.moments(
         request, lambda rows, sums: [np.einsum("i,i", own, points.shares[rows]) for own in sums[1:]]
     )
     return _tensor(d, total, dict(zip(orders, np.sum(batches, axis=0), strict=True)).__getitem__)
 
 
-def sheather_jones(problem: Problem) -> Bandwidth:
+def sheather_jones(points: Prepared) -> Bandwidth:
     """R's `bw.SJ`, which solves the equation, without its binning."""
     from scipy.optimize import brentq
 
-    points, n, std = problem.standardised(), problem.size, float(problem.spread.std[0])
-    scale = robust_scale(problem, 1.349) / std
+    problem, n, (floor,), (cap,) = points.problem, points.problem.size, points.floor, points.cap
+    scale = robust_scale(problem, 1.349) / problem.spread.std[0]
+    if points.local_scale[0] < _LOCAL_SJ * scale:
+        scale = points.local_scale[0]
 
     def roughness(order: int, width: float) -> float:
-        return abs(_functionals(points, None, width, order).item()) * n / (n - 1)
+        return max(abs(_functionals(points, Bandwidth(np.ones(1)), width, order).item()) * n / (n - 1), 1e-100)
 
     ratio = 1.357 * (roughness(4, 1.24 * scale * n ** (-1 / 7)) / roughness(6, 1.23 * scale * n ** (-1 / 9))) ** (1 / 7)
 
@@ -70,7 +71,10 @@ def sheather_jones(problem: Problem) -> Bandwidth:
     for count in range(100):
         ends = start + count * step, start + (count + 1) * step
         if excess(ends[0]) * excess(ends[1]) <= 0:
-            return Bandwidth(np.array([std * math.exp(brentq(excess, *ends, xtol=1e-6))]))
+            return Bandwidth(np.exp([brentq(excess, *ends, xtol=1e-6)]))
+        width = math.exp(ends[1])
+        if width < floor if step < 0 else width > cap:
+            return Bandwidth(np.array([width]))
     raise problem.failure("its equation has no root")
 
 
@@ -89,7 +93,7 @@ def _pilot_width(bias: NDArray, n: float) -> float:
     d, total = len(bias), bias.ndim
     kernel = _tensor(d, total, _at_zero)
     a, b, c = 2 * (total + d) * np.vdot(kernel, kernel), (total + d - 2) * np.vdot(kernel, bias), np.vdot(bias, bias)
-    return ((math.sqrt(b * b + 4 * a * c) - b) / (2 * a) * n) ** (-1 / (total + d + 2))
+    return max((math.sqrt(b * b + 4 * a * c) - b) / (2 * a) * n, 1e-100) ** (-1 / (total + d + 2))
 
 
 def _least_error(curvature: NDArray, n: float) -> NDArray:
@@ -117,14 +121,35 @@ def _least_error(curvature: NDArray, n: float) -> NDArray:
     return root @ root.T
 
 
-def duong_hazelton(problem: Problem) -> Bandwidth:
+def _sphering(points: Prepared) -> Bandwidth:
+    """The points' covariance. Where that is inflated, it is that of the differences between near points, halved."""
+    d, inflated = len(points.cap), points.local_scale < _LOCAL_PLUGIN
+    if not inflated.any():
+        return Bandwidth(np.ones(d), points.problem.spread.tilt)
+    window = Bandwidth(np.minimum(4 * np.minimum(points.local_scale, 1), points.cap))
+    squares = _functionals(points, window, 1, 2) / _functionals(points, window, 1, 0) + np.eye(d)
+    std = np.sqrt(squares.diagonal().clip(1e-6))
+    return Bandwidth(window.std * std / math.sqrt(2), cholesky(squares / np.outer(std, std)) if d > 1 else None)
+
+
+def _convex(curvature: NDArray) -> NDArray:
+    """On a flat density, errors and mirror images can make a squared bias negative. It is raised to zero."""
+    d = len(curvature)
+    values, vectors = np.linalg.eigh(curvature.reshape(d * d, d * d))
+    return ((vectors * values.clip(0)) @ vectors.T).reshape(curvature.shape)
+
+
+def duong_hazelton(points: Prepared) -> Bandwidth:
     """Two stages, with one pilot width each, on sphered points."""
-    points, n, d, tilt = problem.standardised(), problem.size, problem.sample.points.d, problem.spread.tilt
+    n, d, shape = points.problem.size, len(points.cap), _sphering(points)
 
     def normal_bias(orders: Orders) -> float:
         return -_at_zero(orders) * (sum(orders) + d) * 2 ** (-(sum(orders) + 2 + d) / 2)
 
-    sixth = _functionals(points, tilt, _pilot_width(_tensor(d, 6, normal_bias), n), 6)
-    best = _least_error(_functionals(points, tilt, _pilot_width(np.trace(sixth), n), 4), n)
-    standard = from_covariance(best if tilt is None else tilt @ best @ tilt.T)
-    return Bandwidth(standard.std * problem.spread.std, standard.tilt)
+    sixth = _functionals(points, shape, _pilot_width(_tensor(d, 6, normal_bias), n), 6)
+    curvature = _convex(_functionals(points, shape, _pilot_width(np.trace(sixth), n), 4))
+    colouring = shape.colour(np.eye(d)).T
+    # A flat axis has no best width. This much curvature puts it near the cap, and is lost beside any real curvature.
+    axes = colouring / points.cap[:, None]
+    curvature += np.einsum("ai,aj,ak,al->ijkl", axes, axes, axes, axes) * (4 * math.pi) ** (-d / 2) / n
+    return from_covariance(colouring @ _least_error(curvature, n) @ colouring.T)
