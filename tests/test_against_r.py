@@ -44,6 +44,11 @@ def test_selectors(column, selector, rtol):
     np.testing.assert_allclose(std, [R["selectors"]["values"][column][selector]], rtol=rtol)
 
 
+@pytest.mark.parametrize("selector", ["sj", "isj", "plugin", "cv-ml", "cv-ls"])
+def test_half_the_spacing_outranks_r(selector):
+    assert gpukde.select_bandwidth(PIMA.npreg, selector).std == pytest.approx(0.5)
+
+
 @pytest.mark.parametrize(("selector", "rtol"), [("silverman", 1e-9), ("plugin", 0.02)])
 def test_matrices(backend, selector, rtol):
     covariance = gpukde.select_bandwidth(FAITHFUL, selector, backend=backend).covariance

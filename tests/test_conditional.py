@@ -142,6 +142,25 @@ def test_criteria_and_their_slopes(backend, rng, xs, ys, selector):
     assert slopes @ direction == pytest.approx((up - down) / 2e-3, abs=1e-5)
 
 
+@pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
+@pytest.mark.parametrize(
+    ("column", "value", "count"), [("x", -3.4e38, 4), ("y", 9999, 1), ("y", 1e20, 4), ("y", 0, 30)]
+)
+def test_fill_values_and_point_masses_are_left_out(rng, selector, column, value, count):
+    data = pd.DataFrame(rng.normal(size=(100, 2)) @ [[1, 1], [0, 0.5]], columns=["x", "y"])
+    data.loc[: count - 1, column] = value
+    whole, rest = (ConditionalKDE(rows.x, rows.y, selector).bandwidths for rows in (data, data[count:]))
+    assert whole == pytest.approx(rest, rel=1e-3)
+
+
+@pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
+def test_counts_get_half_their_spacing(rng, selector):
+    x = rng.normal(size=150)
+    widths = ConditionalKDE(x, rng.poisson(np.exp(x / 2 - 1)), selector).bandwidths
+    assert 0.5 <= widths["y"] < 0.5001
+    assert widths["x"] > 0.1
+
+
 def test_many_rows_are_refined_from_a_few(monkeypatch, rng):
     data = table(rng, 1200)
     whole = ConditionalKDE(data[["a", "group"]], data.b).bandwidths

@@ -122,17 +122,17 @@ def test_isj_on_rounded_data_outliers_and_far_clusters(rng, d):
     np.testing.assert_allclose(select_bandwidth(points, "isj").std, clean * 1.1, rtol=0.25)
 
 
-def test_isj_falls_back_with_a_warning():
+def test_isj_falls_back_with_a_warning(rng):
+    points = rng.normal(size=300).repeat(3)
     with pytest.warns(UserWarning, match="Scott's rule"):
-        assert_same(select_bandwidth([0, 1] * 10, "isj"), select_bandwidth([0, 1] * 10), "scott")
+        assert_same(select_bandwidth(points, "isj"), select_bandwidth(points), "scott")
 
 
 @pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
 def test_ties_do_not_collapse_cross_validation(rng, selector):
-    with pytest.raises(ValueError, match="column 1 of points is so full of ties"):
-        select_bandwidth(np.column_stack([rng.normal(size=300), rng.integers(2, size=300)]), selector)
-    with pytest.raises(ValueError, match="ties"):
-        select_bandwidth([0, 1, 2] * 40, selector)
+    with pytest.raises(ValueError, match="column 0 of points is so full of ties"):
+        select_bandwidth(rng.normal(size=300).repeat(3), selector)
+    assert select_bandwidth([0, 1, 2] * 40, selector).std == pytest.approx(0.5)
     assert select_bandwidth(rng.normal(0, 10, 400).round(), selector).std > 1.5
 
 

@@ -43,7 +43,7 @@ class _Space:
         self.rounded = np.array([column.rounded for column in columns]) & (self.ranges > 1.5 * steps)
         # A summed category's slope must stay above the tolerance.
         least = np.where(self.continuous, 1e-8, np.where(self.outcome, 1e-10, 1e-5))
-        most = np.where(self.continuous, 4 / np.maximum(steps, 1e-12) ** 2, 1 - 1e-9)
+        most = np.where(self.continuous, (4 - 1e-13) / np.maximum(steps, 1e-12) ** 2, 1 - 1e-9)
         self.limits = np.array([least, np.where(self.ranges > 0, most, least)])
         self.bounds = np.log(self.limits + _SOFTENING)
 
@@ -139,9 +139,7 @@ def cross_validate(selector: str, layout: Layout, table: NDArray, options: Optio
         found: list[_Optimum] = []
         for start in space.starts() if carried is None else [space.place(carried)]:
             found.append(_descend(judge, space, start, found))
-        best = min(
-            found, key=lambda own: (space.collapsed(own.place).any(), space.floored(own.place).any(), own.value)
-        )
+        best = min(found, key=lambda own: (space.collapsed(own.place).any(), space.floored(own.place).any(), own.value))
         carried = _grown(space.strengths(best.place), space.continuous, (n / _SEARCH_ROWS) ** (1 / max(levels, 1)))
     if (collapsed := space.collapsed(best.place)).any():
         k = int(collapsed.argmax())

@@ -20,15 +20,18 @@ from gpukde.statistics.selection.rules import FACTORS
 _SETTINGS = {1: (1 << 14, 1 << 20, 0.1, 7), 2: (1 << 9, 1 << 11, 0.25, 5)}
 # The narrowest root, in bins, that binning does not distort, and the widest root of all.
 _RESOLVED, _WIDEST = 2.0, math.sqrt(0.1)
+# Radians a step, from which on a frequency is made by the rounding.
+_NYQUIST = math.pi * (1 - 1e-6)
 
 
-def _close_gaps(column: NDArray, ranked: NDArray) -> NDArray:
+def _close_gaps(column: NDArray, step: float) -> NDArray:
     """Shorten the gaps that are longer than all shorter ones together, and which would only stretch the window."""
+    ranked = np.sort(column)
     gaps = np.diff(ranked)
     long = gaps > (ranked[-1] - ranked[0]) * 1e-3
     ordered = np.sort(gaps[long])
     shorter = gaps[~long].sum() + np.append(0, ordered[:-1].cumsum())
-    many = np.count_nonzero(gaps) - len(ordered) + np.arange(len(ordered)) >= 10
+    many = np.count_nonzero(gaps > step / 100) - len(ordered) + np.arange(len(ordered)) >= 10
     if not (stretched := many & (ordered > shorter)).any():
         return column
     longest = shorter[stretched.argmax()] / 2
@@ -36,7 +39,7 @@ def _close_gaps(column: NDArray, ranked: NDArray) -> NDArray:
     spans = ranked[np.append(firsts[1:] - 1, -1)] - ranked[firsts] + longest
     run = ranked[firsts].searchsorted(column, "right") - 1
     closed = (column - ranked[firsts][run]) + (spans.cumsum() - spans)[run]
-    return _close_gaps(closed, np.sort(closed))
+    return _close_gaps(closed, step)
 
 
 def _binned(points: Prepared, columns: list[NDArray], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
@@ -64,7 +67,7 @@ class _Spectrum:
         for k in range(masses.ndim):
             masses = (fft.fft if periodic[k] else fft.dct)(masses, axis=k, norm="ortho") * math.sqrt(bins)
             frequencies = math.pi * (2 * np.abs(fft.fftfreq(bins, 1 / bins)) if periodic[k] else np.arange(bins))
-            kept = frequencies.argsort(kind="stable")[: np.count_nonzero(frequencies * steps[k] <= math.pi)]
+            kept = frequencies.argsort(kind="stable")[: np.count_nonzero(frequencies * steps[k] < _NYQUIST)]
             # Sharing between bins is a blur, which is undone.
             blur = np.sinc(frequencies[kept] / (2 * math.pi * bins)) ** 2
             masses = masses.take(kept, axis=k) / blur.reshape(-1, *[1] * (masses.ndim - 1 - k))
@@ -122,7 +125,7 @@ def _root(spectrum: _Spectrum, least: float, widest: bool) -> float | None:
 def improved_sheather_jones(points: Prepared) -> Bandwidth:
     (low, high, period), size, steps, d = points.domain, points.problem.size, 2 * points.floor, len(points.cap)
     bins, most_bins, padding, _ = _SETTINGS[d]
-    columns = [own if wraps else _close_gaps(own, np.sort(own)) for own, wraps in zip(points.x.T, period, strict=True)]
+    columns = [column if period[k] else _close_gaps(column, steps[k]) for k, column in enumerate(points.x.T)]
     first, last = np.array([(column.min(), column.max()) for column in columns]).T
     # The spectrum is that of points mirrored at the window's sides, so a wall is where the window ends.
     below, above = np.minimum(np.abs(points.sample.points.box - [low, high]), (last - first) * padding)
@@ -132,7 +135,8 @@ def improved_sheather_jones(points: Prepared) -> Bandwidth:
         spectrum = _Spectrum(_binned(points, columns, centres, lengths, bins), period > 0, steps / lengths, size)
         finest, rounded = _RESOLVED / bins, float((steps / lengths).min())
         # Rows that repeat make narrow roots of their own.
-        root = _root(spectrum, max(finest, rounded / 8 if points.rounded.any() else rounded), widest=rounded > 0)
+        least = max(finest, rounded / 8 if points.rounded.any() else rounded)
+        root = _root(spectrum, least, widest=rounded > 0)
         if rounded < finest and (root is None or not rounded) and spectrum.excess(math.log(finest)) >= 0:
             # The root is finer than the bins. With heavy tails, a part of the range has to do.
             if bins < most_bins:
@@ -148,6 +152,8 @@ def improved_sheather_jones(points: Prepared) -> Bandwidth:
             if ((widths >= steps) | points.rounded).all():
                 # A few rounded values have too short a spectrum to hold a width down.
                 return Bandwidth(np.where(points.rounded, np.minimum(widths, 1), widths))
+        elif points.rounded.all() and spectrum.excess(math.log(least)) >= 0:
+            return Bandwidth(points.floor)
         elif np.isfinite(points.cap).all() and spectrum.excess(math.log(_WIDEST)) < 0:
             return Bandwidth(points.cap)
         break

@@ -49,32 +49,28 @@ class Prepared(NamedTuple):
         if capped.tilt is not None and (capped.std < self.floor).any():
             # Stretching an axis would keep its correlations, and so leave the kernel as thin across them.
             capped = from_covariance(capped.covariance + np.diag(np.maximum(self.floor**2 - capped.std**2, 0)))
-        units = self.problem.spread.std
         # The last digits go up, so that rounding cannot take a width under its floor.
-        return Bandwidth(np.maximum(capped.std, self.floor * (1 + 1e-15)) * units, capped.tilt)
+        return Bandwidth(np.maximum(capped.std, self.floor * (1 + 1e-15)) * self.problem.spread.std, capped.tilt)
 
 
 def _screened(selector: str, sample: Sample, sample_size: float | None) -> tuple[Problem, list[Screened]]:
     """The problem for the rows that are neither outliers nor in a point mass."""
     data, size = sample.data, checked_size(selector, sample, sample_size)
+    # The rows are read once, since reading may mean a transfer or a Dask graph.
     x, w, _ = around_circular_means(sample).rows()
     counts = None if w is None or sample_size is None else np.maximum(w * (size / w.sum()), 1)
-    columns = [screen(column, w, counts) for column in x.T]
-    if (kept := kept_shares(columns)) is None:
-        return pose(selector, sample, sample_size), columns
-    names = data.columns(k for k, column in enumerate(columns) if column.kept is not None)
-    aside = f"{names} cleared of outliers and point masses first, and then "
-    if np.count_nonzero(kept) <= x.shape[1]:
-        raise failure(selector, f"{aside}too few rows are left", data)
-    weights, squares = (kept, kept) if w is None else (kept * w, kept * w * w)
-    if sample_size is None:
-        size = weights.sum() ** 2 / squares.sum()
-    else:
-        size *= weights.sum() / (len(x) if w is None else w.sum())
-    rows = kept > 0
-    plain = w is None and kept[rows].min() == 1
-    rest = sample.with_rows(sample.rows().x[rows], None if plain else weights[rows], sample.domain)
-    return pose(selector, rest, size, data, aside)._replace(given=sample_size is not None), columns
+    columns, aside = [screen(column, w, counts) for column in x.T], ""
+    if (kept := kept_shares(columns)) is not None:
+        names = data.columns(k for k, column in enumerate(columns) if column.kept is not None)
+        aside = f"{names} cleared of outliers and point masses first, and then "
+        if (kept.sum() if counts is None else kept @ counts) <= x.shape[1]:
+            raise failure(selector, f"{aside}too few rows are left", data)
+        before = np.ones(len(x)) if w is None else w
+        after, rows = kept * before, kept > 0
+        size = after.sum() * (after.sum() / (after @ before) if sample_size is None else size / before.sum())
+        x, w = x[rows], None if w is None and kept[rows].min() == 1 else after[rows]
+    problem = pose(selector, sample.with_rows(x, w, sample.domain), size, data, aside)
+    return problem._replace(given=sample_size is not None), columns
 
 
 def _caps(domain: Domain) -> NDArray:
@@ -83,7 +79,7 @@ def _caps(domain: Domain) -> NDArray:
     With many such axes it has to be narrower, or the estimate would need too many images.
     """
     lengths = domain.high - domain.low
-    closed = np.count_nonzero(np.isfinite(lengths))
+    closed = int(np.isfinite(lengths).sum())
     images = MOST_IMAGES * 0.5 ** (len(domain.axes) - closed)
     return lengths * np.clip((int(images ** (1 / max(closed, 1))) - 1) / 16, 0.05, 0.5)
 

@@ -14,9 +14,9 @@ from gpukde.engine.sorting import sorting_order
 
 # With fewer distinct values, a column is a set of counts or codes, in which one value may well hold most rows.
 _MANY_VALUES = 10
-# Far values are a cluster if they have this share of the weight, or are many and at most so many times as spread out.
+# Far values are data if they have this share of the weight, or are many and at most so many times as spread out.
 _CLUSTER_SHARE, _CLUSTER_SPAN = 0.2, 10
-_NEIGHBOURS = np.array([-3, -2, -1, 1, 2, 3])
+_NEIGHBOURS = np.outer(np.arange(1, 7), [-1, 1]).ravel()
 
 
 class Screened(NamedTuple):
@@ -42,14 +42,20 @@ class _Tally(NamedTuple):
     weights: NDArray
 
 
+def _steps(ranked: NDArray) -> NDArray:
+    """Where sorted values differ. Arithmetic on rounded values leaves them tied but for their last digits."""
+    gaps, n = np.diff(ranked), len(ranked)
+    eighth = float(np.median(np.diff(ranked[np.arange(9) * (n - 1) // 8])))
+    noise = eighth * 1e-3 / n if eighth > 1e-14 * abs(ranked[n // 2]) else 1e-14 * np.abs(ranked[1:])
+    differing, clear, wide = (np.count_nonzero(gaps > least) for least in (0, noise, 100 * noise))
+    # Such gaps stand apart from all others. Where values are merely crowded, there are gaps of every size.
+    return gaps > (noise if differing - clear > 10 * (clear - wide) else 0)
+
+
 def _tally(column: NDArray, weights: NDArray | None, counts: NDArray | None) -> _Tally:
     order = None if weights is None else sorting_order(column)
     ranked, n = np.sort(column) if order is None else column[order], len(column)
-    # Arithmetic on rounded values leaves them tied but for their last digits.
-    eighth = float(np.median(np.diff(ranked[np.arange(9) * (n - 1) // 8])))
-    noise = eighth * 1e-3 / n if eighth > 1e-14 * abs(ranked[n // 2]) else 1e-14 * np.abs(ranked[1:])
-    new = np.diff(ranked) > noise
-    starts = np.flatnonzero(np.append(True, new))
+    starts = np.flatnonzero(np.append(True, _steps(ranked)))
     rows = np.diff(starts, append=n) if counts is None else np.add.reduceat(counts[order], starts)
     return _Tally(ranked[starts], rows, rows if weights is None else np.add.reduceat(weights[order], starts))
 
@@ -59,8 +65,8 @@ def _spikes(counts: NDArray, least: float) -> tuple[NDArray, NDArray]:
     often = np.flatnonzero(counts >= least)
     around = often[:, None] + _NEIGHBOURS
     neighbours = np.where((around >= 0) & (around < len(counts)), counts.take(around, mode="clip"), 1)
-    # The second largest, since the largest may be another spike.
-    usual = np.sort(neighbours, axis=1)[:, -2]
+    # One of the six nearest may be a spike too, and two of the twelve nearest.
+    usual = np.maximum(np.sort(neighbours[:, :6], axis=1)[:, -2], np.sort(neighbours, axis=1)[:, -3])
     spiked = (usual == 1) | (counts[often] > 3 * usual + 6 * np.sqrt(usual - 1))
     return often[spiked], usual[spiked]
 
@@ -89,7 +95,8 @@ def _bulk(values: NDArray, counts: NDArray) -> slice:
 
 def _in_clusters(values: NDArray, counts: NDArray, weights: NDArray) -> NDArray:
     """Which values are in the bulk, or in a cluster beyond it."""
-    inside, pending, main_span = np.zeros(len(values), bool), [slice(0, len(values))], None
+    inside, loose = np.zeros((2, len(values)), bool)
+    pending, main_span = [slice(0, len(values))], None
     while pending:
         part = pending.pop()
         found = _bulk(values[part], counts[part])
@@ -97,12 +104,13 @@ def _in_clusters(values: NDArray, counts: NDArray, weights: NDArray) -> NDArray:
         span, distinct = values[bulk.stop - 1] - values[bulk.start], bulk.stop - bulk.start
         if main_span is None:
             inside[bulk], main_span = True, span
-        elif distinct > 2:
-            compact = distinct >= _MANY_VALUES and span <= _CLUSTER_SPAN * main_span
-            inside[bulk] = compact or weights[bulk].sum() >= _CLUSTER_SHARE * weights.sum()
+        elif distinct >= _MANY_VALUES and span <= _CLUSTER_SPAN * main_span:
+            inside[bulk] = True
+        else:
+            loose[bulk] = distinct > 2
         sides = slice(part.start, bulk.start), slice(bulk.stop, part.stop)
         pending += [side for side in sides if side.stop - side.start > 2]
-    return inside
+    return inside | loose if loose.any() and weights[loose].sum() >= _CLUSTER_SHARE * weights.sum() else inside
 
 
 def _local_scale(values: NDArray, weights: NDArray, n: float) -> float:
@@ -145,7 +153,7 @@ def screen(
     if len(distinct) > 1 and (tied or (weights is not None and weights.min() < weights.max())):
         gaps = np.diff(distinct)
         median = float(np.median(gaps))
-        even = np.count_nonzero(np.abs(gaps - median) < median / 10) > max(len(gaps) / 2, 1)
+        even = int(np.count_nonzero(np.abs(gaps - median) < median / 10)) > max(len(gaps) / 2, 1)
         spacing, rounded = median * (tied or even), even or (tied and len(gaps) < 5 * _MANY_VALUES)
     return Screened(spacing, rounded, max(_local_scale(values, held, n), spacing), by_row)
 
