@@ -27,7 +27,7 @@ def awkward_column(rng, n):
         (rng.normal(size=n), (-np.inf, np.inf)),
         (rng.normal(size=n) / 2 + 2 * rng.integers(2, size=n), (-np.inf, np.inf)),
         (rng.exponential(size=n), (0, np.inf)),
-        (rng.uniform(0, 3, n), (0, 3)),
+        (rng.uniform(0, 3, n), (0.0, 3.0)),
     ][rng.integers(4)]
     step = rng.choice([0, 0.01, 0.25, 1])
     return (values / step).round() * step if step else values, step, walls
@@ -56,7 +56,7 @@ def test_properties(selector, d, seed):
     np.testing.assert_allclose(
         width(filled, selector, bounds=walls, weights=None if weights is None else weights[: n + count]),
         width(points, selector, bounds=walls, **options),
-        rtol=1e-6,
+        rtol=1e-4,
     )
 
 

@@ -122,8 +122,8 @@ def test_isj_on_rounded_data_outliers_and_far_clusters(rng, d):
     np.testing.assert_allclose(select_bandwidth(points, "isj").std, clean * 1.1, rtol=0.25)
 
 
-def test_isj_falls_back_with_a_warning(rng):
-    points = rng.normal(size=300).repeat(3)
+def test_isj_falls_back_with_a_warning():
+    points = [0.0, 1.0, 3.0]
     with pytest.warns(UserWarning, match="Scott's rule"):
         assert_same(select_bandwidth(points, "isj"), select_bandwidth(points), "scott")
 
