@@ -13,22 +13,25 @@ from numpy.typing import NDArray
 
 from gpukde.backend.notices import warn
 from gpukde.statistics.bandwidth import Bandwidth
-from gpukde.statistics.selection.problem import Problem, Standardised, spacing
-from gpukde.statistics.selection.rules import rule_of_thumb
+from gpukde.statistics.selection.preparation import Prepared
+from gpukde.statistics.selection.rules import FACTORS
 
 # For each dimension: the first and the most bins on an axis, the padding of the range, and the highest order.
 _SETTINGS = {1: (1 << 14, 1 << 20, 0.1, 7), 2: (1 << 9, 1 << 11, 0.25, 5)}
 # The narrowest root, in bins, that binning does not distort, and the widest root of all.
 _RESOLVED, _WIDEST = 2.0, math.sqrt(0.1)
+# Radians a step, from which on a frequency is made by the rounding.
+_NYQUIST = math.pi * (1 - 1e-6)
 
 
-def _close_gaps(column: NDArray, ranked: NDArray) -> NDArray:
+def _close_gaps(column: NDArray, step: float) -> NDArray:
     """Shorten the gaps that are longer than all shorter ones together, and which would only stretch the window."""
+    ranked = np.sort(column)
     gaps = np.diff(ranked)
     long = gaps > (ranked[-1] - ranked[0]) * 1e-3
     ordered = np.sort(gaps[long])
     shorter = gaps[~long].sum() + np.append(0, ordered[:-1].cumsum())
-    many = np.count_nonzero(gaps) - len(ordered) + np.arange(len(ordered)) >= 10
+    many = np.count_nonzero(gaps > step / 100) - len(ordered) + np.arange(len(ordered)) >= 10
     if not (stretched := many & (ordered > shorter)).any():
         return column
     longest = shorter[stretched.argmax()] / 2
@@ -36,13 +39,13 @@ def _close_gaps(column: NDArray, ranked: NDArray) -> NDArray:
     spans = ranked[np.append(firsts[1:] - 1, -1)] - ranked[firsts] + longest
     run = ranked[firsts].searchsorted(column, "right") - 1
     closed = (column - ranked[firsts][run]) + (spans.cumsum() - spans)[run]
-    return _close_gaps(closed, np.sort(closed))
+    return _close_gaps(closed, step)
 
 
-def _binned(points: Standardised, columns: list[NDArray], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
+def _binned(points: Prepared, columns: list[NDArray], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
     """Each point's weight is shared between its nearest bins. Points beyond the window are folded back into it."""
     ends = []
-    for column, centre, length, period in zip(columns, centres, lengths, points.period, strict=True):
+    for column, centre, length, period in zip(columns, centres, lengths, points.domain.period, strict=True):
         places = (column - centre) * (bins / length) + (bins - 1) / 2
         below = np.floor(places)
         table = np.arange(2 * bins) % bins if period else np.append(np.arange(bins), np.arange(bins)[::-1])
@@ -64,7 +67,7 @@ class _Spectrum:
         for k in range(masses.ndim):
             masses = (fft.fft if periodic[k] else fft.dct)(masses, axis=k, norm="ortho") * math.sqrt(bins)
             frequencies = math.pi * (2 * np.abs(fft.fftfreq(bins, 1 / bins)) if periodic[k] else np.arange(bins))
-            kept = frequencies.argsort(kind="stable")[: np.count_nonzero(frequencies * steps[k] <= math.pi)]
+            kept = frequencies.argsort(kind="stable")[: np.count_nonzero(frequencies * steps[k] < _NYQUIST)]
             # Sharing between bins is a blur, which is undone.
             blur = np.sinc(frequencies[kept] / (2 * math.pi * bins)) ** 2
             masses = masses.take(kept, axis=k) / blur.reshape(-1, *[1] * (masses.ndim - 1 - k))
@@ -119,24 +122,21 @@ def _root(spectrum: _Spectrum, least: float, widest: bool) -> float | None:
     return None
 
 
-def improved_sheather_jones(problem: Problem) -> Bandwidth:
-    points = problem.standardised()
-    (bins, most_bins, padding, _), ranked = _SETTINGS[len(points.period)], [np.sort(column) for column in points.x.T]
-    columns = [
-        own if period else _close_gaps(own, ends)
-        for own, ends, period in zip(points.x.T, ranked, points.period, strict=True)
-    ]
+def improved_sheather_jones(points: Prepared) -> Bandwidth:
+    (low, high, period), size, steps, d = points.domain, points.problem.size, 2 * points.floor, len(points.cap)
+    bins, most_bins, padding, _ = _SETTINGS[d]
+    columns = [column if period[k] else _close_gaps(column, steps[k]) for k, column in enumerate(points.x.T)]
     first, last = np.array([(column.min(), column.max()) for column in columns]).T
-    steps = np.array([spacing(column, problem.repeats(points)) for column in ranked])
-    centres = first / 2 + last / 2
-    lengths = np.where(points.period > 0, points.period, (last - first) * (1 + 2 * padding))
+    # The spectrum is that of points mirrored at the window's sides, so a wall is where the window ends.
+    below, above = np.minimum(np.abs(points.sample.points.box - [low, high]), (last - first) * padding)
+    centres = (first - below) / 2 + (last + above) / 2
+    lengths = np.where(period > 0, period, last - first + below + above)
     for _ in range(10):
-        spectrum = _Spectrum(
-            _binned(points, columns, centres, lengths, bins), points.period > 0, steps / lengths, problem.size
-        )
+        spectrum = _Spectrum(_binned(points, columns, centres, lengths, bins), period > 0, steps / lengths, size)
         finest, rounded = _RESOLVED / bins, float((steps / lengths).min())
         # Rows that repeat make narrow roots of their own.
-        root = _root(spectrum, max(finest, rounded), widest=rounded > 0)
+        least = max(finest, rounded / 8 if points.rounded.any() else rounded)
+        root = _root(spectrum, least, widest=rounded > 0)
         if rounded < finest and (root is None or not rounded) and spectrum.excess(math.log(finest)) >= 0:
             # The root is finer than the bins. With heavy tails, a part of the range has to do.
             if bins < most_bins:
@@ -147,11 +147,16 @@ def improved_sheather_jones(problem: Problem) -> Bandwidth:
                 # The axis that outliers stretch the most shrinks first.
                 centres, lengths = quartiles[1], lengths / np.where(loose > loose.max() / 8, 8, 1)
             continue
-        if root is not None and ((widths := spectrum.widths(root) * lengths) >= steps).all():
-            return Bandwidth(widths * problem.spread.std)
+        if root is not None:
+            widths = spectrum.widths(root) * lengths
+            if ((widths >= steps) | points.rounded).all():
+                # A few rounded values have too short a spectrum to hold a width down.
+                return Bandwidth(np.where(points.rounded, np.minimum(widths, 1), widths))
+        elif points.rounded.all() and spectrum.excess(math.log(least)) >= 0:
+            return Bandwidth(points.floor)
+        elif np.isfinite(points.cap).all() and spectrum.excess(math.log(_WIDEST)) < 0:
+            return Bandwidth(points.cap)
         break
-    warn(
-        "bw='isj' finds no width above the spacing of these points, which are few, heavily tied or coarsely rounded. "
-        "Scott's rule is used instead."
-    )
-    return Bandwidth(rule_of_thumb(problem._replace(selector="scott")).std)
+    if ((scott := np.full(d, FACTORS["scott"](size, d))) > points.floor).any():
+        warn("bw='isj' finds no width for these points, which are few or repeat. Scott's rule is used instead.")
+    return Bandwidth(scott)
