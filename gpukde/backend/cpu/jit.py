@@ -1,13 +1,14 @@
 """The decorators that compile CPU kernels."""
 
 import hashlib
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.runtime import rtsys
 
 # No fastmath: compensated sums and tests for NaN must mean what they say.
@@ -39,9 +40,41 @@ class _LoadingContext:
         rtsys.initialize(self._context)
 
 
+class _CheckedFiles(IndexDataCacheFile):
+    """A file for each compiled kernel, with a checksum. A damaged one counts as missing, and so is written again.
+
+    Numba's own files have no checksum, and their index may name the wrong file after a failed write.
+    """
+
+    def _path(self, key: Any) -> str:
+        digest = hashlib.sha256(repr((self._version, key)).encode()).hexdigest()[:16]
+        return str(Path(self._index_path).with_suffix(f".{digest}.nbc"))
+
+    def save(self, key: Any, data: Any) -> None:
+        entry = self._dump((key, data))
+        with self._open_for_write(self._path(key)) as file:
+            file.write(hashlib.sha256(entry).digest() + entry)
+
+    def load(self, key: Any) -> Any:
+        with suppress(OSError), open(self._path(key), "rb") as file:
+            checksum, entry = file.read(32), file.read()
+            if hashlib.sha256(entry).digest() == checksum and (found := pickle.loads(entry))[0] == key:
+                return found[1]
+        return None
+
+
 class _Cache(FunctionCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, _DIGEST)
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         return super().load_overload(sig, _LoadingContext(target_context))
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        # On a disk that is full, the kernel serves this process alone.
+        with suppress(OSError):
+            super().save_overload(sig, data)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
