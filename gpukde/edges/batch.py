@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from gpukde.statistics.grouping import Grouping
 with needs("cli", "reading files"):
     import pyarrow as pa
 
-    from gpukde.edges.loading import Loaded, Wanted, load, point_columns, result_array
+    from gpukde.edges.loading import Chosen, Loaded, choose, load, matching, result_array
     from gpukde.edges.opening import files_of, open_source
     from gpukde.edges.outcomes import Outcome, unused_name
     from gpukde.edges.sources import PARQUET, Source
@@ -108,7 +109,7 @@ def _compute(
     each = (size,) if shared is None else shared.shape if isinstance(shared, gpukde.Grid) else (len(shared),)
     out = result_array((len(data.groups.labels), *each), scratch)
     found = gpukde.evaluate_groups(points, data.groups, shared, size=size, log=log, out=out, **settings)
-    return Outcome(out, title, names, found.locations, (), found.labels, data.by)
+    return Outcome(out, title, names, found.locations, (), found.labels, data.keys)
 
 
 def _check_whole_rows(sources: list[Source]) -> None:
@@ -119,11 +120,12 @@ def _check_whole_rows(sources: list[Source]) -> None:
             )
 
 
-def _matching(asked: Source, first: Source, columns: list[str]) -> Wanted:
+def _coordinates(asked: list[Source], first: Source, columns: Sequence[int]) -> Chosen:
     """The columns of the locations' file: by name, unless one side has none and the two are not laid out alike."""
-    alike = set(columns) <= set(asked.names) and (asked.is_named or asked.names == first.names)
-    positional = not (asked.is_named and first.is_named) and not alike and len(asked.names) == len(columns)
-    return Wanted(None if positional else columns)
+    (source,), names = asked, {first.names[k] for k in columns}
+    alike = names <= set(source.names) and (source.is_named or source.names == first.names)
+    positional = not (source.is_named and first.is_named) and not alike and len(source.names) == len(columns)
+    return choose(asked, None) if positional else Chosen(matching(first, columns, source))
 
 
 def evaluate(arguments: Namespace) -> int:
@@ -143,8 +145,8 @@ def evaluate(arguments: Namespace) -> int:
             _open(arguments.files, arguments, scratch),
             _open(names[len(arguments.files) :], arguments, scratch),
         )
-        wanted = Wanted(arguments.columns, arguments.weights, arguments.bw_factors, arguments.by)
-        columns = [sources[0].names[k] for k in point_columns(sources[0], wanted)]
+        chosen = choose(sources, arguments.columns, arguments.weights, arguments.bw_factors, arguments.by)
+        columns = chosen.points
         shape, options = _describe(arguments, len(columns))
         kept = sources if arguments.at_points or arguments.leave_one_out else asked
         _check_whole_rows(kept)
@@ -155,9 +157,9 @@ def evaluate(arguments: Namespace) -> int:
         stream = stack.enter_context(whole_file(arguments.output))
         drawing = stack.enter_context(whole_file(arguments.plot)) if arguments.plot else None
 
-        data, at = load(sources, wanted, options.nan_policy == "omit", options.progress, scratch), None
+        data, at = load(sources, chosen, options.nan_policy == "omit", options.progress, scratch), None
         if asked:
-            at = load(asked, _matching(asked[0], sources[0], columns), True, options.progress, scratch).points.values
+            at = load(asked, _coordinates(asked, sources[0], columns), True, options.progress, scratch).points.values
         if drawing and data.groups is not None and kept is not sources:
             picture.check_picture(kind, len(columns), len(data.groups.labels))
         outcome = _compute(data, at, arguments, shape, options, scratch)._replace(sources=kept)
@@ -166,7 +168,7 @@ def evaluate(arguments: Namespace) -> int:
         if suffix == ".npy":
             np.save(stream, outcome.values)
         elif suffix == ".npz":
-            np.savez(stream, allow_pickle=False, **outcome.arrays())
+            np.savez(stream, **outcome.arrays())
         else:
             write_table(stream, arguments.output, outcome.batches(typed=suffix in PARQUET))
     return 0
@@ -174,14 +176,9 @@ def evaluate(arguments: Namespace) -> int:
 
 def bandwidth(arguments: Namespace) -> int:
     with ExitStack() as stack:
-        scratch, wanted = _scratch(stack), Wanted(arguments.columns, arguments.weights)
-        data = load(
-            _open(arguments.files, arguments, scratch),
-            wanted,
-            arguments.nan_policy == "omit",
-            arguments.progress,
-            scratch,
-        )
+        sources = _open(arguments.files, arguments, scratch := _scratch(stack))
+        chosen = choose(sources, arguments.columns, arguments.weights)
+        data = load(sources, chosen, arguments.nan_policy == "omit", arguments.progress, scratch)
         names = list(data.points.names or ())
         options = {
             name: getattr(arguments, name) for name in ("sample_size", "nan_policy", "backend", "threads", "progress")

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from gpukde.edges.sources import BATCH_ROWS, ArrayFile, Source, is_number
+from gpukde.edges.sources import BATCH_ROWS, ArrayFile, Source, as_text, columns_named, is_number, same_columns
 from gpukde.engine.progress import DELAY
 from gpukde.inputs.containers import Array
 from gpukde.inputs.labels import Coded, is_missing
@@ -23,47 +24,91 @@ from gpukde.inputs.libraries import NUMPY
 _HELD_BYTES = 1 << 26
 
 
-class Wanted(NamedTuple):
-    """Column names as the user typed them. No `points` means all columns that have no other use."""
+class Chosen(NamedTuple):
+    """Columns by their positions in a source. `weights` and `factors` have one or none."""
 
-    points: Sequence[str] | None
-    weights: str | None = None
-    factors: str | None = None
-    by: str | None = None
+    points: Sequence[int]
+    weights: Sequence[int] = ()
+    factors: Sequence[int] = ()
+    by: Sequence[int] = ()
 
 
 class Loaded(NamedTuple):
+    """`keys` has a name for each column that makes the `groups`, and each group's label in it."""
+
     points: Array
-    weights: NDArray | None
-    factors: NDArray | None
-    groups: Coded | None
-    by: str | None
+    weights: NDArray | None = None
+    factors: NDArray | None = None
+    groups: Coded | None = None
+    keys: Sequence[tuple[str, NDArray]] = ()
 
 
-def find_column(source: Source, name: str) -> int:
-    """By its name, in any letter case if that is clear, or else by its number from 1."""
-    for same in (str, lambda text: text.strip().casefold()):
-        if len(found := [k for k, own in enumerate(source.names) if same(own) == same(name)]) == 1:
-            return found[0]
-    if name.isdecimal() and 1 <= int(name) <= len(source.names):
-        return int(name) - 1
+def _no_column(source: Source, name: str) -> ValueError:
     shown = ", ".join(map(repr, source.names[:30])) + ", ..." * (len(source.names) > 30)
-    raise ValueError(
+    if name in source.names:
+        return ValueError(f"it is not clear which column of {source.title} is {name!r}, because that name repeats.")
+    return ValueError(
         f"{source.title} has no column {name!r}; it has {shown}. If these are wrong, try --skip, --header or --sep."
     )
 
 
-def point_columns(source: Source, wanted: Wanted) -> list[int]:
-    if wanted.points is not None:
-        return [find_column(source, name) for name in wanted.points]
-    taken = [find_column(source, name) for name in wanted[1:] if isinstance(name, str)]
+def find_column(source: Source, name: str) -> int:
+    """By its name, in any letter case if that is clear, or else by its number from 1."""
+    found = columns_named(source.names, name)
+    if len(found) == 1 and source.is_named:
+        return found[0]
+    if len(found) != 1 and name.isdecimal() and 1 <= int(name) <= len(source.names):
+        found = [int(name) - 1]
+    if len(found) > 1:
+        options = " or ".join(f"{k + 1} ({source.names[k]!r})" for k in found[:5])
+        raise ValueError(f"{source.title}: {name!r} may be column {options}. Pick one by its number.")
+    if not found:
+        raise _no_column(source, name)
+    source.check_position(found[0])
+    return found[0]
+
+
+def _find_columns(source: Source, lists: Sequence[str]) -> list[int]:
+    """Each of `lists` is a column's name, or several with commas between."""
+    names = (name for text in lists for name in ([text] if columns_named(source.names, text) else text.split(",")))
+    return [find_column(source, name.strip() if name not in source.names else name) for name in names]
+
+
+def choose(
+    sources: Sequence[Source],
+    points: Sequence[str] | None,
+    weights: str | None = None,
+    factors: str | None = None,
+    by: Sequence[str] | None = None,
+) -> Chosen:
+    """From names as the user typed them, in the first source. No `points` means all that have no other use."""
+    first = sources[0]
+    others = [[] if name is None else [find_column(first, name)] for name in (weights, factors)]
+    others.append(list(dict.fromkeys(_find_columns(first, by or ()))))
+    if points is not None:
+        return Chosen(_find_columns(first, points), *others)
+    for source in sources:
+        if len(set(source.names) - {""}) != len(set(first.names) - {""}):
+            raise ValueError(f"{source.title} has other columns than {first.title}. Pick them with --columns.")
     # R and pandas write row names in a first column without a name, and a separator at the end makes a last one.
-    taken += [k for k in (0, len(source.names) - 1) if source.names[k] == ""] + [
-        k for k, name in enumerate(source.names) if name.startswith("__index_level_")
+    taken = [k for k in (0, len(first.names) - 1) if first.names[k] == ""] + [
+        k for k, name in enumerate(first.names) if name.startswith("__index_level_")
     ]
-    if not (columns := [k for k in range(len(source.names)) if k not in taken]):
-        raise ValueError(f"{source.title} has no column left for the points. Name them with --columns.")
-    return columns
+    if not (columns := sorted(set(range(len(first.names))).difference(taken, *others))):
+        raise ValueError(f"{first.title} has no column left for the points. Name them with --columns.")
+    return Chosen(columns, *others)
+
+
+def matching(first: Source, columns: Sequence[int], source: Source) -> list[int]:
+    """Where `source` has those columns of `first`."""
+    places, found = same_columns(first.names, source.names), []
+    for k in columns:
+        if (place := places[k]) is None:
+            raise _no_column(source, first.names[k])
+        if not source.is_named:
+            source.check_position(place)
+        found.append(place)
+    return found
 
 
 def _mapped(file: IO[bytes], width: int) -> NDArray:
@@ -102,6 +147,10 @@ class _Labels:
 
     def add(self, cells: Any) -> NDArray:
         """Return which of them are missing."""
+        if pa.types.is_floating(kind := cells.type):
+            cells = cells.cast(pa.float64())
+        elif pa.types.is_nested(kind) or pa.types.is_duration(kind) or isinstance(kind, pa.BaseExtensionType):
+            cells = as_text(cells)
         encoded = pc.dictionary_encode(cells, "encode")
         labels = encoded.dictionary.to_pylist()
         codes = [
@@ -112,32 +161,45 @@ class _Labels:
         return self._codes[-1] < 0
 
     def coded(self) -> Coded:
-        kinds = set(map(type, self._seen))
-        numeric = kinds == {str} and all(map(is_number, self._seen))
-        labels = sorted(self._seen, key=float if numeric else str if len(kinds) > 1 else lambda label: label)
-        ranks = np.append(np.argsort([self._seen[label] for label in labels]), -1).astype(np.int32)
-        shown = labels if len(kinds) == 1 else map(str, labels)
-        return Coded(np.fromiter(shown, object, len(labels)), ranks[np.concatenate(self._codes)])
+        seen, kinds = list(self._seen), set(map(type, self._seen))
+        if len(kinds) > 1:
+            # Files differ in type, so a 7 in one is the text "7" in another.
+            seen = [str(int(label) if isinstance(label, float) and label.is_integer() else label) for label in seen]
+        numeric = all(isinstance(label, str) and is_number(label) for label in seen)
+        labels = sorted(dict.fromkeys(seen), key=float if numeric else lambda label: label)
+        ranks = {label: rank for rank, label in enumerate(labels)}
+        codes = np.array([*map(ranks.get, seen), -1], np.int32)[np.concatenate(self._codes)]
+        return Coded(np.fromiter(labels, object, len(labels)), codes)
 
 
-def load(sources: Sequence[Source], wanted: Wanted, omit: bool, progress: bool, scratch: Path) -> Loaded:
+def _groups(columns: Sequence[Coded]) -> tuple[Coded, list[NDArray]]:
+    """A group for each combination of labels that occurs, and each group's label in each column."""
+    groups, keys = columns[0], [columns[0].labels]
+    for labels, codes in columns[1:]:
+        known = (groups.codes >= 0) & (codes >= 0)
+        pairs, found = np.unique(groups.codes[known] * np.int64(len(labels)) + codes[known], return_inverse=True)
+        earlier, last = np.divmod(pairs, max(len(labels), 1))
+        keys = [*(key[earlier] for key in keys), labels[last]]
+        shown = np.array([", ".join(map(str, row)) for row in zip(*keys, strict=True)], object)
+        groups = Coded(shown, np.full(len(codes), -1, np.int32))
+        groups.codes[known] = found
+    return groups, keys
+
+
+def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, scratch: Path) -> Loaded:
     """Unless rows with missing values are to be `omit`ted later, the first is an error."""
     first = sources[0]
-    names = tuple(first.names[k] for k in point_columns(first, wanted))
-    extras, labels = [name for name in (wanted.weights, wanted.factors) if name is not None], _Labels()
-    by = None if wanted.by is None else first.names[find_column(first, wanted.by)]
-    whole = len(sources) == 1 and names == tuple(first.names) and not extras and by is None
+    names = tuple(first.names[k] for k in chosen.points)
+    extras, labels = [*chosen.weights, *chosen.factors], [_Labels() for _ in chosen.by]
+    whole = len(sources) == 1 and names == tuple(first.names) and not extras and not labels
     if whole and isinstance(first, ArrayFile) and first.array.ndim == 2:
         blocks = (first.array[start : start + BATCH_ROWS] for start in range(0, len(first.array), BATCH_ROWS))
         if omit or first.array.dtype.kind != "f" or all(np.isfinite(block).all() for block in blocks):
-            return Loaded(Array(first.array, NUMPY, names=names), None, None, None, None)
-    chosen = point_columns(first, wanted) + [find_column(first, name) for name in wanted[1:] if isinstance(name, str)]
-    plans = []
-    for source in sources:
-        columns = chosen if source.names == first.names else [find_column(source, first.names[k]) for k in chosen]
-        if wanted.points is None and len(set(source.names) - {""}) != len(set(first.names) - {""}):
-            raise ValueError(f"{source.title} has other columns than {first.title}. Pick them with --columns.")
-        plans.append((source, columns[: len(names) + len(extras)], None if by is None else columns[-1]))
+            return Loaded(Array(first.array, NUMPY, names=names))
+    plans = [
+        (source, matching(first, [*chosen.points, *extras], source), matching(first, chosen.by, source))
+        for source in sources
+    ]
     block = np.empty((BATCH_ROWS, len(names)))
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(1 + len(extras))]
@@ -151,13 +213,14 @@ def load(sources: Sequence[Source], wanted: Wanted, omit: bool, progress: bool, 
                 disable=None if progress else True,
             )
         )
-        for source, columns, label in plans:
+        for source, columns, by in plans:
             done = 0
-            for values, cells in source.numbers(columns, label):
+            for values, cells in source.numbers(columns, by):
                 if not omit:
                     _refuse_missing(source, columns, values, done)
-                if label is not None and (missing := labels.add(cells)).any() and not omit:
-                    _refuse_missing(source, [label], [np.where(missing, np.nan, 0)], done)
+                for k, seen, column in zip(by, labels, cells, strict=True):
+                    if (missing := seen.add(column)).any() and not omit:
+                        _refuse_missing(source, [k], [np.where(missing, np.nan, 0)], done)
                 rows = block[: len(values[0])]
                 for k in range(len(names)):
                     rows[:, k] = values[k]
@@ -166,5 +229,7 @@ def load(sources: Sequence[Source], wanted: Wanted, omit: bool, progress: bool, 
                 done += len(rows)
                 bar.update(len(rows))
         x, *others = (_mapped(file, 1 if k else len(names)) for k, file in enumerate(files))
-    weights, factors = (None if name is None else others.pop(0)[:, 0] for name in (wanted.weights, wanted.factors))
-    return Loaded(Array(x, NUMPY, names=names), weights, factors, None if by is None else labels.coded(), by)
+    weights, factors = (others.pop(0)[:, 0] if column else None for column in (chosen.weights, chosen.factors))
+    groups, keys = _groups([seen.coded() for seen in labels]) if labels else (None, [])
+    named = [(first.names[k], key) for k, key in zip(chosen.by, keys, strict=True)]
+    return Loaded(Array(x, NUMPY, names=names), weights, factors, groups, named)

@@ -1,15 +1,28 @@
 """Opens an input by its name."""
 
 import gzip
+import re
 import shutil
 import sys
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO, Any
 
-from gpukde.edges.queries import ParquetFiles
+import pyarrow as pa
+
+from gpukde.edges.parquet import ParquetFiles
 from gpukde.edges.sources import PARQUET, ArrayFile, Source
 from gpukde.edges.text import Dialect, TextFile
+
+# Unlike DuckDB, these check that what they unpack is whole.
+_PACKED: dict[str, tuple[str, Callable[[IO[bytes]], Any]]] = {
+    ".gz": ("gzip", gzip.open),
+    ".bz2": ("bzip2", lambda stream: pa.CompressedInputStream(stream, "bz2")),
+    ".zst": ("Zstandard", lambda stream: pa.CompressedInputStream(stream, "zstd")),
+}
+_REFUSED = (".xls", ".xlsx", ".ods", ".npz", ".zip", ".7z", ".tar", ".tgz", ".xz", ".lz4")
 
 
 def files_of(name: str) -> list[Path]:
@@ -22,31 +35,35 @@ def files_of(name: str) -> list[Path]:
 
 
 def _copy(name: str, suffix: str, scratch: Path) -> Path:
-    """A file that can be read many times. Unlike DuckDB, Python checks what it unpacks."""
+    """A file that can be read many times."""
     with sys.stdin.buffer if name == "-" else open(name, "rb") as stream:
-        if name != "-" and suffix != ".gz" and Path(name).is_file():
+        # DuckDB's patterns cannot spell a backslash, or bytes that are not UTF-8.
+        plain = not re.search(r"[\\\ud800-\udfff]", Path(name).absolute().as_posix())
+        if name != "-" and suffix not in _PACKED and plain and Path(name).is_file():
             return Path(name)
+        kind, unpack = _PACKED.get(suffix, ("", lambda stream: stream))
         with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
             try:
-                shutil.copyfileobj(gzip.GzipFile(fileobj=stream) if suffix == ".gz" else stream, copy, 1 << 20)
-            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                raise ValueError(f"{name} is not a whole gzip file: {error}.") from None
+                shutil.copyfileobj(unpack(stream), copy, 1 << 20)
+            except (OSError, EOFError, zlib.error) as error:
+                # Only the system's errors, such as a full disk, have a number.
+                if getattr(error, "errno", None):
+                    raise
+                raise ValueError(f"{name} is not a whole {kind} file: {error}.") from None
     return Path(copy.name)
 
 
 def open_source(name: str, dialect: Dialect, threads: int, scratch: Path) -> Source:
     """A file, a folder of Parquet files, or - for standard input."""
-    if name != "-" and (folder := Path(name).absolute()).is_dir():
-        if "=" in str(folder):
-            # DuckDB would take the folders above it for columns too.
-            (link := Path(tempfile.mkdtemp(dir=scratch)) / "parts").symlink_to(folder, True)
-            folder = link
-        if not (paths := files_of(str(folder))):
+    if name != "-" and Path(name).is_dir():
+        if not (paths := files_of(name)):
             raise ValueError(f"the folder {name} holds no Parquet file. Name other files one by one.")
-        return ParquetFiles(paths, name, folder, threads)
+        return ParquetFiles(paths, name, Path(name), threads)
     title, suffix = "standard input" if name == "-" else name, Path(name).suffix.lower()
     path = _copy(name, suffix, scratch)
-    if suffix in (".xls", ".xlsx", ".ods", ".npz", ".zip"):
+    if suffix in _PACKED:
+        suffix = Path(Path(name).stem).suffix.lower()
+    if suffix in _REFUSED:
         raise ValueError(f"{title} is not a kind of file that gpukde reads. Save it as CSV, Parquet or .npy.")
     if suffix == ".npy":
         return ArrayFile(path, title)

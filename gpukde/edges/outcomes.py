@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpukde.edges.sources import BATCH_ROWS, Source
+from gpukde.edges.sources import BATCH_ROWS, Source, common_type, converted, same_columns
 from gpukde.engine.tables import GridTable
 from gpukde.inputs.grid import Grid
 
@@ -22,8 +22,8 @@ def unused_name(name: str, taken: Sequence[str]) -> str:
 class Outcome(NamedTuple):
     """`values`, which are called `title`, at locations whose columns are `names`.
 
-    Those are a `Grid`, or rows that came from `sources`. With `labels` from the column `by`, the values have a first
-    axis for the groups, and the locations may be a row of one coordinate for each group.
+    Those are a `Grid`, or rows that came from `sources`. With `labels`, the values have a first axis for the groups,
+    and the locations may be a row of one coordinate for each group. `keys` are the columns that made the groups.
     """
 
     values: NDArray
@@ -32,7 +32,19 @@ class Outcome(NamedTuple):
     locations: Grid | NDArray
     sources: Sequence[Source] = ()
     labels: NDArray | None = None
-    by: str | None = None
+    keys: Sequence[tuple[str, NDArray]] = ()
+
+    @property
+    def by(self) -> str:
+        """What the labels stand for."""
+        return ", ".join(name for name, _ in self.keys)
+
+    def _header(self, names: Sequence[str]) -> list[str]:
+        """With the keys before those names and the title after them, none taking another's name."""
+        keys: list[str] = []
+        for name, _ in self.keys:
+            keys.append(unused_name(name, [*keys, *names]) if name in (*keys, *names) else name)
+        return [*keys, *names, unused_name(self.title, [*keys, *names])]
 
     def _places(self, group: NDArray, start: int, stop: int) -> list[NDArray]:
         indices = np.arange(start, stop)
@@ -42,52 +54,33 @@ class Outcome(NamedTuple):
         return list(table.sample(indices - group * table.n).T)
 
     def _made_rows(self) -> Iterator[pa.RecordBatch]:
-        flat, labels = self.values.reshape(-1), None if self.labels is None else pa.array(self.labels.tolist())
+        flat, keys = self.values.reshape(-1), [pa.array(key.tolist()) for _, key in self.keys]
         each = len(flat) // (1 if self.labels is None else len(self.labels) or 1) or 1
         for start in range(0, max(len(flat), 1), BATCH_ROWS):
             stop = min(start + BATCH_ROWS, len(flat))
             group = np.arange(start, stop) // each
-            columns: list[Any] = [*self._places(group, start, stop), flat[start:stop]]
-            names = [*self.names] if labels is None else [str(self.by), *self.names]
-            yield pa.record_batch(
-                columns if labels is None else [labels.take(group), *columns], [*names, unused_name(self.title, names)]
-            )
+            columns = [*(key.take(group) for key in keys), *self._places(group, start, stop), flat[start:stop]]
+            yield pa.record_batch(columns, self._header(self.names))
 
     def _source_rows(self, typed: bool) -> Iterator[pa.RecordBatch]:
         names = self.sources[0].names
-        orders = [
-            range(len(names)) if own.names == names else list(map(own.names.index, names)) for own in self.sources
-        ]
+        orders: list[Any] = [same_columns(names, source.names) for source in self.sources]
         readers = (
             [next(own.records(typed)).select(order).schema for own, order in zip(self.sources, orders, strict=True)]
             if typed and len(orders) > 1
             else []
         )
-        types = [{schema.field(k).type for schema in readers} for k in range(len(names))]
-        # Where files disagree on a column's type, it takes one that holds all of them.
-        common = [
-            None
-            if len(own) < 2
-            else pa.float64()
-            if all(pa.types.is_floating(t) or pa.types.is_integer(t) for t in own)
-            else pa.string()
-            for own in types
-        ]
-        flat, done = self.values.reshape(-1), 0
-        for label in [None] if self.labels is None else self.labels.tolist():
+        types = [common_type(kinds) for kinds in zip(*(schema.types for schema in readers), strict=True)]
+        flat, done, header = self.values.reshape(-1), 0, self._header(names)
+        for labels in zip(*(key for _, key in self.keys), strict=True) if self.keys else [()]:
             for source, order in zip(self.sources, orders, strict=True):
                 for batch in source.records(typed):
-                    columns = [
-                        batch[k] if kind is None else batch[k].cast(kind) for k, kind in zip(order, common, strict=True)
-                    ]
-                    own = names
-                    if self.labels is not None:
-                        columns, own = (
-                            [pa.repeat(label, len(batch)), *columns],
-                            [unused_name(str(self.by), names), *names],
-                        )
+                    columns = [batch[k] for k in order]
+                    for k, kind in enumerate(types):
+                        columns[k] = converted(columns[k], kind, f"column {names[k]!r}")
+                    keys = [pa.repeat(label, len(batch)) for label in labels]
                     values = flat[done : done + len(batch)]
-                    yield pa.record_batch([*columns, values], [*own, unused_name(self.title, own)])
+                    yield pa.record_batch([*keys, *columns, values], header)
                     done += len(batch)
         if done != len(flat):
             raise ValueError("an input changed while it was being read.")
@@ -96,12 +89,13 @@ class Outcome(NamedTuple):
         """A table with any group first and the values last. Text stays as it was read, unless `typed`."""
         return self._source_rows(typed) if self.sources else self._made_rows()
 
-    def arrays(self) -> dict[str, NDArray]:
+    def arrays(self) -> dict[str, Any]:
         """For an .npz file."""
         arrays = {self.title: self.values, "columns": np.array(self.names)}
         if self.labels is not None:
-            labels = np.array(self.labels.tolist())
-            arrays["labels"] = labels.astype(str) if labels.dtype == object else labels
+            keys = [np.array(key.tolist()) for _, key in self.keys]
+            keys = [key.astype(str) if key.dtype == object or len(keys) > 1 else key for key in keys]
+            arrays["labels"] = np.column_stack(keys) if len(keys) > 1 else keys[0]
         if isinstance(self.locations, Grid):
             return arrays | {f"axis{k}": axis for k, axis in enumerate(self.locations.axes)}
         return arrays | {"locations": self.locations}

@@ -26,6 +26,23 @@ _BANDWIDTH = """examples:
 It prints each column's width as CSV, and the covariance if the kernel is tilted."""
 
 
+class _Once(argparse.Action):
+    """Refuses a second, different value, where argparse would drop the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if self.dest in given and given[self.dest] != values:
+            raise argparse.ArgumentError(self, "takes one value, and was given twice")
+        given[self.dest] = values
+        setattr(namespace, self.dest, values)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _Once)
+
+
 def _reader(what: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
     def checked(text: str) -> Any:
         try:
@@ -36,11 +53,10 @@ def _reader(what: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
     return checked
 
 
-def _each(what: str, read: Callable[[str], Any]) -> Callable[[str], list]:
-    return _reader(
-        f"{what}, or one such for each column with commas between",
-        lambda text: [read(own.strip()) for own in text.split(",")],
-    )
+def _each(what: str, read: Callable[[str], Any]) -> dict[str, Any]:
+    """The settings of a flag that takes a value for each column, with commas between or by being repeated."""
+    what += ", or one such for each column with commas between"
+    return {"action": "extend", "type": _reader(what, lambda text: [read(own.strip()) for own in text.split(",")])}
 
 
 def _optional(text: str) -> float | None:
@@ -79,13 +95,11 @@ def _count(text: str) -> int:
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:
-    files = (
-        "CSV, TSV or spaced text (also .gz), Parquet or .npy files, folders of Parquet files, or - for standard input"
-    )
+    files = "text (also .gz, .bz2 or .zst), Parquet or .npy files, folders of Parquet files, or - for standard input"
     parser.add_argument("files", nargs="*", default=["-"], metavar="FILE", help=files)
     group = parser.add_argument_group("reading")
     columns = "the points' columns, by name or by number from 1 (default: all others)"
-    group.add_argument("-c", "--columns", type=_each("a name", str), metavar="X,Y", help=columns)
+    group.add_argument("-c", "--columns", action="append", metavar="X,Y", help=columns)
     group.add_argument("--weights", metavar="COLUMN", help="a weight for each row")
     group.add_argument("--nan-policy", choices=("raise", "omit"), default="raise", help="for rows with missing values")
     group.add_argument(
@@ -117,7 +131,7 @@ def _add_running(parser: argparse.ArgumentParser, exact: bool) -> None:
 def _add_period(group: Any) -> None:
     group.add_argument(
         "--period",
-        type=_each("a number or none", _optional),
+        **_each("a number or none", _optional),
         metavar="P[,...]",
         help="none for a column that does not wrap",
     )
@@ -130,9 +144,9 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--bw", type=_reader(widths, _bw), help=f"{widths} (default: scott)")
     group.add_argument("--adjust", type=float, default=1.0, help="multiplies the width")
     group.add_argument("--kernel", choices=KERNELS, default="gaussian", metavar="NAME", help=", ".join(KERNELS))
-    group.add_argument("--radius", type=_each("a number", float), help="a compact kernel's reach, in place of --bw")
+    group.add_argument("--radius", **_each("a number", float), help="a compact kernel's reach, in place of --bw")
     group.add_argument(
-        "--bounds", type=_each("LOW:HIGH", _walls), metavar="LOW:HIGH[,...]", help="walls; leave an open end empty"
+        "--bounds", **_each("LOW:HIGH", _walls), metavar="LOW:HIGH[,...]", help="walls; leave an open end empty"
     )
     _add_period(group)
     group.add_argument("--adaptive", choices=("abramson", "balloon"))
@@ -141,9 +155,11 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--normalize", action=argparse.BooleanOptionalAction, default=True, help="without, give weight per unit volume"
     )
-    group.add_argument("--by", metavar="COLUMN", help="one estimate for each group")
+    group.add_argument(
+        "--by", action="append", metavar="A[,B]", help="one estimate for each group of rows that agree in these"
+    )
     where = parser.add_argument_group("where (default: a grid that covers the estimate)").add_mutually_exclusive_group()
-    where.add_argument("--grid", type=_each("SIZE or LOW:HIGH:SIZE", _span), metavar="SIZE|LOW:HIGH:SIZE[,...]")
+    where.add_argument("--grid", **_each("SIZE or LOW:HIGH:SIZE", _span), metavar="SIZE|LOW:HIGH:SIZE[,...]")
     where.add_argument("--at", metavar="FILE", help="at the rows of this file, whose other columns are kept")
     where.add_argument("--at-points", action="store_true", help="at each row, whose other columns are kept")
     where.add_argument("--leave-one-out", action="store_true", help="the same, from all the other rows")
@@ -155,7 +171,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="gpukde",
         description=gpukde.__doc__,
         epilog="example: gpukde evaluate data.csv --columns x,y --plot map.png -o map.csv",

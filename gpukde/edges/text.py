@@ -3,20 +3,24 @@
 import csv
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from gpukde.edges.queries import MISSING, Query, quoted
-from gpukde.edges.sources import default_names, is_number
+from gpukde.edges.queries import Query, quoted
+from gpukde.edges.sources import MISSING, default_names, is_number
 
-# Text that a number would not give back: padding, a plus, a leading zero, a long identifier, or an underscore.
-_NOT_A_QUANTITY = quoted(r"^[\s+]|\s$|^-?(0\d|\d{16,}$)|_")
+# Text that a number would not give back: padding, a plus, a leading zero, or a long identifier.
+_NOT_A_QUANTITY = quoted(r"^[\s+]|\s$|^-?(0\d|\d{16,}$)")
 # The lines that are looked at to tell a header from data.
 _SAMPLE = 100
-_DECIMAL_COMMAS = "For decimal commas, pass --decimal , and if need be --sep."
+_THOUSANDS = "If it has thousands separators, save it without them."
+_DECIMAL_COMMAS = f"{_THOUSANDS} For decimal commas, pass --decimal , and if need be --sep."
+_SPACES = "If spaces and tabs both separate its columns, pass --sep space."
+# Digits in groups, as in 1,118.5 or 1'118. Such a cell is no number, and no name either.
+_GROUPED = r"[-+]?\d{1,3}([,.'\u2019\s]\d{2,3})*[,.'\u2019\s]\d{3}([,.]\d*)?"
 
 
 class Dialect(NamedTuple):
@@ -32,9 +36,12 @@ class Dialect(NamedTuple):
 class TextFile(Query):
     def __init__(self, path: Path, title: str, dialect: Dialect, threads: int) -> None:
         super().__init__(title, threads)
-        self._dialect, self._decimal = dialect, dialect.decimal
-        # A comment character is never guessed, because a wrong guess would drop rows.
+        self._dialect, self._decimal, self._sep = dialect, dialect.decimal, ""
+        # The first column whose cells may be several, apart by spaces.
+        self._crowded: tuple[int, str] | None = None
+        # A comment character is never guessed, because a wrong guess would drop rows. Nor does the path mean anything.
         self._file = f"{quoted(glob.escape(str(path.absolute())))}, encoding = {quoted(dialect.encoding)}, comment = ''"
+        self._file += ", compression = 'none', hive_partitioning = false"
         options = f"columns = {{'line': 'VARCHAR'}}, delim = {quoted(chr(1))}, quote = '', skip = {dialect.skip or 0}"
         self._lines = f"read_csv({self._file}, auto_detect = false, header = false, {options})"
         lines = [line or "" for (line,) in self._fetch(f"SELECT line FROM {self._lines} LIMIT {_SAMPLE}")]
@@ -48,7 +55,8 @@ class TextFile(Query):
 
     def _is_value(self, cell: str | None) -> bool:
         text = (cell or "").strip()
-        return is_number(text.replace(self._decimal, ".")) or text.upper().lstrip("+-") in (*MISSING, "NAN", "INF")
+        digits = all(map(is_number, text.replace(self._decimal, ".").split())) or bool(re.fullmatch(_GROUPED, text))
+        return digits or text.upper().lstrip("+-") in (*MISSING, "NAN", "INF")
 
     def _has_header(self, rows: Sequence[Sequence[str | None]]) -> bool:
         """Whether the first row has names where the others have numbers."""
@@ -82,6 +90,7 @@ class TextFile(Query):
             if sep is None:
                 return False
         assert sep is not None
+        self._sep = sep
         above = [row for row in csv.reader(lines[: skip - start], delimiter=sep[0]) if any(row)]
         if (
             count == 1
@@ -112,9 +121,26 @@ class TextFile(Query):
                 )
             names = ["", *above[-1]]
         self._name_columns(names, count)
+        if self._dialect.sep is None:
+            self._crowded = self._first_crowded(rows[header:], any if sep == "\t" else all)
         filled = " OR ".join(f"c{k} <> ''" for k in range(count))
         self.relation = f"(SELECT * FROM {reader}, header = {header}) WHERE {filled})"
         return True
+
+    def _first_crowded(self, rows: list[tuple], enough: Callable[..., bool]) -> tuple[int, str] | None:
+        """A column, and a cell of it that has several words, `enough` of them numbers. A one-word name clears it."""
+        for k, name in enumerate(self.names):
+            for row in () if self.is_named and len(name.split()) == 1 else rows:
+                if len(words := (row[k] or "").split()) > 1 and enough(map(self._is_value, words)):
+                    return k, row[k]
+        return None
+
+    def check_position(self, k: int) -> None:
+        if self._crowded is not None and k > self._crowded[0]:
+            raise ValueError(
+                f"{self.title} has both spaces and other separators, as in {self._crowded[1][:60]!r}, so it is not "
+                f"clear which column is number {k + 1}. {_SPACES} Or else name the separator, as in --sep tab."
+            )
 
     def _spaced(self, lines: list[str]) -> None:
         """Columns apart by any white space, or just one. Comments may come first, as NumPy writes them."""
@@ -150,6 +176,7 @@ class TextFile(Query):
         if found := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
             side = "fewer" if int(found[2]) < int(found[1]) else "more"
             hint = f"For a title, pass --skip. {_DECIMAL_COMMAS}" if side == "more" else "Is it a note, or only spaces?"
+            hint += {"\t": f" {_SPACES}", ",": f" {_THOUSANDS}" * (side == "fewer")}.get(self._sep, "")
             return f"line {line} has {side} fields than the {found[1]} of the first. {hint}"
         if "unicode" in message or "encoded" in message:
             where = "it" if line == "?" else f"line {line}"
@@ -160,16 +187,20 @@ class TextFile(Query):
             own for own in message.split("\n\n")[0].splitlines() if not own.startswith(("Original", "Possible", "*"))
         )[:300]
 
-    def _number(self, k: int) -> str:
+    def _digits(self, k: int) -> str:
         # Points and commas trade places, so that a thousands separator is no number.
-        return f"TRY_CAST(translate(c{k}, ',.', '.,') AS DOUBLE)" if self._decimal == "," else super()._number(k)
+        return f"translate(c{k}, ',.', '.,')" if self._decimal == "," else super()._digits(k)
 
     def _bad_cell(self, row: int, k: int, cell: str) -> ValueError:
         hint = " Pick the columns with --columns, or for a title above the header pass --skip." if row < 6 else ""
         if cell.startswith("[") and cell.endswith("]"):
             return ValueError(f"{self.place(row)} does not have {len(self.names)} fields: {cell[1:-1][:60]!r}.")
-        if self._decimal == "." and re.fullmatch(r"\s*[-+]?\d*[,; ][-+\d,;eE ]+", cell):
+        if self._decimal == "." and re.fullmatch(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*|.*\d,\d+[; ]+-?\d.*", cell):
             hint = f" {_DECIMAL_COMMAS}"
+        elif re.fullmatch(_GROUPED, cell.strip()):
+            hint = f" {_THOUSANDS}"
+        elif len(cell.split()) > 1 and all(map(self._is_value, cell.split())):
+            hint = f" {_SPACES}"
         return ValueError(f"{super()._bad_cell(row, k, cell)}{hint}")
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from gpukde.edges.sources import PARQUET
+from gpukde.edges.sources import PARQUET, as_text
 
 # What a spreadsheet would run as a formula, unless it is a plain number.
 _FORMULA, _NUMBER = r"^[\t\r]|^\s*[=+\-@]", r"^\s*[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|(?i:inf|nan))\s*$"
@@ -74,16 +74,7 @@ def whole_file(name: str | None) -> Iterator[IO[bytes]]:
 def _inert(cells: pa.Array) -> pa.Array:
     """An apostrophe in front keeps text from being a formula."""
     if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_boolean(cells.type)):
-        plain = not (
-            pa.types.is_nested(cells.type)
-            or pa.types.is_binary(cells.type)
-            or isinstance(cells.type, pa.BaseExtensionType)
-        )
-        cells = (
-            cells.cast(pa.string())
-            if plain
-            else pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
-        )
+        cells = as_text(cells)
         risky = pc.and_not(pc.match_substring_regex(cells, _FORMULA), pc.match_substring_regex(cells, _NUMBER))
         return pc.if_else(risky, pc.binary_join_element_wise("'", cells, ""), cells)
     return cells
