@@ -17,7 +17,7 @@ _NOT_A_QUANTITY = quoted(r"^[\s+]|\s$|^-?(0\d|\d{16,}$)")
 # The lines that are looked at to tell a header from data.
 _SAMPLE = 100
 _THOUSANDS = "If it has thousands separators, save it without them."
-_DECIMAL_COMMAS = f"{_THOUSANDS} For decimal commas, pass --decimal , and if need be --sep."
+_DECIMAL_COMMAS = "For decimal commas, pass --decimal , and if need be --sep."
 _SPACES = "If spaces and tabs both separate its columns, pass --sep space."
 # Digits in groups, as in 1,118.5 or 1'118. Such a cell is no number, and no name either.
 _GROUPED = r"[-+]?\d{1,3}([,.'\u2019\s]\d{2,3})*[,.'\u2019\s]\d{3}([,.]\d*)?"
@@ -36,7 +36,7 @@ class Dialect(NamedTuple):
 class TextFile(Query):
     def __init__(self, path: Path, title: str, dialect: Dialect, threads: int) -> None:
         super().__init__(title, threads)
-        self._dialect, self._decimal, self._sep = dialect, dialect.decimal, ""
+        self._dialect, self._decimal, self._hint = dialect, dialect.decimal, ""
         # The first column whose cells may be several, apart by spaces.
         self._crowded: tuple[int, str] | None = None
         # A comment character is never guessed, because a wrong guess would drop rows. Nor does the path mean anything.
@@ -90,7 +90,8 @@ class TextFile(Query):
             if sep is None:
                 return False
         assert sep is not None
-        self._sep = sep
+        # What else gives rows of different lengths.
+        self._hint = {"\t": f" {_SPACES}", ",": f" {_THOUSANDS}"}.get(sep, "")
         above = [row for row in csv.reader(lines[: skip - start], delimiter=sep[0]) if any(row)]
         if (
             count == 1
@@ -118,6 +119,7 @@ class TextFile(Query):
                 raise ValueError(
                     f"{self.title}: line {skip + 1} has more fields than those above it. {_DECIMAL_COMMAS} "
                     f"For R's row names, save with row.names = FALSE. For a title without a header, pass --skip {skip}."
+                    + self._hint
                 )
             names = ["", *above[-1]]
         self._name_columns(names, count)
@@ -176,8 +178,7 @@ class TextFile(Query):
         if found := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
             side = "fewer" if int(found[2]) < int(found[1]) else "more"
             hint = f"For a title, pass --skip. {_DECIMAL_COMMAS}" if side == "more" else "Is it a note, or only spaces?"
-            hint += {"\t": f" {_SPACES}", ",": f" {_THOUSANDS}" * (side == "fewer")}.get(self._sep, "")
-            return f"line {line} has {side} fields than the {found[1]} of the first. {hint}"
+            return f"line {line} has {side} fields than the {found[1]} of the first. {hint}{self._hint}"
         if "unicode" in message or "encoded" in message:
             where = "it" if line == "?" else f"line {line}"
             return f"{where} is not {self._dialect.encoding.upper()} text. Save it as UTF-8, or pass its --encoding."
@@ -192,16 +193,16 @@ class TextFile(Query):
         return f"translate(c{k}, ',.', '.,')" if self._decimal == "," else super()._digits(k)
 
     def _bad_cell(self, row: int, k: int, cell: str) -> ValueError:
-        hint = " Pick the columns with --columns, or for a title above the header pass --skip." if row < 6 else ""
         if cell.startswith("[") and cell.endswith("]"):
             return ValueError(f"{self.place(row)} does not have {len(self.names)} fields: {cell[1:-1][:60]!r}.")
-        if self._decimal == "." and re.fullmatch(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*|.*\d,\d+[; ]+-?\d.*", cell):
-            hint = f" {_DECIMAL_COMMAS}"
-        elif re.fullmatch(_GROUPED, cell.strip()):
-            hint = f" {_THOUSANDS}"
-        elif len(cell.split()) > 1 and all(map(self._is_value, cell.split())):
-            hint = f" {_SPACES}"
-        return ValueError(f"{super()._bad_cell(row, k, cell)}{hint}")
+        hints = [_THOUSANDS] if re.fullmatch(_GROUPED, cell.strip()) else []
+        if self._decimal == "." and re.fullmatch(r"\s*[-+]?\d*,[-+\deE]+([; ][-+\d,;eE ]*)?|[-+\d,]*;[-+\d,;]+", cell):
+            hints.append(_DECIMAL_COMMAS)
+        elif len(cell.split()) > 1 and self._is_value(cell):
+            hints.append(_SPACES)
+        if not hints and row < 6:
+            hints = ["Pick the columns with --columns, or for a title above the header pass --skip."]
+        return ValueError(" ".join([str(super()._bad_cell(row, k, cell)), *hints]))
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
         columns = [f"c{k}" for k in range(len(self.names))]
