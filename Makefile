@@ -15,13 +15,21 @@ EXTRAS_test := test$(COMPILERS)$(GPU)
 EXTRAS_bench := bench$(GPU)
 EXTRAS_lint := lint
 
-.PHONY: demo test bench lint gpu-check
+OLDEST := build/oldest
+
+.PHONY: demo test test-oldest bench lint gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/gpukde demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+# A quick part of the tests, in an environment of its own that holds each package at its lower bound in pyproject.toml.
+# Those versions need Python 3.11 or 3.12.
+test-oldest: $(OLDEST)/.installed
+	GPUKDE_TEST_BACKENDS=cpu NUMBA_CACHE_DIR=$(abspath $(OLDEST))/kernels \
+		$(OLDEST)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup @.ci/quick-tests.txt
 
 bench: $(VENV)/.bench
 	mkdir -p build
@@ -36,6 +44,14 @@ lint: $(VENV)/.lint
 # Installs nothing, so it works offline.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+
+$(OLDEST)/.installed: pyproject.toml .ci/oldest.py
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(PYTHON) .ci/oldest.py > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt setuptools
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt --no-compile --no-build-isolation \
+		--editable ".[cli,dask,plot,sklearn$(COMPILERS)]" pytest pytest-xdist
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
