@@ -57,6 +57,9 @@ def test_other_compressed_files(run):
     for name in ("u.tar.gz", "u.csv.xz"):
         Path(name).write_bytes(gzip.compress(CLEAN.encode()))
         assert "not a kind of file that gpukde reads" in run(f"evaluate {name}", 1).err
+    for pack in (PACKERS["gz"], PACKERS["zst"]):
+        Path("u.csv").write_bytes(pack(CLEAN.encode())[:600])
+        assert "If it is compressed, unpack it" in run("evaluate u.csv", 1).err
 
 
 def test_a_damaged_parquet_part_is_named(run):

@@ -181,7 +181,10 @@ class TextFile(Query):
             return f"line {line} has {side} fields than the {found[1]} of the first. {hint}{self._hint}"
         if "unicode" in message or "encoded" in message:
             where = "it" if line == "?" else f"line {line}"
-            return f"{where} is not {self._dialect.encoding.upper()} text. Save it as UTF-8, or pass its --encoding."
+            hint = "Save it as UTF-8, or pass its --encoding." + " If it is compressed, unpack it." * (
+                line in ("1", "?")
+            )
+            return f"{where} is not {self._dialect.encoding.upper()} text. {hint}"
         if re.search("sniffing|detect|invalid state", message):
             return "its separator, quotes or line ends are not the same throughout. Try --sep and --skip."
         return " ".join(
