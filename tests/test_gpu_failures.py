@@ -29,7 +29,8 @@ def job(rng):
 
 def test_device_data_stay_there(emulator, job):
     points, at, reference = job
-    result = gpukde.evaluate(cupy.asarray(points), cupy.asarray(at), 0.2, method="direct")
+    points, at, emulator.bytes_in = cupy.asarray(points), cupy.asarray(at), 0
+    result = gpukde.evaluate(points, at, 0.2, method="direct")
     assert emulator.launches
     assert max(emulator.bytes_in, emulator.bytes_out) < points.nbytes / 5
     reference.check(result.get())

@@ -25,7 +25,11 @@ def _check_install() -> None:
         )
     if numba.config.ENABLE_CUDASIM:
         raise RuntimeError("NUMBA_ENABLE_CUDASIM is set, and the simulator cannot run CUDA C++; unset it")
-    if not hasattr(np, "row_stack") and tuple(map(int, numba_cuda.__version__.split(".")[:2])) <= (0, 30):
+    if (version := tuple(map(int, numba_cuda.__version__.split(".")[:2]))) < (0, 30):
+        raise RuntimeError(
+            f'numba-cuda {numba_cuda.__version__} is too old; pip install "numba-cuda>=0.30", or use CuPy'
+        )
+    if not hasattr(np, "row_stack") and version <= (0, 30):
         raise RuntimeError(
             f'numba-cuda {numba_cuda.__version__} fails under NumPy {np.__version__}; pip install "numpy<2.5"'
         )
