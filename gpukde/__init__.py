@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpukde.backend.base import BackendError
-from gpukde.backend.registry import backends
+from gpukde.backend.registry import BackendStatus, backends
 from gpukde.engine.plan import Plan
 from gpukde.inputs.grid import Grid
 from gpukde.statistics.bandwidth import Bandwidth
@@ -24,6 +24,7 @@ __version__ = "0.2.0"
 __all__ = [
     "KDE",
     "BackendError",
+    "BackendStatus",
     "Bandwidth",
     "ConditionalKDE",
     "Grid",

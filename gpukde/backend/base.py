@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -24,10 +24,19 @@ from gpukde.backend.records import (
     Tiles,
     Tree,
 )
+from gpukde.saving import read_format, stamped
 
 
 class BackendError(RuntimeError):
     """A back end is missing or broken."""
+
+    __module__ = "gpukde"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, stamped(vars(self))
+
+    def __setstate__(self, saved: Any) -> None:
+        super().__setstate__(read_format(saved, type(self))[1])
 
 
 class Backend(Protocol):

@@ -6,13 +6,14 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gpukde.backend.base import Backend, BackendError
 from gpukde.backend.notices import warn
 from gpukde.backend.records import DeviceView
+from gpukde.saving import former_names, read_format, stamped
 
 if TYPE_CHECKING:
     from gpukde.backend.cpu.backend import CpuBackend
@@ -30,7 +31,7 @@ _runtimes: dict[tuple[str, int], "Runtime"] = {}
 _given_up: dict[str, str] = {}
 
 
-class Status(NamedTuple):
+class BackendStatus(NamedTuple):
     """Whether a back end works. `detail` names its device, or says why it does not and what to install."""
 
     available: bool
@@ -38,6 +39,16 @@ class Status(NamedTuple):
 
     def __bool__(self) -> bool:
         return self.available
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self), stamped({})
+
+    def __setstate__(self, saved: Any) -> None:
+        read_format(saved, type(self))
+
+
+BackendStatus.__module__ = "gpukde"
+__getattr__ = former_names(__name__)
 
 
 def default_threads() -> int:
@@ -127,7 +138,7 @@ def any_gpu(threads: int, views: Sequence[DeviceView] = ()) -> Backend | None:
     return None
 
 
-def backends() -> dict[str, Status]:
+def backends() -> dict[str, BackendStatus]:
     """Say which back ends work here, and for the others why not and what to install.
 
     This starts the GPU and runs a kernel on it, if there is one.
@@ -138,7 +149,7 @@ def backends() -> dict[str, Status]:
             backend = gpu(name, 1)
             with backend.session():
                 backend.box(backend.upload(np.zeros((1, 1))))
-            found[name] = Status(True, backend.description)
+            found[name] = BackendStatus(True, backend.description)
         except (BackendError, MemoryError) as error:
-            found[name] = Status(False, str(error))
-    return {**found, "cpu": Status(True, cpu(default_threads()).description)}
+            found[name] = BackendStatus(False, str(error))
+    return {**found, "cpu": BackendStatus(True, cpu(default_threads()).description)}

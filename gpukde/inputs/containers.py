@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.records import DeviceView
-from gpukde.inputs.libraries import DASK, NUMPY, Library, is_dask, library_of
+from gpukde.inputs.libraries import DASK, NUMPY, Library, is_dask, is_instance, library_named, library_of
 from gpukde.inputs.numbers import check_dtype, real_array
 from gpukde.inputs.tables import CallersTable, DeviceTable, HostTable
 
@@ -89,6 +89,18 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     view = library.view(value)
     check_dtype(view.dtype, name)
     return Array(value, library, view)
+
+
+def portable(value: Any) -> tuple[Any, str]:
+    """For a pickle: an array of any library as NumPy's, and that library's name. Other values stay as they are."""
+    library = DASK if is_instance(value, "dask.array", "Array") else library_of(value)
+    host = value if library is NUMPY else library.to_host(library.readable(value, "an array"))
+    return host, library.portable_name
+
+
+def restored(value: Any, library: str) -> Any:
+    """The inverse of `portable`."""
+    return value if library == "numpy" else library_named(library).from_host(np.array(value))
 
 
 def read_per_axis(value: Any, name: str, d: int, hint: str = "") -> NDArray:

@@ -1,5 +1,6 @@
 """The array libraries that callers use: how to see their arrays, and how to make one of the same kind."""
 
+import importlib.util
 import math
 import sys
 from typing import Any
@@ -31,6 +32,8 @@ class Library:
 
     on_gpu = False
     device: int | None = None
+    # What a pickle calls it. Arrays on a GPU load as NumPy's, so that they open on any machine.
+    portable_name = "numpy"
 
     def readable(self, array: Any, name: str) -> Any:
         """The array in a type that NumPy has."""
@@ -155,6 +158,7 @@ class _Numba(Library):
 class _Torch(Library):
     def __init__(self, array: Any) -> None:
         self._place, self.on_gpu, self.device = array.device, array.is_cuda, array.device.index
+        self.portable_name = "numpy" if self.on_gpu else "torch"
 
     def readable(self, array: Any, name: str) -> Any:
         import torch
@@ -196,6 +200,7 @@ class _Jax(Library):
         self._place = first.platform, first.id
         self.on_gpu = not others and "cuda" in first.client.platform_version.lower()
         self.device = first.local_hardware_id if self.on_gpu else None
+        self.portable_name = "numpy" if self.on_gpu else "jax"
 
     def readable(self, array: Any, name: str) -> Any:
         return (array.astype(np.float32) if _is_extension(array.dtype) else array).block_until_ready()
@@ -219,6 +224,8 @@ class _Jax(Library):
 
 
 class _Dask(Library):
+    portable_name = "dask"
+
     def to_host(self, array: Any) -> NDArray:
         return library_of(values := array.compute()).to_host(values)
 
@@ -241,6 +248,15 @@ def is_instance(value: Any, module: str, name: str) -> bool:
 
 def is_dask(value: Any) -> bool:
     return hasattr(type(value), "__dask_graph__") and hasattr(type(value), "npartitions")
+
+
+def library_named(name: str) -> Library:
+    """The library of that `portable_name`, or NumPy if it is not installed."""
+    if name == "numpy" or importlib.util.find_spec(name) is None:
+        return NUMPY
+    if name == "dask":
+        return DASK
+    return library_of(importlib.import_module("jax.numpy" if name == "jax" else name).zeros(0))
 
 
 def library_of(array: Any) -> Library:

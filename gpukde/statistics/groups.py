@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 
 from gpukde.engine.tables import Table
 from gpukde.inputs.arguments import read_data, read_locations
+from gpukde.inputs.containers import portable, restored
 from gpukde.inputs.options import Options, check_options, flag, whole_number
 from gpukde.inputs.results import Result
+from gpukde.saving import Saved
 from gpukde.statistics.fitting import Shape
 from gpukde.statistics.grouping import Grouping
 
 
 @dataclass(frozen=True, eq=False)
-class GroupEstimates:
+class GroupEstimates(Saved):
     """What `evaluate_groups` returns. Each field but a shared `locations` has a row for each of the sorted `labels`.
 
     `counts` are the points that had weight. `bandwidths` is ``(g, d)`` of standard deviations, and `covariances` is
@@ -29,6 +31,15 @@ class GroupEstimates:
     bandwidths: NDArray
     covariances: NDArray
     locations: Any
+
+    __module__ = "gpukde"
+    _unsaved = "density", "locations"
+
+    def _to_state(self) -> dict[str, Any]:
+        return {name: portable(getattr(self, name)) for name in self._unsaved}
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        self._set_attributes({name: restored(*saved) for name, saved in state.items()})
 
 
 def evaluate_groups(
