@@ -9,9 +9,6 @@ import pytest
 
 import gpukde
 from gpukde.backend import registry
-from gpukde.inputs import grid as grid_module
-from gpukde.statistics import calls, classifier, estimator, groups, scipy_drop_in, selection, sklearn_drop_in
-from gpukde.statistics.conditional import estimator as conditional
 from tests.reference import Reference, grid_rows
 
 pytestmark = pytest.mark.usefixtures("fast_loops")
@@ -22,14 +19,16 @@ def points(rng):
     return rng.normal(size=(500, 2)) * [1, 3]
 
 
-@pytest.mark.parametrize(
-    "module",
-    [calls, classifier, conditional, estimator, grid_module, groups, scipy_drop_in, selection, sklearn_drop_in],
-)
-def test_docstring_examples(module):
-    results = doctest.testmod(module)
-    assert results.attempted
-    assert not results.failed
+CLASSES = ["ConditionalKDE", "Grid", "KDE", "KDEClassifier", "KernelDensity", "gaussian_kde"]
+
+
+@pytest.mark.parametrize("name", [*CLASSES, "evaluate", "evaluate_groups", "explain", "select_bandwidth"])
+def test_docstring_examples(name):
+    runner, public = doctest.DocTestRunner(), getattr(gpukde, name)
+    for examples in doctest.DocTestFinder().find(public, name, module=False, globs={name: public}):
+        runner.run(examples)
+    assert runner.tries
+    assert not runner.failures
 
 
 def test_the_signatures_agree():

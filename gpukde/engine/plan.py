@@ -9,10 +9,11 @@ from gpukde.engine import accuracy
 from gpukde.engine.planner import Choice, choose
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.store import location_bytes, point_bytes
+from gpukde.saving import Saved
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Saved):
     """How a job will run. Print it to see why.
 
     `precision` is that of the fast pass; values that it cannot certify are redone in float64. `memory` estimates
@@ -25,6 +26,8 @@ class Plan:
     memory: int
     seconds: float
     reasons: tuple[str, ...]
+
+    __module__ = "gpukde"
 
     def __repr__(self) -> str:
         head = (

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.containers import read
+from gpukde.saving import Saved
 
 
 def _read_axis(axis: Any, number: int) -> NDArray:
@@ -19,7 +20,7 @@ def _read_axis(axis: Any, number: int) -> NDArray:
     return values
 
 
-class Grid:
+class Grid(Saved):
     """Every combination of the coordinates on some axes, without writing them out.
 
     The axes may have any order and spacing. A result ``z`` has ``z[i, j]`` at ``(x[i], y[j])``, so
@@ -31,10 +32,19 @@ class Grid:
     (-0.5, 2.5, 5.0, 25.0)
     """
 
+    __module__ = "gpukde"
+    _unsaved = ("_axes",)
+
     def __init__(self, *axes: Any) -> None:
         if not axes:
             raise TypeError("Grid needs one array of coordinates for each axis, as in Grid(x, y).")
         self._axes = tuple(_read_axis(axis, number) for number, axis in enumerate(axes))
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"axes": self._axes}
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        Grid.__init__(self, *state["axes"])
 
     @property
     def axes(self) -> tuple[NDArray, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.containers import read
+from gpukde.saving import Saved
 
 
 @functools.cache
@@ -23,15 +24,24 @@ def cholesky(correlation: NDArray) -> NDArray | None:
     return None if failed else factor
 
 
-class Bandwidth:
+class Bandwidth(Saved):
     """A kernel's standard deviations and covariance, in the data's units. It can be passed as `bw`.
 
     It is stored as widths and a correlation, which stay in range where their squares would not.
     """
 
+    __module__ = "gpukde"
+    _unsaved = "_std", "_tilt"
+
     def __init__(self, std: NDArray, tilt: NDArray | None = None) -> None:
         """`tilt` is the lower Cholesky factor of the correlation matrix; None means uncorrelated."""
-        self._std, self._tilt = np.asarray(std, np.float64), tilt
+        self._std, self._tilt = np.array(std, np.float64), None if tilt is None else np.array(tilt, np.float64)
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"std": self._std, "tilt": self._tilt}
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        Bandwidth.__init__(self, state["std"], state["tilt"])
 
     @property
     def std(self) -> NDArray:

@@ -13,6 +13,7 @@ from gpukde.inputs.grid import Grid
 from gpukde.inputs.labels import is_missing
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import check_rtol
+from gpukde.saving import Saved
 from gpukde.statistics.estimator import KDE
 
 with needs("sklearn", "gpukde.KDEClassifier"):
@@ -28,7 +29,7 @@ def _numbers(X: Any) -> Any:
     return read(X, "X").values if np.ma.isMaskedArray(X) else X
 
 
-class KDEClassifier(ClassifierMixin, BaseEstimator):
+class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
     """A scikit-learn classifier with one kernel density estimate, and one bandwidth, for each class.
 
     Parameters
@@ -46,6 +47,8 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
     array([[0.426, 0.574],
            [0.   , 1.   ]])
     """
+
+    __module__ = "gpukde"
 
     def __init__(
         self,

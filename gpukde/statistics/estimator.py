@@ -13,6 +13,7 @@ from gpukde.inputs.grid import Grid
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import Options, check_options, flag, whole_number
 from gpukde.inputs.results import Result
+from gpukde.saving import Saved
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.covering import covering_grid
 from gpukde.statistics.densities import density, read_call, warn_if_transposed
@@ -23,9 +24,10 @@ from gpukde.statistics.gradient import gradient
 from gpukde.statistics.leaving_out import leave_one_out
 from gpukde.statistics.marginal import marginal
 from gpukde.statistics.model import Model
+from gpukde.statistics.states import model_from_state, model_state
 
 
-class KDE:
+class KDE(Saved):
     """A kernel density estimate that is prepared once and evaluated many times.
 
     It takes the arguments of `evaluate`. It keeps its own copy of the points, unless they are a memory map,
@@ -37,6 +39,9 @@ class KDE:
     >>> print(f"{kde.pdf(0.0):.6f} {kde.logpdf(100.0):.6f} {kde.cdf(0.5):.4f}")
     0.320457 -4902.112086 0.5000
     """
+
+    __module__ = "gpukde"
+    _unsaved = ("_model",)
 
     def __init__(
         self,
@@ -67,10 +72,11 @@ class KDE:
         self._model = fit(data, shape, options, lasting=True)
         warn_if_transposed(data)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Points on a GPU are pickled as a NumPy array, so that they load on any machine.
-        data = self._data._replace(library=NUMPY) if self._data.library.on_gpu else self._data
-        return {**self.__dict__, "_model": self._model._replace(sample=self._model.sample._replace(data=data))}
+    def _to_state(self) -> dict[str, Any]:
+        return model_state(self._model)
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        self._model = model_from_state(state)
 
     def __repr__(self) -> str:
         points = self._model.sample.points

@@ -34,6 +34,8 @@ class Model(NamedTuple):
     frame: Frame
     log2_scale: float
     neighbors: float | None = None
+    # Where a compact kernel ends, if the caller gave that.
+    radius: NDArray | None = None
 
     @property
     def profile(self) -> Profile:
@@ -92,7 +94,7 @@ def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: N
     frame = make_frame(points.box, std, unmix, units) if radius is None else make_frame(points.box, radius, None, 1.0)
     weight = -math.log2(points.total) if sample.options.normalize else points.weight_exponent
     summand = PLAIN if profile == PLAIN.profile else Summand(profile)
-    return Model(sample, bandwidth, summand, frame, log2_height - log2_volume + weight)
+    return Model(sample, bandwidth, summand, frame, log2_height - log2_volume + weight, radius=radius)
 
 
 def single_axis_moments(axes: range | list[int], order: int) -> NDArray:

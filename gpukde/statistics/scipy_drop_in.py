@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from gpukde.inputs.options import check_rtol
+from gpukde.saving import Saved
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.calls import evaluate
 
@@ -14,7 +15,7 @@ from gpukde.statistics.calls import evaluate
 _TINY = 10_000
 
 
-class gaussian_kde(stats.gaussian_kde):
+class gaussian_kde(Saved, stats.gaussian_kde):
     """A drop-in for `scipy.stats.gaussian_kde`: data are ``(d, n)``, and `bw_method` is a factor on their spread.
 
     People difference and optimise through this class, so it works to `rtol` = 1e-10 unless given another.
@@ -25,12 +26,27 @@ class gaussian_kde(stats.gaussian_kde):
     array([0.191656])
     """
 
+    __module__ = "gpukde"
+    # SciPy's private attributes, and the rule for `factor`, which is often a lambda.
+    _unsaved = "_weights", "_neff", "_data_covariance", "_data_cho_cov", "_bw_method", "covariance_factor"
     # For subclasses that do not call this constructor.
     rtol = 1e-10
 
     def __init__(self, dataset: Any, bw_method: Any = None, weights: Any = None, *, rtol: float = 1e-10) -> None:
         self.rtol = check_rtol(rtol)
-        super().__init__(dataset, bw_method, weights)
+        # SciPy would keep the caller's array, and mix its later values with the widths of its earlier ones.
+        super().__init__(np.array(dataset), bw_method, weights)
+
+    def _to_state(self) -> dict[str, Any]:
+        attributes = vars(self)
+        return {"weights": attributes.get("_weights"), "fixed_factor": "covariance_factor" in attributes}
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        if state["weights"] is not None:
+            self._weights = state["weights"]
+        if state["fixed_factor"]:
+            factor = self.factor
+            self.covariance_factor = lambda: factor
 
     def _sum(self, locations: Any, factor: NDArray, log: bool = False) -> NDArray | None:
         """The estimate with the Cholesky `factor` as its kernel, or None where SciPy should answer, or refuse."""

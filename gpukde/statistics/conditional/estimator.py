@@ -12,10 +12,12 @@ from gpukde.inputs.columns import CONTINUOUS, Column, read_columns
 from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.options import Options, check_options, choice, whole_number
+from gpukde.saving import Saved
 from gpukde.statistics.conditional.outcome import ContinuousOutcome
 from gpukde.statistics.conditional.parts import Layout, Parts
 from gpukde.statistics.conditional.search import CRITERIA, cross_validate
 from gpukde.statistics.conditional.variables import Variable, describe, encode
+from gpukde.statistics.states import options_from_state
 
 # Numbers that the rows of one batch may take.
 _BATCH = 1 << 23
@@ -61,7 +63,7 @@ def _paired(*tables: NDArray) -> NDArray:
     return np.hstack([np.broadcast_to(table, (m, table.shape[1])) for table in tables])
 
 
-class ConditionalKDE:
+class ConditionalKDE(Saved):
     """The density of `y` given `x`, by Hall, Racine and Li (2004).
 
     Parameters
@@ -80,6 +82,20 @@ class ConditionalKDE:
     >>> model.predict_proba([2.0]).round(3)
     array([[0.426, 0.574]])
     """
+
+    __module__ = "gpukde"
+    _unsaved = (
+        "_x",
+        "_y",
+        "_x_named",
+        "_y_named",
+        "_order",
+        "_strengths",
+        "_bandwidths",
+        "_options",
+        "_parts",
+        "_prepared_outcome",
+    )
 
     def __init__(
         self,
@@ -103,10 +119,15 @@ class ConditionalKDE:
         sides = ["x"] * len(conditions) + ["y"] * len(outcomes)
         variables = list(map(describe, columns, sides))
         self._x, self._y = variables[: len(conditions)], variables[len(conditions) :]
+        self._prepare(np.column_stack(list(map(Variable.coordinates, variables, columns, sides))), bw, options)
+
+    def _prepare(self, coordinates: NDArray, bw: Any, options: Options) -> None:
+        """`coordinates` has the columns of `x` and then those of `y`."""
+        variables, sides = self._x + self._y, ["x"] * len(self._x) + ["y"] * len(self._y)
         self._order = sorted(range(len(sides)), key=lambda k: sides[k] == "y" and variables[k].kind != CONTINUOUS)
-        summed = len(conditions) + sum(variable.kind == CONTINUOUS for variable in self._y)
-        layout = Layout(tuple(variables[k] for k in self._order), len(conditions), summed)
-        table = np.column_stack([variables[k].coordinates(columns[k], sides[k]) for k in self._order])
+        summed = len(self._x) + sum(variable.kind == CONTINUOUS for variable in self._y)
+        layout = Layout(tuple(variables[k] for k in self._order), len(self._x), summed)
+        table = np.asarray(coordinates).take(self._order, axis=1)
         if not isinstance(bw, Mapping):
             chosen = dict(zip(self._order, cross_validate(bw, layout, table, options).tolist(), strict=True))
             bw = {variable.name: variable.bandwidth(chosen[k]) for k, variable in enumerate(variables)}
@@ -117,6 +138,22 @@ class ConditionalKDE:
         # A density is the ratio of two sums.
         self._options = options._replace(rtol=options.rtol / 2)
         self._parts = Parts(layout, table, self._options, lasting=True)
+
+    def _to_state(self) -> dict[str, Any]:
+        return {
+            "x": [variable._asdict() for variable in self._x],
+            "y": [variable._asdict() for variable in self._y],
+            "x_named": self._x_named,
+            "y_named": self._y_named,
+            "coordinates": self._parts.table.take(np.argsort(self._order), axis=1),
+            "bandwidths": self._bandwidths,
+            "options": self._options._replace(rtol=2 * self._options.rtol)._asdict(),
+        }
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        self._x, self._y = ([Variable(**fields) for fields in state[side]] for side in "xy")
+        self._x_named, self._y_named = state["x_named"], state["y_named"]
+        self._prepare(state["coordinates"], state["bandwidths"], options_from_state(state["options"]))
 
     def __repr__(self) -> str:
         names = (", ".join(repr(variable.name) for variable in side) for side in (self._y, self._x))
