@@ -1,6 +1,5 @@
 """Reads any container of real numbers."""
 
-import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,14 +39,8 @@ class Array(NamedTuple):
 
             return DaskTable(self.values, n, d)
         if self.view is None:
-            return HostTable(self.values.reshape(n, d), _is_mapped(self.values))
+            return HostTable(self.values.reshape(n, d))
         return DeviceTable(self.view, self.to_host, n, d)
-
-
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
 
 
 def _read_sequence(value: Any, name: str) -> NDArray:

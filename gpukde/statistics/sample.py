@@ -13,7 +13,7 @@ from gpukde.engine.domain import Domain, wrap
 from gpukde.engine.points import Points
 from gpukde.inputs.arguments import Data, host_data
 from gpukde.inputs.options import Options
-from gpukde.inputs.tables import HostTable
+from gpukde.inputs.tables import HostTable, MappedTable
 
 if TYPE_CHECKING:
     from gpukde.inputs.partitions import DaskTable
@@ -67,6 +67,12 @@ class Sample(NamedTuple):
         """Other points on the host for one call, with some options changed."""
         data, changed = host_data(x, w), self.options._replace(**options)  # type: ignore[arg-type]
         return Sample(data, Points(data.table, data.weights, registry.cpu(self.threads)), changed, domain, False)
+
+    def check_unchanged(self) -> None:
+        """What was prepared from a memory map must not be mixed with what the map holds later."""
+        for table in (self.data.table, self.data.weights):
+            if isinstance(table, MappedTable):
+                table.check_unchanged()
 
     def refuse_negative_weights(self, what: str) -> None:
         if NEGATIVE in self.points.counts:
