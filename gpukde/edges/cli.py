@@ -24,6 +24,8 @@ _SPELLINGS = {
     ". With normalize=False it": ". With --no-normalize it",
     ". Pass normalize=False to": ". Pass --no-normalize to",
     ". Use log=False.": ". Leave out --log.",
+    ". Pass log=True, or use logpdf.": ". Pass --log.",
+    ". Pass log=True.": ". Pass --log.",
     ". Pass size=.": ". Pass --grid.",
 }
 

@@ -92,6 +92,12 @@ class Result:
         if self._library is not DASK:
             self._check_room(host_memory())
 
+    @property
+    def dtype(self) -> str:
+        """The name of the type: that of `out`, or what the library makes of float64."""
+        like = self._library.from_host(np.zeros(1)) if self._out is None else self._out
+        return str(like.dtype).removeprefix("torch.")
+
     def _check_room(self, room: int) -> None:
         if self.nbytes > room:
             raise ResultTooLargeError(

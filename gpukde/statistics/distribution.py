@@ -188,7 +188,7 @@ class Distribution:
             missing = np.isnan(lows).any(axis=1) | np.isnan(highs).any(axis=1)
             first, last = ([np.where(np.isnan(c), 0, c).squeeze() for c in ends.T] for ends in (lows, highs))
             shares = self.shares(first, last, stop - start)
-            out[start:stop] = np.where(missing, np.nan, shares * (self._magnitude * unit))
+            out[start:stop] = np.where(missing, np.nan, shares * self._magnitude * unit)
 
 
 def quantiles(model: Model, p: NDArray) -> NDArray:

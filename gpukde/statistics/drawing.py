@@ -48,11 +48,10 @@ def draws(model: Model, size: int, rng: np.random.Generator) -> NDArray:
     return _around(model, rng.random(size), rng)
 
 
-def levels(model: Model, probabilities: NDArray) -> NDArray:
+def log_levels(model: Model, probabilities: NDArray) -> NDArray:
     """The share of the mass above a level is the chance that the density at a draw is above it."""
     rng = np.random.default_rng(0)
     places = _around(model, (np.arange(_LEVEL_DRAWS) + rng.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, rng)
     logs = np.sort(flat_density(model, HostTable(places), True))
     ranks = np.minimum((1 - probabilities) * _LEVEL_DRAWS, _LEVEL_DRAWS - 1).astype(np.int64)
-    with np.errstate(over="ignore"):
-        return np.where(probabilities < 1, np.exp(logs[ranks]), 0.0)
+    return np.where(probabilities < 1, logs[ranks], -np.inf)

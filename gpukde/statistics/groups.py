@@ -15,6 +15,7 @@ from gpukde.inputs.results import Result
 from gpukde.saving import Saved
 from gpukde.statistics.fitting import Shape
 from gpukde.statistics.grouping import Grouping
+from gpukde.statistics.overflow import fill_in_range
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +102,11 @@ def evaluate_groups(
     grouping = Grouping(data, groups, shape, options)
     count, ranges = len(grouping.labels), []
     result = Result((count, *each), library or data.library, out, (data.table, data.weights, at))
-    values = result.fill_on_host(
-        lambda flat: ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
-    )
+
+    def compute(flat: NDArray) -> None:
+        ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
+
+    values = result.fill_on_host(compute) if log else fill_in_range(result, compute, poles=adaptive == "balloon")
     grouping.warn()
     std, correlations = grouping.widths
     with np.errstate(over="ignore"):
