@@ -13,6 +13,7 @@ from gpukde.engine.tables import Table, scattered_rows
 from gpukde.inputs.tables import HostTable
 from gpukde.statistics.coarsening import Coarsening
 from gpukde.statistics.model import LARGEST_FACTOR, Model
+from gpukde.statistics.overflow import exp_in_range
 from gpukde.statistics.roots import solve
 
 _LIMIT = math.log(LARGEST_FACTOR)
@@ -92,7 +93,6 @@ def balloon(model: Model, locations: Table, log: bool, out: NDArray) -> None:
         values = np.where(np.isnan(x).any(axis=1), np.nan, -np.inf)
         values[inside] = _balloon_logs(model, coarsening, x[inside], model.neighbors, guess)
         if not log:
-            with np.errstate(over="ignore"):
-                values = np.exp(values)
+            values = exp_in_range(values)
             values[values < LEAST_DENSITY] = 0
         out[start : start + len(x)] = values

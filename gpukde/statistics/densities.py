@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.notices import warn
@@ -13,6 +14,7 @@ from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.results import Result
 from gpukde.statistics.adaptive import balloon
 from gpukde.statistics.model import Model
+from gpukde.statistics.overflow import fill_in_range, in_range
 from gpukde.statistics.width_classes import by_classes
 from gpukde.statistics.width_plan import plan_classes
 
@@ -38,14 +40,34 @@ def _fill(model: Model, table: Table, views: tuple[DeviceView, ...], result: Res
     return model.fill(request, result)
 
 
-def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
-    if locations.lazy or model.sample.data.table.lazy:
-        from gpukde.statistics.distributed import lazy_density
+def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
+    model.sample.check_unchanged()
+    if log or not model.may_overflow:
+        return _fill(model, table, views, result, log)
 
-        return result.from_lazy(lazy_density(model, locations.table, log, flat_density))
-    return _fill(model, locations.table, locations.views, result, log)
+    def compute(flat: NDArray) -> None:
+        _fill(model, table, views, Result(flat.shape, NUMPY, flat, ()), log)
+
+    return fill_in_range(result, compute, poles=model.neighbors is not None)
+
+
+def _block_in_range(block: NDArray, dtype: str, poles: bool) -> NDArray:
+    in_range(block[block < np.inf] if poles else block, dtype=dtype)
+    return block
+
+
+def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
+    if not (locations.lazy or model.sample.data.table.lazy):
+        return _deliver(model, locations.table, locations.views, result, log)
+    from gpukde.statistics.distributed import lazy_density
+
+    model.sample.check_unchanged()
+    values = lazy_density(model, locations.table, log, flat_density)
+    if model.may_overflow and not log:
+        values = values.map_blocks(_block_in_range, result.dtype, model.neighbors is not None, meta=np.empty(0))
+    return result.from_lazy(values)
 
 
 def flat_density(model: Model, table: Table, log: bool) -> NDArray:
     """In this process, and on the host."""
-    return _fill(model, table, (), Result((table.n,), NUMPY, None, ()), log)
+    return _deliver(model, table, (), Result((table.n,), NUMPY, None, ()), log)

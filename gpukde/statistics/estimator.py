@@ -18,20 +18,24 @@ from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.covering import covering_grid
 from gpukde.statistics.densities import density, read_call, warn_if_transposed
 from gpukde.statistics.distribution import Distribution, check_cumulative, quantiles
-from gpukde.statistics.drawing import draws, levels
+from gpukde.statistics.drawing import draws, log_levels
 from gpukde.statistics.fitting import Shape, fit
 from gpukde.statistics.gradient import gradient
 from gpukde.statistics.leaving_out import leave_one_out
 from gpukde.statistics.marginal import marginal
 from gpukde.statistics.model import Model
+from gpukde.statistics.overflow import exp_in_range, fill_in_range, too_large
 from gpukde.statistics.states import model_from_state, model_state
+
+_LOG_SLOPE_TOO_LARGE = "the gradient of the log is too large for {}. Use larger units, or locations nearer the points."
+_MASS_TOO_LARGE = "the sum of the weights is too large for {}. Scale them down, or pass normalize=True."
 
 
 class KDE(Saved):
     """A kernel density estimate that is prepared once and evaluated many times.
 
-    It takes the arguments of `evaluate`. It keeps its own copy of the points, unless they are a memory map,
-    and it can be pickled.
+    It takes the arguments of `evaluate`. It can be pickled, and it keeps its own copy of the points. A large memory
+    map stays in its file instead, and then it is an error to use the estimate after the file has changed.
 
     Examples
     --------
@@ -93,6 +97,7 @@ class KDE(Saved):
                 f"{member} is not defined for adaptive='balloon', which gives only pdf and logpdf. "
                 "Use adaptive='abramson'."
             )
+        self._model.sample.check_unchanged()
         if drawable:
             self._model.sample.refuse_negative_weights(f"{member} needs one that is not.")
             self._model.sample.refuse_no_points(f"for {member}.")
@@ -130,7 +135,8 @@ class KDE(Saved):
         model, d = self._mixture("gradient"), self._data.table.d
         locations, result = read_call(self._data, grid, out, (d,))
         request = model.request(locations.table, flag(log, "log"), locations.views)
-        return result.fill_on_host(lambda flat: gradient(model, request, flat.reshape(-1, d)))
+        message = _LOG_SLOPE_TOO_LARGE if log else too_large("the gradient")
+        return fill_in_range(result, lambda flat: gradient(model, request, flat.reshape(-1, d)), message)
 
     def leave_one_out(self, log: bool = False, *, out: Any = None) -> Any:
         """The density at each point from all the others, ``(n,)``, with NaN for rows that were omitted.
@@ -139,7 +145,8 @@ class KDE(Saved):
         """
         compute = partial(leave_one_out, self._mixture("leave_one_out"), flag(log, "log"))
         table, weights, library, *_ = self._data
-        return Result((table.n,), library, out, (table, weights)).fill_on_host(compute)
+        result = Result((table.n,), library, out, (table, weights))
+        return result.fill_on_host(compute) if log else fill_in_range(result, compute, too_large("a density"))
 
     def grid(self, size: Any = None, *, step: Any = None) -> Grid:
         """A `Grid` that covers the estimate, within its walls or over one period.
@@ -147,6 +154,7 @@ class KDE(Saved):
         Give the number of nodes as `size`, or their spacing as `step`: one value, or one per axis.
         """
         self._model.sample.refuse_no_points("for a grid to cover. Make one with gpukde.Grid.")
+        self._model.sample.check_unchanged()
         return covering_grid(self._model, size, step)
 
     def _masses(self, member: str, low: Locations | None, high: Locations) -> Any:
@@ -160,7 +168,7 @@ class KDE(Saved):
         if not model.sample.points.n:
             return result.fill_on_host(lambda flat: flat.fill(0))
         distribution = Distribution(model, model.sample.options.rtol, math.prod(shape))
-        return result.fill_on_host(partial(distribution.fill, low and low.table, high.table))
+        return fill_in_range(result, partial(distribution.fill, low and low.table, high.table), _MASS_TOO_LARGE)
 
     def cdf(self, grid: Any) -> Any:
         """The mass that is at or below `grid` on every axis, to an absolute `rtol`.
@@ -189,10 +197,11 @@ class KDE(Saved):
             raise ValueError(f"quantile needs one dimension, not {self._data.table.d}. Use marginal(axis).quantile(p).")
         return NUMPY.from_host(quantiles(model, shares.ravel()).reshape(shares.shape))
 
-    def levels(self, probabilities: Any) -> Any:
-        """The densities above which lie those shares of the mass, to 1% of the mass and in the order given."""
-        model = self._mixture("levels", drawable=True)
-        return NUMPY.from_host(levels(model, read_probabilities(probabilities, "probabilities")))
+    def levels(self, probabilities: Any, log: bool = False) -> Any:
+        """The densities, or their logs, above which lie those shares of the mass: to 1% of it, in the order given."""
+        model, log = self._mixture("levels", drawable=True), flag(log, "log")
+        logs = log_levels(model, read_probabilities(probabilities, "probabilities"))
+        return NUMPY.from_host(logs if log else exp_in_range(logs, too_large("a level")))
 
     def sample(self, size: int, rng: Any = None) -> Any:
         """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed."""

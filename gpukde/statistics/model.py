@@ -19,6 +19,7 @@ from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.results import Result
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.kernels import scale_of
+from gpukde.statistics.overflow import in_range
 from gpukde.statistics.sample import Sample
 
 # The engine squares factors, and divides by them.
@@ -40,6 +41,14 @@ class Model(NamedTuple):
     @property
     def profile(self) -> Profile:
         return self.summand.profile
+
+    @property
+    def may_overflow(self) -> bool:
+        """False if no density comes near the limit of float32, which spares the usual call a look at its result."""
+        points = self.sample.points
+        # Weights are under 2 in their unit, and the margin covers that and the images.
+        log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.summand.factor_range[0])
+        return log2_peak > 100 or self.neighbors is not None
 
     def with_factors(self, factors: NDArray | None) -> "Model":
         """The same, with a factor on the width for each row of the points. Rows that do not count may have NaN."""
@@ -78,7 +87,8 @@ class Model(NamedTuple):
 
     def on_host(self, request: Request) -> NDArray:
         """The densities, or their logs, as a flat NumPy array."""
-        return self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
+        values = self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
+        return in_range(values) if self.may_overflow and not request.log else values
 
     def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], Kept]) -> list[Kept]:
         """See `run_moments`. If a GPU fails, batches come to `keep` again."""

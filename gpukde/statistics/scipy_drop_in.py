@@ -1,5 +1,6 @@
 """SciPy's `gaussian_kde`, with its slow methods on the engine."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,19 @@ from gpukde.inputs.options import check_rtol
 from gpukde.saving import Saved
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.calls import evaluate
+from gpukde.statistics.overflow import exp_in_range, too_large
 
 # Up to so many pairs, SciPy is as fast.
 _TINY = 10_000
+
+
+def _integral_in_range(integrate: Callable[..., float], *arguments: Any) -> float:
+    with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+        integral = integrate(*arguments)
+    if not np.isfinite(integral):
+        remedy = "gpukde.evaluate gives the logs of such terms, with log=True and the sum of the covariances as bw."
+        raise ValueError(too_large("a term of the integral", remedy).format("float64"))
+    return integral
 
 
 class gaussian_kde(Saved, stats.gaussian_kde):
@@ -42,8 +53,11 @@ class gaussian_kde(Saved, stats.gaussian_kde):
         return {"weights": attributes.get("_weights"), "fixed_factor": "covariance_factor" in attributes}
 
     def _from_state(self, state: dict[str, Any]) -> None:
+        # A loader may hand out read-only views of its file, which SciPy's loops refuse.
+        for name in vars(self).keys() & {"dataset", "covariance", "cho_cov"}:
+            setattr(self, name, np.array(getattr(self, name)))
         if state["weights"] is not None:
-            self._weights = state["weights"]
+            self._weights = np.array(state["weights"])
         if state["fixed_factor"]:
             factor = self.factor
             self.covariance_factor = lambda: factor
@@ -68,7 +82,12 @@ class gaussian_kde(Saved, stats.gaussian_kde):
     def evaluate(self, points: Any) -> NDArray:
         """The density at the columns of `points`."""
         density = self._sum(points, self.cho_cov)
-        return super().evaluate(points) if density is None else density
+        if density is None:
+            density = super().evaluate(points)
+            # Once the kernel's height overflows, SciPy has no value even where the density is small.
+            if not np.isfinite(density).all():
+                return exp_in_range(self.logpdf(points), too_large("a density", "Use logpdf."))
+        return density
 
     __call__ = evaluate
 
@@ -83,7 +102,11 @@ class gaussian_kde(Saved, stats.gaussian_kde):
             overlaps = self._sum(other.dataset, np.linalg.cholesky(self.covariance + other.covariance))
             if overlaps is not None:
                 return overlaps.dot(other.weights)
-        return super().integrate_kde(other)
+        return _integral_in_range(super().integrate_kde, other)
+
+    def integrate_gaussian(self, mean: Any, cov: Any) -> float:
+        """The integral of the product of this estimate and a Gaussian."""
+        return _integral_in_range(super().integrate_gaussian, mean, cov)
 
     def marginal(self, dimensions: Any) -> "gaussian_kde":
         """The estimate over some of the dimensions."""

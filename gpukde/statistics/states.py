@@ -32,6 +32,7 @@ def options_from_state(state: dict[str, Any]) -> Options:
 def _points_and_weights(sample: Sample) -> list[NDArray | None]:
     """On the host, as the caller gave them. A Dask graph would not outlast its files or its cluster."""
     tables: tuple[Any, ...] = sample.data.table, sample.data.weights
+    sample.check_unchanged()
     host = registry.cpu(sample.threads)
     arrays = [table and (table.array if table.lazy else table.rows(host, 0, table.n)) for table in tables]
     if not any(table and table.lazy for table in tables):

@@ -17,6 +17,7 @@ from gpukde.statistics.conditional.outcome import ContinuousOutcome
 from gpukde.statistics.conditional.parts import Layout, Parts
 from gpukde.statistics.conditional.search import CRITERIA, cross_validate
 from gpukde.statistics.conditional.variables import Variable, describe, encode
+from gpukde.statistics.overflow import exp_in_range, too_large
 from gpukde.statistics.states import options_from_state
 
 # Numbers that the rows of one batch may take.
@@ -231,7 +232,7 @@ class ConditionalKDE(Saved):
 
     def pdf(self, x: Any, y: Any) -> NDArray:
         """The density, or for categories the probability, of each row of `y` given that of `x`."""
-        return np.exp(self.logpdf(x, y))
+        return exp_in_range(self.logpdf(x, y), too_large("a density", "Use logpdf."))
 
     def predict_proba(self, x: Any) -> NDArray:
         """For a categorical `y`, the probability of each of `classes_`: ``(m, classes)``."""
