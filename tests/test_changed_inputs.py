@@ -79,14 +79,26 @@ def test_a_file_that_is_cut_short(path):
 
 @pytest.mark.usefixtures("maps_are_large")
 def test_weights_in_shared_memory_and_results_that_come_later(rng):
-    weights = np.ndarray((500, 2), np.float32, mmap.mmap(-1, 4000))[:, 1]
+    weights = np.ndarray(500, np.float64, mmap.mmap(-1, 4000))
     weights[:] = 1
     kde = gpukde.KDE(rng.normal(size=(500, 2)), weights=weights)
     marginal, lazy = kde.marginal(0), kde.pdf(da.zeros((3, 2)))
+    before = marginal.pdf(0)
     weights[7] = 9
-    for ask in (lambda: marginal.pdf(0), lambda: lazy.compute(scheduler="sync")):
-        with pytest.raises(ValueError, match="has changed"):
-            ask()
+    assert marginal.pdf(0) == before
+    with pytest.raises(ValueError, match="has changed"):
+        lazy.compute(scheduler="sync")
+
+
+@pytest.mark.usefixtures("maps_are_large")
+def test_a_column_of_a_map_in_another_type(tmp_path):
+    table = np.lib.format.open_memmap(tmp_path / "table.npy", "w+", ">f4", (3000, 2))
+    kde = gpukde.KDE(table[:, 1], 1)
+    table[:, 0] = 7
+    assert kde.pdf(0) == pytest.approx(1 / np.sqrt(2 * np.pi))
+    table[2999, 1] = 7
+    with pytest.raises(ValueError, match="has changed"):
+        kde.pdf(0)
 
 
 def test_a_large_map_is_not_copied(tmp_path):

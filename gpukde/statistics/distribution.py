@@ -173,7 +173,10 @@ class Distribution:
     def fill(self, low: Table | None, high: Table, out: NDArray) -> None:
         """Fill `out` with the estimate's mass in each box. A table of one row serves every box."""
         host, points, domain = registry.cpu(self._sample.threads), self._sample.points, self._sample.domain
-        unit = 1 / points.total if self._sample.options.normalize else 2.0**points.weight_exponent
+        # The weights' unit comes last, since their whole sum may overflow where a part of it does not.
+        scale, unit = self._magnitude, 2.0**points.weight_exponent
+        if self._sample.options.normalize:
+            scale, unit = scale * (1 / points.total), 1.0
         step = max(1, _BATCH_NUMBERS // max(sum(self._count), math.prod(self._count) if points.d == 2 else 0))
         for start in range(0, len(out), step):
             stop = min(start + step, len(out))
@@ -188,7 +191,7 @@ class Distribution:
             missing = np.isnan(lows).any(axis=1) | np.isnan(highs).any(axis=1)
             first, last = ([np.where(np.isnan(c), 0, c).squeeze() for c in ends.T] for ends in (lows, highs))
             shares = self.shares(first, last, stop - start)
-            out[start:stop] = np.where(missing, np.nan, shares * self._magnitude * unit)
+            out[start:stop] = np.where(missing, np.nan, shares * scale * unit)
 
 
 def quantiles(model: Model, p: NDArray) -> NDArray:
