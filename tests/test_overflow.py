@@ -93,6 +93,9 @@ def test_levels():
 def test_values_that_have_no_log_to_offer():
     with pytest.raises(ValueError, match=r"gradient of the log is too large.*units"):
         gpukde.KDE([0.0], 1e-200).gradient([1e-80], log=True)
+    with pytest.raises(ValueError, match="so many bandwidths from the points"):
+        gpukde.KDE([0.0], 1).gradient([1e160], log=True)
+    assert np.isnan(gpukde.KDE([1.0], 1, bounds=(0, None)).gradient([-1, np.inf, np.nan], log=True)).all()
     heavy = gpukde.KDE([0, 10, 20], 1, weights=[1e308] * 3, normalize=False)
     np.testing.assert_allclose(heavy.cdf([-99, 5]), [0, 1e308], rtol=1e-5)
     with pytest.raises(ValueError, match="sum of the weights is too large"):

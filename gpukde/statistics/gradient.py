@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import UNITS
+from gpukde.backend import registry
+from gpukde.backend.constants import DECAY, UNITS
 from gpukde.engine import tuning
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.summand import Moments
@@ -36,12 +37,32 @@ def _requests(request: Request) -> Iterator[Request]:
         yield own
 
 
+def _refuse_lost_slopes(request: Request, rows: slice, slopes: NDArray) -> None:
+    """A kernel that never ends has a log with a slope at every location within the walls, unless distances overflow."""
+    lost = np.isnan(slopes)
+    if not lost.any():
+        return
+    x = request.locations.rows(registry.cpu(request.threads), rows.start, rows.stop)[lost]
+    x = x[np.isfinite(x).all(axis=1)]
+    if (domain := request.domain) is not None:
+        for k in domain.axes:
+            x = x[~domain.fold(k, x[:, k], request.points.box)[1]]
+    if len(x):
+        raise ValueError(
+            f"the location {x[0]} is so many bandwidths from the points that even the log density overflows, and has "
+            "no gradient. Replace placeholder values in grid with NaN."
+        )
+
+
 def gradient(model: Model, request: Request, out: NDArray) -> None:
     """Fill `out`, which is (locations, d)."""
+    everywhere = request.log and model.profile.family == DECAY and request.points.n
     for own in _requests(request):
 
         def keep(rows: slice, results: list[NDArray], axes: tuple[int, ...] = own.summand.slopes) -> None:
             for k, values in zip(axes, results[1:], strict=True):
                 out[rows, k] = values
+            if everywhere:
+                _refuse_lost_slopes(request, rows, results[1])
 
         model.moments(own, keep)
