@@ -26,10 +26,19 @@ from gpukde.backend.records import (
     Tiles,
     Tree,
 )
+from gpukde.saving import read_format, stamped
 
 
 class BackendError(RuntimeError):
     """A back end is missing or broken."""
+
+    __module__ = "gpukde"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, stamped(vars(self))
+
+    def __setstate__(self, saved: Any) -> None:
+        super().__setstate__(read_format(saved, type(self))[1])
 
 
 class Backend(Protocol):
