@@ -3,12 +3,14 @@
 import os
 import pickle
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
+from matplotlib.figure import Figure
 
 import gpukde
 from gpukde.engine import tuning
@@ -127,3 +129,157 @@ def test_a_lazy_result_does_not_see_later_changes(rng):
     )
     weights[:] = 5
     np.testing.assert_allclose(lazy.compute(), expected, rtol=1e-12)
+
+
+# Real frames: read from Parquet, filtered, merged, shuffled and sorted.
+
+AT = np.linspace(-3, 3, 13)
+# Each makes a frame from two tables, alike in Dask and in pandas but for the order of its rows.
+GRAPHS = {
+    "read": lambda rows, keys: rows,
+    "filtered": lambda rows, keys: rows[rows.y > -0.5],
+    "merged": lambda rows, keys: rows.drop(columns="w").merge(keys, on="k"),
+    "sorted with ties": lambda rows, keys: rows.sort_values("k"),
+    "all at once": lambda rows, keys: (
+        in_dask(in_dask(rows.drop(columns="w").merge(keys, on="k"), "shuffle", "label"), "repartition", npartitions=5)
+    ).query("y > -0.5"),
+}
+
+
+def in_dask(frame, method, *arguments, **options):
+    return getattr(frame, method)(*arguments, **options) if isinstance(frame, dd.DataFrame) else frame
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    """Weights, labels and factors all follow x, so that any rows that part show in the density."""
+    rng, folder = np.random.default_rng(1), tmp_path_factory.mktemp("parquet")
+    k = rng.integers(200, size=3000)
+    rows = pd.DataFrame({"k": k, "x": k / 40 - 2.5 + rng.normal(0, 0.1, 3000), "y": rng.normal(size=3000)})
+    rows = rows.assign(w=np.exp(k / 40), factor=0.5 + k / 100, label=np.where(k < 80, "low", "high"))
+    rows = rows.assign(**{f"unused{column}": rng.random(3000) for column in range(4)})
+    keys = pd.DataFrame({"k": np.arange(200), "w": np.exp(np.arange(200) / 40)})
+    dd.from_pandas(rows, npartitions=6).to_parquet(folder, compute_kwargs={"scheduler": "sync"})
+    return folder, rows, keys
+
+
+@pytest.fixture(params=["threads", "cluster"])
+def frames(request, tables):
+    """Makes a graph's frame in Dask and in pandas. Threads shuffle through the disk, and a cluster peer to peer."""
+    folder, rows, keys = tables
+    settings = {"scheduler": "threads", "dataframe.shuffle.method": "disk"} if request.param == "threads" else {}
+    with dask.config.set(settings):
+        yield lambda name: (GRAPHS[name](dd.read_parquet(folder), dd.from_pandas(keys, 3)), GRAPHS[name](rows, keys))
+
+
+def assert_alike(ask, lazy, local):
+    np.testing.assert_allclose(ask(lazy), ask(local), rtol=3e-5)
+
+
+@pytest.mark.usefixtures("stays_on_the_workers")
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_points_keep_their_weights(frames, graph):
+    grid = gpukde.Grid(AT, AT)
+    assert_alike(lambda frame: gpukde.evaluate(frame[["x", "y"]], grid, weights=frame.w * 2), *frames(graph))
+
+
+@pytest.mark.usefixtures("stays_on_the_workers")
+def test_joined_parquet_reads(frames):
+    lazy, local = frames("read")
+    assert lazy[["x", "y"]].abs().optimize().npartitions < lazy.npartitions
+    assert_alike(lambda frame: gpukde.evaluate(frame[["x", "y"]], frame[["y", "x"]], 0.3), lazy, local)
+    for weights in (local.w, lazy.w.values, lazy.w.repartition(npartitions=2)):
+        np.testing.assert_allclose(
+            gpukde.evaluate(lazy.x, AT, 0.3, weights=weights), gpukde.evaluate(local.x, AT, 0.3, weights=local.w), 3e-5
+        )
+
+
+def reloaded(kde):
+    return pickle.loads(pickle.dumps(kde))
+
+
+def curves(frame):
+    ax = gpukde.plot.density(frame.x, 0.3, by=frame.label, weights=frame.w, grid=gpukde.Grid(AT), ax=Figure().gca())
+    return [line.get_ydata() for line in ax.lines]
+
+
+COLLECTING = {
+    "selector": lambda m: gpukde.select_bandwidth(m.x, "nrd0", weights=m.w).std,
+    "cdf": lambda m: gpukde.KDE(m.x, 0.3, weights=m.w, period=4).cdf(AT[7:]),
+    "marginal": lambda m: reloaded(gpukde.KDE(m[["x", "y"]], 0.3, weights=m.w).marginal("x")).pdf(AT),
+    "abramson": lambda m: reloaded(gpukde.KDE(m.x, 0.3, weights=m.w, adaptive="abramson")).pdf(AT),
+    "factors": lambda m: gpukde.evaluate(m.x, AT, 0.3, weights=m.w, bw_factors=m.factor),
+    "groups": lambda m: gpukde.evaluate_groups(m.x, m.label, AT, 0.3, weights=m.w).density,
+    "classifier": lambda m: gpukde.KDEClassifier().fit(m[["x"]], m.label).score(m[["x"]], m.label),
+    "conditional": lambda m: gpukde.ConditionalKDE({"x": m.x}, m.label, {"x": 0.3, "label": 0.1}).predict_proba(AT),
+    "scipy": lambda m: gpukde.gaussian_kde(m.x, weights=m.w)(AT),
+    "sklearn": lambda m: gpukde.KernelDensity().fit(m[["x"]], sample_weight=m.w).score(m[["x"]]),
+    "picture": curves,
+}
+
+
+@pytest.mark.parametrize(
+    ("frames", "feature"),
+    [*(("threads", feature) for feature in COLLECTING), ("cluster", "cdf"), ("cluster", "groups")],
+    indirect=["frames"],
+)
+def test_collected_rows_stay_together(frames, feature):
+    assert_alike(COLLECTING[feature], *frames("merged"))
+
+
+def test_slices_of_one_array_share_its_shuffle(frames):
+    lazy, local = frames("merged")
+    array, kde = lazy[["x", "w"]].to_dask_array(), gpukde.KDE(local.x, 0.3, weights=local.w)
+    np.testing.assert_allclose(gpukde.evaluate(array[:, 0], AT, 0.3, weights=array[:, 1]), kde.pdf(AT), 3e-5)
+    rows, values = dask.compute(array, kde.pdf(array[:, 0]))
+    np.testing.assert_allclose(values, kde.pdf(rows[:, 0]), rtol=3e-5)
+
+
+@pytest.mark.parametrize("frames", ["threads"], indirect=True)
+def test_a_fixed_order_can_be_matched(frames):
+    lazy, local = frames("merged")
+    kde, kept, by_x = gpukde.KDE(local.x, 0.3, weights=local.w), lazy.persist(), local.sort_values("x")
+    np.testing.assert_allclose(kde.pdf(kept.x), kde.pdf(kept.compute().x), rtol=3e-5)
+    np.testing.assert_allclose(gpukde.evaluate(kept.x.values, AT, 0.3, weights=kept.w.values), kde.pdf(AT), rtol=3e-5)
+    np.testing.assert_allclose(kde.pdf(lazy.set_index("x").y), kde.pdf(by_x.y), rtol=3e-5)
+    ours = gpukde.KDE(lazy.sort_values("x").x, 0.3, weights=by_x.w)
+    np.testing.assert_allclose(ours.leave_one_out(), gpukde.KDE(by_x.x, 0.3, weights=by_x.w).leave_one_out(), 3e-5)
+
+
+UNMATCHED = {
+    "weights in memory": lambda m, local: gpukde.KDE(m.x, weights=local.w),
+    "factors in memory": lambda m, local: gpukde.KDE(m.x, 1, bw_factors=local.factor),
+    "labels in memory": lambda m, local: gpukde.evaluate_groups(m.x, local.label, AT),
+    "two arrays": lambda m, local: gpukde.KDE(m.x.values, weights=m.w.values),
+    "two shuffles": lambda m, local: gpukde.KDE(m.x, weights=m.shuffle("label").w),
+    "locations": lambda m, local: gpukde.evaluate(local.x, m.x),
+    "locations with ties": lambda m, local: gpukde.evaluate(local.x, m.sort_values("k").x),
+    "locations and out": lambda m, local: gpukde.evaluate(local.x, m.x.values, out=np.empty(len(local))),
+    "predictions": lambda m, local: gpukde.KDEClassifier().fit(local[["x"]], local.label).predict(m[["x"]]),
+    "leaving out": lambda m, local: gpukde.KDE(m.x, 1).leave_one_out(),
+}
+
+
+@pytest.mark.parametrize("frames", ["threads"], indirect=True)
+@pytest.mark.parametrize("case", UNMATCHED)
+def test_rows_that_cannot_be_matched(frames, case):
+    with pytest.raises(ValueError, match=r"Dask shuffle.*no fixed order.*persist"):
+        UNMATCHED[case](*frames("merged"))
+
+
+@pytest.mark.parametrize("method", ["p2p", "tasks"])
+def test_arrays_from_a_clusters_shuffles(tables, method):
+    frame = dd.read_parquet(tables[0]).shuffle("k", shuffle_method=method)
+    with pytest.raises(ValueError, match="points and weights cannot be matched"):
+        gpukde.KDE(frame.x.values, weights=frame.w.values)
+
+
+@pytest.mark.parametrize("ask", [lambda kde: kde.pdf(AT), lambda kde: kde.cdf(AT)])
+def test_rows_that_change_between_readings(rng, ask):
+    x, w = rng.normal(size=100), rng.random(100)
+    weights = da.from_array(np.arange(100), 30).map_blocks(lambda rows: w[rows], dtype=float)
+    with dask.config.set(scheduler="threads"):
+        kde = gpukde.KDE(da.from_array(x, 30), 0.3, weights=weights)
+        w[0] += 1
+        with pytest.raises(ValueError, match="other rows when it was read again"):
+            ask(kde)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.inputs.frames import as_frame
-from gpukde.inputs.libraries import is_dask, is_instance, library_of
+from gpukde.inputs.libraries import is_instance, library_of
 
 
 class Coded(NamedTuple):
@@ -36,7 +36,6 @@ def read_labels(value: Any, name: str, n: int) -> tuple[NDArray, NDArray]:
     """The fields of `Coded`, for `n` rows."""
     if isinstance(value, Coded):
         return value
-    value = value.compute() if is_dask(value) else value
     series = as_frame(value)
     if (
         hasattr(series, "dtype")

@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.backend.base import Backend
 from gpukde.backend.records import Buffer, DeviceView
+from gpukde.engine.tables import Table
+from gpukde.inputs.alignment import Partitions, array_shuffles, changed_error, check_paired, is_dask_frame, read_frames
+from gpukde.inputs.containers import Array
 from gpukde.inputs.frames import read_frame
-from gpukde.inputs.libraries import DASK, NUMPY, Library, library_of
+from gpukde.inputs.libraries import DASK, NUMPY, is_dask, library_of
 from gpukde.inputs.numbers import check_dtype, real_array
 from gpukde.inputs.tables import HostTable
 
@@ -21,22 +26,36 @@ def _frame_values(frame: Any, name: str, columns: tuple | None) -> NDArray:
     return np.asarray(values[0], np.float64)
 
 
-def read_partitions(value: Any, name: str, columns: tuple | None) -> tuple[Any, Library, tuple | None]:
-    """A Dask array whose chunks have known sizes, the library of results, and a frame's column names."""
+def _frame_array(frame: Any, partitions: Partitions, name: str, columns: tuple | None) -> Array:
     import dask
     from dask import array
 
-    if isinstance(value, array.Array):
-        check_dtype(value.dtype, name)
-        return value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value, DASK, None
-    empty = read_frame(value._meta, name, columns)
+    empty = read_frame(frame._meta, name, columns)
     assert empty is not None
-    lengths, parts = value.map_partitions(len).compute(), value.to_delayed()
     blocks = [
-        array.from_delayed(dask.delayed(_frame_values)(part, name, columns), (int(n), *empty[0].shape[1:]), np.float64)
-        for part, n in zip(parts, lengths, strict=True)
+        array.from_delayed(dask.delayed(_frame_values)(part, name, columns), (n, *empty[0].shape[1:]), np.float64)
+        for part, n in zip(partitions.parts, partitions.found, strict=True)
     ]
-    return array.concatenate(blocks), NUMPY, empty[1]
+    return Array(array.concatenate(blocks), NUMPY, names=empty[1], lazy=True, ordered=not partitions.shuffles)
+
+
+def read_partitions(arguments: dict[str, Any], columns: tuple | None = None) -> list:
+    """Arguments that have the same rows. Each of Dask's becomes a lazy `Array`, whose chunks have known sizes."""
+    frames = [name for name, value in arguments.items() if is_dask_frame(value)]
+    partitions = dict(zip(frames, read_frames([arguments[name] for name in frames], len), strict=True))
+    read, shuffles = dict(arguments), {}
+    for name, value in arguments.items():
+        if name in partitions:
+            read[name], shuffles[name] = _frame_array(value, partitions[name], name, columns), partitions[name].shuffles
+        elif is_dask(value):
+            check_dtype(value.dtype, name)
+            shuffles[name] = array_shuffles(value)
+            sized = value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value
+            read[name] = Array(sized, DASK, lazy=True, ordered=not shuffles[name])
+        elif value is not None and not isinstance(value, str):
+            shuffles[name] = frozenset()
+    check_paired(shuffles)
+    return list(read.values())
 
 
 def on_host(block: Any) -> NDArray:
@@ -44,24 +63,36 @@ def on_host(block: Any) -> NDArray:
 
 
 class DaskTable:
-    """Rows in the chunks of a Dask array. Only `rows` brings them to this process."""
+    """Rows in the chunks of a Dask array. Only `rows` brings them to this process.
+
+    Unless it is `ordered`, they may come in another order each time that the array is computed. So points and weights
+    are each given a `fetch` that brings both.
+    """
 
     views: tuple[DeviceView, ...] = ()
     lazy = True
+    # Defaults for what a pickle lacks.
+    ordered = True
+    fetch: Callable[[], NDArray] | None = None
 
-    def __init__(self, array: Any, n: int, d: int) -> None:
-        self.n, self.d = n, d
-        if array.ndim == 2 and array.shape == (n, d):
+    def __init__(self, array: Any, n: int, d: int, ordered: bool = True) -> None:
+        self.n, self.d, self.ordered = n, d, ordered
+        if array.shape == (n,) and d == 1:
+            self.array = array[:, None]
+        elif array.shape == (n, d):
             self.array = array.rechunk({1: -1})
         else:
             self.array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1)).reshape(n, d)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"n": self.n, "d": self.d, "array": self.array}
+        return {"n": self.n, "d": self.d, "array": self.array, "ordered": self.ordered}
 
     @cached_property
     def _collected(self) -> HostTable:
-        return HostTable(on_host(self.array.compute()))
+        rows = on_host(self.array.compute()) if self.fetch is None else self.fetch()
+        if len(rows) != self.n:
+            raise changed_error()
+        return HostTable(rows)
 
     def is_ready(self, backend: Backend) -> bool:
         return False
@@ -73,10 +104,24 @@ class DaskTable:
         return self
 
     def mapped(self, change: Callable[[NDArray], NDArray]) -> "DaskTable":
-        return DaskTable(
-            self.array.map_blocks(lambda block: change(on_host(block)), meta=np.empty((0, 0))), self.n, self.d
-        )
+        array = self.array.map_blocks(lambda block: change(on_host(block)), meta=np.empty((0, 0)))
+        return DaskTable(array, self.n, self.d, self.ordered)
 
-    def blocks(self, sizes: Sequence[int]) -> list:
-        """Delayed blocks of so many rows each."""
-        return self.array.rechunk((tuple(sizes), -1)).to_delayed().ravel().tolist()
+
+def blocks_of(tables: Sequence[Table | None], sizes: Sequence[int]) -> list[tuple]:
+    """For each size, a delayed block of so many rows from each table. What the tables' graphs share stays shared."""
+    import dask
+
+    lazy = {k: table for k, table in enumerate(tables) if isinstance(table, DaskTable)}
+    arrays: Sequence = [table.array.rechunk((tuple(sizes), -1)) for table in lazy.values()]
+    # Optimising renames tasks, and a shuffle must stay the one that the caller's own array has.
+    if all(table.ordered for table in lazy.values()):
+        arrays = dask.optimize(*arrays)
+    blocks = {k: array.to_delayed(optimize_graph=False).ravel() for k, array in zip(lazy, arrays, strict=True)}
+    spans = list(pairwise(np.cumsum([0, *sizes]).tolist()))
+    for k, table in enumerate(tables):
+        if table is None:
+            blocks[k] = [None] * len(sizes)
+        elif k not in lazy:
+            blocks[k] = [dask.delayed(table.rows(registry.cpu(1), *span), traverse=False) for span in spans]
+    return list(zip(*(blocks[k] for k in range(len(tables))), strict=True))

@@ -4,7 +4,7 @@ Each task picks its own back end, so a worker uses its GPU if it has one.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,10 +18,10 @@ from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import GridTable, Table
 from gpukde.inputs.arguments import host_data
 from gpukde.inputs.options import Options
-from gpukde.inputs.partitions import DaskTable, on_host
+from gpukde.inputs.partitions import DaskTable, blocks_of, on_host
 from gpukde.inputs.tables import CallersTable, HostTable
 from gpukde.statistics.model import Model
-from gpukde.statistics.partitioned import PartitionedPoints, blocks_of
+from gpukde.statistics.partitioned import PartitionedPoints, Tally
 from gpukde.statistics.sample import survey
 
 FlatDensity = Callable[[Model, Table, bool], NDArray]
@@ -37,27 +37,40 @@ class _Recipe(NamedTuple):
     options: Options
     domain: Domain | None
     log: bool
+    weight_exponent: int
+
+
+class _Sum:
+    """The sum over some of the points, and a tally of those."""
+
+    def __init__(self, values: NDArray, tally: Tally) -> None:
+        self.values, self.tally = values, tally
 
 
 def _table(locations: Any) -> Table:
     return locations if isinstance(locations, GridTable) else HostTable(on_host(locations))
 
 
-def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> NDArray:
+def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> _Sum:
     data = host_data(on_host(x), None if w is None else on_host(w))
     sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
     model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent)
     model = model.with_factors(None if factors is None else factors[:, 0])
-    return model.on_host(model.request(_table(locations), recipe.log))
+    values = model.on_host(model.request(_table(locations), recipe.log))
+    return _Sum(values, Tally.of(sample.points, recipe.weight_exponent))
 
 
-def _add(log: bool, *parts: NDArray) -> NDArray:
+def _add(log: bool, *parts: _Sum) -> _Sum:
     with np.errstate(invalid="ignore"):
-        return (np.logaddexp if log else np.add).reduce(parts)
+        values = (np.logaddexp if log else np.add).reduce([part.values for part in parts])
+    return _Sum(values, reduce(Tally.join, (part.tally for part in parts)))
 
 
-def _lower(values: NDArray) -> NDArray:
-    values = values * 2.0**-_LIFT
+def _finish(log: bool, surveyed: Tally, whole: _Sum) -> NDArray:
+    surveyed.check(whole.tally)
+    if log:
+        return whole.values
+    values = whole.values * 2.0**-_LIFT
     values[np.abs(values) < LEAST_DENSITY] = 0
     return values
 
@@ -85,9 +98,11 @@ def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable
         summand=model.summand._replace(factors=None),
         log2_scale=model.log2_scale - points.weight_exponent + lift,
     )
-    recipe = _Recipe(bare, options._replace(atol=options.atol * 2.0**lift / len(sizes)), sample.domain, log)
+    options = options._replace(atol=options.atol * 2.0**lift / len(sizes))
+    recipe = _Recipe(bare, options, sample.domain, log, points.weight_exponent)
+    finish = dask.delayed(partial(_finish, log, Tally.of(points, points.weight_exponent)), traverse=False)
     factors = None if model.summand.factors is None else HostTable(model.summand.factors[:, None])
-    blocks = list(zip(*(blocks_of(table, sizes) for table in (points.table, points.weights, factors)), strict=True))
+    blocks = blocks_of((points.table, points.weights, factors), sizes)
 
     def at(locations: Any) -> Any:
         # What is small goes inside the task. As a dependency, it would draw the task away from its points.
@@ -96,7 +111,7 @@ def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable
         parts = [task(*given, *own) for own in blocks]
         while len(parts) > 1:
             parts = [dask.delayed(_add)(log, *parts[k : k + _FAN_IN]) for k in range(0, len(parts), _FAN_IN)]
-        return parts[0] if log else dask.delayed(_lower)(parts[0])
+        return finish(parts[0])
 
     return at
 
@@ -123,7 +138,7 @@ def _location_blocks(table: Table) -> list[tuple[int, Any]]:
         if isinstance(table, DaskTable)
         else [min(tuning.BATCH_ROWS, table.n - at) for at in starts]
     )
-    return list(zip(sizes, blocks_of(table, sizes), strict=True))
+    return [(size, block) for size, (block,) in zip(sizes, blocks_of([table], sizes), strict=True)]
 
 
 def lazy_density(model: Model, table: Table, log: bool, evaluate: FlatDensity) -> Any:

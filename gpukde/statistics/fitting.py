@@ -10,9 +10,11 @@ from gpukde.backend.constants import DECAY
 from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.engine.domain import MOST_IMAGES, Domain, too_many_images
 from gpukde.engine.request import LATTICE_DIMENSIONS
-from gpukde.inputs.arguments import Data
+from gpukde.inputs.alignment import check_paired, collect, is_dask_frame
+from gpukde.inputs.arguments import Data, host_data, read_data
 from gpukde.inputs.containers import read, read_per_axis
 from gpukde.inputs.domains import read_domain
+from gpukde.inputs.libraries import DASK, is_dask
 from gpukde.inputs.options import Options, choice, number
 from gpukde.statistics.adaptive import abramson_factors
 from gpukde.statistics.bandwidth import Bandwidth, given_bandwidth
@@ -33,6 +35,20 @@ class Shape(NamedTuple):
     adaptive: Any
     neighbors: Any
     bw_factors: Any
+
+
+def read_rows(points: Any, weights: Any, shape: Shape, **others: Any) -> tuple[Data, Shape, list]:
+    """Read all that has a row for each point. Dask's partitions hold only points and weights, so more are collected."""
+    if not others and not is_dask(shape.bw_factors):
+        data = read_data(points, weights)
+        if shape.bw_factors is not None and not data.ordered:
+            check_paired({"points": frozenset({"a shuffle"}), "bw_factors": frozenset()})
+        return data, shape, []
+    x, w, factors, *rest = collect(points=points, weights=weights, bw_factors=shape.bw_factors, **others)
+    data = read_data(x, w)
+    if is_dask(points) and not is_dask_frame(points):
+        data = data._replace(library=DASK)
+    return data, shape._replace(bw_factors=factors), rest
 
 
 def _check_combination(shape: Shape, data: Data, options: Options) -> None:
@@ -132,9 +148,18 @@ def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
     return Checked(bw, profile, radius, domain)
 
 
+def _in_memory(sample: Sample) -> Sample:
+    """Dask's rows, collected for good. Read again, they might not be in the order of what is worked out for each."""
+    rows = host_data(sample.all_rows()[0], sample.given_weights())
+    data = sample.data._replace(table=rows.table, weights=rows.weights)
+    return survey(data, sample.options, None, False)._replace(domain=sample.domain, lasting=sample.lasting)
+
+
 def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     bw, profile, radius, domain = check_shape(shape, data, options)
     sample = survey(data, options, domain, lasting)
+    if shape.adaptive == "abramson" and data.table.lazy:
+        sample = _in_memory(sample)
     if shape.adaptive is not None:
         sample.refuse_negative_weights("adaptive widths need one that is not. Pass bw_factors instead.")
     model = make_model(

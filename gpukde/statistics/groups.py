@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.engine.tables import Table
-from gpukde.inputs.arguments import read_data, read_locations
+from gpukde.inputs.arguments import read_locations
 from gpukde.inputs.options import Options, check_options, flag, whole_number
 from gpukde.inputs.results import Result
-from gpukde.statistics.fitting import Shape
+from gpukde.statistics.fitting import Shape, read_rows
 from gpukde.statistics.grouping import Grouping
 
 
@@ -77,7 +77,8 @@ def evaluate_groups(
     """
     options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
     shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
-    options, data, log = check_options(options, settled=True), read_data(points, weights), flag(log, "log")
+    options, log = check_options(options, settled=True), flag(log, "log")
+    data, shape, (groups,) = read_rows(points, weights, shape, groups=groups)
     if (grid is None) == (size is None):
         raise ValueError("pass either grid, for locations that the groups share, or size, for each group's own range.")
     at: Table | int

@@ -1,9 +1,9 @@
 """Points in the partitions of a Dask collection: surveyed by the workers, which send back only summaries."""
 
 import math
-from collections.abc import Hashable, Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Hashable
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,23 +14,35 @@ from gpukde.backend.constants import NEGATIVE, POSITIVE
 from gpukde.engine.points import Points
 from gpukde.engine.store import Store
 from gpukde.engine.tables import Table
-from gpukde.inputs.partitions import DaskTable, on_host
+from gpukde.inputs.alignment import changed_error
+from gpukde.inputs.partitions import DaskTable, blocks_of, on_host
 from gpukde.inputs.tables import HostTable
 
 _SUMMARY = "n", "counts", "bad_rows", "first_bad_row", "box", "weight_exponent", "total", "squares"
 
 
-def blocks_of(table: Table | None, sizes: Sequence[int]) -> list:
-    """Blocks of so many rows each, to pass to tasks."""
-    import dask
+class Tally(NamedTuple):
+    """What must not change between two readings of the points, whatever their order. See `Points`."""
 
-    if table is None:
-        return [None] * len(sizes)
-    if isinstance(table, DaskTable):
-        return table.blocks(sizes)
-    ends = np.cumsum([0, *sizes]).tolist()
-    rows = (table.rows(registry.cpu(1), start, stop) for start, stop in pairwise(ends))
-    return [dask.delayed(block, traverse=False) for block in rows]
+    n: int
+    total: float
+    box: NDArray
+
+    @classmethod
+    def of(cls, points: Points, weight_exponent: int) -> "Tally":
+        with np.errstate(over="ignore"):
+            total = float(np.ldexp(points.total, points.weight_exponent - weight_exponent)) if points.n else 0.0
+        return cls(points.n, total, points.box if points.n else np.outer([np.inf, -np.inf], np.ones(points.d)))
+
+    def join(self, other: "Tally") -> "Tally":
+        box = np.array([np.minimum(self.box[0], other.box[0]), np.maximum(self.box[1], other.box[1])])
+        return Tally(self.n + other.n, self.total + other.total, box)
+
+    def check(self, again: "Tally") -> None:
+        """Sums that Dask takes in another order may differ in their last digits."""
+        same = again.n == self.n and math.isclose(again.total, self.total, rel_tol=1e-9, abs_tol=1e-14 * self.n)
+        if not same or (self.n and not np.allclose(again.box, self.box, 0, 1e-9 * np.abs(self.box).max(axis=0))):
+            raise changed_error()
 
 
 def _points(x: Any, w: Any) -> Points:
@@ -39,7 +51,7 @@ def _points(x: Any, w: Any) -> Points:
 
 def _summary(x: Any, w: Any) -> dict[str, Any]:
     points = _points(x, w)
-    return {name: getattr(points, name) for name in _SUMMARY}
+    return {"rows": len(x)} | {name: getattr(points, name) for name in _SUMMARY}
 
 
 def _outer_sums(x: Any, w: Any, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
@@ -54,6 +66,8 @@ class PartitionedPoints(Points):
         self.sizes: tuple[int, ...] = table.array.chunks[0]
         self._stores: dict[Hashable, Store] = {}
         parts, starts = self._each_partition(_summary), np.cumsum([0, *self.sizes]).tolist()
+        if sum(part["rows"] for part in parts) != table.n:
+            raise changed_error()
         filled = [part for part in parts if part["n"]]
         self.n, self.bad_rows = (sum(part[name] for part in parts) for name in ("n", "bad_rows"))
         bad = (start + part["first_bad_row"] for start, part in zip(starts, parts, strict=False) if part["bad_rows"])
@@ -66,11 +80,33 @@ class PartitionedPoints(Points):
         self.weight_exponent = top = max((part["weight_exponent"] for part in filled), default=0)
         self.total = math.fsum(math.ldexp(part["total"], part["weight_exponent"] - top) for part in filled)
         self.squares = math.fsum(math.ldexp(part["squares"], 2 * (part["weight_exponent"] - top)) for part in filled)
+        self._fetch_together()
+
+    def _fetch_together(self) -> None:
+        """Make the tables collect their rows in one run of the graph, and check them against the survey."""
+        table, weights, exponent = cast(DaskTable, self.table), self.weights, self.weight_exponent
+        lazy, at_hand = (weights.array, None) if isinstance(weights, DaskTable) else (None, weights)
+        tally, arrays = Tally.of(self, exponent), (table.array, lazy)
+
+        @cache
+        def fetch() -> tuple[NDArray, Any]:
+            import dask
+
+            x, w = dask.compute(*arrays)
+            w = w if at_hand is None else at_hand.rows(registry.cpu(1), 0, at_hand.n)
+            if w is not None and len(w) != len(x):
+                raise changed_error()
+            tally.check(Tally.of(_points(x, w), exponent))
+            return on_host(x), w
+
+        table.fetch = lambda: fetch()[0]
+        if isinstance(weights, DaskTable):
+            weights.fetch = lambda: on_host(fetch()[1])
 
     def _each_partition(self, task: Any, *arguments: Any) -> tuple:
         import dask
 
-        blocks = zip(blocks_of(self.table, self.sizes), blocks_of(self.weights, self.sizes), strict=True)
+        blocks = blocks_of((self.table, self.weights), self.sizes)
         return dask.compute(*(dask.delayed(task)(x, w, *arguments) for x, w in blocks))
 
     def outer_sums(self, backend: Backend, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
