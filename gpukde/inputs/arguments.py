@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from gpukde.backend.records import DeviceView
 from gpukde.engine.tables import GridTable, Table
+from gpukde.inputs.alignment import unordered_error
 from gpukde.inputs.containers import read
 from gpukde.inputs.grid import Grid
-from gpukde.inputs.libraries import NUMPY, Library
+from gpukde.inputs.libraries import DASK, NUMPY, Library, is_dask
 from gpukde.inputs.tables import CallersTable, HostTable
 
 MOST_DIMENSIONS = 4096
@@ -28,6 +29,11 @@ class Data(NamedTuple):
     @property
     def views(self) -> tuple[DeviceView, ...]:
         return self.table.views + (() if self.weights is None else self.weights.views)
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the rows have a fixed order, which those of a Dask shuffle do not."""
+        return getattr(self.table, "ordered", True)
 
     @property
     def hint(self) -> str:
@@ -58,6 +64,10 @@ def host_data(x: NDArray, w: NDArray | None) -> Data:
 
 
 def read_data(points: Any, weights: Any) -> Data:
+    if is_dask(points) or is_dask(weights):
+        from gpukde.inputs.partitions import read_partitions
+
+        points, weights = read_partitions({"points": points, "weights": weights})
     array = read(points, "points")
     if len(array.shape) not in (1, 2) or array.shape[1:] == (0,):
         raise ValueError(f"points must have shape (n, d), or (n,) in 1-D, not {array.shape}.")
@@ -75,13 +85,16 @@ def read_data(points: Any, weights: Any) -> Data:
     return data._replace(weights=array.table(n, 1))
 
 
-def read_locations(grid: Any, data: Data, name: str = "grid") -> Locations:
+def read_locations(grid: Any, data: Data, name: str = "grid", lazy: bool = False) -> Locations:
+    """With `lazy`, the result for a Dask array will be a part of that array's graph, and so share its order."""
     d = data.table.d
     if isinstance(grid, Grid):
         if len(grid.axes) != d:
             raise ValueError(f"{name} has {len(grid.axes)} axes, but points has {d} columns.{data.hint}")
         return Locations(GridTable(grid.axes, tuple(range(d))), grid.shape, None, ())
     array = read(grid, name, data.names)
+    if not array.ordered and not (lazy and array.library is DASK):
+        raise unordered_error(name)
     if array.shape == (0,) or (d == 1 and len(array.shape) < 2):
         shape = array.shape
     elif array.shape[-1:] == (d,):

@@ -15,7 +15,7 @@ from gpukde.inputs.tables import CallersTable, DeviceTable, HostTable
 class Array(NamedTuple):
     """A caller's values: a NumPy array, or with a `view`, their own array on a GPU. `names` are a frame's columns.
 
-    A `lazy` one holds a Dask array.
+    A `lazy` one holds a Dask array, which is not `ordered` if its rows went through a shuffle.
     """
 
     values: Any
@@ -23,6 +23,7 @@ class Array(NamedTuple):
     view: DeviceView | None = None
     names: tuple | None = None
     lazy: bool = False
+    ordered: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +39,7 @@ class Array(NamedTuple):
         if self.lazy:
             from gpukde.inputs.partitions import DaskTable
 
-            return DaskTable(self.values, n, d)
+            return DaskTable(self.values, n, d, self.ordered)
         if self.view is None:
             return HostTable(self.values.reshape(n, d), _is_mapped(self.values))
         return DeviceTable(self.view, self.to_host, n, d)
@@ -67,7 +68,7 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     if isinstance(value, np.ndarray):
         return Array(real_array(value, name), NUMPY)
     if isinstance(value, Array):
-        return value._replace(values=real_array(value.values, name))
+        return value if value.lazy else value._replace(values=real_array(value.values, name))
     if isinstance(value, list | tuple | range | int | float | np.generic):
         return Array(real_array(_read_sequence(value, name), name), NUMPY)
     if value is None:
@@ -75,8 +76,7 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     if is_dask(value):
         from gpukde.inputs.partitions import read_partitions
 
-        values, library, names = read_partitions(value, name, columns)
-        return Array(values, library, names=names, lazy=True)
+        return read_partitions({name: value}, columns)[0]
     library = library_of(value)
     if library is NUMPY:
         from gpukde.inputs.frames import read_frame

@@ -8,12 +8,12 @@ import numpy as np
 
 from gpukde.engine import dispatch
 from gpukde.engine.plan import Plan, make_plan
-from gpukde.inputs.arguments import Locations, read_data
+from gpukde.inputs.arguments import Locations
 from gpukde.inputs.options import Options, check_options, flag
 from gpukde.inputs.results import Result
 from gpukde.statistics.adaptive import balloon_request
 from gpukde.statistics.densities import density, read_call, warn_if_transposed
-from gpukde.statistics.fitting import Shape, fit
+from gpukde.statistics.fitting import Shape, fit, read_rows
 from gpukde.statistics.model import Model
 from gpukde.statistics.width_plan import plan_classes
 
@@ -22,7 +22,7 @@ def _one_call(
     points: Any, weights: Any, grid: Any, out: Any, shape: Shape, options: Options
 ) -> tuple[Model, Locations, Result]:
     """Check every argument before the points are surveyed."""
-    options, data = check_options(options, settled=True), read_data(points, weights)
+    options, (data, shape, _) = check_options(options, settled=True), read_rows(points, weights, shape)
     locations, result = read_call(data, grid, out)
     # A lazy result must not see later changes to the points or the weights.
     model = fit(data, shape, options, lasting=locations.lazy or data.table.lazy)

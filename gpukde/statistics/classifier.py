@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.alignment import collect, collect_in_order
 from gpukde.inputs.containers import Array, read
 from gpukde.inputs.extras import needs
 from gpukde.inputs.frames import as_frame
@@ -86,6 +87,7 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> "KDEClassifier":
         """Estimate the density of the rows of `X` in each class of `y`."""
+        X, y = collect(X=X, y=y)
         if isinstance(y, list | tuple) or hasattr(as_frame(y), "dtype"):
             labels = y if isinstance(y, list | tuple) else as_frame(y).to_list()
             if (
@@ -124,7 +126,7 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
     def predict_log_proba(self, X: Any) -> NDArray:
         """The log probability of each class. Where every density is exactly zero, it is the prior."""
         check_is_fitted(self)
-        X = validate_data(self, _numbers(X), dtype=np.float64, order="C", reset=False)
+        X = validate_data(self, _numbers(collect_in_order(X, "X")), dtype=np.float64, order="C", reset=False)
         logs = np.column_stack([kde.logpdf(X) for kde in self.estimators_])
         logs[:, self.class_prior_ == 0] = -np.inf
         top = logs.max(axis=1, keepdims=True)
@@ -136,6 +138,10 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> NDArray:
         """The probability of each of `classes_`: ``(m, classes)``."""
         return np.exp(self.predict_log_proba(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the rows of `X` whose class in `y` is the most probable one."""
+        return super().score(*collect(X=X, y=y, sample_weight=sample_weight))
 
     def predict(self, X: Any) -> NDArray:
         """The most probable class."""

@@ -24,7 +24,7 @@ def warn_if_transposed(data: Data) -> None:
 
 def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
     """The locations, and a result with a value of shape `each` for every one."""
-    locations = read_locations(grid, data)
+    locations = read_locations(grid, data, lazy=out is None and not each)
     inputs = data.table, data.weights, locations.table
     return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
 

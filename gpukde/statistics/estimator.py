@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.inputs.arguments import Data, Locations, read_data, read_locations
+from gpukde.inputs.alignment import unordered_error
+from gpukde.inputs.arguments import Data, Locations, read_locations
 from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.libraries import NUMPY
@@ -18,7 +19,7 @@ from gpukde.statistics.covering import covering_grid
 from gpukde.statistics.densities import density, read_call, warn_if_transposed
 from gpukde.statistics.distribution import Distribution, check_cumulative, quantiles
 from gpukde.statistics.drawing import draws, levels
-from gpukde.statistics.fitting import Shape, fit
+from gpukde.statistics.fitting import Shape, fit, read_rows
 from gpukde.statistics.gradient import gradient
 from gpukde.statistics.leaving_out import leave_one_out
 from gpukde.statistics.marginal import marginal
@@ -63,7 +64,7 @@ class KDE:
     ) -> None:
         options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
         shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
-        options, data = check_options(options), read_data(points, weights)
+        options, (data, shape, _) = check_options(options), read_rows(points, weights, shape)
         self._model = fit(data, shape, options, lasting=True)
         warn_if_transposed(data)
 
@@ -131,6 +132,8 @@ class KDE:
 
         Use it to find outliers: in many dimensions, a point's own kernel hides everything else.
         """
+        if not self._data.ordered:
+            raise unordered_error("points")
         compute = partial(leave_one_out, self._mixture("leave_one_out"), flag(log, "log"))
         table, weights, library, *_ = self._data
         return Result((table.n,), library, out, (table, weights)).fill_on_host(compute)

@@ -41,7 +41,8 @@ def marginal(model: Model, axes: Any) -> Model:
     if sample.points.bad_rows:
         columns[~np.isfinite(x).all(axis=1)] = np.nan
     names = data.names and tuple(data.names[k] for k in chosen)
-    own = Data(HostTable(np.ascontiguousarray(columns)), data.weights, data.library, names, len(chosen) == 1)
+    weights = None if (given := sample.given_weights()) is None else HostTable(given[:, None])
+    own = Data(HostTable(np.ascontiguousarray(columns)), weights, data.library, names, len(chosen) == 1)
     domain = sample.domain and Domain(*(field[chosen] for field in sample.domain))
     fewer = survey(own, sample.options, None, False)._replace(
         domain=domain if domain and domain.axes else None, lasting=True

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from gpukde.inputs.alignment import collect, collect_in_order
 from gpukde.inputs.options import check_rtol
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.calls import evaluate
@@ -30,6 +31,7 @@ class gaussian_kde(stats.gaussian_kde):
 
     def __init__(self, dataset: Any, bw_method: Any = None, weights: Any = None, *, rtol: float = 1e-10) -> None:
         self.rtol = check_rtol(rtol)
+        dataset, weights = collect(dataset=dataset, weights=weights)
         super().__init__(dataset, bw_method, weights)
 
     def _sum(self, locations: Any, factor: NDArray, log: bool = False) -> NDArray | None:
@@ -51,6 +53,7 @@ class gaussian_kde(stats.gaussian_kde):
 
     def evaluate(self, points: Any) -> NDArray:
         """The density at the columns of `points`."""
+        points = collect_in_order(points, "points")
         density = self._sum(points, self.cho_cov)
         return super().evaluate(points) if density is None else density
 
@@ -58,6 +61,7 @@ class gaussian_kde(stats.gaussian_kde):
 
     def logpdf(self, x: Any) -> NDArray:
         """The log density at the columns of `x`."""
+        x = collect_in_order(x, "x")
         logs = self._sum(x, self.cho_cov, log=True)
         return super().logpdf(x) if logs is None else logs
 

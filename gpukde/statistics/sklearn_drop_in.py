@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.alignment import collect, collect_in_order
 from gpukde.inputs.arguments import MOST_DIMENSIONS
 from gpukde.inputs.extras import needs
 from gpukde.statistics.estimator import KDE
@@ -38,6 +39,7 @@ class KernelDensity(neighbors.KernelDensity):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KernelDensity":
         """Check and keep the points. scikit-learn's tree is built only if `tree_` is used."""
         self._validate_params()
+        X, sample_weight = collect(X=X, sample_weight=sample_weight)
         self._leaf: Any = None
         if not self._is_euclidean():
             return super().fit(X, y, sample_weight)
@@ -78,9 +80,14 @@ class KernelDensity(neighbors.KernelDensity):
         self.tree_ = type(leaf)(np.asarray(leaf.data), leaf_size=self.leaf_size, sample_weight=leaf.sample_weight)
         return self.tree_
 
+    def score(self, X: Any, y: Any = None) -> float:
+        """The sum of the log densities at the rows of `X`, which need no fixed order."""
+        return super().score(*collect(X=X))
+
     def score_samples(self, X: Any) -> NDArray:
         """The log density at each row of `X`."""
         check_is_fitted(self)
+        X = collect_in_order(X, "X")
         if self._leaf is None or self.n_features_in_ > MOST_DIMENSIONS:
             return super().score_samples(X)
         return self._estimator(self._leaf).logpdf(validate_data(self, X, order="C", dtype=np.float64, reset=False))

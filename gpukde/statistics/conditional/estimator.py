@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.alignment import collect
 from gpukde.inputs.columns import CONTINUOUS, Column, read_columns
 from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
@@ -97,6 +98,7 @@ class ConditionalKDE:
         options = check_options(given)
         if not isinstance(bw, Mapping):
             choice(bw, "bw, if it is not a mapping from column names,", CRITERIA)
+        x, y = collect(x=x, y=y)
         conditions, outcomes = read_columns(x, "x"), read_columns(y, "y")
         self._x_named, self._y_named = (all(own.name is not None for own in side) for side in (conditions, outcomes))
         columns = _complete_rows(_named(conditions, "x") + _named(outcomes, "y"), options.nan_policy)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.alignment import collect_in_order
 from gpukde.inputs.columns import CONTINUOUS, ORDERED, UNORDERED, Column, read_columns
 from gpukde.inputs.frames import as_frame
 from gpukde.inputs.options import number
@@ -105,6 +106,7 @@ def describe(column: Column, side: str) -> Variable:
 
 def encode(value: Any, variables: Sequence[Variable], named: bool, side: str) -> NDArray:
     """The coordinates of new rows. Columns are matched by name if they are `named` there and here."""
+    value = collect_in_order(value, side)
     columns = read_columns(value, side, len(variables))
     given = {column.name: column for column in columns}
     # The name of a lone series is beside the point.
