@@ -5,7 +5,7 @@ shuffle puts rows in no fixed order. Here the frames of one call become one grap
 if every argument went through the same shuffles, or none did.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gpukde.inputs.libraries import is_dask, is_instance
@@ -16,6 +16,7 @@ _RACING_TASKS = "zpartd-", "shuffle-transfer-", "hash-join-transfer-"
 # Those whose order depends on the partitions. For Parquet, these depend on which columns are read.
 _BY_PARTITION = {"TaskShuffle", "SimpleShuffle", "BroadcastJoin"}
 _BY_PARTITION_TASKS = "split-taskshuffle-", "split-simpleshuffle-", "split-stage-", "inter-broadcastjoin-"
+_FROM_TASKS = {"FromDelayed", "FromGraph"}
 _SORTS = {"SortValuesBlockwise", "SortIndexBlockwise"}
 _NO_ORDER = "went through a Dask shuffle (a merge, a shuffle, or a sort with ties), which leaves rows in no fixed order"
 
@@ -46,17 +47,20 @@ def is_dask_frame(value: Any) -> bool:
     return is_dask(value) and not is_instance(value, "dask.array", "Array")
 
 
-def array_shuffles(array: Any) -> frozenset[str]:
-    """Those of the frames that a Dask array was made from."""
-    layers = (layer for layer in array.dask.layers.values() if layer.is_materialized())
-    names = {str(key[0] if isinstance(key, tuple) else key) for layer in layers for key in layer}
+def _task_shuffles(keys: Iterable) -> frozenset[str]:
+    names = {str(key[0] if isinstance(key, tuple) else key) for key in keys}
     marks = _RACING_TASKS + _BY_PARTITION_TASKS * any("read_parquet" in name for name in names)
     return frozenset(name for name in names if any(mark in name for mark in marks))
 
 
+def array_shuffles(array: Any) -> frozenset[str]:
+    """Those of the frames that a Dask array was made from."""
+    return _task_shuffles(key for layer in array.dask.layers.values() if layer.is_materialized() for key in layer)
+
+
 def _frame_shuffles(root: Any, strict_sorts: set[str]) -> frozenset[str]:
     """Those under an expression. A sort without ties undoes all that came before it."""
-    shuffles, seen, stack = set(), set(strict_sorts), [root]
+    shuffles, seen, stack = set[str](), set(strict_sorts), [root]
     while stack:
         if (step := stack.pop())._name in seen:
             continue
@@ -66,6 +70,8 @@ def _frame_shuffles(root: Any, strict_sorts: set[str]) -> frozenset[str]:
         by_partition = kind in _BY_PARTITION or (kind == "BlockwiseMerge" and step.left.npartitions < step.npartitions)
         if kind in _RACING or (by_partition and any("read_parquet" in source._name for source in step.walk())):
             shuffles.add(step._name)
+        elif kind in _FROM_TASKS:
+            shuffles |= _task_shuffles(step.__dask_graph__())
     return frozenset(shuffles)
 
 
