@@ -70,6 +70,12 @@ def test_frames_scott_and_missing_rows(rng):
 
 
 @pytest.mark.usefixtures("stays_on_the_workers")
+def test_a_default_grid_leaves_out_a_far_value(rng):
+    points = da.from_array(np.append(rng.normal(size=1000), 999_999), 300)
+    assert 3 < gpukde.KDE(points, 0.25, weights=da.ones(1001)).grid().extent[1] < 6
+
+
+@pytest.mark.usefixtures("stays_on_the_workers")
 def test_options_reach_the_workers(rng):
     points, at = rng.random((900, 2)) * [1, 40], rng.random((50, 2))
     options = {"kernel": "tricube", "bounds": [(0, 1), None], "period": [None, 1], "normalize": False}
@@ -253,6 +259,7 @@ UNMATCHED = {
     "two arrays": lambda m, local: gpukde.KDE(m.x.values, weights=m.w.values),
     "two shuffles": lambda m, local: gpukde.KDE(m.x, weights=m.shuffle("label").w),
     "locations": lambda m, local: gpukde.evaluate(local.x, m.x),
+    "delayed locations": lambda m, local: gpukde.evaluate(local.x, dd.from_delayed(m.to_delayed(), m._meta).x),
     "locations with ties": lambda m, local: gpukde.evaluate(local.x, m.sort_values("k").x),
     "locations and out": lambda m, local: gpukde.evaluate(local.x, m.x.values, out=np.empty(len(local))),
     "predictions": lambda m, local: gpukde.KDEClassifier().fit(local[["x"]], local.label).predict(m[["x"]]),

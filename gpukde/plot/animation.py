@@ -14,7 +14,8 @@ from gpukde.inputs.containers import Array
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import whole_number
 from gpukde.plot import canvas
-from gpukde.plot.subjects import PictureData, picture_grid
+from gpukde.plot.mesh import read_mesh
+from gpukde.plot.subjects import PictureData
 from gpukde.statistics.calls import evaluate
 
 _WRITERS = {".gif": "pillow", ".mp4": "ffmpeg"}
@@ -49,9 +50,9 @@ def animate(
         raise ValueError(f"frames and fps must be at least 1, not {frames} and {fps}.")
     if options.get("adaptive") == "balloon":
         raise ValueError("a balloon estimate is not a sum of kernels, so animate cannot build it up.")
-    data = PictureData(points, None, (1, 2), "animate")
-    subjects, ax = data.subjects(bw, options), canvas.axes_or_current(ax)
-    (_, x, weights, kde, kept), grid = subjects[0], picture_grid(subjects, grid)
+    data = PictureData(points, None, options, (1, 2), "animate")
+    (subject,), ax = data.subjects(bw), canvas.axes_or_current(ax)
+    (_, kde, x, weights, kept), mesh = subject, read_mesh(grid, [subject.footprint()], light=True)
     weights = np.ones(len(x)) if weights is None else weights
     weights = weights / weights.sum() if options.get("normalize", True) else weights
     factors = None if kde.bw_factors is None else kde.bw_factors[kept]
@@ -61,36 +62,31 @@ def animate(
     def added(frame: int) -> Any:
         rows = slice(ends[frame], ends[frame + 1])
         own = {"weights": weights[rows], "bw_factors": None if factors is None else factors[rows], "normalize": False}
-        return evaluate(Array(x[rows], NUMPY, names=data.columns), grid, kde.bandwidth, **{**shape, **own})
+        return evaluate(Array(x[rows], NUMPY, names=data.columns), mesh.locations, kde.bandwidth, **{**shape, **own})
 
     sums, flat = np.cumsum([added(frame).astype(np.float32) for frame in range(len(ends) - 1)], axis=0), x.shape[1] == 1
     colour, limits = canvas.next_colour(ax), {"vmin": min(0, sums.min()), "vmax": sums.max()}
     if flat:
-        (axis,) = grid.axes
-        (total,), (newest,) = (
-            ax.plot(axis, sums[-1], color=colour),
-            ax.plot(axis, sums[0], color=canvas.next_colour(ax)),
-        )
+        total = canvas.curve(ax, mesh, sums[-1], color=colour)
+        newest = canvas.curve(ax, mesh, sums[0], color=canvas.next_colour(ax))
         (dots,) = ax.plot([], [], "|", color=colour, markersize=14, alpha=0.6)
         ax.set_ylim(limits["vmin"] * 1.05, limits["vmax"] * 1.05)
     else:
-        mesh, cells = (
-            canvas.heat_map(ax, grid.axes, sums[-1], cmap="Blues", **limits),
-            np.ix_(*map(np.argsort, grid.axes)),
-        )
+        heat = canvas.HeatMap(ax, mesh, sums[-1], cmap="Blues", **limits)
         (dots,) = ax.plot([], [], ".", color="black", markersize=3)
     count = ax.text(0.98, 0.97, "", ha="right", va="top", transform=ax.transAxes)
     canvas.label(ax, data.names[0], "density" if flat else data.names[1])
+    canvas.note_left_out(ax, mesh.window)
 
     def draw(frame: int) -> list[Artist]:
         shown = x[: ends[frame + 1] : len(x) // 5000 + 1]
         count.set_text(f"{ends[frame + 1]:,} of {len(x):,}")
         dots.set_data(shown[:, 0], np.zeros(len(shown)) if flat else shown[:, 1])
         if flat:
-            total.set_ydata(sums[frame])
-            newest.set_ydata(sums[frame] - (sums[frame - 1] if frame else 0))
+            total.set_data(*mesh.ordered(sums[frame]))
+            newest.set_data(*mesh.ordered(sums[frame] - (sums[frame - 1] if frame else 0)))
         else:
-            mesh.set_array(sums[frame][cells].T)
+            heat.show(sums[frame])
         return []
 
     film = animation.FuncAnimation(ax.get_figure(root=True), draw, len(sums), interval=1000 / fps)  # type: ignore[arg-type]

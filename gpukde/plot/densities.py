@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
 from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.options import choice
 from gpukde.plot import canvas
-from gpukde.plot.subjects import PictureData, Subject, picture_grid
+from gpukde.plot.mesh import Mesh, picture_window, read_mesh
+from gpukde.plot.subjects import PictureData, Subject
+from gpukde.statistics.footprint import Window
 
 
-def _histogram(ax: Axes, subject: Subject, axis: NDArray, bins: Any, colour: Any, normalize: bool) -> None:
-    values = subject.x[:, 0]
-    shown = values[(axis.min() <= values) & (values <= axis.max())]
+def _histogram(ax: Axes, subject: Subject, ends: NDArray, bins: Any, colour: Any) -> None:
+    values, normalize = subject.x[:, 0], subject.kde._model.sample.options.normalize
+    shown = values[(ends[0] <= values) & (values <= ends[1]) & (subject.weights is None or subject.weights != 0)]
     if not len(shown):
         return
     if bins is True:
@@ -32,18 +35,66 @@ def _histogram(ax: Axes, subject: Subject, axis: NDArray, bins: Any, colour: Any
     ax.stairs(masses / total / np.diff(edges), edges, fill=True, color=colour, alpha=0.2, linewidth=0)
 
 
-def _contours(ax: Axes, subject: Subject, grid: Grid, z: NDArray, shares: NDArray, colour: Any) -> None:
+def _contours(ax: Axes, subject: Subject, mesh: Mesh, z: NDArray, shares: NDArray, colour: Any) -> None:
     heights, first = np.unique(subject.kde.levels(shares), return_index=True)
-    across, up = (axis.argsort() for axis in grid.axes)
-    widths = np.linspace(1, 1.8, len(heights))
-    lines = ax.contour(
-        grid.axes[0][across], grid.axes[1][up], z[np.ix_(across, up)].T, heights, colors=[colour], linewidths=widths
-    )
-    ax.clabel(
-        lines,
-        fmt={height: f"{100 * share:.4g}%" for height, share in zip(heights, shares[first], strict=True)},
-        fontsize="x-small",
-    )
+    lines = ax.contour(*mesh.ordered(z), heights, colors=[colour], linewidths=np.linspace(1, 1.8, len(heights)))
+    names = {height: f"{100 * share:.4g}%" for height, share in zip(heights, shares[first], strict=True)}
+    # A gap for its label would take much of a small or thin contour away.
+    for text in ax.clabel(lines, fmt=names, fontsize="x-small", inline=False):
+        text.set_path_effects([withStroke(linewidth=3, foreground=ax.get_facecolor())])
+    if not mesh.even:
+        canvas.mark_specks(ax, lines.allsegs[0], mesh.window, colour)
+        lines.sticky_edges.x.clear()
+        lines.sticky_edges.y.clear()
+
+
+class Style(NamedTuple):
+    """The options of `density`. `shares` are those of the contours, if there are any."""
+
+    heat: bool = True
+    shares: NDArray | None = None
+    rug: bool = False
+    histogram: Any = False
+    color: Any = None
+    cmap: Any = "Blues"
+    colorbar: bool = True
+
+
+def _curve(ax: Axes, subject: Subject, mesh: Mesh, z: NDArray, style: Style, colour: Any) -> None:
+    if style.histogram is not False and style.histogram is not None:
+        _histogram(ax, subject, mesh.window.ends[:, 0], style.histogram, colour)
+    canvas.curve(ax, mesh, z, color=colour).sticky_edges.y.append(0)
+    if style.rug:
+        canvas.rug(ax, subject.x[:, 0], colour, mesh.window.ends[:, 0])
+
+
+def _map(ax: Axes, subject: Subject, mesh: Mesh, z: NDArray, style: Style, colour: Any) -> None:
+    if style.heat:
+        colours = canvas.HeatMap(ax, mesh, z, cmap=style.cmap, vmin=min(0, np.nanmin(z))).colours
+        if style.colorbar:
+            canvas.colour_bar(ax, colours, "density")
+    if style.shares is not None:
+        _contours(ax, subject, mesh, z, style.shares, colour)
+    if style.rug:
+        low, high = mesh.window.ends
+        shown = subject.x[((low <= subject.x) & (subject.x <= high)).all(axis=1)]
+        ax.plot(*shown.T, ".", color=colour, markersize=3, alpha=0.6)
+
+
+def draw_estimates(
+    ax: Axes, subjects: Sequence[Subject], grid: Any, style: Style, window: Window | None = None
+) -> list[Line2D]:
+    """Draw each on a mesh that resolves it, in one window. Return their keys for a legend."""
+    footprints, keys = [subject.footprint() for subject in subjects], []
+    window = None if isinstance(grid, Grid) else window or picture_window(footprints)
+    for subject, footprint in zip(subjects, footprints, strict=True):
+        mesh, flat = read_mesh(grid, [footprint], window), footprint.box.shape[1] == 1
+        if (colour := style.color) is None:
+            colour = canvas.next_colour(ax) if flat or not style.heat else "black"
+        (_curve if flat else _map)(ax, subject, mesh, subject.kde.pdf(mesh.locations), style, colour)
+        keys.append(Line2D([], [], color=colour))
+    canvas.note_left_out(ax, mesh.window)
+    return keys
 
 
 def density(
@@ -78,7 +129,7 @@ def density(
     histogram : bool, or NumPy's `bins`
         In 1-D, draw one behind the curve.
     """
-    data = PictureData(points, by, (1, 2), "density")
+    data = PictureData(points, by, options, (1, 2), "density")
     flat = data.x.shape[1] == 1
     if flat and (kind is not None or levels is not None):
         raise ValueError("kind and levels are for 2-D points, and these have one column.")
@@ -88,29 +139,9 @@ def density(
     shares = read_probabilities((0.5, 0.8, 0.95) if levels is None else levels, "levels").ravel()
     if not len(shares):
         raise ValueError("levels is empty. Leave it out, or pass shares such as [0.68, 0.95].")
-    subjects, ax, keys = data.subjects(bw, options), canvas.axes_or_current(ax), []
-    grid, normalize = picture_grid(subjects, grid), options.get("normalize", True)
-    for subject in subjects:
-        z = subject.kde.pdf(grid)
-        colour = color if color is not None else canvas.next_colour(ax) if flat or kind == "contour" else "black"
-        keys.append(Line2D([], [], color=colour))
-        if flat:
-            (axis,) = grid.axes
-            if histogram is not False and histogram is not None:
-                _histogram(ax, subject, axis, histogram, colour, normalize)
-            (line,) = ax.plot(np.sort(axis), z[axis.argsort()], color=colour)
-            line.sticky_edges.y.append(0)
-            if rug or rug is None:
-                canvas.rug(ax, subject.x[:, 0], colour, axis)
-            continue
-        if kind == "heat":
-            colours = canvas.heat_map(ax, grid.axes, z, cmap=cmap, vmin=min(0, np.nanmin(z)))
-            if colorbar:
-                canvas.colour_bar(ax, colours, "density")
-        if kind == "contour" or levels is not None:
-            _contours(ax, subject, grid, z, shares, colour)
-        if rug:
-            ax.plot(*subject.x.T, ".", color=colour, markersize=3, alpha=0.6, scalex=False, scaley=False)
+    subjects, ax = data.subjects(bw), canvas.axes_or_current(ax)
+    contours, rug = shares if kind == "contour" or levels is not None else None, flat if rug is None else rug
+    keys = draw_estimates(ax, subjects, grid, Style(kind == "heat", contours, rug, histogram, color, cmap, colorbar))
     canvas.label(ax, data.names[0], "density" if flat else data.names[1])
     if by is not None:
         canvas.legend(ax, keys, [subject.name for subject in subjects], data.by_name)
@@ -132,8 +163,8 @@ def scatter(
 
     With `log`, colours follow the log density. `s` is the markers' area. `bw` and `options` are those of `KDE`.
     """
-    data = PictureData(points, None, (2,), "scatter")
-    ((_, x, _, kde, _),), ax = data.subjects(bw, options), canvas.axes_or_current(ax)
+    data = PictureData(points, None, options, (2,), "scatter")
+    ((_, kde, x, *_),), ax = data.subjects(bw), canvas.axes_or_current(ax)
     dots = canvas.coloured_dots(ax, x, kde.logpdf(x) if log else kde.pdf(x), s, cmap)
     if colorbar:
         canvas.colour_bar(ax, dots, "log density" if log else "density")

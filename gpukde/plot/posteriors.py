@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from gpukde.inputs.grid import Grid
 from gpukde.inputs.options import whole_number
 from gpukde.plot import canvas
+from gpukde.plot.mesh import mesh_of, picture_mesh, picture_window
 
 
 def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: Any = None, **style: Any) -> Axes:
@@ -22,16 +23,21 @@ def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: 
     Parameters
     ----------
     grid : `Grid`, or its size
-        The default covers the data.
+        The default covers the data, but not far outliers.
     classes : list
         Those to draw. The default is the second of two classes, and otherwise all of them.
     """
-    if not hasattr(model, "predict_proba") or not hasattr(model, "grid"):
+    if not hasattr(model, "predict_proba") or not hasattr(model, "_footprints"):
         raise TypeError(f"model must be a fitted KDEClassifier or a ConditionalKDE, not {type(model).__name__}.")
-    if not isinstance(grid, Grid):
-        grid = model.grid(200 if grid is None else whole_number(grid, "grid, if it is not a Grid,"))
-    if len(grid.axes) > 2:
-        raise ValueError(f"posterior draws one or two features, and the model has {len(grid.axes)}.")
+    footprints = [] if isinstance(grid, Grid) else model._footprints()
+    if (d := footprints[0].box.shape[1] if footprints else len(grid.axes)) > 2:
+        raise ValueError(f"posterior draws one or two features, and the model has {d}.")
+    if footprints:
+        size = None if grid is None else whole_number(grid, "grid, if it is not a Grid,")
+        mesh = picture_mesh(footprints, picture_window(footprints), size, shear=False)
+    else:
+        mesh = mesh_of(grid)
+    grid = mesh.locations
     nodes = np.stack(np.meshgrid(*grid.axes, indexing="ij"), axis=-1).reshape(-1, len(grid.axes))
     names = [*getattr(model, "feature_names_in_", ()), None, None]
     with warnings.catch_warnings():
@@ -46,27 +52,23 @@ def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: 
         raise ValueError(f"classes must be some of {known}, not {classes!r}.")
     chances, ax = chances[..., [known.index(name) for name in drawn]], canvas.axes_or_current(ax)
     title = f"probability of {drawn[0]}" if len(drawn) == 1 else "probability"
+    # A class that is too narrow to be seen gets a dot.
+    narrow = [each for each in footprints if (picture_window([each]).spans < mesh.window.spans / 100).all()]
+    marks = [np.median(each.sketch().x, axis=0) for each in narrow]
     keys: list[Any]
     if len(grid.axes) == 1:
-        order = grid.axes[0].argsort()
-        keys = [ax.plot(grid.axes[0][order], curve[order], **style)[0] for curve in chances.T]
+        keys = [canvas.curve(ax, mesh, curve, **style) for curve in chances.T]
         ax.set_ylim(-0.02, 1.02)
     elif len(drawn) == 1:
-        canvas.colour_bar(
-            ax,
-            canvas.heat_map(ax, grid.axes, chances[..., 0], **{"cmap": "RdBu_r", "vmin": 0, "vmax": 1, **style}),
-            title,
-        )
+        style = {"cmap": "RdBu_r", "vmin": 0, "vmax": 1, **style}
+        canvas.colour_bar(ax, canvas.HeatMap(ax, mesh, chances[..., 0], marks, **style).colours, title)
     else:
         colours = np.array([to_rgb(canvas.next_colour(ax)) for _ in drawn])
-        canvas.heat_map(
-            ax,
-            grid.axes,
-            1 - (1 - colours[chances.argmax(axis=2)]) * chances.max(axis=2, keepdims=True).clip(0, 1) ** 2,
-            **style,
-        )
+        shades = 1 - (1 - colours[chances.argmax(axis=2)]) * chances.max(axis=2, keepdims=True).clip(0, 1) ** 2
+        canvas.HeatMap(ax, mesh, shades, marks, **style)
         keys = [Patch(color=colour) for colour in colours]
     canvas.label(ax, names[0], title if len(grid.axes) == 1 else names[1])
+    canvas.note_left_out(ax, mesh.window)
     if len(drawn) > 1:
         canvas.legend(ax, keys, drawn)
     return ax

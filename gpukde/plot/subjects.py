@@ -6,28 +6,34 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.engine.domain import Domain
+from gpukde.inputs.alignment import collect
 from gpukde.inputs.containers import Array, read
 from gpukde.inputs.frames import as_frame
-from gpukde.inputs.grid import Grid
 from gpukde.inputs.labels import read_labels
 from gpukde.inputs.libraries import NUMPY
 from gpukde.statistics.drawing import fold_into
 from gpukde.statistics.estimator import KDE
+from gpukde.statistics.footprint import Footprint, footprint_of
 
-# For each dimension, the fewest and the most nodes on an axis.
-_SIZES = {1: (512, 8192), 2: (160, 512)}
-# So much of the weight, at each end, is left out of a picture that it would make over three times as wide.
-_FRINGE = 0.005
+_FOR_EACH_POINT = "weights", "bw_factors"
 
 
 class Subject(NamedTuple):
-    """The rows that count in one class, whose `name` may be None, and their estimate. `rows` marks them in it."""
+    """The estimate of one class, whose `name` may be None, and its complete rows, which `rows` marks among all.
+
+    Rows that weigh nothing are among them.
+    """
 
     name: Any
-    x: NDArray
-    weights: NDArray | None
     kde: KDE
-    rows: NDArray
+    x: NDArray = np.empty((0, 2))
+    weights: NDArray | None = None
+    rows: NDArray | slice = slice(None)
+
+    def footprint(self) -> Footprint:
+        self.kde._model.sample.refuse_no_points("to draw.")
+        return footprint_of(self.kde._model)
 
 
 def _on_host(value: Any, name: str) -> NDArray:
@@ -35,9 +41,16 @@ def _on_host(value: Any, name: str) -> NDArray:
 
 
 class PictureData:
-    """The `points` of a picture in one of these `dimensions`, and their classes: `by` holds them, or names a column."""
+    """The `points` of a picture in one of these `dimensions`, and their classes: `by` holds them, or names a column.
 
-    def __init__(self, points: Any, by: Any, dimensions: tuple[int, ...], picture: str) -> None:
+    `options` are those of `KDE`.
+    """
+
+    def __init__(
+        self, points: Any, by: Any, options: dict[str, Any], dimensions: tuple[int, ...], picture: str
+    ) -> None:
+        points, by, *each = collect(points=points, by=by, **{name: options.get(name) for name in _FOR_EACH_POINT})
+        self._options = options | dict(zip(_FOR_EACH_POINT, each, strict=True))
         frame, self.by_name, self._labels = as_frame(points), None, None
         if isinstance(by, str):
             if by not in getattr(frame, "columns", ()):
@@ -70,10 +83,9 @@ class PictureData:
         for code, name in enumerate(labels.astype(str) if labels.dtype.kind in "Mm" else labels.tolist()):
             yield name, codes == code
 
-    def subjects(self, bw: Any, options: dict[str, Any]) -> list[Subject]:
-        each = {
-            name: _on_host(options[name], name) for name in ("weights", "bw_factors") if options.get(name) is not None
-        }
+    def subjects(self, bw: Any) -> list[Subject]:
+        options = self._options
+        each = {name: _on_host(options[name], name) for name in _FOR_EACH_POINT if options[name] is not None}
         if wrong := [name for name, values in each.items() if values.shape != (len(self.x),)]:
             raise ValueError(f"{wrong[0]} must have shape ({len(self.x)},), one for each point.")
         subjects = []
@@ -83,34 +95,12 @@ class PictureData:
                 kde = KDE(Array(x, NUMPY, names=self.columns), bw, **{**options, **own})
             except ValueError as error:
                 raise (error if name is None else ValueError(f"for class {name!r}: {error}")) from None
-            weights, sample = own.get("weights"), kde._model.sample
-            good = np.zeros(len(x), bool)
-            good[sample.rows().kept] = True
+            weights, domain = own.get("weights"), kde._model.sample.domain
+            good = np.asarray(np.isfinite(x).all(axis=1) & (weights is None or np.isfinite(weights)))
             x = x[good]
-            if sample.domain is not None:
-                fold_into(sample.domain, x)
-            subjects.append(Subject(name, x, None if weights is None else weights[good], kde, good))
+            if domain is not None:
+                # Only periods: a row that weighs nothing may lie beyond a wall.
+                low, high = np.where(domain.period > 0, [domain.low, domain.high], [[-np.inf], [np.inf]])
+                fold_into(Domain(low, high, domain.period), x)
+            subjects.append(Subject(name, kde, x, None if weights is None else weights[good], good))
         return subjects
-
-
-def picture_grid(subjects: list[Subject], grid: Any) -> Grid:
-    """`grid` is a `Grid`, or its size. By default it covers the estimates, but not far outliers."""
-    d = subjects[0].x.shape[1]
-    if isinstance(grid, Grid):
-        if len(grid.axes) != d:
-            raise ValueError(f"grid has {len(grid.axes)} axes, but points has {d} columns.")
-        return grid
-    ends = []
-    for _, x, weights, kde, _ in subjects:
-        whole, std = np.transpose(kde.grid(2).axes), kde.bandwidth.std
-        rows = slice(None, None, 1 if weights is not None else len(x) // 20_000 + 1)
-        masses = None if weights is None else np.abs(weights)
-        core = np.quantile(x[rows], [_FRINGE, 1 - _FRINGE], 0, method="inverted_cdf", weights=masses) + np.outer(
-            [-4, 4], std
-        )
-        outlying = np.ptp(whole, axis=0) > 3 * np.ptp(core, axis=0)
-        ends.append(np.where(outlying, core.clip(*whole), whole))
-    low, high = np.min(ends, axis=(0, 1)), np.max(ends, axis=(0, 1))
-    finest = np.min([subject.kde.bandwidth.std for subject in subjects], axis=0)
-    sizes = np.clip(3 * (high - low) / finest, *_SIZES[d]) if grid is None else subjects[0].kde.grid(grid).shape
-    return Grid(*(np.linspace(first, last, int(size)) for first, last, size in zip(low, high, sizes, strict=True)))

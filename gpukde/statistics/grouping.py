@@ -1,6 +1,7 @@
 """Splits a sample by label, and estimates each group: the small ones together, and the others one by one."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,10 +20,11 @@ from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import Options
 from gpukde.inputs.tables import HostTable
 from gpukde.statistics.bandwidth import Bandwidth
-from gpukde.statistics.covering import covering_grid, padding_of
+from gpukde.statistics.covering import warn_of_fill_values, window_for
 from gpukde.statistics.densities import flat_density
-from gpukde.statistics.estimator import estimator_of
+from gpukde.statistics.estimator import KDE, estimator_of
 from gpukde.statistics.fitting import Shape, check_shape, fit, read_factors
+from gpukde.statistics.footprint import Footprint, footprint_of, footprint_of_rows, padding_of
 from gpukde.statistics.kernels import scale_of
 from gpukde.statistics.model import Model, make_model
 from gpukde.statistics.sample import NoEstimateError, survey
@@ -41,7 +43,7 @@ class Grouping:
     """The rows that count, in the order of their `labels`. `rows` gives their places among the caller's rows."""
 
     def __init__(self, data: Data, groups: Any, shape: Shape, options: Options) -> None:
-        self._data, self._shape, self._options, self._checked = data, shape, options, check_shape(shape, data, options)
+        self.data, self._shape, self._options, self._checked = data, shape, options, check_shape(shape, data, options)
         self.labels, codes = read_labels(groups, "groups", data.table.n)
         self._sample = survey(data, options._replace(normalize=False), self._checked.domain, False)
         (x, _, kept), given = self._sample.rows(), self._sample.given_weights()
@@ -60,16 +62,23 @@ class Grouping:
         self.widths = Widths(np.full((count, d), np.nan), np.full((count, d, d), np.nan))
         self._codes = codes
         self._failures: dict[int, str] = {}
+        self._models: dict[int, Model | None] = {}
+        self._filled = 0.0
+
+    def _span(self, group: int) -> slice:
+        return slice(self._starts[group], self._starts[group] + self.counts[group])
 
     def rows(self, group: int) -> NDArray:
-        first, last = self._starts[group], self._starts[group] + self.counts[group]
-        return np.arange(first, last) if self._rows is None else self._rows[first:last]
+        span = self._span(group)
+        return np.arange(span.start, span.stop) if self._rows is None else self._rows[span]
 
     def model(self, group: int) -> Model | None:
         """One group's estimate, or None if it has none."""
-        span = slice(self._starts[group], self._starts[group] + self.counts[group])
+        if group in self._models:
+            return self._models[group]
+        span = self._span(group)
         weights = None if self._w is None else HostTable(self._w[span, None])
-        data = Data(HostTable(self._x[span]), weights, NUMPY, self._data.names, self._data.flat)
+        data = Data(HostTable(self._x[span]), weights, NUMPY, self.data.names, self.data.flat)
         shape = self._shape._replace(bw_factors=None if self._factors is None else self._factors[self.rows(group)])
         try:
             model = fit(data, shape, self._options._replace(progress=False), lasting=False)
@@ -79,6 +88,22 @@ class Grouping:
         tilt = np.eye(data.table.d) if model.bandwidth.tilt is None else model.bandwidth.tilt
         self.widths.std[group], self.widths.correlations[group] = model.bandwidth.std, tilt @ tilt.T
         return model
+
+    def kept_model(self, group: int) -> Model | None:
+        """The same, kept so that its width is chosen only once."""
+        self._models[group] = self.model(group)
+        return self._models[group]
+
+    def estimator(self, group: int) -> KDE | None:
+        """None if the group has nothing to draw."""
+        model = self.kept_model(group)
+        return estimator_of(model) if model is not None and model.sample.points.n else None
+
+    def _range(self, footprint: Footprint, size: int) -> NDArray:
+        """So many locations over one group's estimate."""
+        window, lacking = window_for([footprint], size)
+        self._filled = max(self._filled, window.left_out * lacking)
+        return np.linspace(window.ends[0, 0], window.ends[1, 0], size)
 
     def at_own_points(self, leave_one_out: bool, log: bool, out: NDArray) -> None:
         """Fill `out` with each row's density in its own group, and with NaN for rows that were omitted."""
@@ -97,7 +122,9 @@ class Grouping:
                     out[rows] = flat_density(model, HostTable(x[rows]), log)
 
     def warn(self) -> None:
-        """Name the groups that have no estimate."""
+        """Name the groups that have no estimate, and say if their ranges leave much out."""
+        if self._filled:
+            warn_of_fill_values(self._filled)
         if failed := sorted(self._failures):
             names = ", ".join(map(repr, self.labels[failed[:20]].tolist()))
             warn(
@@ -115,7 +142,7 @@ class Grouping:
 
     def _together(self, runs: Runs, m: int) -> tuple[NDArray, NDArray, NDArray | None]:
         """The groups that can be one job, and their widths and tilts."""
-        bw, d, filled = self._checked.bw, self._data.table.d, np.flatnonzero(self.counts)
+        bw, d, filled = self._checked.bw, self.data.table.d, np.flatnonzero(self.counts)
         plain = self._checked.domain is None and self._shape.adaptive is None and self._factors is None
         if not (plain and len(filled) and self._options.method in ("auto", "direct") and d <= tuning.GROUP_DIMENSIONS):
             return filled[:0], np.empty((0, d)), None
@@ -133,6 +160,28 @@ class Grouping:
             if self._options.normalize:
                 small &= runs.sums(runs.w) > runs.sums(np.abs(runs.w)) / 8
         return filled[small], std[small], None if tilts is None else tilts[small]
+
+    def _small_ranges(
+        self, runs: Runs, groups: NDArray, std: NDArray, size: int
+    ) -> tuple[NDArray, Iterator[tuple[int, Footprint]]]:
+        """In 1-D, the ends of those groups' estimates, and the footprints of any that `size` nodes cannot resolve."""
+        among, padding = np.flatnonzero(self.counts).searchsorted(groups), padding_of(self._checked.profile, 1)
+        ends = np.array([end.reduceat(runs.x[:, 0], runs.starts)[among] for end in (np.minimum, np.maximum)])
+        ends += np.outer([-padding, padding], std[:, 0])
+
+        def footprint(k: int) -> Footprint:
+            rows = self._span(groups[k])
+            return footprint_of_rows(runs.x[rows], None if runs.w is None else runs.w[rows], std[k], padding)
+
+        return ends, ((groups[k], footprint(int(k))) for k in np.flatnonzero(ends[1] - ends[0] >= size * std[:, 0]))
+
+    def wide_footprints(self, size: int) -> Iterator[Footprint]:
+        """In 1-D, those of all the groups but the small ones that `size` nodes resolve."""
+        groups, std, _ = self._together(runs := self._runs()[0], size)
+        if len(groups):
+            yield from (footprint for _, footprint in self._small_ranges(runs, groups, std, size)[1])
+        models = map(self.kept_model, np.delete(np.arange(len(self.labels)), groups).tolist())
+        yield from (footprint_of(model) for model in models if model is not None and model.sample.points.n)
 
     def _job(self, at: NDArray, size: int | None, log: bool) -> GroupJob | None:
         """For the small groups. With a `size`, fill their rows of `at`."""
@@ -156,9 +205,10 @@ class Grouping:
         else:
             log2_scales += exponents[among]
         if size is not None:
-            first, last = (ends.reduceat(runs.x[:, 0], runs.starts)[among] for ends in (np.minimum, np.maximum))
-            padding = padding_of(profile, 1) * std[:, 0]
-            at[groups, :, 0] = np.linspace(first - padding, last + padding, size, axis=1)
+            ends, wide = self._small_ranges(runs, groups, std, size)
+            at[groups, :, 0] = np.linspace(ends[0], ends[1], size, axis=1)
+            for group, footprint in wide:
+                at[group, :, 0] = self._range(footprint, size)
             at = at if len(groups) == len(at) else at[groups]
         spans = np.column_stack([self._starts[groups], self._starts[groups] + self.counts[groups]])
         small = options.method == "auto" and len(self._x) * at.shape[1] <= accuracy.SMALL_JOB
@@ -192,7 +242,7 @@ class Grouping:
                 if model is not None and not isinstance(locations, int):
                     out[group] = flat_density(model, locations, log)
                 elif model is not None and model.sample.points.n:
-                    at[group, :, 0] = covering_grid(model, size, None).axes[0]
+                    at[group, :, 0] = self._range(footprint_of(model), at.shape[1])
                     out[group] = flat_density(model, HostTable(at[group]), log)
                 elif model is not None:
                     self._failures[group] = "there are no points to take a range from."

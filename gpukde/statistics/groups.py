@@ -79,6 +79,11 @@ def evaluate_groups(
     shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
     options, log = check_options(options, settled=True), flag(log, "log")
     data, shape, (groups,) = read_rows(points, weights, shape, groups=groups)
+    return estimate_groups(Grouping(data, groups, shape, options), grid, size, log, out)
+
+
+def estimate_groups(grouping: Grouping, grid: Any, size: int | None, log: bool, out: Any) -> GroupEstimates:
+    data = grouping.data
     if (grid is None) == (size is None):
         raise ValueError("pass either grid, for locations that the groups share, or size, for each group's own range.")
     at: Table | int
@@ -88,7 +93,6 @@ def evaluate_groups(
         at, each, library = whole_number(size, "size"), (int(size),), None
         if data.table.d > 1 or size < 2:
             raise ValueError(f"size must be at least 2, and is for 1-D points. Otherwise pass grid.{data.hint}")
-    grouping = Grouping(data, groups, shape, options)
     count, ranges = len(grouping.labels), []
     result = Result((count, *each), library or data.library, out, (data.table, data.weights, at))
     values = result.fill_on_host(

@@ -1,7 +1,7 @@
 """Points in the partitions of a Dask collection: surveyed by the workers, which send back only summaries."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -49,13 +49,16 @@ def _points(x: Any, w: Any) -> Points:
     return Points(HostTable(on_host(x)), None if w is None else HostTable(on_host(w)), registry.cpu(1))
 
 
-def _summary(x: Any, w: Any) -> dict[str, Any]:
-    points = _points(x, w)
-    return {"rows": len(x)} | {name: getattr(points, name) for name in _SUMMARY}
+def _summary(points: Points) -> dict[str, Any]:
+    return {"rows": points.table.n} | {name: getattr(points, name) for name in _SUMMARY}
 
 
-def _outer_sums(x: Any, w: Any, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
-    return _points(x, w).outer_sums(registry.cpu(1), centre, scale, weight_scale)
+def _apply(task: Callable, x: Any, w: Any, *arguments: Any) -> Any:
+    return task(_points(x, w), *arguments)
+
+
+def _outer_sums(points: Points, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+    return points.outer_sums(registry.cpu(1), centre, scale, weight_scale)
 
 
 class PartitionedPoints(Points):
@@ -65,7 +68,7 @@ class PartitionedPoints(Points):
         self.table, self.weights, self.d = table, weights, table.d
         self.sizes: tuple[int, ...] = table.array.chunks[0]
         self._stores: dict[Hashable, Store] = {}
-        parts, starts = self._each_partition(_summary), np.cumsum([0, *self.sizes]).tolist()
+        parts, starts = self.map(_summary), np.cumsum([0, *self.sizes]).tolist()
         if sum(part["rows"] for part in parts) != table.n:
             raise changed_error()
         filled = [part for part in parts if part["n"]]
@@ -103,11 +106,12 @@ class PartitionedPoints(Points):
         if isinstance(weights, DaskTable):
             weights.fetch = lambda: on_host(fetch()[1])
 
-    def _each_partition(self, task: Any, *arguments: Any) -> tuple:
+    def map(self, task: Callable, *arguments: Any) -> tuple:
+        """What `task` makes of the `Points` of each partition."""
         import dask
 
         blocks = blocks_of((self.table, self.weights), self.sizes)
-        return dask.compute(*(dask.delayed(task)(x, w, *arguments) for x, w in blocks))
+        return dask.compute(*(dask.delayed(_apply)(task, x, w, *arguments) for x, w in blocks))
 
     def outer_sums(self, backend: Backend, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
-        return np.sum(self._each_partition(_outer_sums, centre, scale, weight_scale), axis=0)
+        return np.sum(self.map(_outer_sums, centre, scale, weight_scale), axis=0)

@@ -1,0 +1,147 @@
+"""The nodes that a picture is drawn from: even where that resolves the kernel, or else fine near the points."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.inputs.grid import Grid
+from gpukde.statistics.covering import read_sizes, widths_across
+from gpukde.statistics.drawing import fold_into
+from gpukde.statistics.footprint import MOST_FILLED, Footprint, Window, union
+from gpukde.statistics.stretches import covering_nodes
+
+# For each dimension, the nodes on an axis: the fewest, the most that are evenly spaced, and the most of all.
+_SIZES = {1: (512, 8192, 65536), 2: (160, 512, 1024)}
+# Nodes to a standard deviation: as wished, and the fewest with which an axis stays even.
+_RATE, _LEAST_RATE = 3, 1.5
+# Outliers lie this share of the range of the other points beyond them.
+_MARGIN = 0.25
+_LEAST_DRAWS = 4096
+
+
+class Mesh(NamedTuple):
+    """`locations` are a `Grid`, or if the mesh is sheared, ``(across, up, 2)``. The `window` is what it covers."""
+
+    locations: Any
+    window: Window
+    even: bool = True
+
+    def ordered(self, z: NDArray) -> tuple[NDArray, ...]:
+        """The coordinates and the values `z`, in Matplotlib's layout and with each axis in rising order."""
+        if not isinstance(self.locations, Grid):
+            return *self.locations.T, z.T
+        orders = [axis.argsort() for axis in self.locations.axes]
+        axes = (axis[order] for axis, order in zip(self.locations.axes, orders, strict=True))
+        return *axes, z[np.ix_(*orders)].swapaxes(0, len(orders) - 1)
+
+
+def mesh_of(grid: Grid) -> Mesh:
+    return Mesh(
+        grid,
+        Window(
+            np.array(
+                [[np.fmin.reduce(axis, initial=np.inf), np.fmax.reduce(axis, initial=-np.inf)] for axis in grid.axes]
+            ).T
+        ),
+    )
+
+
+def picture_window(footprints: Sequence[Footprint]) -> Window:
+    """It covers the estimates, but not far outliers or fill values."""
+    return union([footprint.bulk(_MARGIN, MOST_FILLED) for footprint in footprints])
+
+
+class _Kernels(NamedTuple):
+    """Kernels of about one size in the mesh's coordinates, with their `resolution` and `reach` on each axis."""
+
+    x: NDArray
+    shares: NDArray
+    resolution: NDArray
+    reach: NDArray
+
+
+def _kernels(footprint: Footprint, slope: float) -> Iterator[_Kernels]:
+    """With a `slope`, the second coordinate is y - slope x, in which the kernel has no tilt."""
+    (x, shares, factors), bandwidth, domain = footprint.sketch(), footprint.bandwidth, footprint.domain
+    upright = footprint.resolution / footprint.factors[0]
+    # Twice the padding takes a kernel under the faintest curve that may be drawn beside it.
+    resolution, reach = upright, 2 * np.maximum(footprint.padding, 2 * bandwidth.std)
+    if slope:
+        resolution = np.array([bandwidth.std[0], upright[1]])
+        reach = reach * resolution / bandwidth.std
+
+    def sheared(x: NDArray) -> NDArray:
+        return x - slope * x[:, :1] * [0, 1] if slope else x
+
+    octaves = np.zeros(len(x)) if factors is None else np.floor(np.log2(factors))
+    for octave in np.unique(octaves):
+        rows, factor = octaves == octave, 2.0**octave
+        narrowest, widest = (footprint.factors[0], 1) if factors is None else (factor, 2 * factor)
+        yield _Kernels(sheared(x[rows]), shares[rows], resolution * narrowest, reach * widest)
+    if domain is not None:
+        # Draws find what wraps around a period, or is reflected with the opposite tilt.
+        rows = np.arange(max(len(x), _LEAST_DRAWS)) % len(x)
+        steps = bandwidth.colour(np.random.default_rng(0).standard_normal((len(rows), x.shape[1])))
+        draws = x[rows] + steps * 2.0 ** octaves[rows, None]
+        fold_into(domain, folded := draws.copy())
+        if (moved := (folded != draws).any(axis=1)).any():
+            weights = shares[rows[moved]] / shares[rows].sum()
+            yield _Kernels(sheared(folded[moved]), weights, footprint.resolution, reach)
+
+
+def _uneven_axis(kernels: Sequence[_Kernels], k: int, ends: NDArray, fewest: int, most: int) -> NDArray:
+    """From `fewest` to `most` nodes, which resolve the kernels or else favour those with the most weight."""
+    fine = (
+        covering_nodes(each.x[:, k], max(each.resolution[k] / _RATE, each.reach[k] / 256), each.reach[k])
+        for each in kernels
+    )
+    nodes = np.unique(np.concatenate([np.linspace(ends[0], ends[1], min(fewest, most)), *fine]).clip(*ends))
+    if fewest < most and len(nodes) <= most:
+        return nodes
+    # Each kernel's weight is spread over its middle, so that tied points do not draw all the nodes to one place.
+    places = np.concatenate([each.x[:, k] + step * each.reach[k] for each in kernels for step in np.r_[-0.4:0.4:9j]])
+    weights = np.concatenate([np.tile(each.shares, 9) for each in kernels])
+    below = np.bincount(nodes.searchsorted(places), weights, len(nodes) + 1)[: len(nodes)].cumsum()
+    measure = np.linspace(0, 1, len(nodes)) + (below - below[0]) / weights.sum()
+    return np.interp(np.linspace(0, measure[-1], most), measure, nodes)
+
+
+def picture_mesh(
+    footprints: Sequence[Footprint], window: Window, size: Any = None, light: bool = False, shear: bool = True
+) -> Mesh:
+    """A mesh over the `window`. A given `size` is kept. A `light` one is no larger than an even one may be."""
+    d, finest = window.ends.shape[1], np.min([footprint.resolution for footprint in footprints], axis=0)
+    widths, (least, most_even, limit) = widths_across(window, finest), _SIZES[d]
+    if size is None:
+        fewest, most = np.full(d, least), np.full(d, most_even if light else limit)
+        sizes, even = np.clip(_RATE * widths, least, most_even).astype(int), _LEAST_RATE * widths <= most_even
+    else:
+        fewest = most = sizes = read_sizes(size, d).astype(int)
+        even = widths <= 2 * sizes
+    axes = [np.linspace(low, high, count) for low, high, count in zip(*window.ends, sizes, strict=True)]
+    if even.all():
+        return Mesh(Grid(*axes), window)
+    (std, tilt), slope = (footprints[0].bandwidth.std, footprints[0].bandwidth.tilt), 0.0
+    if shear and len(footprints) == 1 and tilt is not None and d == 2 and tilt[1, 1] < 0.5:
+        slope = tilt[1, 0] * std[1] / std[0]
+    kernels, ends = [each for footprint in footprints for each in _kernels(footprint, slope)], window.ends.copy()
+    if slope:
+        ends[:, 1] -= np.sort(slope * ends[:, 0])[::-1]
+        even[:] = False
+    for k in np.flatnonzero(~even).tolist():
+        axes[k] = _uneven_axis(kernels, k, ends[:, k], fewest[k], most[k])
+    if not slope:
+        return Mesh(Grid(*axes), window, False)
+    across, up = np.meshgrid(*axes, indexing="ij")
+    return Mesh(np.stack([across, (up + slope * across).clip(*window.ends[:, 1])], axis=-1), window, False)
+
+
+def read_mesh(grid: Any, footprints: Sequence[Footprint], window: Window | None = None, light: bool = False) -> Mesh:
+    """`grid` is a `Grid`, its size, or None."""
+    if not isinstance(grid, Grid):
+        return picture_mesh(footprints, window or picture_window(footprints), grid, light)
+    if len(grid.axes) != (d := footprints[0].box.shape[1]):
+        raise ValueError(f"grid has {len(grid.axes)} axes, but points has {d} columns.")
+    return mesh_of(grid)
