@@ -42,7 +42,7 @@ def _log_sums(model: Model, x: NDArray, factors: NDArray) -> NDArray:
     return model.on_host(balloon_request(model, HostTable(x), factors))
 
 
-def _first_guess(model: Model, neighbors: float) -> float:
+def first_guess(model: Model, neighbors: float) -> float:
     """The log factor that would do if the points filled their quartiles evenly."""
     x, d = model.sample.rows().x, model.sample.points.d
     lower, upper = np.quantile(x[scattered_rows(len(x), 1024)], [0.25, 0.75], axis=0)
@@ -82,7 +82,7 @@ def _balloon_logs(model: Model, coarsening: Coarsening, x: NDArray, neighbors: f
 def balloon(model: Model, locations: Table, log: bool, out: NDArray) -> None:
     """Fill `out` with the estimate whose width at each location makes the kernel weights sum to `neighbors`."""
     assert model.neighbors is not None
-    domain, guess = model.sample.domain, _first_guess(model, model.neighbors)
+    domain, guess = model.sample.domain, first_guess(model, model.neighbors)
     coarsening = Coarsening(model, model.sample.points.total * model.neighbors / model.sample.points.n)
     for start in range(0, locations.n, _BATCH):
         x = locations.rows(registry.cpu(model.sample.threads), start, min(start + _BATCH, locations.n))

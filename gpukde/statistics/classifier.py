@@ -14,7 +14,9 @@ from gpukde.inputs.grid import Grid
 from gpukde.inputs.labels import is_missing
 from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.options import check_rtol
+from gpukde.statistics.covering import grid_over
 from gpukde.statistics.estimator import KDE
+from gpukde.statistics.footprint import Footprint, footprint_of
 
 with needs("sklearn", "gpukde.KDEClassifier"):
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -117,11 +119,13 @@ class KDEClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "estimators_")
 
-    def grid(self, size: int = 200) -> Grid:
-        """A `Grid` that covers every class's estimate."""
+    def _footprints(self) -> list[Footprint]:
         check_is_fitted(self)
-        ends = np.array([kde.grid(2).axes for kde in self.estimators_])
-        return Grid(*np.linspace(ends.min(axis=(0, 2)), ends.max(axis=(0, 2)), size).T)
+        return [footprint_of(kde._model) for kde in self.estimators_]
+
+    def grid(self, size: int = 200) -> Grid:
+        """A `Grid` that covers every class's estimate, but not far outliers that would make it too coarse."""
+        return grid_over(self._footprints(), size)
 
     def predict_log_proba(self, X: Any) -> NDArray:
         """The log probability of each class. Where every density is exactly zero, it is the prior."""

@@ -17,6 +17,8 @@ from gpukde.statistics.conditional.outcome import ContinuousOutcome
 from gpukde.statistics.conditional.parts import Layout, Parts
 from gpukde.statistics.conditional.search import CRITERIA, cross_validate
 from gpukde.statistics.conditional.variables import Variable, describe, encode
+from gpukde.statistics.covering import grid_over
+from gpukde.statistics.footprint import Footprint, footprint_of_rows
 
 # Numbers that the rows of one batch may take.
 _BATCH = 1 << 23
@@ -142,13 +144,18 @@ class ConditionalKDE:
         levels = self._y[0].levels
         return np.array(levels, None if len(set(map(type, levels))) == 1 else object)
 
-    def grid(self, size: int = 200) -> Grid:
-        """A `Grid` over the range of `x`, whose columns must be continuous."""
+    def _footprints(self) -> list[Footprint]:
         if any(variable.kind != CONTINUOUS for variable in self._x):
             raise ValueError("grid needs every column of x to be continuous.")
+        # A column that is smoothed away has an infinite width.
+        widths = [min(self._bandwidths[variable.name], variable.scale) for variable in self._x]
+        return [footprint_of_rows(self._parts.table[:, : len(self._x)], None, np.array(widths))]
+
+    def grid(self, size: int = 200) -> Grid:
+        """A `Grid` over the range of `x`, which must be continuous, without far outliers that make it too coarse."""
         if whole_number(size, "size") < 2:
             raise ValueError(f"size must be at least 2, not {size}.")
-        return Grid(*(np.linspace(own.min(), own.max(), size) for own in self._parts.table[:, : len(self._x)].T))
+        return grid_over(self._footprints(), size)
 
     def _conditions(self, x: Any) -> NDArray:
         """Their coordinates. Those very far from the data are pulled in, or ratios of sums would lose their digits."""
