@@ -16,7 +16,9 @@ from gpukde.inputs.arguments import read_data
 from gpukde.inputs.extras import needs
 from gpukde.inputs.options import Options, check_options
 from gpukde.statistics.fitting import Shape, check_shape
+from gpukde.statistics.group_grids import range_size, shared_grid
 from gpukde.statistics.grouping import Grouping
+from gpukde.statistics.groups import estimate_groups
 
 with needs("cli", "reading files"):
     import pyarrow as pa
@@ -78,7 +80,7 @@ def _compute(
     (n, d), shape = points.shape, shape._replace(bw_factors=data.factors)
     settings = {**shape._asdict(), **options._asdict(), "weights": data.weights}
     spans, title = _for_each_axis(arguments.grid, d, "--grid"), "log_density" if log else "density"
-    names = points.names or ()
+    names, default = points.names or (), at is None and spans is None and not own_rows
     if data.groups is None:
         kde = gpukde.KDE(points, **settings)
         locations = points.values if own_rows else _grid(spans, kde.grid) if at is None else at
@@ -87,28 +89,22 @@ def _compute(
             kde.leave_one_out(log, out=out)
         else:
             (kde.logpdf if log else kde.pdf)(locations, out=out)
-        return Outcome(out, title, names, locations)
+        return Outcome(out, title, names, locations, estimate=(lambda _: kde) if default else None)
+    grouping = Grouping(read_data(points, data.weights), data.groups, shape, options)
     if own_rows:
-        grouping = Grouping(read_data(points, data.weights), data.groups, shape, options)
         grouping.at_own_points(arguments.leave_one_out, log, out := result_array((n,), scratch))
         grouping.warn()
         return Outcome(out, title, names, points.values)
     size, shared = None, None
     if at is None and d == 1 and (spans is None or len(spans[0]) == 1):
-        size = 256 if spans is None else spans[0][0]
+        size = range_size(grouping) if spans is None else spans[0][0]
     else:
-        # All the points together, with a rule that costs little, say what to cover.
-        pooled = {
-            **settings,
-            "adaptive": None,
-            "neighbors": None,
-            "bw": None if isinstance(shape.bw, str) else shape.bw,
-        }
-        shared = _grid(spans, lambda sizes: gpukde.KDE(points, **pooled).grid(sizes)) if at is None else at
+        shared = _grid(spans, lambda sizes: shared_grid(grouping, sizes)) if at is None else at
     each = (size,) if shared is None else shared.shape if isinstance(shared, gpukde.Grid) else (len(shared),)
     out = result_array((len(data.groups.labels), *each), scratch)
-    found = gpukde.evaluate_groups(points, data.groups, shared, size=size, log=log, out=out, **settings)
-    return Outcome(out, title, names, found.locations, (), found.labels, data.by)
+    found = estimate_groups(grouping, shared, size, log, out)
+    estimate = grouping.estimator if default else None
+    return Outcome(out, title, names, found.locations, (), found.labels, data.by, estimate)
 
 
 def _check_whole_rows(sources: list[Source]) -> None:

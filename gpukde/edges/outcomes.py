@@ -1,6 +1,6 @@
 """The results of the `evaluate` command, as tables and as arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,8 @@ class Outcome(NamedTuple):
     sources: Sequence[Source] = ()
     labels: NDArray | None = None
     by: str | None = None
+    # If the grid is the default one: a group's `KDE`, or None where it has none. A picture is drawn from that.
+    estimate: Callable[[int], Any] | None = None
 
     def _places(self, group: NDArray, start: int, stop: int) -> list[NDArray]:
         indices = np.arange(start, stop)
