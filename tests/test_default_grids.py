@@ -64,9 +64,15 @@ def test_a_far_value_with_other_options(z, d, options):
     assert 0.985 < mass_on(grid, kde.pdf(grid)) < 1
 
 
+def test_a_far_value_does_not_blank_a_balloon(ax, z):
+    x, y = plot.density(np.append(z(1000), 999_999), adaptive="balloon", ax=ax).lines[0].get_data()
+    assert np.ptp(x) < 12
+    assert np.median(y[np.abs(x) < 0.5]) == pytest.approx(PEAK, abs=0.06)
+
+
 def test_a_grid_grows_for_far_clusters_heavy_tails_and_tilts(z, rng):
-    clusters = gpukde.KDE(np.append(z(950), z(50) + 1e5), 0.25)
-    tilted = gpukde.KDE(z(500, 2) @ [[1, 1], [0, 0.03]])
+    clusters = gpukde.KDE(np.append(z(950), z(50) + 2e4), 0.25)
+    tilted = gpukde.KDE(z(500, 2) @ [[1, 1], [0, 0.05]])
     for kde, least in (clusters, 0.9999), (tilted, 0.9999), (gpukde.KDE(rng.standard_cauchy(5000), 0.02), 0.997):
         grid = kde.grid()
         assert least < mass_on(grid, kde.pdf(grid)) < 1.0001

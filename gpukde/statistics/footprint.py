@@ -26,6 +26,8 @@ _STRETCH = 3
 # Fill values, such as -9999, are at most so many, and so many times the spread of the other values away from them.
 _FILL_VALUES, _FILL_DISTANCE = 5, 20
 MOST_FILLED = 0.4
+# About so many times wider is a balloon at the edge of the points than in their middle.
+_BALLOON_GROWTH = 8
 
 
 def padding_of(profile: Profile, d: int) -> float:
@@ -125,10 +127,12 @@ def _widest_factor(model: Model) -> float:
 
 def footprint_of(model: Model) -> Footprint:
     points, narrowest = model.sample.points, model.summand.factor_range[0]
+    padding = padding_of(model.profile, points.d) * model.bandwidth.std
     if model.neighbors is not None:
+        # A balloon's bandwidth gives only its shape, and one far value may have made that very wide.
         narrowest = min(math.exp(first_guess(model, model.neighbors)) * model.sample.options.adjust, 1)
-    padding, sketch = padding_of(model.profile, points.d) * model.bandwidth.std, cache(partial(sketch_of, model))
-    factors = narrowest, _widest_factor(model)
+        padding *= min(_BALLOON_GROWTH * narrowest, 1)
+    sketch, factors = cache(partial(sketch_of, model)), (narrowest, _widest_factor(model))
     return Footprint(points.box, model.bandwidth, padding, sketch, factors, model.sample.domain)
 
 
