@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.engine.tables import Table
-from gpukde.inputs.arguments import read_data, read_locations
+from gpukde.inputs.arguments import read_locations
 from gpukde.inputs.containers import portable, restored
 from gpukde.inputs.options import Options, check_options, flag, whole_number
 from gpukde.inputs.results import Result
 from gpukde.saving import Saved
-from gpukde.statistics.fitting import Shape
+from gpukde.statistics.fitting import Shape, read_rows
 from gpukde.statistics.grouping import Grouping
 from gpukde.statistics.overflow import fill_in_range
 
@@ -89,7 +89,13 @@ def evaluate_groups(
     """
     options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
     shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
-    options, data, log = check_options(options, settled=True), read_data(points, weights), flag(log, "log")
+    options, log = check_options(options, settled=True), flag(log, "log")
+    data, shape, (groups,) = read_rows(points, weights, shape, groups=groups)
+    return estimate_groups(Grouping(data, groups, shape, options), grid, size, log, out)
+
+
+def estimate_groups(grouping: Grouping, grid: Any, size: int | None, log: bool, out: Any) -> GroupEstimates:
+    data = grouping.data
     if (grid is None) == (size is None):
         raise ValueError("pass either grid, for locations that the groups share, or size, for each group's own range.")
     at: Table | int
@@ -99,14 +105,13 @@ def evaluate_groups(
         at, each, library = whole_number(size, "size"), (int(size),), None
         if data.table.d > 1 or size < 2:
             raise ValueError(f"size must be at least 2, and is for 1-D points. Otherwise pass grid.{data.hint}")
-    grouping = Grouping(data, groups, shape, options)
     count, ranges = len(grouping.labels), []
     result = Result((count, *each), library or data.library, out, (data.table, data.weights, at))
 
     def compute(flat: NDArray) -> None:
         ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
 
-    values = result.fill_on_host(compute) if log else fill_in_range(result, compute, poles=adaptive == "balloon")
+    values = result.fill_on_host(compute) if log else fill_in_range(result, compute, poles=grouping.has_poles)
     grouping.warn()
     std, correlations = grouping.widths
     with np.errstate(over="ignore"):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from gpukde.inputs.alignment import collect, collect_in_order
 from gpukde.inputs.options import check_rtol
 from gpukde.saving import Saved
 from gpukde.statistics.bandwidth import Bandwidth
@@ -45,6 +46,7 @@ class gaussian_kde(Saved, stats.gaussian_kde):
 
     def __init__(self, dataset: Any, bw_method: Any = None, weights: Any = None, *, rtol: float = 1e-10) -> None:
         self.rtol = check_rtol(rtol)
+        dataset, weights = collect(dataset=dataset, weights=weights)
         # SciPy would keep the caller's array, and mix its later values with the widths of its earlier ones.
         super().__init__(np.array(dataset), bw_method, weights)
 
@@ -81,6 +83,7 @@ class gaussian_kde(Saved, stats.gaussian_kde):
 
     def evaluate(self, points: Any) -> NDArray:
         """The density at the columns of `points`."""
+        points = collect_in_order(points, "points")
         density = self._sum(points, self.cho_cov)
         if density is None:
             density = super().evaluate(points)
@@ -93,6 +96,7 @@ class gaussian_kde(Saved, stats.gaussian_kde):
 
     def logpdf(self, x: Any) -> NDArray:
         """The log density at the columns of `x`."""
+        x = collect_in_order(x, "x")
         logs = self._sum(x, self.cho_cov, log=True)
         return super().logpdf(x) if logs is None else logs
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.alignment import collect, collect_in_order
 from gpukde.inputs.arguments import MOST_DIMENSIONS
 from gpukde.inputs.extras import needs
 from gpukde.saving import Saved
@@ -66,6 +67,7 @@ class KernelDensity(Saved, neighbors.KernelDensity):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KernelDensity":
         """Check and copy the points. scikit-learn's tree is built only if `tree_` is used."""
         self._validate_params()
+        X, sample_weight = collect(X=X, sample_weight=sample_weight)
         # With one leaf, the parent does its checks and no more.
         leaf_size, self.leaf_size = self.leaf_size, 1 << 40  # type: ignore[has-type]
         try:
@@ -102,9 +104,14 @@ class KernelDensity(Saved, neighbors.KernelDensity):
         self.tree_ = tree(points, leaf_size=self.leaf_size, metric=metric, sample_weight=weights, **metric_params)
         return self.tree_
 
+    def score(self, X: Any, y: Any = None) -> float:
+        """The sum of the log densities at the rows of `X`, which need no fixed order."""
+        return super().score(*collect(X=X))
+
     def score_samples(self, X: Any) -> NDArray:
         """The log density at each row of `X`."""
         check_is_fitted(self)
+        X = collect_in_order(X, "X")
         if not self._fitted.is_euclidean or self.n_features_in_ > MOST_DIMENSIONS:
             return super().score_samples(X)
         return self._estimator().logpdf(validate_data(self, X, order="C", dtype=np.float64, reset=False))

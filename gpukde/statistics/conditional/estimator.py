@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.inputs.alignment import collect
 from gpukde.inputs.columns import CONTINUOUS, Column, read_columns
 from gpukde.inputs.containers import read_probabilities
 from gpukde.inputs.grid import Grid
@@ -17,6 +18,8 @@ from gpukde.statistics.conditional.outcome import ContinuousOutcome
 from gpukde.statistics.conditional.parts import Layout, Parts
 from gpukde.statistics.conditional.search import CRITERIA, cross_validate
 from gpukde.statistics.conditional.variables import Variable, describe, encode
+from gpukde.statistics.covering import grid_over
+from gpukde.statistics.footprint import Footprint, footprint_of_rows
 from gpukde.statistics.overflow import exp_in_range, too_large
 from gpukde.statistics.states import options_from_state
 
@@ -114,6 +117,7 @@ class ConditionalKDE(Saved):
         options = check_options(given)
         if not isinstance(bw, Mapping):
             choice(bw, "bw, if it is not a mapping from column names,", CRITERIA)
+        x, y = collect(x=x, y=y)
         conditions, outcomes = read_columns(x, "x"), read_columns(y, "y")
         self._x_named, self._y_named = (all(own.name is not None for own in side) for side in (conditions, outcomes))
         columns = _complete_rows(_named(conditions, "x") + _named(outcomes, "y"), options.nan_policy)
@@ -178,13 +182,18 @@ class ConditionalKDE(Saved):
         levels = self._y[0].levels
         return np.array(levels, None if len(set(map(type, levels))) == 1 else object)
 
-    def grid(self, size: int = 200) -> Grid:
-        """A `Grid` over the range of `x`, whose columns must be continuous."""
+    def _footprints(self) -> list[Footprint]:
         if any(variable.kind != CONTINUOUS for variable in self._x):
             raise ValueError("grid needs every column of x to be continuous.")
+        # A column that is smoothed away has an infinite width.
+        widths = [min(self._bandwidths[variable.name], variable.scale) for variable in self._x]
+        return [footprint_of_rows(self._parts.table[:, : len(self._x)], None, np.array(widths))]
+
+    def grid(self, size: int = 200) -> Grid:
+        """A `Grid` over the range of `x`, which must be continuous, without far outliers that make it too coarse."""
         if whole_number(size, "size") < 2:
             raise ValueError(f"size must be at least 2, not {size}.")
-        return Grid(*(np.linspace(own.min(), own.max(), size) for own in self._parts.table[:, : len(self._x)].T))
+        return grid_over(self._footprints(), size)
 
     def _conditions(self, x: Any) -> NDArray:
         """Their coordinates. Those very far from the data are pulled in, or ratios of sums would lose their digits."""
