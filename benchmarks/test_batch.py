@@ -14,7 +14,7 @@ from scipy import stats
 
 import gpukde
 from benchmarks import jobs
-from gpukde.edges import cli
+from gpukde.cli import main as cli
 from tests.reference import Reference
 
 BLOCK = 10**7

@@ -3,22 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpukde.backend.base import BackendError
+from gpukde.api.evaluate import evaluate, explain
+from gpukde.api.kde import KDE
+from gpukde.backend.protocol import BackendError
 from gpukde.backend.registry import BackendStatus, backends
-from gpukde.engine.plan import Plan
-from gpukde.inputs.grid import Grid
-from gpukde.statistics.bandwidth import Bandwidth
-from gpukde.statistics.calls import evaluate, explain
-from gpukde.statistics.estimator import KDE
-from gpukde.statistics.selection import select_bandwidth
+from gpukde.engine.planner.explain import Plan
+from gpukde.interop.grid import Grid
+from gpukde.model.bandwidth import Bandwidth
+from gpukde.selectors import select_bandwidth
 
 if TYPE_CHECKING:
     from gpukde import plot as plot
-    from gpukde.statistics.classifier import KDEClassifier as KDEClassifier
-    from gpukde.statistics.conditional.estimator import ConditionalKDE
-    from gpukde.statistics.groups import GroupEstimates, evaluate_groups
-    from gpukde.statistics.scipy_drop_in import gaussian_kde
-    from gpukde.statistics.sklearn_drop_in import KernelDensity as KernelDensity
+    from gpukde.api.classifier import KDEClassifier as KDEClassifier
+    from gpukde.api.groups import GroupEstimates, evaluate_groups
+    from gpukde.api.scipy import gaussian_kde
+    from gpukde.api.sklearn import KernelDensity as KernelDensity
+    from gpukde.conditional.estimator import ConditionalKDE
 
 __version__ = "0.2.0"
 __all__ = [
@@ -41,11 +41,11 @@ __all__ = [
 # These need libraries that are optional or slow to load, or would just delay the first call.
 _ON_USE = {
     "ConditionalKDE": "conditional.estimator",
-    "GroupEstimates": "groups",
-    "KDEClassifier": "classifier",
-    "KernelDensity": "sklearn_drop_in",
-    "evaluate_groups": "groups",
-    "gaussian_kde": "scipy_drop_in",
+    "GroupEstimates": "api.groups",
+    "KDEClassifier": "api.classifier",
+    "KernelDensity": "api.sklearn",
+    "evaluate_groups": "api.groups",
+    "gaussian_kde": "api.scipy",
 }
 
 
@@ -58,4 +58,4 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("gpukde.plot")
     if name not in _ON_USE:
         raise AttributeError(f"module 'gpukde' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpukde.statistics.{_ON_USE[name]}"), name)
+    return getattr(importlib.import_module(f"gpukde.{_ON_USE[name]}"), name)

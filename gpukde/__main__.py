@@ -1,3 +1,3 @@
-from gpukde.edges.cli import main
+from gpukde.cli.main import main
 
 raise SystemExit(main())

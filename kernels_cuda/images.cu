@@ -1,4 +1,4 @@
-// Finds and makes the images of locations beyond walls and periods. gpukde/backend/base.py describes the arguments.
+// Finds and makes the images of locations beyond walls and periods. gpukde/backend/protocol.py describes the arguments.
 #include "common.cuh"
 
 KERNEL kde_near_images(const double* x, i64 d, const int* among, i64 n, const double* image, i64 joined,

@@ -1,4 +1,4 @@
-// Packs rows into tiles. gpukde/backend/base.py describes the layouts. REAL is the pair loop's precision.
+// Packs rows into tiles. gpukde/backend/protocol.py describes the layouts. REAL is the pair loop's precision.
 #include "common.cuh"
 
 // A thread works out one coordinate of matrix (x - origin), in twice float64's precision.

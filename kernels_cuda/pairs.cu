@@ -6,7 +6,7 @@
 //
 // Compiled for each term: D dimensions, precision REAL with rounding UNIT, TARGETS, a PROFILE, its SCALING, and
 // whether it is FOLDED, SKIPS a target's own source, and needs CAREFUL arithmetic throughout.
-#include "careful.cuh"
+#include "fallback.cuh"
 #include "subtotals.cuh"
 
 // A block sums one part of the tiles `first` to `last` at one group of the seeded targets `start` to `stop`.

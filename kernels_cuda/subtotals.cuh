@@ -3,7 +3,7 @@
 //
 // Up to HELD_AXES dimensions, the targets' offsets stay in registers. Above that, the exponents of a whole tile do.
 #pragma once
-#include "careful.cuh"
+#include "fallback.cuh"
 
 #define EACH_TARGET _Pragma("unroll") for (int t = 0; t < TARGETS; t++)
 

@@ -5,7 +5,7 @@ import re
 from gpukde.backend.constants import BY_SOURCE, BY_TARGET
 from gpukde.backend.cuda.source import FOLDER, Program, in_precision, pair_loop, source, splines
 from gpukde.backend.records import Term
-from gpukde.statistics.kernels import KERNELS
+from gpukde.model.kernels import KERNELS
 
 PRECISIONS = ("float32", "float64")
 

@@ -5,8 +5,8 @@ import pytest
 from scipy import optimize
 
 import gpukde
+from gpukde.adaptive import widths as adaptive
 from gpukde.engine import tuning
-from gpukde.statistics import adaptive
 from tests import shapes
 from tests.mixture import Mixture
 

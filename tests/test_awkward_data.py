@@ -9,7 +9,7 @@ from scipy import optimize, stats
 
 import gpukde
 from gpukde import select_bandwidth
-from gpukde.statistics.selection import SELECTORS
+from gpukde.selectors import SELECTORS
 from tests.emulator import cupy
 
 DATA_DRIVEN = [name for name, (search, _) in SELECTORS.items() if search]
@@ -196,13 +196,13 @@ def test_each_class_is_screened(rng):
 
 @pytest.mark.parametrize("selector", ["sj", "plugin", "cv-ml", "cv-ls"])
 def test_trials_run_where_the_points_are(emulator, monkeypatch, rng, selector):
-    points, devices, run_moments = np.append(rng.normal(size=100), 9999), set(), gpukde.statistics.model.run_moments
+    points, devices, run_moments = np.append(rng.normal(size=100), 9999), set(), gpukde.model.estimate.run_moments
 
     def spy(request, backend, *rest):
         devices.add(backend.name)
         return run_moments(request, backend, *rest)
 
     expected = width(points, selector, backend="cpu")
-    monkeypatch.setattr("gpukde.statistics.model.run_moments", spy)
+    monkeypatch.setattr("gpukde.model.estimate.run_moments", spy)
     assert width(cupy.asarray(points), selector) == pytest.approx(expected, rel=1e-4)
     assert devices == {"cupy"}

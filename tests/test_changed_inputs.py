@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import gpukde
-from gpukde.inputs import tables
+from gpukde.interop import tables
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gpukde
-from gpukde.edges import cli
+from gpukde.cli import main as cli
 from tests.conftest import REAL_GPUS
 
 ROOT = Path(__file__).parents[1]

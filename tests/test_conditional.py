@@ -9,7 +9,7 @@ import pytest
 from scipy import special, stats
 
 from gpukde import ConditionalKDE
-from gpukde.statistics.conditional import search
+from gpukde.conditional import search
 from tests.test_against_r import DATA, FAITHFUL, PIMA, R
 
 MIXED = pd.concat(

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import gpukde
 from gpukde.engine import tuning
-from gpukde.inputs.partitions import DaskTable
+from gpukde.interop.dask_tables import DaskTable
 from tests import shapes
 from tests.mixture import Mixture
 from tests.reference import Reference, grid_rows

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 import gpukde
 from gpukde import plot
-from gpukde.edges import cli
-from gpukde.statistics import covering
+from gpukde.cli import main as cli
+from gpukde.queries import default_grid
 
 PEAK = 0.39
 CLASSES = np.repeat(["a", "b"], 1000)
@@ -85,7 +85,7 @@ def test_a_grid_stops_growing_and_warns(z, d):
     kde = gpukde.KDE(np.vstack([z(100, d), z(100, d) + 1e9]), 0.25)
     with pytest.warns(UserWarning, match="kernel widths apart"):
         grid = kde.grid()
-    assert 2**24 < np.prod(grid.shape) <= covering.MOST_DEFAULT_NODES == 2**25
+    assert 2**24 < np.prod(grid.shape) <= default_grid.MOST_DEFAULT_NODES == 2**25
     assert grid.extent[1] > 1e9
     assert kde.grid(50).shape == (50,) * d
 

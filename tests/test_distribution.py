@@ -9,7 +9,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import gpukde
-from gpukde.statistics.cumulative_table import CumulativeTable
+from gpukde.queries.cdf_table import CumulativeTable
 from tests import shapes
 from tests.mixture import COMPACT, KERNELS, Mixture, constants
 from tests.reference import grid_rows

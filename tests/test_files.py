@@ -16,7 +16,8 @@ import pandas as pd
 import pytest
 
 import gpukde
-from gpukde.edges import cli, loading
+from gpukde.cli import loading
+from gpukde.cli import main as cli
 from tests.test_against_r import DATA, FAITHFUL, PIMA
 
 COMMAND = [sys.executable, "-m", "gpukde"]

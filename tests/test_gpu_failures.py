@@ -13,7 +13,7 @@ import gpukde
 from gpukde.backend import registry
 from gpukde.backend.cuda.pool import Pool
 from gpukde.backend.driver import capabilities
-from gpukde.edges.cli import main
+from gpukde.cli.main import main
 from gpukde.engine import tuning
 from tests.emulator import cupy
 from tests.reference import Reference

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import gpukde
+from gpukde.api.by_group import Grouping
 from gpukde.engine import tuning
-from gpukde.statistics.grouping import Grouping
 from tests.mixture import KERNELS
 
 

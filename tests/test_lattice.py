@@ -8,13 +8,16 @@ import pytest
 import gpukde
 from gpukde.backend import registry
 from gpukde.backend.records import Budget
-from gpukde.engine import bands, candidates, lattice, run, spline, thinning, tuning
+from gpukde.engine import run, tuning
 from gpukde.engine.accuracy import make_frame
 from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.lattice import bands, culling, spline
+from gpukde.engine.lattice import sums as lattice
+from gpukde.engine.lattice.window import Window
+from gpukde.engine.planner import candidates
 from gpukde.engine.points import Points
 from gpukde.engine.tables import GridTable
-from gpukde.engine.window import Window
-from gpukde.inputs.tables import HostTable
+from gpukde.interop.tables import HostTable
 from tests import shapes
 from tests.reference import Reference, grid_rows
 from tests.test_accuracy import check_both_scales
@@ -171,7 +174,7 @@ def test_tails_need_few_points(backend, monkeypatch, rng, log):
     kept = []
 
     def thin(*arguments):
-        job, cloud = thinning.thin(*arguments)
+        job, cloud = culling.thin(*arguments)
         kept.append(cloud.n)
         return job, cloud
 

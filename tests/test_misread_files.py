@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import gpukde
-from gpukde.edges import cli
+from gpukde.cli import main as cli
 from tests.test_against_r import FAITHFUL, PIMA
 from tests.test_files import CLEAN, EXPECTED, lines, run
 

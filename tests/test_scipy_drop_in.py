@@ -42,7 +42,7 @@ def test_it_stays_a_drop_in(rng):
 
 SWAP = """
 import sys, pytest, scipy.stats, scipy.stats.tests, gpukde
-from gpukde.statistics import scipy_drop_in
+from gpukde.api import scipy as scipy_drop_in
 scipy_drop_in._TINY = 0
 scipy.stats.gaussian_kde = gpukde.gaussian_kde
 file = scipy.stats.tests.__path__[0] + "/test_kdeoth.py"

@@ -8,7 +8,7 @@ from scipy import optimize, special, stats
 
 import gpukde
 from gpukde import select_bandwidth
-from gpukde.statistics.selection import SELECTORS
+from gpukde.selectors import SELECTORS
 from tests import shapes
 
 CASES = [(name, d) for name, (_, most) in SELECTORS.items() for d in (1, 2, 3) if d <= most]
@@ -90,7 +90,7 @@ def test_lattices_give_what_pairs_give(monkeypatch, rng, stages, selector, d):
     points = shapes.heavy_tails(rng, 8000, d).points if selector == "sj" else shapes.clusters(rng, 8000, d).points
     fast = select_bandwidth(points, selector)
     assert stages
-    monkeypatch.setattr("gpukde.engine.planner.LATTICE_DIMENSIONS", 0)
+    monkeypatch.setattr("gpukde.engine.planner.choice.LATTICE_DIMENSIONS", 0)
     assert_same(fast, select_bandwidth(points, selector), selector)
 
 

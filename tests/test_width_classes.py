@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import gpukde
+from gpukde.adaptive import class_costs
 from gpukde.engine import tuning
-from gpukde.statistics import densities, width_plan
+from gpukde.queries import density
 from tests import shapes
 from tests.mixture import Mixture
 from tests.reference import grid_rows
@@ -15,7 +16,7 @@ from tests.test_members import factors_for, prepared
 @pytest.fixture(autouse=True)
 def classes(monkeypatch):
     """Prices nodes so that small jobs use them, and records how many points each job sent through them."""
-    recorded, by_classes = [], densities.by_classes
+    recorded, by_classes = [], density.by_classes
 
     def spy(model, request, classes, out):
         recorded.append(sum(len(rows) for rows, _ in classes.members))
@@ -23,8 +24,8 @@ def classes(monkeypatch):
 
     monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
     monkeypatch.setattr(tuning, "CLASS_NODES", 2e5)
-    monkeypatch.setattr(width_plan, "_linear_cost", lambda d, rows, m: -1e12)
-    monkeypatch.setattr(densities, "by_classes", spy)
+    monkeypatch.setattr(class_costs, "_linear_cost", lambda d, rows, m: -1e12)
+    monkeypatch.setattr(density, "by_classes", spy)
     return recorded
 
 

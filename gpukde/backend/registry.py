@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gpukde.backend.base import Backend, BackendError
 from gpukde.backend.driver import cuda_major, driver_version
 from gpukde.backend.notices import warn
+from gpukde.backend.protocol import Backend, BackendError
 from gpukde.backend.records import DeviceView
 from gpukde.saving import former_names, read_format, stamped
 

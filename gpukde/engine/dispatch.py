@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import TypeVar, cast
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend, BackendError, DeviceBackend
 from gpukde.backend.memory import describe_bytes
+from gpukde.backend.protocol import Backend, BackendError, DeviceBackend
 from gpukde.backend.records import DeviceView
-from gpukde.engine import store, tuning
-from gpukde.engine.plan import make_plan
+from gpukde.engine import cache, tuning
+from gpukde.engine.planner.explain import make_plan
 from gpukde.engine.request import Request
 
 Value = TypeVar("Value")
@@ -21,11 +21,11 @@ _regret = 0.0
 def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, least_room: int) -> Value:
     """Run `action` in the memory that is free now, and in ever less of it if that runs out."""
     with backend.session():
-        backend.room = free = backend.free_memory() + store.kept_bytes(backend.device)
+        backend.room = free = backend.free_memory() + cache.kept_bytes(backend.device)
         kept, cause = free * tuning.KEPT_SHARE, f"only {describe_bytes(free)} are free"
         while backend.room >= least_room:
             try:
-                store.trim(backend.device, kept)
+                cache.trim(backend.device, kept)
                 return action(backend)
             except MemoryError as error:
                 # A result that is too large is a ValueError too, and smaller pieces would not help it.
@@ -34,7 +34,7 @@ def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, 
                 backend.room, kept, cause = backend.room // 4, 0, str(error)
             finally:
                 backend.settle()
-                store.trim(backend.device, kept)
+                cache.trim(backend.device, kept)
                 backend.release(free * tuning.IDLE_SHARE)
     raise MemoryError(cause)
 
@@ -95,5 +95,5 @@ def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = Fa
     else:
         backend = registry.gpu(request.backend, request.threads, request.views)
     d = request.points.d
-    size = 4 * (request.points.n * store.point_bytes(d) + request.locations.n * store.location_bytes(d))
+    size = 4 * (request.points.n * cache.point_bytes(d) + request.locations.n * cache.location_bytes(d))
     return _attempt(action, backend, request.backend != "auto", size)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array
-from gpukde.backend.base import Backend
 from gpukde.backend.constants import UNITS
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget, Buffer, Frame
+from gpukde.engine.cache import Store
+from gpukde.engine.kernel_spec import PLAIN, Summand
 from gpukde.engine.points import Piece, Points
-from gpukde.engine.store import Store
-from gpukde.engine.summand import PLAIN, Summand
 from gpukde.engine.tables import GridTable, listed_rows, scattered_rows, some_rows
 
 Value = TypeVar("Value")

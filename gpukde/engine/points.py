@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.base import Backend
 from gpukde.backend.constants import BAD, NEGATIVE, POSITIVE
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 from gpukde.engine import tuning
-from gpukde.engine.store import Store, piece_rows
+from gpukde.engine.cache import Store, piece_rows
 from gpukde.engine.tables import Table
 
 

@@ -6,15 +6,15 @@ from functools import partial
 from typing import NamedTuple
 
 from gpukde.backend.arrays import Array
-from gpukde.backend.base import Backend
 from gpukde.backend.constants import NEGATIVE
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import GAUSSIAN, DeviceView, Frame
 from gpukde.engine import accuracy, tuning
-from gpukde.engine.domain import Domain
+from gpukde.engine.boundaries.domain import Domain
+from gpukde.engine.cache import Store, batch_rows
 from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.kernel_spec import PLAIN, Summand
 from gpukde.engine.points import Points
-from gpukde.engine.store import Store, batch_rows
-from gpukde.engine.summand import PLAIN, Summand
 from gpukde.engine.tables import GridTable, Table, as_grid
 
 METHODS = ("auto", "direct", "pruned", "lattice")

@@ -8,23 +8,23 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from gpukde.backend.arrays import Array
-from gpukde.backend.base import Backend
 from gpukde.backend.constants import POSITIVE
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer, Report
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
-from gpukde.engine.images import add_images
+from gpukde.engine.boundaries.images import add_images
 from gpukde.engine.job import Cloud, Job, Targets, Totals
-from gpukde.engine.lattice import add_lattice
-from gpukde.engine.pairs import add_pairs
-from gpukde.engine.planner import Choice, choose
+from gpukde.engine.lattice.culling import thin
+from gpukde.engine.lattice.sums import add_lattice
+from gpukde.engine.lattice.window import whitened_box
+from gpukde.engine.pairs.small_groups import is_tiny, sum_tiny
+from gpukde.engine.pairs.sums import add_pairs
+from gpukde.engine.pairs.sweep import add_sweep
+from gpukde.engine.pairs.ties import merge_ties
+from gpukde.engine.planner.choice import Choice, choose
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
-from gpukde.engine.small_groups import is_tiny, sum_tiny
-from gpukde.engine.sweep import add_sweep
-from gpukde.engine.thinning import thin
-from gpukde.engine.ties import merge_ties
-from gpukde.engine.window import whitened_box
 
 Kept = TypeVar("Kept")
 

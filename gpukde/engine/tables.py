@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array
-from gpukde.backend.base import Backend
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 
 

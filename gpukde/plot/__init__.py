@@ -1,6 +1,6 @@
 """Pictures of estimates, on Matplotlib. Each function takes `ax=`, and otherwise draws on the current axes."""
 
-from gpukde.inputs.extras import needs
+from gpukde.interop.extras import needs
 
 with needs("plot", "gpukde.plot"):
     import matplotlib  # noqa: F401

@@ -10,13 +10,13 @@ from matplotlib import animation
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from gpukde.inputs.containers import Array
-from gpukde.inputs.libraries import NUMPY
-from gpukde.inputs.options import whole_number
+from gpukde.api.evaluate import evaluate
+from gpukde.interop.containers import Array
+from gpukde.interop.libraries import NUMPY
+from gpukde.interop.options import whole_number
 from gpukde.plot import canvas
 from gpukde.plot.mesh import read_mesh
 from gpukde.plot.subjects import PictureData
-from gpukde.statistics.calls import evaluate
 
 _WRITERS = {".gif": "pillow", ".mp4": "ffmpeg"}
 

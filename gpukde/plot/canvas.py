@@ -12,7 +12,7 @@ from matplotlib.text import Text
 from numpy.typing import NDArray
 
 from gpukde.plot.mesh import Mesh
-from gpukde.statistics.footprint import MOST_FILLED, Window, footprint_of_rows
+from gpukde.queries.footprint import MOST_FILLED, Window, footprint_of_rows
 
 # So many dots fit along an axis. What is narrower than one might not show.
 _DOTS = 300

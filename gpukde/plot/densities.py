@@ -10,13 +10,13 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
-from gpukde.inputs.containers import read_probabilities
-from gpukde.inputs.grid import Grid
-from gpukde.inputs.options import choice
+from gpukde.interop.containers import read_probabilities
+from gpukde.interop.grid import Grid
+from gpukde.interop.options import choice
 from gpukde.plot import canvas
 from gpukde.plot.mesh import Mesh, picture_window, read_mesh
 from gpukde.plot.subjects import PictureData, Subject
-from gpukde.statistics.footprint import Window
+from gpukde.queries.footprint import Window
 
 
 def _histogram(ax: Axes, subject: Subject, ends: NDArray, bins: Any, colour: Any) -> None:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.inputs.grid import Grid
-from gpukde.statistics.covering import read_sizes, widths_across
-from gpukde.statistics.drawing import fold_into
-from gpukde.statistics.footprint import MOST_FILLED, Footprint, Window, union
-from gpukde.statistics.stretches import covering_nodes
+from gpukde.interop.grid import Grid
+from gpukde.model.stretches import covering_nodes
+from gpukde.queries.default_grid import read_sizes, widths_across
+from gpukde.queries.footprint import MOST_FILLED, Footprint, Window, union
+from gpukde.queries.sampling import fold_into
 
 # For each dimension, the nodes on an axis: the fewest, the most that are evenly spaced, and the most of all.
 _SIZES = {1: (512, 8192, 65536), 2: (160, 512, 1024)}

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
-from gpukde.inputs.grid import Grid
-from gpukde.inputs.options import whole_number
+from gpukde.interop.grid import Grid
+from gpukde.interop.options import whole_number
 from gpukde.plot import canvas
 from gpukde.plot.mesh import mesh_of, picture_mesh, picture_window
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.engine.domain import Domain
-from gpukde.inputs.alignment import collect
-from gpukde.inputs.containers import Array, read
-from gpukde.inputs.frames import as_frame
-from gpukde.inputs.labels import read_labels
-from gpukde.inputs.libraries import NUMPY
-from gpukde.statistics.drawing import fold_into
-from gpukde.statistics.estimator import KDE
-from gpukde.statistics.footprint import Footprint, footprint_of
+from gpukde.api.kde import KDE
+from gpukde.engine.boundaries.domain import Domain
+from gpukde.interop.containers import Array, read
+from gpukde.interop.dask_alignment import collect
+from gpukde.interop.frames import as_frame
+from gpukde.interop.labels import read_labels
+from gpukde.interop.libraries import NUMPY
+from gpukde.queries.footprint import Footprint, footprint_of
+from gpukde.queries.sampling import fold_into
 
 _FOR_EACH_POINT = "weights", "bw_factors"
 

@@ -6,17 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import TILE
-from gpukde.backend.cpu import (
-    careful,
-    cumulative,
-    packing,
-    pairs,
-    pool,
-    rows,
-    seeds,
-    small_groups,
-    tree,
-)
+from gpukde.backend.cpu import cumulative, fallback, packing, pairs, pool, rows, seeds, small_groups, tree
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only, weights_or_empty
 from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
@@ -163,7 +153,7 @@ class CpuBackend(CpuLattice, HostTasks):
         inputs = (sources.exact, sources.low, targets.exact, targets.low), details, budget.highest_shift
         nanoseconds = _careful_time(targets, details)
         self._over_parts(
-            lambda *task: careful.careful(*inputs, *task),
+            lambda *task: fallback.careful(*inputs, *task),
             len(sources.exact),
             state,
             nanoseconds,

@@ -7,14 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND, DECAY, SHIFT, SLACK, SUM, TILE
-from gpukde.backend.cpu import (
-    pool,
-    profiles,
-    rows,
-    steering,
-    sweeps,
-    tree,
-)
+from gpukde.backend.cpu import pool, profiles, rows, steering, sweeps, tree
 from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
 from gpukde.backend.records import BandFormula, Frame, Nearness, Profile, Tree
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend import constants
 from gpukde.backend.constants import SHIFT, SPEND, SUM
-from gpukde.backend.cpu.careful import careful_tile
+from gpukde.backend.cpu.fallback import careful_tile
 from gpukde.backend.cpu.jit import kernel
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.cpu.subtotals import (

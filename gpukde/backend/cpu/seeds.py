@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import FAR, LEAST_SLOPE, SHIFT, SLACK, SUM, TILE
-from gpukde.backend.cpu.careful import careful_tile
+from gpukde.backend.cpu.fallback import careful_tile
 from gpukde.backend.cpu.jit import inline, kernel, reordered
 from gpukde.backend.cpu.vectors import at, larger, load_tile, magnitude, multiply_add, put, splat
 from gpukde.backend.records import Details

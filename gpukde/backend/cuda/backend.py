@@ -28,7 +28,7 @@ from gpukde.backend.records import (
 _ROWS, _ORDER, _CUMULATIVE, _GROUPS = map(Program, ("rows.cu", "order.cu", "cumulative.cu", "small_groups.cu"))
 _IMAGES = Program("images.cu")
 # Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
-_PACKING, _CAREFUL = in_precision("packing.cu", "float32"), in_precision("careful.cu", "float32")
+_PACKING, _CAREFUL = in_precision("packing.cu", "float32"), in_precision("fallback.cu", "float32")
 
 # Warps that give a multiprocessor several full loads, so that little of it idles at the end of a launch.
 WARPS_PER_PROCESSOR = 128
@@ -188,7 +188,7 @@ class CudaBackend(CudaLattice):
         homes, tiles, m = self.empty((targets.size,), np.int32), len(sources.exact), targets.size
         inputs = *_careful_arguments(sources, targets, details), fast.boxes, tiles, len(fast.boxes) - tiles
         start = budget.highest_shift, share, budget.log2_floor, len(state), state, homes
-        self.launch(in_precision("careful.cu", term.precision), "kde_seed", m, *inputs, m, term.d, *start)
+        self.launch(in_precision("fallback.cu", term.precision), "kde_seed", m, *inputs, m, term.d, *start)
         return homes
 
     def pairs(

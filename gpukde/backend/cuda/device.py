@@ -13,9 +13,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpukde.backend import registry
 from gpukde.backend.arrays import Array, namespace, to_host
-from gpukde.backend.base import BackendError
 from gpukde.backend.cuda.runtime import DeviceBuffer, Launcher, Parameter, Runtime
 from gpukde.backend.cuda.source import BLOCK, Program, source
+from gpukde.backend.protocol import BackendError
 from gpukde.backend.records import DeviceView
 
 _ARRAYS = Program("arrays.cu")

@@ -1,0 +1,1 @@
+"""What users call: `evaluate`, `KDE`, groups, the classifier and the drop-ins."""

@@ -1,0 +1,176 @@
+"""Turns the arguments that describe an estimate into a `Model`."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.adaptive.widths import abramson_factors
+from gpukde.backend.constants import DECAY
+from gpukde.backend.records import GAUSSIAN, Profile
+from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain, too_many_images
+from gpukde.engine.request import LATTICE_DIMENSIONS
+from gpukde.interop.arguments import Data, host_data, read_data
+from gpukde.interop.containers import read, read_per_axis
+from gpukde.interop.dask_alignment import check_paired, collect, is_dask_frame
+from gpukde.interop.domains import read_domain
+from gpukde.interop.libraries import DASK, is_dask
+from gpukde.interop.options import Options, choice, number
+from gpukde.model.bandwidth import Bandwidth, given_bandwidth
+from gpukde.model.estimate import LARGEST_FACTOR, Model, make_model
+from gpukde.model.kernels import KERNELS, reach_of, scale_of
+from gpukde.model.sample import NoEstimateError, Sample, survey
+from gpukde.selectors import check_selector, select
+
+
+class Shape(NamedTuple):
+    """The arguments that shape the estimate, as the caller gave them."""
+
+    bw: Any
+    kernel: Any
+    radius: Any
+    bounds: Any
+    period: Any
+    adaptive: Any
+    neighbors: Any
+    bw_factors: Any
+
+
+def read_rows(points: Any, weights: Any, shape: Shape, **others: Any) -> tuple[Data, Shape, list]:
+    """Read all that has a row for each point. Dask's partitions hold only points and weights, so more are collected."""
+    if not others and not is_dask(shape.bw_factors):
+        data = read_data(points, weights)
+        if shape.bw_factors is not None and not data.ordered:
+            check_paired({"points": frozenset({"a shuffle"}), "bw_factors": frozenset()})
+        return data, shape, []
+    x, w, factors, *rest = collect(points=points, weights=weights, bw_factors=shape.bw_factors, **others)
+    data = read_data(x, w)
+    if is_dask(points) and not is_dask_frame(points):
+        data = data._replace(library=DASK)
+    return data, shape._replace(bw_factors=factors), rest
+
+
+def _check_combination(shape: Shape, data: Data, options: Options) -> None:
+    profile = KERNELS[choice(shape.kernel, "kernel", KERNELS)]
+    if shape.radius is not None and shape.bw is not None:
+        raise ValueError("bw and radius both give the kernel's width. Pass only one of them.")
+    if shape.radius is not None and profile.family == DECAY:
+        raise ValueError(f"the {shape.kernel} kernel has no radius. Pass bw, or a compact kernel such as 'biweight'.")
+    if shape.adaptive is not None:
+        choice(shape.adaptive, "adaptive", ("abramson", "balloon"))
+        if shape.bw_factors is not None:
+            raise ValueError("adaptive and bw_factors both set the widths. Pass only one of them.")
+    if shape.neighbors is not None and shape.adaptive != "balloon":
+        raise ValueError("neighbors is for adaptive='balloon'. Pass that too, or leave neighbors out.")
+    if options.method != "lattice":
+        return
+    if data.table.d > LATTICE_DIMENSIONS:
+        raise ValueError(
+            f"method='lattice' works in up to {LATTICE_DIMENSIONS} dimensions, and points has {data.table.d}. "
+            f"Use method='auto'.{data.hint}"
+        )
+    if profile != GAUSSIAN or shape.adaptive is not None or shape.bw_factors is not None:
+        raise ValueError(
+            "method='lattice' takes only the gaussian kernel, without adaptive or bw_factors. Use method='auto'."
+        )
+
+
+def read_factors(bw_factors: Any, sample: Sample) -> NDArray:
+    factors, n = np.array(read(bw_factors, "bw_factors").to_host(), np.float64), sample.data.table.n
+    if factors.shape != (n,):
+        raise ValueError(
+            f"bw_factors must have shape ({n},), one for each point, not {factors.shape}.{sample.data.hint}"
+        )
+    counts = np.zeros(n, bool)
+    counts[slice(None) if sample.points.n == n else sample.rows().kept] = True
+    factors[~counts] = np.nan
+    if len(wrong := np.flatnonzero(counts & ~((factors >= 1 / LARGEST_FACTOR) & (factors <= LARGEST_FACTOR)))):
+        raise ValueError(
+            f"bw_factors must be positive, from {1 / LARGEST_FACTOR} to {LARGEST_FACTOR}; "
+            f"row {wrong[0]} holds {factors[wrong[0]]}."
+        )
+    return factors
+
+
+def _read_neighbors(neighbors: Any, n: int) -> float:
+    count = math.sqrt(n) if neighbors is None else number(neighbors, "neighbors")
+    if not 0 < count < n:
+        raise (NoEstimateError if count > 0 else ValueError)(
+            f"adaptive='balloon' needs neighbors to be over 0 and under the {n} points, not {count:g}."
+        )
+    return count
+
+
+def _images(model: Model, factor: float) -> float:
+    """How many one location needs, for kernels of up to this factor."""
+    points, domain = model.sample.points, model.sample.domain
+    if domain is None or not points.n:
+        return 1
+    reach = reach_of(model.profile, points.d, model.sample.options.rtol / 100) * factor * model.bandwidth.std
+    return math.prod(domain.needed(k, points.box, reach[k]) for k in domain.axes)
+
+
+def _check_images(model: Model) -> None:
+    if _images(model, model.summand.factor_range[1]) > MOST_IMAGES:
+        raise too_many_images()
+
+
+def _capped(model: Model, factors: NDArray) -> NDArray:
+    """Keep the factors within the limit on images. Kernels that wide are flat between their walls in any case."""
+    widest = float(np.nanmax(factors))
+    while widest > 1 and _images(model, widest) > MOST_IMAGES:
+        widest = max(widest / 1.25, 1)
+    return np.minimum(factors, widest)
+
+
+class Checked(NamedTuple):
+    """`bw` is a selector's name or a bandwidth before `adjust`, and `radius` is after it."""
+
+    bw: str | Bandwidth
+    profile: Profile
+    radius: NDArray | None
+    domain: Domain | None
+
+
+def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
+    """Check all that can be checked before the points are surveyed."""
+    _check_combination(shape, data, options)
+    d, profile, radius, bw = data.table.d, KERNELS[shape.kernel], None, shape.bw
+    if shape.radius is not None:
+        radius = read_per_axis(shape.radius, "radius", d, data.hint)
+        bw, radius = Bandwidth(radius * scale_of(profile, d).units), radius * options.adjust
+    elif bw is None or isinstance(bw, str):
+        bw = check_selector("scott" if bw is None else bw, "a bw given by name", data)
+    else:
+        bw = given_bandwidth(bw, d, data.hint)
+    domain = read_domain(shape.bounds, shape.period, data)
+    return Checked(bw, profile, radius, domain)
+
+
+def _in_memory(sample: Sample) -> Sample:
+    """Dask's rows, collected for good. Read again, they might not be in the order of what is worked out for each."""
+    rows = host_data(sample.all_rows()[0], sample.given_weights())
+    data = sample.data._replace(table=rows.table, weights=rows.weights)
+    return survey(data, sample.options, None, False)._replace(domain=sample.domain, lasting=sample.lasting)
+
+
+def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
+    bw, profile, radius, domain = check_shape(shape, data, options)
+    sample = survey(data, options, domain, lasting)
+    if shape.adaptive == "abramson" and data.table.lazy:
+        sample = _in_memory(sample)
+    if shape.adaptive is not None:
+        sample.refuse_negative_weights("adaptive widths need one that is not. Pass bw_factors instead.")
+    model = make_model(
+        sample, (select(sample, bw) if isinstance(bw, str) else bw).scaled(options.adjust), profile, radius
+    )
+    if shape.adaptive == "balloon":
+        return model._replace(neighbors=_read_neighbors(shape.neighbors, sample.points.n))
+    if shape.adaptive == "abramson" and sample.points.n:
+        _check_images(model)
+        model = model.with_factors(_capped(model, abramson_factors(model)))
+    elif shape.bw_factors is not None:
+        model = model.with_factors(read_factors(shape.bw_factors, sample))
+    _check_images(model)
+    return model

@@ -1,0 +1,225 @@
+"""The estimator, which is prepared once and answers many questions."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.api.fitting import Shape, fit, read_rows
+from gpukde.interop.arguments import Data, Locations, read_locations
+from gpukde.interop.containers import read_probabilities
+from gpukde.interop.dask_alignment import unordered_error
+from gpukde.interop.grid import Grid
+from gpukde.interop.libraries import NUMPY
+from gpukde.interop.options import Options, check_options, flag, whole_number
+from gpukde.interop.results import Result
+from gpukde.model.bandwidth import Bandwidth
+from gpukde.model.estimate import Model
+from gpukde.model.overflow import exp_in_range, fill_in_range, too_large
+from gpukde.model.states import model_from_state, model_state
+from gpukde.queries.cdf import Distribution, check_cumulative, quantiles
+from gpukde.queries.default_grid import covering_grid
+from gpukde.queries.density import density, read_call, warn_if_transposed
+from gpukde.queries.gradient import gradient
+from gpukde.queries.leave_one_out import leave_one_out
+from gpukde.queries.marginal import marginal
+from gpukde.queries.sampling import draws, log_levels
+from gpukde.saving import Saved
+
+_LOG_SLOPE_TOO_LARGE = "the gradient of the log is too large for {}. Use larger units, or locations nearer the points."
+_MASS_TOO_LARGE = "the sum of the weights is too large for {}. Scale them down, or pass normalize=True."
+
+
+class KDE(Saved):
+    """A kernel density estimate that is prepared once and evaluated many times.
+
+    It takes the arguments of `evaluate`. It can be pickled, and it keeps its own copy of the points. A large memory
+    map stays in its file instead, and then it is an error to use the estimate after the file has changed.
+
+    Examples
+    --------
+    >>> kde = KDE([0.0, 1.0], bw=1.0)
+    >>> print(f"{kde.pdf(0.0):.6f} {kde.logpdf(100.0):.6f} {kde.cdf(0.5):.4f}")
+    0.320457 -4902.112086 0.5000
+    """
+
+    __module__ = "gpukde"
+    _unsaved = ("_model",)
+
+    def __init__(
+        self,
+        points: Any,
+        bw: Any = None,
+        *,
+        adjust: float = 1.0,
+        weights: Any = None,
+        normalize: bool = True,
+        kernel: str = "gaussian",
+        radius: Any = None,
+        bounds: Any = None,
+        period: Any = None,
+        adaptive: str | None = None,
+        neighbors: float | None = None,
+        bw_factors: Any = None,
+        nan_policy: str = "raise",
+        rtol: float = 1e-5,
+        atol: float = 0.0,
+        backend: str | None = None,
+        method: str = "auto",
+        threads: int | None = None,
+        progress: bool = True,
+    ) -> None:
+        options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
+        shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
+        options, (data, shape, _) = check_options(options), read_rows(points, weights, shape)
+        self._model = fit(data, shape, options, lasting=True)
+        warn_if_transposed(data)
+
+    def _to_state(self) -> dict[str, Any]:
+        return model_state(self._model)
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        self._model = model_from_state(state)
+
+    def __repr__(self) -> str:
+        points = self._model.sample.points
+        return f"<KDE of {points.n:,} points in {points.d}-D, {self.bandwidth!r}>"
+
+    @property
+    def _data(self) -> Data:
+        return self._model.sample.data
+
+    def _mixture(self, member: str, drawable: bool = False) -> Model:
+        """The model, for a member that needs one kernel for each point, or even a `drawable` distribution."""
+        if self._model.neighbors is not None:
+            raise ValueError(
+                f"{member} is not defined for adaptive='balloon', which gives only pdf and logpdf. "
+                "Use adaptive='abramson'."
+            )
+        self._model.sample.check_unchanged()
+        if drawable:
+            self._model.sample.refuse_negative_weights(f"{member} needs one that is not.")
+            self._model.sample.refuse_no_points(f"for {member}.")
+        return self._model
+
+    @property
+    def bandwidth(self) -> Bandwidth:
+        """The kernel's widths and covariance, with `adjust` applied."""
+        return self._model.bandwidth
+
+    @property
+    def bw_factors(self) -> NDArray | None:
+        """Each point's factor on the width, as given or by Abramson's law, with NaN for rows that do not count."""
+        factors = self._model.summand.factors
+        return None if factors is None else factors.copy()
+
+    def pdf(self, grid: Any, *, out: Any = None) -> Any:
+        """The density at `grid`. See `evaluate`."""
+        return density(self._model, *read_call(self._data, grid, out), log=False)
+
+    def logpdf(self, grid: Any, *, out: Any = None) -> Any:
+        """The log density at `grid`. A Gaussian's is finite however far out. See `evaluate`."""
+        return density(self._model, *read_call(self._data, grid, out), log=True)
+
+    def gradient(self, grid: Any, log: bool = False, *, out: Any = None) -> Any:
+        """The gradient at `grid`, of shape ``(..., d)``: of the density, or with `log` of the log density.
+
+        The latter stays finite in a Gaussian's tails, and is NaN where the density is exactly zero.
+
+        Examples
+        --------
+        >>> KDE([0.0], bw=1.0).gradient([100.0], log=True).round(6)
+        array([[-100.]])
+        """
+        model, d = self._mixture("gradient"), self._data.table.d
+        locations, result = read_call(self._data, grid, out, (d,))
+        request = model.request(locations.table, flag(log, "log"), locations.views)
+        message = _LOG_SLOPE_TOO_LARGE if log else too_large("the gradient")
+        return fill_in_range(result, lambda flat: gradient(model, request, flat.reshape(-1, d)), message)
+
+    def leave_one_out(self, log: bool = False, *, out: Any = None) -> Any:
+        """The density at each point from all the others, ``(n,)``, with NaN for rows that were omitted.
+
+        Use it to find outliers: in many dimensions, a point's own kernel hides everything else.
+        """
+        if not self._data.ordered:
+            raise unordered_error("points")
+        compute = partial(leave_one_out, self._mixture("leave_one_out"), flag(log, "log"))
+        table, weights, library, *_ = self._data
+        result = Result((table.n,), library, out, (table, weights))
+        return result.fill_on_host(compute) if log else fill_in_range(result, compute, too_large("a density"))
+
+    def grid(self, size: Any = None, *, step: Any = None) -> Grid:
+        """A `Grid` that covers the estimate, within its walls or over one period.
+
+        Give the number of nodes as `size`, or their spacing as `step`: one value, or one per axis.
+        """
+        self._model.sample.refuse_no_points("for a grid to cover. Make one with gpukde.Grid.")
+        self._model.sample.check_unchanged()
+        return covering_grid(self._model, size, step)
+
+    def _masses(self, member: str, low: Locations | None, high: Locations) -> Any:
+        model, shape = self._mixture(member), high.shape
+        check_cumulative(model, member)
+        if low is not None and low.shape != shape:
+            if 1 not in (low.table.n, high.table.n):
+                raise ValueError(f"low and high must be as many, or one a single corner, not {low.shape} and {shape}.")
+            shape = np.broadcast_shapes(low.shape, shape)
+        result = Result(shape, high.library or (low and low.library) or self._data.library, None, ())
+        if not model.sample.points.n:
+            return result.fill_on_host(lambda flat: flat.fill(0))
+        distribution = Distribution(model, model.sample.options.rtol, math.prod(shape))
+        return fill_in_range(result, partial(distribution.fill, low and low.table, high.table), _MASS_TOO_LARGE)
+
+    def cdf(self, grid: Any) -> Any:
+        """The mass that is at or below `grid` on every axis, to an absolute `rtol`.
+
+        On a periodic axis, it counts from the start of the period that `grid()` covers.
+        """
+        return self._masses("cdf", None, read_locations(grid, self._data))
+
+    def probability(self, low: Any, high: Any) -> Any:
+        """The mass in the boxes between the corners `low` and `high`, to an absolute `rtol`.
+
+        Either may be infinite, or a single corner. On a periodic axis, the arc runs upwards from `low` to `high`.
+
+        Examples
+        --------
+        >>> print(f"{KDE([0.0], bw=1.0).probability(-1, 1):.4f}")
+        0.6827
+        """
+        corners = read_locations(low, self._data, "low"), read_locations(high, self._data, "high")
+        return self._masses("probability", *corners)
+
+    def quantile(self, p: Any) -> Any:
+        """In 1-D, the locations below which lie the shares `p` of the mass, to an absolute `rtol` in `p`."""
+        model, shares = self._mixture("quantile", drawable=True), read_probabilities(p, "p")
+        if self._data.table.d > 1:
+            raise ValueError(f"quantile needs one dimension, not {self._data.table.d}. Use marginal(axis).quantile(p).")
+        return NUMPY.from_host(quantiles(model, shares.ravel()).reshape(shares.shape))
+
+    def levels(self, probabilities: Any, log: bool = False) -> Any:
+        """The densities, or their logs, above which lie those shares of the mass: to 1% of it, in the order given."""
+        model, log = self._mixture("levels", drawable=True), flag(log, "log")
+        logs = log_levels(model, read_probabilities(probabilities, "probabilities"))
+        return NUMPY.from_host(logs if log else exp_in_range(logs, too_large("a level")))
+
+    def sample(self, size: int, rng: Any = None) -> Any:
+        """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed."""
+        model, data, generator = self._mixture("sample", drawable=True), self._data, np.random.default_rng(rng)
+        if (size := whole_number(size, "size")) < 0:
+            raise ValueError(f"size must be at least 0, not {size}.")
+        result = Result((size,) if data.flat else (size, data.table.d), data.library, None, ())
+        return result.fill_on_host(lambda flat: np.copyto(flat, draws(model, size, generator).ravel()))
+
+    def marginal(self, axes: Any) -> "KDE":
+        """The estimate over some axes, given by position or by column name, with the others integrated out."""
+        return estimator_of(marginal(self._mixture("marginal"), axes))
+
+
+def estimator_of(model: Model) -> KDE:
+    kde = KDE.__new__(KDE)
+    kde._model = model
+    return kde

@@ -1,0 +1,1 @@
+"""The `gpukde` command, and the files that it reads and writes."""

@@ -1,0 +1,70 @@
+"""Opens an input by its name."""
+
+import gzip
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+
+from gpukde.cli.parquet import ParquetFiles
+from gpukde.cli.sources import PARQUET, ArrayFile, Source
+from gpukde.cli.text import Dialect, TextFile
+
+# Unlike DuckDB, these check that what they unpack is whole.
+_PACKED: dict[str, tuple[str, Callable[[IO[bytes]], Any]]] = {
+    ".gz": ("gzip", gzip.open),
+    ".bz2": ("bzip2", lambda stream: pa.CompressedInputStream(stream, "bz2")),
+    ".zst": ("Zstandard", lambda stream: pa.CompressedInputStream(stream, "zstd")),
+}
+_REFUSED = (".xls", ".xlsx", ".ods", ".npz", ".zip", ".7z", ".tar", ".tgz", ".xz", ".lz4")
+
+
+def files_of(name: str) -> list[Path]:
+    """The file of that name, or a folder's Parquet files."""
+    path = Path(name)
+    if not path.is_dir():
+        return [path]
+    inside = (own for own in path.rglob("*") if own.suffix.lower() in PARQUET and own.is_file())
+    return sorted(own for own in inside if not any(part[0] in "._" for part in own.relative_to(path).parts))
+
+
+def _copy(name: str, suffix: str, scratch: Path) -> Path:
+    """A file that can be read many times."""
+    with sys.stdin.buffer if name == "-" else open(name, "rb") as stream:
+        # DuckDB's patterns cannot spell a backslash, or bytes that are not UTF-8.
+        plain = not re.search(r"[\\\ud800-\udfff]", Path(name).absolute().as_posix())
+        if name != "-" and suffix not in _PACKED and plain and Path(name).is_file():
+            return Path(name)
+        kind, unpack = _PACKED.get(suffix, ("", lambda stream: stream))
+        with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
+            try:
+                shutil.copyfileobj(unpack(stream), copy, 1 << 20)
+            except (OSError, EOFError, zlib.error) as error:
+                # Only the system's errors, such as a full disk, have a number.
+                if getattr(error, "errno", None):
+                    raise
+                raise ValueError(f"{name} is not a whole {kind} file: {error}.") from None
+    return Path(copy.name)
+
+
+def open_source(name: str, dialect: Dialect, threads: int, scratch: Path) -> Source:
+    """A file, a folder of Parquet files, or - for standard input."""
+    if name != "-" and Path(name).is_dir():
+        if not (paths := files_of(name)):
+            raise ValueError(f"the folder {name} holds no Parquet file. Name other files one by one.")
+        return ParquetFiles(paths, name, Path(name), threads)
+    title, suffix = "standard input" if name == "-" else name, Path(name).suffix.lower()
+    path = _copy(name, suffix, scratch)
+    if suffix in _PACKED:
+        suffix = Path(Path(name).stem).suffix.lower()
+    if suffix in _REFUSED:
+        raise ValueError(f"{title} is not a kind of file that gpukde reads. Save it as CSV, Parquet or .npy.")
+    if suffix == ".npy":
+        return ArrayFile(path, title)
+    return ParquetFiles([path], title, None, threads) if suffix in PARQUET else TextFile(path, title, dialect, threads)

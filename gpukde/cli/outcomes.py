@@ -1,0 +1,103 @@
+"""The results of the `evaluate` command, as tables and as arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpukde.cli.sources import BATCH_ROWS, Source, common_type, converted, same_columns
+from gpukde.engine.tables import GridTable
+from gpukde.interop.grid import Grid
+
+
+def unused_name(name: str, taken: Sequence[str]) -> str:
+    lower = {own.casefold() for own in taken}
+    return next(
+        own for own in (name, *(f"{name}_{k}" for k in range(2, len(taken) + 3))) if own.casefold() not in lower
+    )
+
+
+class Outcome(NamedTuple):
+    """`values`, which are called `title`, at locations whose columns are `names`.
+
+    Those are a `Grid`, or rows that came from `sources`. With `labels`, the values have a first axis for the groups,
+    and the locations may be a row of one coordinate for each group. `keys` are the columns that made the groups.
+    """
+
+    values: NDArray
+    title: str
+    names: tuple
+    locations: Grid | NDArray
+    sources: Sequence[Source] = ()
+    labels: NDArray | None = None
+    keys: Sequence[tuple[str, NDArray]] = ()
+    # If the grid is the default one: a group's `KDE`, or None where it has none. A picture is drawn from that.
+    estimate: Callable[[int], Any] | None = None
+
+    @property
+    def by(self) -> str:
+        """What the labels stand for."""
+        return ", ".join(name for name, _ in self.keys)
+
+    def _header(self, names: Sequence[str]) -> list[str]:
+        """With the keys before those names and the title after them, none taking another's name."""
+        keys: list[str] = []
+        for name, _ in self.keys:
+            keys.append(unused_name(name, [*keys, *names]) if name in (*keys, *names) else name)
+        return [*keys, *names, unused_name(self.title, [*keys, *names])]
+
+    def _places(self, group: NDArray, start: int, stop: int) -> list[NDArray]:
+        indices = np.arange(start, stop)
+        if not isinstance(self.locations, Grid):
+            return [self.locations.reshape(-1)[indices]]
+        table = GridTable(self.locations.axes, tuple(range(len(self.names))))
+        return list(table.sample(indices - group * table.n).T)
+
+    def _made_rows(self) -> Iterator[pa.RecordBatch]:
+        flat, keys = self.values.reshape(-1), [pa.array(key.tolist()) for _, key in self.keys]
+        each = len(flat) // (1 if self.labels is None else len(self.labels) or 1) or 1
+        for start in range(0, max(len(flat), 1), BATCH_ROWS):
+            stop = min(start + BATCH_ROWS, len(flat))
+            group = np.arange(start, stop) // each
+            columns = [*(key.take(group) for key in keys), *self._places(group, start, stop), flat[start:stop]]
+            yield pa.record_batch(columns, self._header(self.names))
+
+    def _source_rows(self, typed: bool) -> Iterator[pa.RecordBatch]:
+        names = self.sources[0].names
+        orders: list[Any] = [same_columns(names, source.names) for source in self.sources]
+        readers = (
+            [next(own.records(typed)).select(order).schema for own, order in zip(self.sources, orders, strict=True)]
+            if typed and len(orders) > 1
+            else []
+        )
+        types = [common_type(kinds) for kinds in zip(*(schema.types for schema in readers), strict=True)]
+        flat, done, header = self.values.reshape(-1), 0, self._header(names)
+        for labels in zip(*(key for _, key in self.keys), strict=True) if self.keys else [()]:
+            for source, order in zip(self.sources, orders, strict=True):
+                for batch in source.records(typed):
+                    columns = [batch[k] for k in order]
+                    for k, kind in enumerate(types):
+                        columns[k] = converted(columns[k], kind, f"column {names[k]!r}")
+                    keys = [pa.repeat(label, len(batch)) for label in labels]
+                    values = flat[done : done + len(batch)]
+                    yield pa.record_batch([*keys, *columns, values], header)
+                    done += len(batch)
+        if done != len(flat):
+            raise ValueError("an input changed while it was being read.")
+
+    def batches(self, typed: bool) -> Iterator[pa.RecordBatch]:
+        """A table with any group first and the values last. Text stays as it was read, unless `typed`."""
+        return self._source_rows(typed) if self.sources else self._made_rows()
+
+    def arrays(self) -> dict[str, Any]:
+        """For an .npz file."""
+        arrays = {self.title: self.values, "columns": np.array(self.names)}
+        if self.labels is not None:
+            keys = [np.array(key.tolist()) for _, key in self.keys]
+            keys = [key.astype(str) if key.dtype == object or len(keys) > 1 else key for key in keys]
+            arrays["labels"] = np.column_stack(keys) if len(keys) > 1 else keys[0]
+        if isinstance(self.locations, Grid):
+            return arrays | {f"axis{k}": axis for k, axis in enumerate(self.locations.axes)}
+        return arrays | {"locations": self.locations}

@@ -1,0 +1,211 @@
+"""The command line's grammar and help."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gpukde
+from gpukde.backend import registry
+from gpukde.engine.request import METHODS
+from gpukde.model.kernels import KERNELS
+from gpukde.selectors import SELECTORS
+
+_EVALUATE = """examples:
+  gpukde evaluate data.csv --columns age --bw sj --plot age.png -o age.csv
+  gpukde evaluate trips/ --columns x,y --bw 50 --grid 1024 -o map.npz
+  gpukde evaluate data.csv --columns price --by city --bounds 0: --grid 0:500:101
+  gpukde evaluate data.parquet --columns a,b,c --leave-one-out --log -o scored.parquet
+  cat data.txt | gpukde evaluate - --at places.csv
+
+Without -o, the result goes to standard output as CSV, with the density last."""
+_BANDWIDTH = """examples:
+  gpukde bandwidth data.csv --columns age --selector sj
+  gpukde bandwidth table.csv --columns age --weights count --sample-size 5000
+
+It prints each column's width as CSV, and the covariance if the kernel is tilted."""
+
+
+class _Once(argparse.Action):
+    """Refuses a second, different value, where argparse would drop the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if self.dest in given and given[self.dest] != values:
+            raise argparse.ArgumentError(self, "takes one value, and was given twice")
+        given[self.dest] = values
+        setattr(namespace, self.dest, values)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _Once)
+
+
+def _reader(what: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what}") from None
+
+    return checked
+
+
+def _each(what: str, read: Callable[[str], Any]) -> dict[str, Any]:
+    """The settings of a flag that takes a value for each column, with commas between or by being repeated."""
+    what += ", or one such for each column with commas between"
+    return {"action": "extend", "type": _reader(what, lambda text: [read(own.strip()) for own in text.split(",")])}
+
+
+def _optional(text: str) -> float | None:
+    return None if text.lower() in ("", "none") else float(text)
+
+
+def _walls(text: str) -> tuple[float | None, float | None]:
+    low, high = map(_optional, text.split(":") if ":" in text or _optional(text) is not None else ("", ""))
+    return low, high
+
+
+def _span(text: str) -> tuple:
+    *ends, size = text.split(":")
+    if len(ends) not in (0, 2) or not (1 if ends else 2) <= int(size) <= 1 << 28:
+        raise ValueError
+    return *map(float, ends), int(size)
+
+
+def _bw(text: str) -> Any:
+    if text.lower() in SELECTORS:
+        return text.lower()
+    rows = [[float(cell) for cell in row.split(",")] for row in text.split(";")]
+    return rows if len(rows) > 1 else rows[0] if len(rows[0]) > 1 else rows[0][0]
+
+
+def _separator(text: str) -> str:
+    if not text:
+        raise ValueError
+    return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+
+
+def _count(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError
+    return int(text)
+
+
+def _add_input(parser: argparse.ArgumentParser) -> None:
+    files = "text (also .gz, .bz2 or .zst), Parquet or .npy files, folders of Parquet files, or - for standard input"
+    parser.add_argument("files", nargs="*", default=["-"], metavar="FILE", help=files)
+    group = parser.add_argument_group("reading")
+    columns = "the points' columns, by name or by number from 1 (default: all others)"
+    group.add_argument("-c", "--columns", action="append", metavar="X,Y", help=columns)
+    group.add_argument("--weights", metavar="COLUMN", help="a weight for each row")
+    group.add_argument("--nan-policy", choices=("raise", "omit"), default="raise", help="for rows with missing values")
+    group.add_argument(
+        "--sep",
+        type=_reader("a separator", _separator),
+        help="the separator: a character, tab, or space for any white space",
+    )
+    group.add_argument("--decimal", choices=(".", ","), default=".", metavar="MARK", help=". or , (default: .)")
+    group.add_argument(
+        "--skip", type=_reader("a number of lines", _count), metavar="LINES", help="lines above the header"
+    )
+    group.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether the first line names the columns"
+    )
+    group.add_argument("--encoding", choices=("utf-8", "utf-16", "latin-1"), default="utf-8")
+
+
+def _add_running(parser: argparse.ArgumentParser, exact: bool) -> None:
+    group = parser.add_argument_group("running")
+    if exact:
+        group.add_argument("--rtol", type=float, default=1e-5, help="the relative error allowed (default: 1e-5)")
+        group.add_argument("--atol", type=float, default=0.0, help="the absolute error allowed (default: 0)")
+        group.add_argument("--method", choices=METHODS, default="auto")
+    group.add_argument("--backend", choices=("auto", *registry.NAMES))
+    group.add_argument("--threads", type=int, help="default: every core")
+    group.add_argument("--progress", action=argparse.BooleanOptionalAction, default=True, help="show it on a terminal")
+
+
+def _add_period(group: Any) -> None:
+    group.add_argument(
+        "--period",
+        **_each("a number or none", _optional),
+        metavar="P[,...]",
+        help="none for a column that does not wrap",
+    )
+
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
+    _add_input(parser)
+    group = parser.add_argument_group("the estimate")
+    widths = f"a standard deviation, one for each column, a covariance as A,B;C,D, or one of {', '.join(SELECTORS)}"
+    group.add_argument("--bw", type=_reader(widths, _bw), help=f"{widths} (default: scott)")
+    group.add_argument("--adjust", type=float, default=1.0, help="multiplies the width")
+    group.add_argument("--kernel", choices=KERNELS, default="gaussian", metavar="NAME", help=", ".join(KERNELS))
+    group.add_argument("--radius", **_each("a number", float), help="a compact kernel's reach, in place of --bw")
+    group.add_argument(
+        "--bounds", **_each("LOW:HIGH", _walls), metavar="LOW:HIGH[,...]", help="walls; leave an open end empty"
+    )
+    _add_period(group)
+    group.add_argument("--adaptive", choices=("abramson", "balloon"))
+    group.add_argument("--neighbors", type=float, help="for a balloon (default: the root of the number of rows)")
+    group.add_argument("--bw-factors", metavar="COLUMN", help="a factor on the width for each row")
+    group.add_argument(
+        "--normalize", action=argparse.BooleanOptionalAction, default=True, help="without, give weight per unit volume"
+    )
+    group.add_argument(
+        "--by", action="append", metavar="A[,B]", help="one estimate for each group of rows that agree in these"
+    )
+    where = parser.add_argument_group("where (default: a grid that covers the estimate)").add_mutually_exclusive_group()
+    where.add_argument("--grid", **_each("SIZE or LOW:HIGH:SIZE", _span), metavar="SIZE|LOW:HIGH:SIZE[,...]")
+    where.add_argument("--at", metavar="FILE", help="at the rows of this file, whose other columns are kept")
+    where.add_argument("--at-points", action="store_true", help="at each row, whose other columns are kept")
+    where.add_argument("--leave-one-out", action="store_true", help="the same, from all the other rows")
+    group = parser.add_argument_group("writing")
+    group.add_argument("--log", action="store_true", help="give the log density")
+    group.add_argument("-o", "--output", metavar="OUT", help=".csv, .tsv (also .gz), .parquet, .npy or .npz")
+    group.add_argument("--plot", metavar="PICTURE", help="also draw one or two columns, as .png, .pdf or .svg")
+    _add_running(parser, exact=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="gpukde",
+        description=gpukde.__doc__,
+        epilog="example: gpukde evaluate data.csv --columns x,y --plot map.png -o map.csv",
+    )
+    parser.add_argument("--version", action="version", version=f"gpukde {gpukde.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    layout = argparse.RawDescriptionHelpFormatter
+    _add_evaluate(
+        commands.add_parser(
+            "evaluate", help="the density of columns in files", epilog=_EVALUATE, formatter_class=layout
+        )
+    )
+    choosing = commands.add_parser(
+        "bandwidth", help="choose a bandwidth for them", epilog=_BANDWIDTH, formatter_class=layout
+    )
+    _add_input(choosing)
+    choosing.add_argument("--selector", choices=SELECTORS, default="scott")
+    choosing.add_argument("--sample-size", type=float, help="for weights that are counts, their sum")
+    _add_period(choosing)
+    _add_running(choosing, exact=False)
+    demo = commands.add_parser("demo", help="a million points on the best back end, checked, timed and drawn")
+    demo.add_argument("-n", "--points", type=int, default=1_000_000, help="how many points (default: a million)")
+    demo.add_argument("--backend", choices=("auto", *registry.NAMES), help="default: a GPU if one works")
+    demo.add_argument("-o", "--output", default="gpukde-demo.png", help="the picture (default: gpukde-demo.png)")
+    commands.add_parser("info", help="versions, devices and back ends")
+    return parser
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    joined: list[str] = []
+    for word in words:
+        # argparse would take -5:5:100 for an option.
+        if joined and joined[-1] in ("--grid", "--bounds") and re.match(r"-[\d.i]", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return _parser().parse_args(joined)

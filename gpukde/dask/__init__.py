@@ -1,0 +1,1 @@
+"""Points and locations in Dask collections."""

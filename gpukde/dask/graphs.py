@@ -1,0 +1,161 @@
+"""Densities as Dask graphs. Sums over parts of the points add up, and so do their errors.
+
+Each task picks its own back end, so a worker uses its GPU if it has one.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.dask.points import PartitionedPoints, Tally
+from gpukde.engine import tuning
+from gpukde.engine.accuracy import LEAST_DENSITY
+from gpukde.engine.boundaries.domain import Domain
+from gpukde.engine.request import LATTICE_DIMENSIONS
+from gpukde.engine.tables import GridTable, Table
+from gpukde.interop.arguments import host_data
+from gpukde.interop.dask_tables import DaskTable, blocks_of, on_host
+from gpukde.interop.options import Options
+from gpukde.interop.tables import CallersTable, HostTable
+from gpukde.model.estimate import Model
+from gpukde.model.sample import survey
+
+FlatDensity = Callable[[Model, Table, bool], NDArray]
+# Parts are summed times 2^_LIFT, so that none is flushed to zero where their sum would count.
+_LIFT = 24
+_FAN_IN = 8
+
+
+class _Recipe(NamedTuple):
+    """What a task needs besides its points. The scale of `model` is for weights as the caller gave them."""
+
+    model: Model
+    options: Options
+    domain: Domain | None
+    log: bool
+    weight_exponent: int
+
+
+class _Sum:
+    """The sum over some of the points, and a tally of those."""
+
+    def __init__(self, values: NDArray, tally: Tally) -> None:
+        self.values, self.tally = values, tally
+
+
+def _table(locations: Any) -> Table:
+    return locations if isinstance(locations, GridTable) else HostTable(on_host(locations))
+
+
+def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> _Sum:
+    data = host_data(on_host(x), None if w is None else on_host(w))
+    sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
+    model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent)
+    model = model.with_factors(None if factors is None else factors[:, 0])
+    values = model.on_host(model.request(_table(locations), recipe.log))
+    return _Sum(values, Tally.of(sample.points, recipe.weight_exponent))
+
+
+def _add(log: bool, *parts: _Sum) -> _Sum:
+    with np.errstate(invalid="ignore"):
+        values = (np.logaddexp if log else np.add).reduce([part.values for part in parts])
+    return _Sum(values, reduce(Tally.join, (part.tally for part in parts)))
+
+
+def _finish(log: bool, surveyed: Tally, whole: _Sum) -> NDArray:
+    surveyed.check(whole.tally)
+    if log:
+        return whole.values
+    values = whole.values * 2.0**-_LIFT
+    values[np.abs(values) < LEAST_DENSITY] = 0
+    return values
+
+
+def _task_sizes(model: Model, points: PartitionedPoints) -> list[int]:
+    """Where a lattice costs each task the same, small partitions are joined."""
+    joins = model.summand.fits_lattice and points.d <= LATTICE_DIMENSIONS
+    least, sizes = min(tuning.TASK_ROWS, points.table.n / tuning.LEAST_TASKS) if joins else 1, [0]
+    for size in points.sizes:
+        if size and sizes[-1] >= least:
+            sizes.append(0)
+        sizes[-1] += size
+    return sizes
+
+
+def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable[[Any], Any]:
+    import dask
+
+    sample, sizes, lift = model.sample, _task_sizes(model, points), 0 if log else _LIFT
+    options = sample.options._replace(
+        normalize=False, nan_policy="omit", progress=False, threads=sample.options.threads or 1
+    )
+    bare = model._replace(
+        sample=None,  # type: ignore[arg-type]
+        summand=model.summand._replace(factors=None),
+        log2_scale=model.log2_scale - points.weight_exponent + lift,
+    )
+    options = options._replace(atol=options.atol * 2.0**lift / len(sizes))
+    recipe = _Recipe(bare, options, sample.domain, log, points.weight_exponent)
+    finish = dask.delayed(partial(_finish, log, Tally.of(points, points.weight_exponent)), traverse=False)
+    factors = None if model.summand.factors is None else HostTable(model.summand.factors[:, None])
+    blocks = blocks_of((points.table, points.weights, factors), sizes)
+
+    def at(locations: Any) -> Any:
+        # What is small goes inside the task. As a dependency, it would draw the task away from its points.
+        inside, given = ((recipe, locations), ()) if isinstance(locations, GridTable) else ((recipe,), (locations,))
+        task = dask.delayed(partial(_part, *inside), traverse=False)
+        parts = [task(*given, *own) for own in blocks]
+        while len(parts) > 1:
+            parts = [dask.delayed(_add)(log, *parts[k : k + _FAN_IN]) for k in range(0, len(parts), _FAN_IN)]
+        return finish(parts[0])
+
+    return at
+
+
+class _Held:
+    """Keeps Dask from taking apart a value that is a tuple."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _whole(evaluate: FlatDensity, model: _Held, locations: Any, log: bool) -> NDArray:
+    return evaluate(model.value, _table(locations), log)
+
+
+def _location_blocks(table: Table) -> list[tuple[int, Any]]:
+    if isinstance(table, GridTable) and table.n:
+        return [(slab.n, slab) for slab in table.slabs(tuning.BATCH_ROWS)]
+    # A lazy result must not see later changes to the caller's array.
+    table = cast(CallersTable, table).snapshot(registry.cpu(1))
+    starts = range(0, max(table.n, 1), tuning.BATCH_ROWS)
+    sizes = (
+        table.array.chunks[0]
+        if isinstance(table, DaskTable)
+        else [min(tuning.BATCH_ROWS, table.n - at) for at in starts]
+    )
+    return [(size, block) for size, (block,) in zip(sizes, blocks_of([table], sizes), strict=True)]
+
+
+def lazy_density(model: Model, table: Table, log: bool, evaluate: FlatDensity) -> Any:
+    """A flat Dask array. `evaluate` does one block of locations, where the points are not in partitions."""
+    import dask
+    from dask import array
+
+    sample = model.sample
+    sample.check_log(log)
+    if isinstance(sample.points, PartitionedPoints) and model.neighbors is None:
+        at = _over_points(model, sample.points, log)
+    else:
+        options = sample.options._replace(progress=False, threads=sample.options.threads or 1)
+        shared = dask.delayed(_Held(model._replace(sample=sample._replace(options=options))), traverse=False)
+
+        def at(locations: Any) -> Any:
+            return dask.delayed(_whole)(evaluate, shared, locations, log)
+
+    blocks = [array.from_delayed(at(block), (size,), np.float64) for size, block in _location_blocks(table)]
+    return array.concatenate(blocks)

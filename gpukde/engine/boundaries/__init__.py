@@ -1,0 +1,1 @@
+"""Walls and periods, as sums at the images of locations."""

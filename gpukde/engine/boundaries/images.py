@@ -1,0 +1,156 @@
+"""Sums over the images of locations, as far as they matter beside the sum at the locations themselves."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import or_
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.arrays import Array, to_host
+from gpukde.backend.constants import LEAST_SLOPE
+from gpukde.backend.records import GAUSSIAN, Budget, Buffer
+from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain, too_many_images
+from gpukde.engine.job import Image, Job, Targets, Totals
+from gpukde.engine.tables import GridTable
+
+# Of the tolerance and of the floor: for the images that are listed, and as much again for all beyond them.
+_SHARE = 1 / 8
+# Lists of images end where one adds under 2^-_LIST_BITS of that share.
+_LIST_BITS = 13
+
+
+def _fold(job: Job, domain: Domain, targets: Targets) -> tuple[Targets, Array | None, bool]:
+    """The targets inside the domain, which of them came from beyond a wall, and whether all are finite."""
+    backend, box, grid = job.backend, job.points.box, targets.grid
+    if grid:
+        axes, marks = zip(
+            *(domain.fold(k, axis, box) for k, axis in zip(grid.columns, grid.axes, strict=True)), strict=True
+        )
+        spread_out = map(backend.array, np.meshgrid(*marks, indexing="ij", sparse=True))
+        beyond = reduce(or_, spread_out).ravel() if any(map(np.any, marks)) else None
+        return Targets(backend, GridTable(axes, grid.columns)), beyond, True
+    ends = backend.box(targets.x())
+    moved = [k for k in domain.axes if ends is None or (domain.fold(k, ends[:, k], box)[0] != ends[:, k]).any()]
+    if not moved:
+        return targets, None, ends is not None
+    x, outside = backend.array(targets.x()).copy(), backend.xp.zeros(targets.size, bool)
+    for k in moved:
+        x[:, k], marked = domain.fold(k, x[:, k], box)
+        outside |= marked
+    walled = any(not domain.period[k] for k in moved)
+    return Targets(backend, backend.upload(x)), outside if walled else None, ends is not None
+
+
+def _spare_bits(job: Job, totals: Sequence[Totals], weight: float) -> Array:
+    """For each location, how many halvings make the points' whole `weight` as small as the images' share."""
+    backend, xp, summand, (tolerance, log2_floor) = job.backend, job.backend.xp, job.summand, job.budget
+
+    def size(total: Totals) -> Array:
+        with np.errstate(divide="ignore"):
+            logs = xp.log2(xp.abs(backend.array(total.sums)))
+        return xp.subtract(logs, backend.array(total.shifts), out=logs)
+
+    least = reduce(xp.minimum, map(size, totals[1:])) if summand.slopes else size(totals[0])
+    if summand.slopes and job.log:
+        least = xp.minimum(xp.maximum(least, (plain := size(totals[0])) + math.log2(LEAST_SLOPE)), plain)
+    if summand.factors is not None:
+        weight -= job.points.d * math.log2(summand.factor_range[0])
+    xp.maximum(least, log2_floor - math.log2(tolerance), out=least)
+    return xp.subtract(weight - math.log2(tolerance * _SHARE), least, out=least)
+
+
+def _listed(job: Job, domain: Domain, widths: NDArray, bits: float) -> dict[int, list[tuple[float, float]]]:
+    """The images on each axis that can matter to some location."""
+    summand, lists = job.summand, {}
+    widest = widths * summand.factor_range[1]
+    for k in domain.axes:
+        reach = widest[k] * math.sqrt(summand.squared_reach(bits + _LIST_BITS))
+        if summand.profile == GAUSSIAN and job.frame.is_diagonal:
+            # Axes factorise, so far images are small beside each point's own nearest ones.
+            beside_nearest = summand.squared_reach(_LIST_BITS - math.log2(job.budget.tolerance * _SHARE))
+            reach = min(reach, math.hypot(2 * domain.length(k), widest[k] * math.sqrt(beside_nearest)))
+        lists[k] = domain.images(k, job.points.box, reach)
+    return lists
+
+
+def _needed(
+    job: Job, lists: dict[int, list[tuple[float, float]]], widths: NDArray, x: Buffer, room: Buffer
+) -> Iterator[tuple[NDArray, NDArray, Buffer]]:
+    """Each image's signs and offsets, and the rows of `x` that it brings near the points. The identity is left out."""
+    joined, box = job.frame.is_diagonal, job.points.box
+    axes = [k for k in lists if len(lists[k]) > 1]
+    # The rows are each axis's sign, offset, low end, high end and scale.
+    start = np.vstack([np.ones_like(widths), np.zeros_like(widths), box, 1 / widths])
+    # An axis whose image is not yet chosen may still come as near as it likes.
+    start[2:4, axes] = [[-np.inf], [np.inf]]
+    pending: list[tuple[int, NDArray, Buffer | None]] = [(0, start, None)]
+    for _ in range(50 * MOST_IMAGES):
+        if not pending:
+            return
+        depth, image, rows = pending.pop()
+        if depth == len(axes):
+            if rows is not None:
+                yield image[0], image[1], rows
+            continue
+        for index, (sign, offset) in reversed(list(enumerate(lists[axes[depth]]))):
+            chosen = image.copy()
+            chosen[:4, axes[depth]] = sign, offset, *box[:, axes[depth]]
+            near = job.backend.near_images(x, rows, chosen, joined, room) if index else rows
+            if near is None or len(near):
+                pending.append((depth + 1, chosen, near))
+    raise too_many_images()
+
+
+def _image_targets(job: Job, targets: Targets, signs: NDArray, offsets: NDArray, rows: Buffer) -> Targets:
+    backend, xp, grid = job.backend, job.backend.xp, targets.grid
+    if grid is None:
+        return Targets(backend, backend.move(targets.x(), rows, signs, offsets), rows)
+    # The image of a part of a grid is a grid, which a lattice may have been made for.
+    listed, stride, nodes, axes = backend.array(rows), grid.n, xp.zeros((), np.int32), []
+    for k, axis in zip(grid.columns, grid.axes, strict=True):
+        stride, used = stride // len(axis), xp.zeros(len(axis), bool)
+        used[listed // stride % len(axis)] = True
+        kept = np.flatnonzero(to_host(used))
+        axes.append(signs[k] * axis[kept] + offsets[k])
+        nodes = nodes[..., None] + backend.array((kept * stride).astype(np.int32))
+    return Targets(backend, GridTable(tuple(axes), grid.columns), backend.upload(nodes.ravel()))
+
+
+def add_images(
+    job: Job,
+    domain: Domain,
+    log2_weight: float,
+    targets: Targets,
+    totals: Sequence[Totals],
+    add: Callable[[Job, Targets], None],
+) -> Array | None:
+    """Call `add` for the targets and for their images. Return which targets lie beyond a wall, if any do."""
+    (tolerance, log2_floor), summand, matrix = job.budget, job.summand, job.frame.matrix
+    targets, outside, finite = _fold(job, domain, targets)
+    own = Budget(tolerance * (1 - 2 * _SHARE), log2_floor - 1)
+    add(job._replace(budget=own), targets)
+
+    backend, xp = job.backend, job.backend.xp
+    bits, idle = _spare_bits(job, totals, log2_weight), outside
+    if not finite:
+        idle = ~xp.isfinite(backend.array(targets.x())).all(axis=1) | (outside is not None and outside)
+    if idle is not None:
+        bits = xp.where(idle, -np.inf, bits)
+    widths = 1 / matrix[:, 0] if job.frame.is_diagonal else np.hypot.reduce(np.abs(np.linalg.inv(matrix)), axis=1)
+    lists = _listed(job, domain, widths, float(bits.max()))
+    count = math.prod(float(len(images)) for images in lists.values())
+    factors: Array = summand.factor_range[1]
+    if summand.location_factors is not None:
+        factors = backend.array(summand.location_factors[job.start : job.start + targets.size])
+    room = xp.empty(targets.size)
+    xp.multiply(summand.squared_reach(bits + math.log2(count)), factors * factors * 1.001, out=room)
+    if idle is not None:
+        room = xp.where(idle, 0.0, room)
+
+    job = job._replace(budget=Budget(own.tolerance, log2_floor + math.log2(_SHARE / count)))
+    for signs, offsets, rows in _needed(job, lists, widths, targets.x(), backend.upload(room)):
+        image = Image(signs, tolerance * _SHARE / count)
+        add(job._replace(image=image), _image_targets(job, targets, signs, offsets, rows))
+    return outside

@@ -1,0 +1,95 @@
+"""The banded matrices that take one axis of a lattice to places along it. Lengths are in bandwidths."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.constants import BAND
+from gpukde.backend.protocol import Backend
+from gpukde.backend.records import Band, BandFormula, Mesh
+from gpukde.engine.lattice.spline import Spline, envelope, sharpened
+
+UNIT = 2.0**-53
+_ONE = np.ones(1)
+
+
+def _blocks(
+    nodes: NDArray, reach: float, size: int, guard: int, edge: float, regular: bool
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Lay out a band to places that are `nodes` along an axis, with a `reach` in nodes.
+
+    Return its blocks, those of them that have to be filled (each with its guard), and the places of those.
+    """
+    first_block = nodes[0] + (nodes[1] - nodes[0]) * np.arange(BAND) if regular else None
+    places = np.append(nodes, np.full(-len(nodes) % BAND, nodes[-1])).reshape(-1, BAND)
+    start, stop = np.ceil(places.min(axis=1) - reach), np.floor(places.max(axis=1) + reach) + 1
+    # A guard stands for all that lies beyond it, so every place on its side reads it.
+    first = np.where(start <= edge, 0, np.minimum(start, size - guard))
+    last = np.where(stop >= size - edge, size, np.maximum(stop, guard))
+    # On regular places, every block that touches no guard is a part of one and the same block.
+    own = np.full(len(first), True) if first_block is None else (guard > 0) & ((first == 0) | (last == size))
+    filled, places = np.column_stack([first, last, first, np.full(len(first), guard)])[own], places[own]
+    if first_block is not None:
+        whole = np.ceil(first_block[0] - reach), np.floor(first_block[-1] + reach) + 1, 0, 0
+        filled, places = np.vstack([filled, whole]), np.vstack([places, first_block])
+    lengths = filled[:, 1] - filled[:, 0]
+    filled[:, 2] = np.cumsum(lengths) - lengths
+    blocks = np.column_stack([first, last, filled[-1, 2] + first - start])
+    blocks[own, 2] = filled[: np.count_nonzero(own), 2]
+    return blocks.astype(np.int64), filled.astype(np.int64), places
+
+
+class Bands:
+    """From one `axis` of a mesh to places that are `nodes` along it, for a lattice that `splines` spread and gather.
+
+    The mesh's points lie within the raw `extent` of its anchor.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        splines: tuple[Spline, ...],
+        reach: float,
+        mesh: Mesh,
+        axis: int,
+        extent: NDArray,
+        nodes: NDArray,
+    ) -> None:
+        self._backend, self.splines, self.reach, self._outputs = backend, splines, reach, len(nodes)
+        step, self._size = splines[0].step, mesh.sizes[axis]
+        # A guard's points lie up to here, plus the half stencil by which a reader looks around.
+        self._edge = sum(s.order / 2 * s.step / step for s in splines) + mesh.guard if mesh.guard else 0.0
+        blocks, self._filled, self._places = _blocks(
+            np.clip(nodes, -1e15, 1e15), reach / step, self._size, mesh.guard, self._edge, len(splines) > 1
+        )
+        self._blocks = backend.upload(blocks)
+        # A position's rounding grows with the raw distances that go into it.
+        self._blur = 4 * UNIT * (np.abs(mesh.transform[2 + axis]).dot(extent) + self._size + 2 * reach / step) * step
+        self._hermites: dict[int, Band] = {}
+
+    def _fill(self, value: NDArray, odd: bool, error: NDArray, weight: NDArray) -> list[Band]:
+        formula = BandFormula(self.splines[0].step, self.reach, self._edge, value, odd, error, weight, self._blur)
+        matrices = self._backend.band_matrices(self._places, self._filled, self._size, formula)
+        return [Band(self._outputs, self._blocks, matrix) for matrix in matrices]
+
+    def gaussian(self) -> list[Band]:
+        """The Gaussian, and its upper bound."""
+        bands = self._fill(sharpened(self.splines), False, envelope(self.splines), _ONE)
+        self._hermites[0] = bands[0]
+        return bands
+
+    def hermite(self, order: int) -> Band:
+        """The Gaussian times a Hermite polynomial in the offset from the place to the node."""
+        if order not in self._hermites:
+            self._hermites[order] = self._fill(sharpened(self.splines, order), order % 2 == 1, _ONE, _ONE)[0]
+        return self._hermites[order]
+
+    def slope_excess(self, tolerance: float, rounding: float) -> tuple[Band, Band]:
+        """Stand-ins for the Gaussian and its upper bound, whose products sum to a slope's error less its allowance.
+
+        A slope's error is at most `growth` times the Gaussian's, and its magnitude |t| at least t^2 / reach.
+        """
+        growth = np.array([1, max(spline.order for spline in self.splines) + 17]) / 8
+        squares = np.polyadd(sharpened(self.splines, 2), sharpened(self.splines))
+        credit = -np.polyadd(growth, 0.9 * tolerance / self.reach * squares)
+        error = np.polyadd(1.1 * envelope(self.splines), [rounding])
+        return self._fill(credit, False, _ONE, _ONE)[0], self._fill(_ONE, False, error, growth)[1]

@@ -1,0 +1,205 @@
+"""The lattice method: spread, blur axis by axis, read, and certify. Lengths are in bandwidths."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice, repeat
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.arrays import Array, namespace
+from gpukde.backend.constants import LATTICE_SHIFT, UNITS
+from gpukde.backend.records import Band, Buffer, Certificate, Mesh, Report
+from gpukde.engine import tuning
+from gpukde.engine.job import Cloud, Job, Targets, Totals
+from gpukde.engine.lattice.bands import UNIT, Bands
+from gpukde.engine.lattice.spline import Spline, taps
+from gpukde.engine.lattice.window import Window
+from gpukde.engine.pairs.details import own_terms
+
+
+class LatticeMethod(NamedTuple):
+    """A lattice over `window`, whose bands stop at `reach`.
+
+    If `guarded`, points may lie outside the window. With no `reader`, a grid is read straight off the lattice.
+    Otherwise that spline gathers from a second lattice, wider by `margin`, whose step is a multiple of the first's.
+    """
+
+    spline: Spline
+    window: Window
+    guarded: bool
+    reach: float
+    reader: Spline | None
+    margin: float
+
+
+def longest_run(tolerance: float) -> int:
+    """How many points one node may sum before their rounding takes a third of the tolerance."""
+    return int(tolerance / UNIT / 3)
+
+
+def _longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:
+    """How many roundings one term can go through."""
+    return (
+        min(n, longest_run(job.lattice_tolerance)) + job.points.d * (2 * reach / spline.step + 4 * spline.order) + 100
+    )
+
+
+def _mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
+    order, step = method.spline
+    guard = order * method.guarded
+    low, high = np.array(method.window.low)[list(axes)], np.array(method.window.high)[list(axes)]
+    # Half a node to spare at each end keeps rounding from pushing a point out.
+    sizes = np.floor((high - low) / step).astype(int) + 2 * guard + order + 1
+    transform = np.vstack([method.window.anchor, guard + 0.5 - low / step, job.to_bandwidths[list(axes)] / step])
+    return Mesh(transform, tuple(sizes.tolist()), guard)
+
+
+def _spread(job: Job, cloud: Cloud, mesh: Mesh, order: int, report: Report) -> Buffer:
+    backend, nodes, run = job.backend, math.prod(mesh.sizes), longest_run(job.lattice_tolerance)
+    copies = backend.zeros((backend.copies(nodes, min(cloud.n, run)), nodes))
+    lattice, carry = (backend.zeros((nodes,)), backend.zeros((nodes,))) if cloud.n > run else (None, None)
+    step, done = min(run, tuning.SPREAD_ROWS), 0
+    for x, w, *_ in cloud.pieces():
+        for start in range(0, len(x), step):
+            rows = slice(start, start + step)
+            backend.spread(x[rows], w if w is None else w[rows], job.points.weight_scale, mesh, taps(order), copies)
+            if lattice is not None:
+                backend.add_copies(copies, lattice, carry)
+            report((done := done + len(x[rows])) / cloud.n)
+    if lattice is None:
+        lattice = copies[:1].reshape(nodes)
+        if len(copies) > 1:
+            backend.add_copies(copies[1:], lattice, None)
+    return lattice
+
+
+def _blurs(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> Iterator[Buffer]:
+    """The results of `_read`, at every combination of the bands' places."""
+
+    def product(chain: list[Band]) -> Buffer:
+        result = lattice
+        for size, band in zip(mesh.sizes, chain, strict=True):
+            result = job.backend.band(result.reshape(size, result.size // size), band)
+        return result.reshape(result.size)
+
+    moments = job.summand.moments
+    values, uppers = map(list, zip(*(band.gaussian() for band in bands), strict=True))
+    if job.log or not job.summand.slopes:
+        yield from (product(values), product(uppers))
+    for orders in moments.orders(len(axes)) if moments else ():
+        yield product([band.hermite(orders[k]) for band, k in zip(bands, axes, strict=True)])
+        if job.summand.slopes:
+            axis = axes.index(orders.index(1))
+            # The rounding of each of the three products.
+            rounding = 3 * UNIT * _longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
+            values[axis], uppers[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
+            excess, credit = product(uppers), product(values)
+            job.backend.add_copies(credit.reshape(1, len(credit)), excess, None)
+            yield excess
+
+
+def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, report: Report) -> list[Buffer]:
+    """At the targets: the plain sums and their upper bounds, then each moment, and for a slope its error's excess.
+
+    A slope that is not for a log comes without the plain sums.
+    """
+    (order, step), reader, moments = method.spline, method.reader, job.summand.moments
+    grid = None if reader else targets.grid
+    axes = grid.columns if grid else tuple(range(job.points.d))
+    mesh = _mesh(job, method, axes)
+    details = method.spline, method.window, method.guarded, axes, job.budget.tolerance, job.lattice_tolerance
+    anchor, offset, *matrix = mesh.transform
+
+    def blur(places: list[NDArray]) -> Iterator[Buffer]:
+        lattice = job.prepared(cloud.key, details, partial(_spread, job, cloud, mesh, order, report))
+        splines = (method.spline, reader) if reader else (method.spline,)
+        extent = method.window.raw_extent(job)
+        bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
+        return _blurs(job, bands, mesh, lattice, axes)
+
+    # A stencil is centred so many nodes past its position.
+    centre = order / 2 - 1
+    if grid:
+        with np.errstate(over="ignore"):
+            places = [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)]
+            return list(blur(places))
+
+    assert reader is not None
+    ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
+    sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
+    wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
+    places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
+    if job.store is None:
+        # Two at a time, so that many moments take no more memory than one.
+        blurred = blur(places)
+    else:
+        outputs = moments and (moments.hermites.tobytes(), job.log)
+        blurred = iter(job.prepared(cloud.key, (method, details, outputs), lambda: list(blur(places))))
+    gather = partial(job.backend.gather, targets.x(), wider, taps(reader.order))
+    results: list[Buffer] = []
+    while two := list(islice(blurred, 2)):
+        results += gather(two[0], two[-1])[: len(two)]
+        # Or they would still be held while the next two are made.
+        two.clear()
+    return results
+
+
+def _hermite(order: int, t: Array) -> Array:
+    before, value = 0.0, 1.0
+    for degree in range(order):
+        before, value = value, value * t - degree * before
+    return value
+
+
+def _own(job: Job, cloud: Cloud, targets: Targets, shift: float) -> Iterator[Buffer | None]:
+    """What each target's own point adds to the plain sum, and then to each moment, if it is to be left out."""
+    d, moments = job.points.d, job.summand.moments
+    if not job.summand.skips:
+        yield from repeat(None)
+    xp, (weights, offsets) = job.backend.xp, own_terms(job, cloud.sign, targets)
+    t = [0.0] * d if offsets is None else [offsets[:, k] for k in range(d)]
+    exponents = shift - sum(gaps * gaps for gaps in t) * UNITS**2
+    terms = weights * namespace(exponents).exp2(exponents)
+    for orders in [(0,) * d, *(moments.orders(d) if moments else ())]:
+        values = xp.empty(targets.size)
+        values[:] = terms * math.prod(_hermite(order, gaps) for order, gaps in zip(orders, t, strict=True))
+        yield job.backend.upload(values)
+
+
+def add_lattice(
+    job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, totals: Sequence[Totals], report: Report
+) -> Buffer:
+    """Add the cloud's sums to the totals wherever they can be certified. Return the other targets' indices."""
+    backend, d, (tolerance, log2_floor), slopes = job.backend, job.points.d, job.budget, job.summand.slopes
+    results, shift = _read(job, method, cloud, targets, report), float(d * LATTICE_SHIFT)
+    # Every sum has terms of one sign, so its relative rounding is at most UNIT for each term.
+    rounding = UNIT * _longest_sum(job, cloud.n, method.spline, method.reach)
+    # What the bands cut off, and what underflows.
+    lost = 3 * d * cloud.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + cloud.n * 2.0 ** (shift - 1060)
+    floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * (method.reach**2 if slopes else 1)
+    plain = Certificate(tolerance, rounding, floor, job.image.share if job.image else 0.0, shift, False)
+    signed, own = plain._replace(signed=True), _own(job, cloud, targets, shift)
+    failed = backend.zeros((targets.size,), np.int32) if len(results) > 2 else None
+
+    def certify(output: int, values: Buffer, bounds: Buffer | None, sign: float) -> Buffer:
+        certificate = signed if output else plain
+        return backend.certify(values, bounds, certificate, next(own), failed, targets.rows, sign, *totals[output])
+
+    if not slopes:
+        values, uppers, *moments = results
+        failures = certify(0, values, uppers, cloud.sign)
+        for output, moment in enumerate(moments, 1):
+            certify(output, moment, None, cloud.sign)
+        return failures
+    if not job.log:
+        slope, excess = results
+        return certify(1, slope, excess, job.sign(cloud, 0))
+    values, uppers, slope, excess = results
+    # Both must pass before either is added.
+    certify(0, values, uppers, 0)
+    failures = certify(1, slope, excess, job.sign(cloud, 0))
+    certify(0, values, None, cloud.sign)
+    return failures

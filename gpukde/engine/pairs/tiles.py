@@ -1,0 +1,52 @@
+"""Orders rows in space and packs them into tiles."""
+
+import numpy as np
+
+from gpukde.backend import registry
+from gpukde.backend.constants import TILE
+from gpukde.backend.protocol import Backend
+from gpukde.backend.records import Buffer, FastTiles, Frame, Term, Tiles
+from gpukde.engine import tuning
+from gpukde.engine.tables import some_rows
+
+
+def spatial_order(backend: Backend, x: Buffer, frame: Frame, sample_size: int) -> Buffer:
+    """An order in which neighbours in the list are neighbours in space.
+
+    A k-d tree over a sample follows any outliers and scales. A larger sample gives more compact tiles.
+    """
+    z = registry.host(backend).whiten_sample(some_rows(backend, x, sample_size), frame)
+    if len(z) == len(x):
+        return backend.upload(registry.host(backend).build_tree(z, TILE)[1])
+    leaf = max(tuning.SAMPLE_LEAF, TILE * len(z) // len(x) // 2)
+    return backend.order(x, frame, registry.host(backend).build_tree(z, leaf)[0])
+
+
+def pack(
+    backend: Backend,
+    x: Buffer,
+    order: Buffer | None,
+    frame: Frame,
+    w: Buffer | None = None,
+    weight_exponent: int | None = None,
+    gains: Buffer | None = None,
+) -> Tiles:
+    """Whitened tiles of targets, or with a `weight_exponent` of sources."""
+    n, d = x.shape
+    count = -(-n // TILE)
+    exact = backend.empty((count, d if weight_exponent is None else d + 2, TILE))
+    tiles = Tiles(n, exact, backend.empty((count if frame.wide else 0, d, TILE)))
+    backend.whiten(x, w, order, frame, weight_exponent or 0, gains, tiles)
+    return tiles
+
+
+def localise(backend: Backend, term: Term, tiles: Tiles, scales: Buffer | None) -> FastTiles:
+    count, d, real = len(tiles.exact), term.d, np.dtype(term.precision)
+    span = 1 << (count - 1).bit_length()
+    fast = FastTiles(
+        backend.empty((count, d + (1 if term.folded else 3), TILE), real),
+        backend.empty((count, d + 3), real),
+        backend.empty((span + count, 2 * d + 1), real),
+    )
+    backend.localise(term, tiles, scales, fast)
+    return fast

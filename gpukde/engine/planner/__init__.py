@@ -1,0 +1,1 @@
+"""Prices the methods and picks one."""

@@ -1,0 +1,121 @@
+"""The splines and the windows that the planner chooses a lattice from. Lengths are in bandwidths."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.engine import tuning
+from gpukde.engine.job import Cloud, Job
+from gpukde.engine.lattice import spline
+from gpukde.engine.lattice.window import whiten, whitened_box
+from gpukde.engine.planner.pair_costs import Probe
+
+# A Gaussian is under 1e-338 here, which is below any density that is not reported as zero.
+_LONGEST_REACH = 39.5
+# Points beyond a guard spoil the bounds for about so far inside it.
+_SPOILED = 5
+# How far beyond the points a job's first lattice gathers.
+_FIRST_MARGIN = 3.0
+
+
+class Splines(NamedTuple):
+    """Splines that spread, each with one that gathers. `certified` is how far from a point values should pass.
+
+    Bands need go no farther than `reach`. Where that is `complete`, all beyond it is under the floor.
+    """
+
+    order: NDArray
+    step: NDArray
+    reader_order: NDArray
+    reader_step: NDArray
+    certified: NDArray
+    reach: NDArray
+    complete: NDArray
+
+
+@functools.lru_cache(maxsize=64)
+def _menu(tolerance: float, d: int, gathers: bool) -> tuple[NDArray, ...]:
+    """The first five fields of `Splines`, and the error bound near a peak."""
+    order, step = (axis.ravel() for axis in np.meshgrid(spline.ORDERS, spline.STEPS))
+    # The rest of the tolerance is for rounding, and for what the bands cut off.
+    allowed = 0.6 * tolerance / (1 + gathers)
+
+    def distance(order: Any, step: Any) -> NDArray:
+        return spline.certified_distance(order, step, allowed - (d - 1) * spline.aliasing(order, step, 1))
+
+    certified, reader_order, reader_step = distance(order, step), order, step
+    if gathers:
+        # A higher order certifies as far on a coarser second lattice, which makes the bands cheaper.
+        higher = np.where(order < 8, 8, 12)
+        ratio = np.max([k * (distance(higher, k * step) >= certified) for k in (1, 2, 4, 8, 16)], axis=0)
+        useful = (ratio > 1) & (certified > 0)
+        reader_order, reader_step = np.append(order, higher[useful]), np.append(step, (ratio * step)[useful])
+        order, step, certified = (np.append(values, values[useful]) for values in (order, step, certified))
+    bulk = spline.aliasing(order, step, order / 3) + gathers * spline.aliasing(reader_order, reader_step, order / 3)
+    return order, step, reader_order, reader_step, certified, d * bulk
+
+
+def splines(job: Job, cloud: Cloud, seen: Probe, gathers: bool) -> Splines:
+    """Those whose bound holds over the whole of their reach."""
+    d, tolerance, log2_floor = job.points.d, job.lattice_tolerance, job.budget.log2_floor
+    order, step, reader_order, reader_step, certified, bulk_error = _menu(tolerance, d, gathers)
+    # An error that is under the floor at the peak is under it everywhere.
+    certified = np.where(bulk_error * 1.2 * seen.peak <= 2**log2_floor, _LONGEST_REACH, certified)
+    # Bands reach until all that they cut off is small beside a certified value, or beside the floor.
+    lost = math.log(24 * d * cloud.weight * (1000 if job.summand.slopes else 1))
+    to_floor = math.sqrt(2 * max(lost - log2_floor * math.log(2), 8))
+    reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(to_floor, _LONGEST_REACH))
+    valid = reach * reader_step <= spline.MOST_PHASE
+    fields = order, step, reader_order, reader_step, certified, reach, reach >= to_floor
+    return Splines(*(field[valid] for field in fields))
+
+
+class Windows(NamedTuple):
+    """Boxes around one anchor, with the share of the points that each holds.
+
+    `covered` says which sampled locations each can serve, and `margin` how far beyond it those lie.
+    """
+
+    low: NDArray
+    high: NDArray
+    guarded: NDArray
+    held: NDArray
+    covered: NDArray
+    margin: NDArray
+
+
+def _hulls(z: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    """The corners of the columns of `z` within ever larger distances of zero, and how many those are."""
+    d, size = z.shape
+    low, high = z.min(axis=1), z.max(axis=1)
+    if math.prod((4 * (high - low) + 50).tolist()) <= tuning.SMALL_LATTICE:
+        return low[None], high[None], np.array([size])
+    distances = np.abs(z).max(axis=0)
+    order, radii = distances.argsort(), np.geomspace(3, tuning.LARGEST_LATTICE ** (1 / d) / 4, tuning.WINDOWS)
+    counts = np.unique(np.append(distances[order].searchsorted(radii), size))
+    low, high = (extreme.accumulate(z[:, order], axis=1).T[counts - 1] for extreme in (np.minimum, np.maximum))
+    return low, high, counts
+
+
+def windows(job: Job, seen: Probe, anchor: NDArray, gathers: bool, first: bool) -> Windows:
+    """Those around `anchor`, which is a sampled point."""
+    low, high, counts = _hulls(whiten(job, seen.points, anchor).T.copy())
+    least, most = whitened_box(job, job.points.box, anchor)
+    # All the points reach farther than a sample. Take their box where that costs little more.
+    spans = (high - low) * (counts == len(seen.points))[:, None]
+    pad = 0.2 * spans + _SPOILED
+    limit = pad + (0.3 * spans + 4) * (job.frame.is_diagonal)
+    low, high = np.where(low - limit <= least, least, low - pad), np.where(high + limit >= most, most, high + pad)
+    cut_low, cut_high = low > least, high < most
+
+    z = whiten(job, seen.locations, anchor)
+    below, above = low[:, None] - z, z - high[:, None]
+    beyond = np.maximum(below, above).max(axis=2)
+    spoiled = cut_low[:, None] & (below > -_SPOILED) | cut_high[:, None] & (above > -_SPOILED)
+    covered = ~spoiled.any(axis=2) & (beyond <= (_FIRST_MARGIN if gathers and first else np.inf))
+    margin = _FIRST_MARGIN if first else np.where(covered, beyond, 0).max(axis=1, initial=0)
+    margin = np.where((cut_low & cut_high).all(axis=1), 1 - _SPOILED, margin)
+    return Windows(low, high, np.asarray((cut_low | cut_high).any(axis=1)), counts / len(seen.points), covered, margin)

@@ -1,0 +1,48 @@
+"""Picks the method for each stage of a job."""
+
+from typing import NamedTuple
+
+from gpukde.engine import tuning
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.pairs.sums import PairMethod
+from gpukde.engine.pairs.sweep import sweep_cost
+from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
+from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
+from gpukde.engine.request import LATTICE_DIMENSIONS
+
+
+class Choice(NamedTuple):
+    """The best pairs and the best lattice, if one was considered, and whether the lattice won."""
+
+    pairs: PairCost
+    lattice: LatticeCost | None
+    by_lattice: bool
+
+    @property
+    def nanoseconds(self) -> float:
+        return self.lattice.total if self.lattice and self.by_lattice else self.pairs.total
+
+
+def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first: bool) -> Choice:
+    """Plan for `m` locations like the targets. After the `first` stage, they are those that a lattice left."""
+    prune = {"direct": False, "pruned": True}.get(method)
+    pairs = pair_cost(job, cloud.n, m, None, prune)
+    forced = first and method == "lattice"
+    # A look at the points costs more in many dimensions, and a lattice more for each moment.
+    effort = max(job.points.d / 4, 1 if job.summand.moments is None else 1 + len(job.summand.moments.hermites) / 2)
+    if not forced and pairs.total < tuning.PROBE_LATENCIES * effort * rates(job).latency:
+        return Choice(pairs, None, False)
+    seen = probe(job, cloud, targets)
+    pairs = pair_cost(job, cloud.n, m, seen, prune)
+    if prune is not False and (sweep := sweep_cost(job, cloud, targets, m, pairs.total)):
+        pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
+    if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.summand.fits_lattice:
+        return Choice(pairs, None, False)
+    lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first, forced)
+    if forced and lattice is None:
+        raise ValueError("method='lattice' does not fit the memory that is free. Use method='auto'.")
+    return Choice(
+        pairs,
+        lattice,
+        lattice is not None and (forced or lattice.total < pairs.total * (1 if first else tuning.LATER_GAIN)),
+    )

@@ -1,0 +1,113 @@
+"""Describes what a job would do."""
+
+import math
+from dataclasses import dataclass
+
+from gpukde.backend.memory import describe_bytes
+from gpukde.backend.protocol import Backend
+from gpukde.engine import accuracy
+from gpukde.engine.cache import location_bytes, piece_rows, point_bytes
+from gpukde.engine.planner.choice import Choice, choose
+from gpukde.engine.request import LATTICE_DIMENSIONS, Request
+from gpukde.saving import Saved
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Saved):
+    """How a job will run. Print it to see why.
+
+    `precision` is that of the fast pass; values that it cannot certify are redone in float64. `memory` estimates
+    the bytes that are needed beyond the inputs, and `seconds` is the cost model's rough guess at the time.
+    """
+
+    backend: str
+    method: str
+    precision: str
+    memory: int
+    seconds: float
+    reasons: tuple[str, ...]
+
+    __module__ = "gpukde"
+
+    def __repr__(self) -> str:
+        head = (
+            f"{self.method} in {self.precision} on {self.backend}, with about {describe_bytes(self.memory)} of memory"
+        )
+        return "\n  ".join([head, *self.reasons])
+
+
+def _time(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e6:.2g} ms" if nanoseconds < 1e8 else f"{nanoseconds / 1e9:,.1f} s"
+
+
+def _why_backend(request: Request, backend: Backend) -> str:
+    if request.backend != "auto":
+        why = "it was asked for"
+    elif backend.device is not None:
+        why = "the data are on it" if request.views else "it is faster, transfers included"
+    else:
+        why = "no GPU works here, or the job is too short to gain from one"
+    return f"Back end: {backend.name} ({backend.description}), because {why}."
+
+
+def _why_method(request: Request, choice: Choice) -> list[str]:
+    pairs, lattice, by_lattice = choice
+    times = f"pairs would take about {_time(pairs.total)}"
+    if lattice is not None:
+        times += f", and a lattice {_time(lattice.total)}"
+    elif request.method == "auto" and not request.summand.fits_lattice:
+        times += ", and lattices take only Gaussians of one width"
+    elif request.method == "auto" and request.points.d > LATTICE_DIMENSIONS:
+        times += f", and lattices stop at {LATTICE_DIMENSIONS} dimensions"
+    lines = [f"Method: {'' if request.method == 'auto' else f'{request.method} was asked for; '}{times}."]
+    if lattice is not None and by_lattice:
+        order, step = lattice.method.spline
+        lines.append(
+            f"Lattice: {lattice.nodes:,.0f} nodes, {step:.2g} bandwidths apart, with a spline of order {order}. It "
+            f"certifies values to about {lattice.certified:.0f} bandwidths from the points; the others are redone."
+        )
+    elif pairs.method.sweeps:
+        lines.append("Precision: in 1-D, running float64 sums over the sorted points stand in for the pairs.")
+    elif pairs.method.term is None:
+        lines.append("Precision: with so few points or locations, every pair is done in careful float64.")
+    elif pairs.method.term.precision == "float32":
+        lines.append("Precision: float32 tiles. Those whose error bound does not fit are redone in float64.")
+    else:
+        lines.append("Precision: float64 tiles, because float32 would have to redo too many of them.")
+    return lines
+
+
+def make_plan(request: Request, backend: Backend) -> Plan:
+    """The plan of the first batch of locations and the largest cloud, which stand for the rest."""
+    points, m, (rtol, atol) = request.points, request.locations.n, request.tolerances
+    size = f"Job: {points.n:,} points at {m:,} locations in {points.d}-D, to rtol={rtol:g} and atol={atol:g}"
+    small = f", as any job of up to {accuracy.SMALL_JOB:,} pairs" if rtol < request.rtol else ""
+    reasons = [f"{size}{small}.", _why_backend(request, backend)]
+    if request.domain is not None:
+        reasons.append("Images: beyond the walls or periods, those that matter to a location are summed too.")
+    if not points.n or not m:
+        return Plan(
+            backend.name,
+            "direct",
+            "float64",
+            request.result_bytes,
+            0.0,
+            (*reasons, "There is nothing to sum."),
+        )
+    job, (_, targets) = request.job(backend), next(request.batches(backend))
+    cloud = max(request.clouds(backend), key=lambda cloud: cloud.n)
+    choice = choose(job, cloud, targets, m, request.method, first=True)
+    held = points.n if job.store else min(points.n, piece_rows(backend, points.d))
+    memory: float = request.result_bytes + targets.size * location_bytes(points.d)
+    if choice.lattice is not None and choice.by_lattice:
+        method, precision = "lattice", "float64"
+        memory += 32 * choice.lattice.nodes + held * point_bytes(points.d) / 4
+    else:
+        term = choice.pairs.method.term
+        method, precision = (
+            "pruned" if choice.pairs.method.prune else "direct",
+            term.precision if term else "float64",
+        )
+        memory += held * point_bytes(points.d)
+    seconds = choice.nanoseconds * points.n / cloud.n / 1e9
+    return Plan(backend.name, method, precision, math.ceil(memory), seconds, (*reasons, *_why_method(request, choice)))

@@ -1,0 +1,136 @@
+"""Prices the candidate lattices and picks one. Times are nanoseconds, in arrays of (windows, splines)."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.constants import BAND
+from gpukde.engine import tuning
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.lattice.spline import Spline
+from gpukde.engine.lattice.sums import LatticeMethod, longest_run
+from gpukde.engine.lattice.window import Window, whiten
+from gpukde.engine.planner import candidates
+from gpukde.engine.planner.candidates import Splines, Windows
+from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
+from gpukde.engine.tables import GridTable
+
+# A spline that certifies fewer bandwidths fails even among the points.
+_LEAST_DISTANCE = 3.5
+# About how far beyond the points an image can matter.
+_IMAGES_MARGIN = 9.0
+# For a forced lattice, these outweigh any time: the share that it leaves out, and above that, a useless spline.
+_LEFT_OUT, _USELESS = 1e12, 1e14
+
+
+class LatticeCost(NamedTuple):
+    """`certified` is the distance from a point, in bandwidths, out to which values should pass."""
+
+    method: LatticeMethod
+    certified: float
+    nodes: float
+    total: float
+
+
+def _stencil(order: NDArray, d: int, rate: tuning.Rates) -> NDArray:
+    """A stencil's cost in cache lines: those that it touches, and the work on its weights."""
+    return order ** (d - 1) * (order + 7) / 8 + order**3 * rate.stencil * (2 if d == 1 else 1)
+
+
+def _results(job: Job) -> int:
+    """How many lattices are blurred and read."""
+    moments = job.summand.moments
+    return 2 if moments is None else 3 + job.log if moments.axes else 2 + len(moments.hermites)
+
+
+def _build(
+    job: Job, n: int, grid: GridTable | None, boxes: Windows, menu: Splines, margin: NDArray
+) -> tuple[NDArray, NDArray, NDArray]:
+    """The nodes, the time to spread and blur, and the bytes."""
+    d, rate, guarded = job.points.d, rates(job), boxes.guarded[:, None]
+    sizes = np.minimum(boxes.high - boxes.low, 1e12).T[:, :, None] / menu.step + menu.order * (1 + 2 * guarded)
+    nodes = largest = current = sizes.prod(axis=0)
+    outputs: Any = [len(axis) for axis in grid.axes] if grid else (sizes * menu.step + 2 * margin) / menu.reader_step
+    work, entries = nodes * rate.node, 0.0
+    for size, output in zip(sizes[list(grid.columns)] if grid else sizes, outputs, strict=True):
+        length = np.minimum(2 * menu.reach / menu.step + BAND * size / output, size)
+        current = current / size * output
+        work = work + _results(job) * current * (length * rate.product + rate.node) * (4 if d == 1 else 1)
+        entries = entries + length * (output if grid else np.minimum(output, BAND + guarded * length))
+        largest = np.maximum(largest, current)
+    # Rows are sorted before they touch a lattice that no cache holds.
+    sorting = rate.order * np.minimum(nodes / tuning.CACHED_NODES, 1) ** 2
+    folds = n // longest_run(job.lattice_tolerance)
+    work += n * (_stencil(menu.order, d, rate) * rate.spread + sorting) + folds * 2 * rate.node * nodes
+    work += entries * rate.entry
+    on_host = (4 + folds / 20) * rate.latency
+    # Many moments are gathered a few at a time, unless images will read them again.
+    held = _results(job) if grid or job.has_images else min(_results(job), 4)
+    return nodes, work / job.backend.power + on_host, 8 * (nodes + (held + 1) * largest + _results(job) * entries)
+
+
+def lattice_cost(
+    job: Job, cloud: Cloud, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool, forced: bool
+) -> LatticeCost | None:
+    """The best lattice, with what it leaves for later, or None if none fits in memory.
+
+    The `first` lattice of a job hardly depends on the locations, so that an estimator can keep it. One that is
+    `forced` covers as much as it can, even where pairs would be faster.
+    """
+    d, n, rate, power = job.points.d, cloud.n, rates(job), job.backend.power
+    each = np.broadcast_to(pairs.each, seen.distances.shape) / len(seen.distances)
+    grid = targets.grid if d > 1 and job.frame.is_diagonal else None
+    if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS:
+        grid = None
+    anchor = seen.middle
+    if not first:
+        anchor = seen.points[np.square(whiten(job, seen.points, seen.locations[each.argmax()])).sum(axis=1).argmin()]
+    menu, boxes = candidates.splines(job, cloud, seen, not grid), candidates.windows(job, seen, anchor, not grid, first)
+    margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
+    if first and job.has_images:
+        margin = np.where(margin > 0, _IMAGES_MARGIN, margin)
+    nodes, fixed, memory = _build(job, n, grid, boxes, menu, margin)
+    fixed += (pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
+    read = (3 * rate.node + (0 if grid else _stencil(menu.reader_order, d, rate) * rate.gather)) / power
+    read = read * _results(job) / 2
+
+    if first:
+        # Without a look at the locations: a share that falls with the distance certified is in the tails.
+        tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) / power
+        fixed += n * tails * rate.tail_point
+        read = read + tails * rate.tail_location * (1 if targets.grid else 0.3) * 3.5 ** (d - 2)
+        if rate.stage:
+            # A grid's corners lie beyond its farthest sampled node.
+            farthest = tuning.CORNER * seen.distances.max() if targets.grid else 0
+            short = np.where(farthest > menu.certified, 1, np.minimum(tails * power, 1)) * ~menu.complete
+            fixed += rate.stage * np.maximum(short, boxes.guarded[:, None])
+        # In steps of sixteen, so that similar calls get the same lattice.
+        rough_m = m if grid else 16 ** math.ceil(math.log(max(m / n, 1 / 32), 16)) * n / 2
+    else:
+        missed = 1.0 * ((seen.distances[:, None] > menu.certified) & ~menu.complete)
+        share = boxes.covered.dot(missed) / len(each) + (~boxes.covered).mean(axis=1)[:, None]
+        fixed += (boxes.covered * each).dot(missed) + pairs.setup * boxes.held[:, None] * np.sqrt(share)
+        rough_m = m
+
+    # A band's own rounding must fit the tolerance too.
+    useless = (menu.certified < _LEAST_DISTANCE) | (4 * d * menu.reach / menu.step > longest_run(job.lattice_tolerance))
+    score = fixed + rough_m * read + np.where(useless, _USELESS if forced else np.inf, 0)
+    if forced:
+        score += _LEFT_OUT * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
+    room = min(job.backend.room // 2, *(base + (n + m) * more for base, more in tuning.LATTICE_BYTES))
+    score[memory > room] = np.inf
+    box, best = np.unravel_index(score.argmin(), score.shape)
+    if score[box, best] == np.inf:
+        return None
+    method = LatticeMethod(
+        Spline(int(menu.order[best]), float(menu.step[best])),
+        Window(*(tuple(values.tolist()) for values in (anchor, boxes.low[box], boxes.high[box]))),
+        bool(boxes.guarded[box]),
+        float(menu.reach[best]),
+        None if grid else Spline(int(menu.reader_order[best]), float(menu.reader_step[best])),
+        float(margin[box, best]),
+    )
+    total = (fixed + m * read)[box, best]
+    return LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))

@@ -1,0 +1,161 @@
+"""The cost model: how long each way of summing would take, judged from small samples. Times are nanoseconds."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.backend.constants import NEIGHBOURS, TILE, UNITS
+from gpukde.backend.records import GAUSSIAN
+from gpukde.engine import tuning
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.lattice.window import whiten
+from gpukde.engine.pairs.sums import PairMethod
+from gpukde.engine.tables import some_rows
+
+# Float32 holds the scales of factors up to this, and down to its inverse.
+_FLOAT32_FACTOR = 1e6
+
+
+class Probe(NamedTuple):
+    """Samples of the points and the locations, raw, and what they show. Lengths are in bandwidths.
+
+    For each sampled location, `distances` is to the nearest sampled point, and `needed` estimates how many of
+    all the points matter to it.
+    """
+
+    points: NDArray
+    locations: NDArray
+    distances: NDArray
+    needed: NDArray
+    # A point in the middle of the cloud, about the largest sum anywhere, and the cloud's typical width.
+    middle: NDArray
+    peak: float
+    width: float
+    # Whether float32's error bound would send much of the work to careful arithmetic.
+    too_coarse: bool
+
+
+def _survey_sample(job: Job, cloud: Cloud) -> tuple[NDArray, NDArray, NDArray, float, float]:
+    size, host = tuning.PROBE_POINTS, registry.host(job.backend)
+    x = np.concatenate(
+        [some_rows(job.backend, piece.x, -(-size * len(piece.x) // cloud.n)) for piece in cloud.pieces()]
+    )
+    # Reordered so that the first eighth is a sample too.
+    x = x[np.arange(size).reshape(-1, 8).T.ravel() * len(x) // size]
+    z = whiten(job, x, job.frame.origin)
+    columns, few = np.ascontiguousarray(z.T), tuning.PROBE_LOCATIONS
+    sums = host.probe(columns, z[: size // 8 : size // 8 // few], 0.0).gaussian_sum
+    lower, median, upper = np.sort(columns[:, : size // 4])[:, [size // 16, size // 8, 3 * size // 16]].T
+    width = math.exp(np.log(2 * (upper - lower) + 1e-3).mean())
+    middle = x[np.abs(columns - median[:, None]).max(axis=0).argmin()]
+    return x, columns, middle, float(sums.max()) * cloud.weight / size, width
+
+
+def _margin(job: Job) -> float:
+    """The squared bandwidths, beyond those to its nearest point, within which points matter to a location."""
+    return float(job.summand.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS**2
+
+
+def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
+    x, columns, middle, peak, width = job.prepared(cloud.key, "sample", lambda: _survey_sample(job, cloud))
+    d, tolerance, host = job.points.d, job.budget.tolerance, registry.host(job.backend)
+    locations = targets.sample(tuning.PROBE_LOCATIONS)
+    z = whiten(job, locations, job.frame.origin)
+    margin = _margin(job)
+    nearest, count, count_of_few, _, farther = host.probe(columns, z, margin)
+    # In a tail, more points bring the nearest one closer instead of adding to those that matter.
+    sparse = count < 32
+    growth = math.log(max(1, count[sparse].sum() / max(1, count_of_few[sparse].sum()))) / math.log(8)
+    needed = count * (cloud.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
+    # Among sampled points that lie far apart, judge by their density, as far as they are on all sides.
+    farther = np.clip(farther, margin, 1e300)
+    around = np.square(1 - np.minimum(nearest / farther, 1) ** (d / 2))
+    needed = np.maximum(needed, cloud.n / len(x) * NEIGHBOURS * (margin / farther) ** (d / 2) * around)
+    needed *= (around > 0.1) | (nearest < 2 * math.log(2) * (math.log2(cloud.weight) - job.budget.log2_floor) + margin)
+
+    too_coarse = False
+    if d > 3:
+        drift = 2.0**-24 * (d + 6) * 2.5 * float(np.median(nearest))
+        if drift > tolerance:
+            heavy = host.probe(columns, z, 2 * math.log(drift / tolerance) + 2).near
+            too_coarse = float(np.median(heavy)) > tuning.REDONE_SAMPLE
+    return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse)
+
+
+@functools.cache
+def _for_card(rate: tuning.Rates, float64_cost: float) -> tuning.Rates:
+    shares = tuning.FLOAT64_SHARES.items()
+    return rate._replace(**{name: getattr(rate, name) * max(1, share * float64_cost) for name, share in shares})
+
+
+def rates(job: Job) -> tuning.Rates:
+    return tuning.CPU if job.backend.device is None else _for_card(tuning.GPU, job.backend.float64_cost)
+
+
+class PairCost(NamedTuple):
+    """`setup` is for the points, and `each` for all locations, shared out among the sampled ones."""
+
+    method: PairMethod
+    setup: float
+    each: NDArray | float
+    total: float
+
+
+def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) -> PairCost:
+    """The best way to sum `n` points at `m` locations by pairs. `prune` of None leaves that open."""
+    d, rate, power = job.points.d, rates(job), job.backend.power
+    packing = rate.pack * (d + 2 + job.frame.matrix.size / 16) / power
+    summand, moments = job.summand, job.summand.moments
+    careful = rate.careful * (d + 12) / power
+    if not summand.is_plain:
+        careful += rate.careful * (6 + (0 if moments is None else 2 * moments.hermites.size)) / power
+    each: NDArray | float = m * (packing + max(n, TILE) * careful)
+    plain = PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + float(each))
+    if plain.total < 4 * rate.latency:
+        return plain
+
+    visited: NDArray | float = float(n)
+    if seen is not None and prune is not False:
+        # Whole tiles are visited, by whole groups of locations.
+        cut = math.sqrt(_margin(job))
+        padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
+        visited = np.minimum(
+            seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0), n
+        )
+    typical = float(np.mean(visited))
+    if prune is None:
+        prune = not summand.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
+        visited, typical = (visited, typical) if prune else (float(n), n)
+    single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
+    if summand.profile == GAUSSIAN:
+        single &= not summand.is_careful and not (seen and seen.too_coarse)
+    else:
+        single &= not summand.is_careful and d <= tuning.FLOAT32_MOST_DIMENSIONS
+    single &= max(summand.factor_range[1], 1 / summand.factor_range[0]) <= _FLOAT32_FACTOR
+    term = summand.term(d, "float32" if single else "float64")
+    pair = careful if summand.is_careful else rate.pair * (d + 10) * (1 if single else rate.float64) / power
+
+    def ordering(count: int, loss: float) -> tuple[float, int]:
+        """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
+        if (run := job.backend.ordered_run(d)) > TILE:
+            # The back end finishes the tree, so the sample need only reach down to leaves of half a run.
+            size = max(2 * tuning.SAMPLE_LEAF * count // run, TILE)
+            return tuning.TREE * size / min(2, job.backend.threads) + count * rate.order / power, size
+        costs = []
+        for size in tuning.SAMPLE_SIZES:
+            rest = count * rate.order / power + loss * (count / size / 16) ** 0.25 if size < count else 0
+            costs.append((tuning.TREE * min(size, count) / min(2, job.backend.threads) + rest, size))
+        return min(costs)
+
+    loss = m * pair * (prune * 32 * TILE + 0.15 * typical)
+    sorting, size = ordering(n, loss)
+    targets_sorting, targets_size = ordering(m, loss / 3) if prune or d > 3 else (0.0, 0)
+    setup = sorting + 2 * n * packing
+    each = targets_sorting + m * (packing + careful * TILE * (2 + 4 * prune) + visited * pair * (1 + 0.2 * prune))
+    method = PairMethod(term, prune, size, targets_size)
+    tiled = PairCost(method, setup, each, 4 * rate.latency + setup + float(np.mean(each)))
+    return plain if plain.total < tiled.total else tiled

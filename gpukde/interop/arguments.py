@@ -1,0 +1,109 @@
+"""Checks the shapes of points, weights and locations against each other."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from gpukde.backend.records import DeviceView
+from gpukde.engine.tables import GridTable, Table
+from gpukde.interop.containers import read
+from gpukde.interop.dask_alignment import unordered_error
+from gpukde.interop.grid import Grid
+from gpukde.interop.libraries import DASK, NUMPY, Library, is_dask
+from gpukde.interop.tables import CallersTable, HostTable
+
+MOST_DIMENSIONS = 4096
+
+
+class Data(NamedTuple):
+    """The points and their weights. `names` are the columns of a data frame, and `flat` points came as (n,)."""
+
+    table: CallersTable
+    weights: CallersTable | None
+    library: Library
+    names: tuple | None
+    flat: bool
+
+    @property
+    def views(self) -> tuple[DeviceView, ...]:
+        return self.table.views + (() if self.weights is None else self.weights.views)
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the rows have a fixed order, which those of a Dask shuffle do not."""
+        return getattr(self.table, "ordered", True)
+
+    @property
+    def hint(self) -> str:
+        """A sentence for any error that SciPy's (d, n) layout may have caused."""
+        n, d = self.table.n, self.table.d
+        return f" points has {n} rows of {d} columns: transposed? Pass one row for each point." if 0 < n < d else ""
+
+    def columns(self, axes: Iterable[int]) -> str:
+        """The start of a sentence about some columns, up to its verb."""
+        names = [repr(self.names[axis]) if self.names else str(axis) for axis in axes]
+        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        return f"column {listed} of points is" if len(names) == 1 else f"columns {listed} of points are"
+
+
+class Locations(NamedTuple):
+    """Where to evaluate, and the result's shape. A `library` of None leaves the choice to the points."""
+
+    table: Table
+    shape: tuple[int, ...]
+    library: Library | None
+    views: tuple[DeviceView, ...]
+    lazy: bool = False
+
+
+def host_data(x: NDArray, w: NDArray | None) -> Data:
+    """For rows that gpukde made itself."""
+    return Data(HostTable(x), None if w is None else HostTable(w.reshape(len(w), 1)), NUMPY, None, False)
+
+
+def read_data(points: Any, weights: Any) -> Data:
+    if is_dask(points) or is_dask(weights):
+        from gpukde.interop.dask_tables import read_partitions
+
+        points, weights = read_partitions({"points": points, "weights": weights})
+    array = read(points, "points")
+    if len(array.shape) not in (1, 2) or array.shape[1:] == (0,):
+        raise ValueError(f"points must have shape (n, d), or (n,) in 1-D, not {array.shape}.")
+    n, d = (*array.shape, 1)[:2]
+    data = Data(array.table(n, d), None, array.library, array.names, len(array.shape) == 1)
+    if d > MOST_DIMENSIONS:
+        raise ValueError(f"points has {d} dimensions, and the limit is {MOST_DIMENSIONS}.{data.hint}")
+    if weights is None:
+        return data
+    if isinstance(weights, str):
+        raise TypeError(f"weights must be the values, not a name: pass frame[{weights!r}], and leave it out of points.")
+    array = read(weights, "weights")
+    if array.shape != (n,):
+        raise ValueError(f"weights must have shape ({n},), one for each point, not {array.shape}.{data.hint}")
+    return data._replace(weights=array.table(n, 1))
+
+
+def read_locations(grid: Any, data: Data, name: str = "grid", lazy: bool = False) -> Locations:
+    """With `lazy`, the result for a Dask array will be a part of that array's graph, and so share its order."""
+    d = data.table.d
+    if isinstance(grid, Grid):
+        if len(grid.axes) != d:
+            raise ValueError(f"{name} has {len(grid.axes)} axes, but points has {d} columns.{data.hint}")
+        return Locations(GridTable(grid.axes, tuple(range(d))), grid.shape, None, ())
+    array = read(grid, name, data.names)
+    if not array.ordered and not (lazy and array.library is DASK):
+        raise unordered_error(name)
+    if array.shape == (0,) or (d == 1 and len(array.shape) < 2):
+        shape = array.shape
+    elif array.shape[-1:] == (d,):
+        shape = array.shape[:-1]
+    else:
+        raise ValueError(
+            f"{name} must have shape (..., {d}), one row for each location, because points has shape "
+            f"({data.table.n}, {d}); it has shape {array.shape}. Is one of them transposed?"
+        )
+    table = array.table(math.prod(shape), d)
+    plain = isinstance(grid, list | tuple | range | int | float)
+    return Locations(table, shape, None if plain else array.library, table.views, table.lazy)

@@ -1,0 +1,143 @@
+"""Tables over callers' arrays. They convert to float64 a piece at a time, and never write."""
+
+import mmap
+import zlib
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.backend.protocol import Backend, DeviceBackend
+from gpukde.backend.records import Buffer, DeviceView
+from gpukde.engine.tables import Table
+from gpukde.interop.libraries import interface_view
+
+# A memory map of up to this size is copied like any array, and a larger one is checked in blocks of this size.
+COPIED_BYTES, _CHECKED_BYTES = 1 << 24, 1 << 20
+
+
+class CallersTable(Table, Protocol):
+    """A table over a caller's array. `views` is that array, if it is on a GPU. A `lazy` one is in Dask's partitions."""
+
+    views: tuple[DeviceView, ...]
+    lazy: bool
+
+    def snapshot(self, backend: Backend) -> "CallersTable":
+        """A table that later changes to the caller's array do not reach, or else a `MappedTable`."""
+
+
+def reaches(backend: Backend, device: int | None) -> bool:
+    """Whether a back end can address memory on that GPU."""
+    return backend.device is not None and device in (None, backend.device)
+
+
+class HostTable:
+    """Rows in host memory, or in a memory map."""
+
+    views: tuple[DeviceView, ...] = ()
+    lazy = False
+
+    def __init__(self, array: NDArray) -> None:
+        self.array, (self.n, self.d) = array, array.shape
+        self._ready = array.dtype == np.float64 and array.flags.c_contiguous and array.flags.aligned
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HostTable, (self.array,)
+
+    def is_ready(self, backend: Backend) -> bool:
+        return self._ready and backend.device is None
+
+    def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        rows = self.array[start:stop]
+        return backend.upload(rows if self._ready else np.array(rows, np.float64, order="C"))
+
+    def snapshot(self, backend: Backend) -> "HostTable":
+        """A copy, but a large memory map stays in its file."""
+        if self.array.nbytes > COPIED_BYTES and _memory_map_of(self.array) is not None:
+            return MappedTable(self.array, backend.threads)
+        return HostTable(np.array(self.array, np.float64, order="C"))
+
+
+def _memory_map_of(array: Any) -> mmap.mmap | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
+
+
+class MappedTable(HostTable):
+    """Rows in a memory map that is too large to copy. It remembers their checksums, and so can tell if they change.
+
+    A file's time of change would not do: writes through a map reach it late, or never.
+    """
+
+    def __init__(self, array: NDArray, threads: int) -> None:
+        super().__init__(array)
+        self._threads, self._size, self._checksums = threads, self._file_size(), self._read_checksums(threads)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.check_unchanged()
+        return super().__reduce__()
+
+    def _file_size(self) -> int:
+        try:
+            return cast(mmap.mmap, _memory_map_of(self.array)).size()
+        except OSError:
+            # The memory has no file.
+            return 0
+
+    def _read_checksums(self, threads: int) -> list[int]:
+        step = max(1, _CHECKED_BYTES // self.array[0].nbytes)
+
+        def work(first: int, last: int) -> list[int]:
+            blocks = (self.array[k * step : (k + 1) * step] for k in range(first, last))
+            return [zlib.crc32(np.ascontiguousarray(block).view(np.uint8).data) for block in blocks]
+
+        parts = registry.cpu(threads).split(work, -(-self.n // step), _CHECKED_BYTES / 4)
+        return [checksum for part in parts for checksum in part]
+
+    def check_unchanged(self) -> None:
+        # Reading beyond the end of a file that was cut short would kill the process.
+        if self._file_size() < self._size or self._read_checksums(self._threads) != self._checksums:
+            raise ValueError(
+                "a memory map of points or weights has changed since the estimate was made from it. Make the "
+                "estimate again, or make it from np.array(memory_map), which is a copy."
+            )
+
+    def snapshot(self, backend: Backend) -> "MappedTable":
+        return self
+
+
+class DeviceTable:
+    """Rows on a GPU. `to_host` copies them for a back end that cannot reach them, and keeps their memory alive."""
+
+    views: tuple[DeviceView, ...]
+    lazy = False
+
+    def __init__(self, view: DeviceView, to_host: Callable[[], NDArray], n: int, d: int) -> None:
+        self.views, self._to_host, self.n, self.d = (view,), to_host, n, d
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._on_host.__reduce__()
+
+    @cached_property
+    def _on_host(self) -> HostTable:
+        return HostTable(self._to_host().reshape(self.n, self.d))
+
+    def is_ready(self, backend: Backend) -> bool:
+        return reaches(backend, self.views[0].device) and self.views[0].is_plain
+
+    def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        if not reaches(backend, self.views[0].device):
+            return self._on_host.rows(backend, start, stop)
+        values = cast(DeviceBackend, backend).read(self.views[0], start * self.d, stop * self.d)
+        return values.reshape(stop - start, self.d)
+
+    def snapshot(self, backend: Backend) -> "HostTable | DeviceTable":
+        if not reaches(backend, self.views[0].device):
+            return self._on_host
+        copy = cast(DeviceBackend, backend).read(self.views[0], 0, self.n * self.d, copy=True)
+        view = interface_view(copy, backend.device)
+        return DeviceTable(view, partial(cast(DeviceBackend, backend).fetch, copy), self.n, self.d)

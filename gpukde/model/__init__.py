@@ -1,0 +1,1 @@
+"""What an estimate is made of: checked points, a kernel and its widths."""

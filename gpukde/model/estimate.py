@@ -1,0 +1,117 @@
+"""A sample with its kernel and widths: what every member of the estimator asks the engine about."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.arrays import Array, to_host
+from gpukde.backend.records import DeviceView, Frame, Profile
+from gpukde.engine import dispatch
+from gpukde.engine.accuracy import make_frame
+from gpukde.engine.kernel_spec import PLAIN, Summand
+from gpukde.engine.request import Request
+from gpukde.engine.run import Kept, run, run_moments
+from gpukde.engine.tables import Table
+from gpukde.interop.libraries import NUMPY
+from gpukde.interop.results import Result
+from gpukde.model.bandwidth import Bandwidth
+from gpukde.model.kernels import scale_of
+from gpukde.model.overflow import in_range
+from gpukde.model.sample import Sample
+
+# The engine squares factors, and divides by them.
+LARGEST_FACTOR = 1e100
+
+
+class Model(NamedTuple):
+    """The density is 2^log2_scale times the engine's sum. A balloon estimate has `neighbors`."""
+
+    sample: Sample
+    bandwidth: Bandwidth
+    summand: Summand
+    frame: Frame
+    log2_scale: float
+    neighbors: float | None = None
+    # Where a compact kernel ends, if the caller gave that.
+    radius: NDArray | None = None
+
+    @property
+    def profile(self) -> Profile:
+        return self.summand.profile
+
+    @property
+    def may_overflow(self) -> bool:
+        """False if no density comes near the limit of float32, which spares the usual call a look at its result."""
+        points = self.sample.points
+        # Weights are under 2 in their unit, and the margin covers that and the images.
+        log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.summand.factor_range[0])
+        return log2_peak > 100 or self.neighbors is not None
+
+    def with_factors(self, factors: NDArray | None) -> "Model":
+        """The same, with a factor on the width for each row of the points. Rows that do not count may have NaN."""
+        if factors is None or not self.sample.points.n:
+            return self
+        extremes = float(np.nanmin(factors)), float(np.nanmax(factors))
+        return self._replace(summand=self.summand._replace(factors=factors, factor_range=extremes))
+
+    def request(
+        self, locations: Table, log: bool, views: tuple[DeviceView, ...] = (), result_bytes: int = 0
+    ) -> Request:
+        """`views` are those of the caller's arrays on a GPU, other than the points."""
+        sample = self.sample
+        sample.check_log(log)
+        return Request(
+            sample.points,
+            self.frame,
+            self.log2_scale,
+            locations,
+            log,
+            sample.options.rtol,
+            sample.options.atol,
+            sample.options.method,
+            sample.options.backend,
+            sample.threads,
+            sample.data.views + views,
+            sample.lasting,
+            result_bytes,
+            self.summand,
+            sample.domain,
+        )
+
+    def fill(self, request: Request, result: Result) -> Any:
+        progress = self.sample.options.progress
+        return dispatch.fastest(lambda backend: result.fill(backend, partial(run, request, backend, progress)), request)
+
+    def on_host(self, request: Request) -> NDArray:
+        """The densities, or their logs, as a flat NumPy array."""
+        values = self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
+        return in_range(values) if self.may_overflow and not request.log else values
+
+    def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], Kept]) -> list[Kept]:
+        """See `run_moments`. If a GPU fails, batches come to `keep` again."""
+
+        def on_host(rows: slice, results: list[Array]) -> Kept:
+            return keep(rows, list(map(to_host, results)))
+
+        return dispatch.fastest(
+            lambda backend: run_moments(request, backend, self.sample.options.progress, on_host), request
+        )
+
+
+def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: NDArray | None = None) -> Model:
+    """A `radius` says the same as the bandwidth, but puts the kernel's rim exactly where the caller did."""
+    points, (units, log2_height) = sample.points, scale_of(profile, sample.points.d)
+    std, unmix, log2_volume = bandwidth.whitening()
+    frame = make_frame(points.box, std, unmix, units) if radius is None else make_frame(points.box, radius, None, 1.0)
+    weight = -math.log2(points.total) if sample.options.normalize else points.weight_exponent
+    summand = PLAIN if profile == PLAIN.profile else Summand(profile)
+    return Model(sample, bandwidth, summand, frame, log2_height - log2_volume + weight, radius=radius)
+
+
+def single_axis_moments(axes: range | list[int], order: int) -> NDArray:
+    """The `hermites` of one moment for each of these axes."""
+    return np.array([[[axis, order]] for axis in axes], np.int32)

@@ -1,0 +1,79 @@
+"""An estimate as public names and plain arrays, and back again without choosing its widths anew."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.backend.notices import warn
+from gpukde.backend.protocol import BackendError
+from gpukde.engine.boundaries.domain import Domain
+from gpukde.interop.arguments import read_data
+from gpukde.interop.libraries import library_named
+from gpukde.interop.options import Options
+from gpukde.model.estimate import Model, make_model
+from gpukde.model.kernels import KERNELS
+from gpukde.model.sample import Sample, survey
+
+
+def options_from_state(state: dict[str, Any]) -> Options:
+    """A back end that this machine lacks gives way to "auto", since nothing else could change it."""
+    options = Options(**state)
+    if options.backend not in ("auto", "cpu"):
+        try:
+            registry.gpu(options.backend, 1)
+        except BackendError as error:
+            warn(f"this estimator was saved with backend={options.backend!r}, and will use 'auto' because {error}")
+            return options._replace(backend="auto")
+    return options
+
+
+def _points_and_weights(sample: Sample) -> list[NDArray | None]:
+    """On the host, as the caller gave them. A Dask graph would not outlast its files or its cluster."""
+    tables: tuple[Any, ...] = sample.data.table, sample.data.weights
+    sample.check_unchanged()
+    host = registry.cpu(sample.threads)
+    arrays = [table and (table.array if table.lazy else table.rows(host, 0, table.n)) for table in tables]
+    if not any(table and table.lazy for table in tables):
+        return arrays
+    import dask
+
+    from gpukde.interop.dask_tables import on_host
+
+    return [None if array is None else on_host(array) for array in dask.compute(*arrays)]
+
+
+def model_state(model: Model) -> dict[str, Any]:
+    sample, data, domain = model.sample, model.sample.data, model.sample.domain
+    points, weights = _points_and_weights(sample)
+    assert points is not None
+    return {
+        "points": points[:, 0] if data.flat else points,
+        "weights": None if weights is None else weights[:, 0],
+        "columns": data.names,
+        "library": data.library.portable_name,
+        "kernel": next(name for name, profile in KERNELS.items() if profile == model.profile),
+        # Both have `adjust` in them already.
+        "bandwidth": model.bandwidth,
+        "radius": model.radius,
+        "domain": domain and {"low": domain.low, "high": domain.high, "period": domain.period},
+        "bw_factors": model.summand.factors,
+        "neighbors": model.neighbors,
+        "options": sample.options._asdict(),
+    }
+
+
+def _copy(array: NDArray | None) -> NDArray | None:
+    """A loader may hand out views of its file or its buffer."""
+    return None if array is None else np.array(array)
+
+
+def model_from_state(state: dict[str, Any]) -> Model:
+    data = read_data(state["points"], state["weights"])
+    data = data._replace(library=library_named(state["library"]), names=state["columns"])
+    # The points are in their domain already, and a marginal's period starts where that of the whole estimate did.
+    domain = state["domain"] and Domain(*(np.array(state["domain"][name]) for name in ("low", "high", "period")))
+    sample = survey(data, options_from_state(state["options"]), None, lasting=True)._replace(domain=domain)
+    model = make_model(sample, state["bandwidth"], KERNELS[state["kernel"]], _copy(state["radius"]))
+    return model.with_factors(_copy(state["bw_factors"]))._replace(neighbors=state["neighbors"])

@@ -1,0 +1,1 @@
+"""The questions that an estimate answers, each as requests to the engine."""

@@ -1,0 +1,73 @@
+"""The steps that `evaluate`, `KDE` and groups share on the way to a density."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.adaptive.class_costs import plan_classes
+from gpukde.adaptive.classes import by_classes
+from gpukde.adaptive.widths import balloon
+from gpukde.backend.notices import warn
+from gpukde.backend.records import DeviceView
+from gpukde.engine.tables import Table
+from gpukde.interop.arguments import Data, Locations, read_locations
+from gpukde.interop.libraries import NUMPY
+from gpukde.interop.results import Result
+from gpukde.model.estimate import Model
+from gpukde.model.overflow import fill_in_range, in_range
+
+
+def warn_if_transposed(data: Data) -> None:
+    if data.table.n in (2, 3) and data.table.d > 32:
+        warn(data.hint.strip())
+
+
+def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
+    """The locations, and a result with a value of shape `each` for every one."""
+    locations = read_locations(grid, data, lazy=out is None and not each)
+    inputs = data.table, data.weights, locations.table
+    return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
+
+
+def _fill(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
+    if model.neighbors is not None:
+        return result.fill_on_host(partial(balloon, model, table, log))
+    request = model.request(table, log, views + result.views, result.nbytes)
+    if classes := plan_classes(model, request):
+        return result.fill_on_host(partial(by_classes, model, request, classes))
+    return model.fill(request, result)
+
+
+def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
+    model.sample.check_unchanged()
+    if log or not model.may_overflow:
+        return _fill(model, table, views, result, log)
+
+    def compute(flat: NDArray) -> None:
+        _fill(model, table, views, Result(flat.shape, NUMPY, flat, ()), log)
+
+    return fill_in_range(result, compute, poles=model.neighbors is not None)
+
+
+def _block_in_range(block: NDArray, dtype: str, poles: bool) -> NDArray:
+    in_range(block[block < np.inf] if poles else block, dtype=dtype)
+    return block
+
+
+def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
+    if not (locations.lazy or model.sample.data.table.lazy):
+        return _deliver(model, locations.table, locations.views, result, log)
+    from gpukde.dask.graphs import lazy_density
+
+    model.sample.check_unchanged()
+    values = lazy_density(model, locations.table, log, flat_density)
+    if model.may_overflow and not log:
+        values = values.map_blocks(_block_in_range, result.dtype, model.neighbors is not None, meta=np.empty(0))
+    return result.from_lazy(values)
+
+
+def flat_density(model: Model, table: Table, log: bool) -> NDArray:
+    """In this process, and on the host."""
+    return _deliver(model, table, (), Result((table.n,), NUMPY, None, ()), log)

@@ -1,0 +1,88 @@
+"""Bandwidth selectors, by name."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from gpukde.interop.arguments import MOST_DIMENSIONS, Data, read_data
+from gpukde.interop.domains import read_domain
+from gpukde.interop.options import Options, check_options, choice, number
+from gpukde.model.bandwidth import Bandwidth
+from gpukde.model.sample import Sample, survey
+from gpukde.selectors import rules
+from gpukde.selectors.cross_validation import cross_validate
+from gpukde.selectors.diffusion import improved_sheather_jones
+from gpukde.selectors.plug_in import duong_hazelton, sheather_jones
+from gpukde.selectors.preparation import Prepared, prepare
+from gpukde.selectors.problem import pose
+
+# Each with the most dimensions that it works in. The rules of thumb need no search, and take the points as they are.
+SELECTORS: dict[str, tuple[Callable[[Prepared], Bandwidth] | None, int]] = {
+    "scott": (None, MOST_DIMENSIONS),
+    "silverman": (None, MOST_DIMENSIONS),
+    "nrd0": (None, 1),
+    "nrd": (None, 1),
+    "sj": (sheather_jones, 1),
+    "isj": (improved_sheather_jones, 2),
+    "plugin": (duong_hazelton, 4),
+    "cv-ml": (cross_validate, MOST_DIMENSIONS),
+    "cv-ls": (cross_validate, MOST_DIMENSIONS),
+}
+
+
+def check_selector(selector: Any, name: str, data: Data) -> str:
+    d, most = data.table.d, SELECTORS[choice(selector, name, SELECTORS)][1]
+    if d > most:
+        others = ", ".join(repr(other) for other, (_, limit) in SELECTORS.items() if limit >= d)
+        limit = "one dimension" if most == 1 else f"up to {most} dimensions"
+        raise ValueError(f"the selector {selector!r} works in {limit}, and points has {d}. Use {others}.{data.hint}")
+    return selector
+
+
+def select(sample: Sample, selector: str, sample_size: float | None = None) -> Bandwidth:
+    if (search := SELECTORS[selector][0]) is None:
+        return rules.rule_of_thumb(pose(selector, sample, sample_size))
+    points = prepare(selector, sample, sample_size)
+    return points.finish(search(points))
+
+
+def select_bandwidth(
+    points: Any,
+    selector: str = "scott",
+    *,
+    weights: Any = None,
+    sample_size: float | None = None,
+    bounds: Any = None,
+    period: Any = None,
+    nan_policy: str = "raise",
+    backend: str | None = None,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Bandwidth:
+    """Choose a kernel's standard deviations from the points. The result can be passed as `bw`, with any kernel.
+
+    Parameters
+    ----------
+    selector : str
+        "scott" and "silverman" are SciPy's factors on the covariance. "nrd0", "nrd" and "sj" are R's, in 1-D.
+        "isj" is that of Botev, Grotowski and Kroese (2010), in 1-D and 2-D. "plugin" is the full matrix of Duong
+        and Hazelton (2003), up to 4-D. "cv-ml" and "cv-ls" cross-validate one width per axis, by likelihood or by
+        least squares. These last five leave out outliers and point masses, allow for `bounds`, and keep to at least
+        half of a rounded column's spacing.
+    sample_size : number
+        How many observations the points stand for. The default is the effective size of the weights; if they are
+        counts, pass their sum.
+
+    The other parameters are those of `evaluate`.
+
+    Examples
+    --------
+    >>> select_bandwidth([1, 1, 1, 1, 2], "nrd0").std.round(5)
+    array([0.29172])
+    """
+    given = Options(normalize=False, nan_policy=nan_policy, backend=backend, threads=threads, progress=progress)  # type: ignore[arg-type]
+    options, data = check_options(given), read_data(points, weights)
+    check_selector(selector, "selector", data)
+    if sample_size is not None and not 1 < (sample_size := number(sample_size, "sample_size")) < math.inf:
+        raise ValueError(f"sample_size must be over 1 and finite, not {sample_size}.")
+    return select(survey(data, options, read_domain(bounds, period, data), False), selector, sample_size)
