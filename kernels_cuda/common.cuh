@@ -28,7 +28,7 @@ INLINE bool is_finite(double x) { return fabs(x) < INFINITE; }
 // Where axis k of a row is, in tiles of `rows` rows.
 INLINE i64 tiled(i64 row, i64 rows, i64 k) { return (row / TILE * rows + k) * TILE + row % TILE; }
 
-// The column after the last that counts in row i of a frame's matrix.
+// The column after the last that counts in row i of a whitening's matrix.
 INLINE i64 row_end(i64 i, i64 d, i64 diagonal) { return diagonal || d > FULL_AXES ? i + 1 : d; }
 
 template <class T> INLINE T warp_sum(T x) {

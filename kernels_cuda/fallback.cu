@@ -1,9 +1,9 @@
-// Whole sums in careful arithmetic, and the seeds that the pair loop starts from.
+// Whole sums in the float64 fallback, and the seeds that the pair loop starts from.
 #include "fallback.cuh"
 #include "totals.cuh"
 
 // A warp sums one part of the tiles at one of the targets `start` to `stop`.
-KERNEL kde_careful(const double* exact, const double* low, const double* targets, const double* targets_low,
+KERNEL kde_fallback(const double* exact, const double* low, const double* targets, const double* targets_low,
                    i64 family, i64 a, i64 b, const double* source_scales, const double* target_scales, const int* own,
                    const double* caps, const int* hermites, i64 moments, i64 factors, double steepness, i64 tiles,
                    i64 m, i64 d, double highest_shift, i64 start, i64 stop, i64 parts, double* state) {
@@ -16,7 +16,7 @@ KERNEL kde_careful(const double* exact, const double* low, const double* targets
   Total total = {0, 0, highest_shift};
   for (i64 tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
     double shift = total.shift;
-    const double value = careful_tile(both, tile, target, shift, details, moments ? state + MOMENTS * m : 0, m).value;
+    const double value = fallback_tile(both, tile, target, shift, details, moments ? state + MOMENTS * m : 0, m).value;
     total.add(value, shift);
   }
   if (lane_index() == 0) state[SUM * m] = total.sum + total.remainder, state[SHIFT * m] = total.shift;
@@ -75,7 +75,7 @@ KERNEL kde_seed(const double* exact, const double* low, const double* targets, c
     const int lane = __ffs(lanes) - 1;
     double lower = highest_shift;
     const int tile = __shfl_sync(ALL_LANES, home, lane);
-    const double sum = careful_tile(both, tile, first + lane, lower, details, 0, m).least;
+    const double sum = fallback_tile(both, tile, first + lane, lower, details, 0, m).least;
     if (lane == lane_index()) value = sum, shift = lower;
   }
   if (thread_index() >= m) return;

@@ -1,4 +1,4 @@
-// Careful arithmetic: one target at a time, float64 differences, and a shift that follows the terms.
+// The float64 fallback: one target at a time, float64 differences, and a shift that follows the terms.
 //
 // The whole warp sums one tile at one target, and each lane has two of its points.
 #pragma once
@@ -54,11 +54,11 @@ struct Details {
 };
 
 // A tile's sum, and the least size among the sums that are held to the tolerance.
-struct CarefulSum {
+struct FallbackSum {
   double value, least;
 };
 
-INLINE CarefulSum detailed_tile(const ExactTiles& tiles, i64 tile, i64 target, double& shift, const Details& details,
+INLINE FallbackSum detailed_tile(const ExactTiles& tiles, i64 tile, i64 target, double& shift, const Details& details,
                                 double* moments, i64 m) {
   const Profile profile = details.profile;
   double squares[2], scales[2], exponents[2], weights[2], value = 0;
@@ -112,7 +112,7 @@ INLINE CarefulSum detailed_tile(const ExactTiles& tiles, i64 tile, i64 target, d
 
 // The result is stored with `shift`, which may drop. The tile's moments are added to `moments`, if that is given:
 // the target's column of the state from row MOMENTS on, with rows of length m.
-INLINE CarefulSum careful_tile(const ExactTiles& tiles, i64 tile, i64 target, double& shift, const Details& details,
+INLINE FallbackSum fallback_tile(const ExactTiles& tiles, i64 tile, i64 target, double& shift, const Details& details,
                                double* moments, i64 m) {
   if (!details.is_plain()) return detailed_tile(tiles, tile, target, shift, details, moments, m);
   double exponents[2], value = 0;

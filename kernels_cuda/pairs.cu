@@ -2,10 +2,10 @@
 //
 // A block is one warp, and each of its threads owns TARGETS targets. A tile goes through shared memory and is
 // summed in the dot form about its own centre. A target keeps that subtotal if its error bound fits its budget.
-// Otherwise the warp redoes it in careful arithmetic.
+// Otherwise the warp redoes it in the float64 fallback.
 //
 // Compiled for each term: D dimensions, precision REAL with rounding UNIT, TARGETS, a PROFILE, its SCALING, and
-// whether it is FOLDED, SKIPS a target's own source, and needs CAREFUL arithmetic throughout.
+// whether it is FOLDED, SKIPS a target's own source, and needs the FALLBACK throughout.
 #include "fallback.cuh"
 #include "subtotals.cuh"
 
@@ -23,11 +23,11 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
                            SCALING == BY_SOURCE ? source_scales : 0,
                            SCALING == BY_TARGET ? target_scales : 0,
                            SKIPS ? skipped : 0,
-                           CAREFUL ? caps : 0,
+                           FALLBACK ? caps : 0,
                            hermites,
-                           CAREFUL ? moments : 0,
+                           FALLBACK ? moments : 0,
                            factors,
-                           CAREFUL ? steepness : 0};
+                           FALLBACK ? steepness : 0};
   constexpr int GROUP = WARP * TARGETS;
   const i64 groups = (stop - start + GROUP - 1) / GROUP, part = blockIdx.x / groups;
   if (part >= parts) return;
@@ -76,10 +76,10 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
       continue;
     } else {
       Subtotal fast[TARGETS] = {};
-      unsigned failed = CAREFUL ? live : 0;
+      unsigned failed = FALLBACK ? live : 0;
       bool doubtful = !FOLDED;
       REAL earned[TARGETS] = {};
-      if (!CAREFUL) {
+      if (!FALLBACK) {
         if (SCALING == BY_SOURCE) EACH_TARGET scale[t] = (REAL)scale_ranges[2 * (span + tile) + 1];
         const REAL weight = boxes[(span + tile) * (2 * D + 1) + 2 * D];
         fast_tile(local + (i64)tile * ROWS * TILE, info + (i64)tile * (D + 3), weight, split, shift, scale, fast);
@@ -101,7 +101,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
             const double before = __shfl_sync(ALL_LANES, owns ? state[SHIFT * m + target] : 0, lane);
             double lower = before;
             double* column = details.moments ? state + MOMENTS * m + target : 0;
-            const CarefulSum sum = careful_tile(both, tile, target, lower, details, column, m);
+            const FallbackSum sum = fallback_tile(both, tile, target, lower, details, column, m);
             if (owns) fast[t].sum = (REAL)sum.value, earned[t] = (REAL)sum.least;
             if (owns && lower < before) {
               const double factor = lower - before > -1000 ? fast_exp2(lower - before) : 0;
@@ -113,7 +113,7 @@ KERNEL kde_pairs(const double* __restrict__ exact, const double* __restrict__ lo
         }
       }
       EACH_TARGET {
-        slack[t] += (CAREFUL ? earned[t] : fast[t].sum) * allowed - fast[t].error;
+        slack[t] += (FALLBACK ? earned[t] : fast[t].sum) * allowed - fast[t].error;
         // Kahan's sum.
         const REAL addend = fast[t].sum + carry[t], sum = total[t] + addend;
         carry[t] = addend - (sum - total[t]), total[t] = sum;

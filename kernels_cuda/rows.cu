@@ -46,15 +46,15 @@ KERNEL kde_weight_sums(const double* w, i64 n, double scale, i64 chunks, double*
 }
 
 // `out` is (chunks, d + 1, d + 1), zeroed. A warp sums one block of 4 x 4 in the lower triangle.
-// `frame` holds the centre and then the scale.
-KERNEL kde_outer_sums(const double* x, const double* w, i64 n, i64 d, const double* frame, double weight_scale,
+// `whitening` holds the centre and then the scale.
+KERNEL kde_outer_sums(const double* x, const double* w, i64 n, i64 d, const double* whitening, double weight_scale,
                    i64 chunks, double* out) {
   const i64 blocks = d / 4 + 1, warp = warp_index(), chunk = warp / (blocks * blocks);
   const i64 top = warp / blocks % blocks * 4, left = warp % blocks * 4;
   if (chunk >= chunks || left > top) return;
   double sums[4][4] = {};
   for (i64 row = chunk * WARP + lane_index(); row < n; row += chunks * WARP) {
-    const auto u = [&](i64 k) { return k < d ? (x[row * d + k] - frame[k]) * frame[d + k] : 1.0; };
+    const auto u = [&](i64 k) { return k < d ? (x[row * d + k] - whitening[k]) * whitening[d + k] : 1.0; };
     const double weight = w ? w[row] * weight_scale : 1;
 #pragma unroll
     for (int i = 0; i < 4; i++)

@@ -1,4 +1,4 @@
-// Sums many small groups, each in its own frame. gpukde/backend/protocol.py describes the arguments, and
+// Sums many small groups, each in its own whitening. gpukde/backend/protocol.py describes the arguments, and
 // gpukde/backend/cpu/small_groups.py is the twin of this file.
 #include "profiles.cuh"
 

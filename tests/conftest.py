@@ -63,7 +63,7 @@ def emulator(monkeypatch):
 
 def _open(request):
     if request.param != "emulator":
-        # Plan as for the emulator: a large GPU would sum the tests' small jobs in careful arithmetic alone.
+        # Plan as for the emulator: a large GPU would sum the tests' small jobs in the float64 fallback alone.
         request.getfixturevalue("monkeypatch").setattr("gpukde.backend.cuda.backend.power_of", lambda runtime: 2.0)
         return request.param
     request.getfixturevalue("emulator")
@@ -82,9 +82,9 @@ def gpu(request):
 
 @pytest.fixture
 def fast_loops(monkeypatch):
-    """Prices careful arithmetic so that jobs which are small enough to judge still take the fast loops."""
+    """Prices the float64 fallback so that jobs which are small enough to judge still take the fast loops."""
     for name in ("CPU", "GPU"):
-        monkeypatch.setattr(tuning, name, getattr(tuning, name)._replace(careful=0.2, latency=2e4))
+        monkeypatch.setattr(tuning, name, getattr(tuning, name)._replace(fallback=0.2, latency=2e4))
 
 
 @pytest.fixture
@@ -97,9 +97,9 @@ def stages(monkeypatch):
     """Records each lattice that runs: its method, its points, its locations, and how many of them it left."""
     recorded, add_lattice = [], run.add_lattice
 
-    def spy(job, method, cloud, targets, *rest):
-        failures = add_lattice(job, method, cloud, targets, *rest)
-        recorded.append(SimpleNamespace(method=method, n=cloud.n, m=targets.size, left=len(failures)))
+    def spy(job, method, point_set, targets, *rest):
+        failures = add_lattice(job, method, point_set, targets, *rest)
+        recorded.append(SimpleNamespace(method=method, n=point_set.n, m=targets.size, left=len(failures)))
         return failures
 
     monkeypatch.setattr(run, "add_lattice", spy)

@@ -15,7 +15,7 @@ DETAILED = [
     Term(2, "float32", KERNELS["gaussian"], BY_SOURCE),
     Term(3, "float32", KERNELS["uniform"], BY_TARGET),
     Term(20, "float64", KERNELS["raised-cosine"], skips=True),
-    Term(8, "float64", KERNELS["exponential"], BY_SOURCE, careful=True),
+    Term(8, "float64", KERNELS["exponential"], BY_SOURCE, fallback=True),
 ]
 
 

@@ -120,7 +120,7 @@ def test_small_jobs_are_done_to_full_accuracy(backend):
 
 @pytest.mark.parametrize("method", PAIR_METHODS)
 def test_pieces_batches_and_parts(backend, monkeypatch, rng, method):
-    monkeypatch.setattr(tuning, "PIECE_ROWS", 33_000)
+    monkeypatch.setattr(tuning, "CHUNK_ROWS", 33_000)
     monkeypatch.setattr(tuning, "BATCH_ROWS", 70)
     case = shapes.signed_weights(rng, 80_000, 2)
     grid = gpukde.Grid(*np.linspace(*case.box, 13).T)

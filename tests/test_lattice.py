@@ -9,8 +9,8 @@ import gpukde
 from gpukde.backend import registry
 from gpukde.backend.records import Budget
 from gpukde.engine import run, tuning
-from gpukde.engine.accuracy import make_frame
-from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.accuracy import make_whitening
+from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice import bands, culling, spline
 from gpukde.engine.lattice import sums as lattice
 from gpukde.engine.lattice.window import Window
@@ -25,9 +25,9 @@ from tests.test_accuracy import check_both_scales
 
 @pytest.fixture(autouse=True)
 def small_lattices(monkeypatch):
-    """Small inputs are thinned too, and lattices stay of a size that the emulator gets through."""
-    monkeypatch.setattr(tuning, "LEAST_THINNED", 1000)
-    monkeypatch.setattr(tuning, "THINNING_CELLS", {1: 192, 2: 96, 3: 20})
+    """Small inputs are culled too, and lattices stay of a size that the emulator gets through."""
+    monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
+    monkeypatch.setattr(tuning, "CULLING_CELLS", {1: 192, 2: 96, 3: 20})
     monkeypatch.setattr(tuning, "LATTICE_BYTES", ((4e7, 0),))
 
 
@@ -95,12 +95,12 @@ def test_the_bound_holds_for_one_point_at_any_distance(order, ratio):
             continue
         for guarded, place in [(False, step * u) for u in np.linspace(0, 1, 9)] + [(True, 1 + 2 * step), (True, -7.3)]:
             points = Points(HostTable(np.array([[place]])), None, backend)
-            job = Job(backend, points, make_frame(points.box, np.ones(1), None), Budget(1e-5, -np.inf), None)
+            job = Job(backend, points, make_whitening(points.box, np.ones(1), None), Budget(1e-5, -np.inf), None)
             window = Window((0.0,), (0.0,), (1.0,))
             method = lattice.LatticeMethod(spline.Spline(order, step), window, guarded, reach, reader, 43)
-            cloud = Cloud(1, 1.0, 1, None, functools.partial(points.pieces, backend, 1))
+            point_set = PointSet(1, 1.0, 1, None, functools.partial(points.pieces, backend, 1))
             targets = Targets(backend, GridTable((distances,), (0,)))
-            values, uppers = lattice._read(job, method, cloud, targets, lambda done: None)
+            values, uppers = lattice._read(job, method, point_set, targets, lambda done: None)
             exact, cut_off = (np.exp(200 * np.log(2) - t**2 / 2) for t in (distances - place, reach))
             allowed = np.abs(uppers - values) + 3 * cut_off + 2e-16 * ((distances - place) ** 2 + 300) * exact
             assert not distances[~(np.abs(values - exact) <= allowed)].tolist(), (step, guarded, place)
@@ -137,7 +137,7 @@ def test_locations_that_are_not_finite(backend):
 
 @pytest.mark.parametrize("on_grid", [True, False])
 def test_pieces_and_batches(backend, monkeypatch, on_grid):
-    monkeypatch.setattr(tuning, "PIECE_ROWS", 1500)
+    monkeypatch.setattr(tuning, "CHUNK_ROWS", 1500)
     monkeypatch.setattr(tuning, "BATCH_ROWS", 250)
     monkeypatch.setattr(tuning, "SPREAD_ROWS", 700)
     for shape in (shapes.far_wider, shapes.signed_weights):
@@ -174,9 +174,9 @@ def test_tails_need_few_points(backend, monkeypatch, rng, log):
     kept = []
 
     def thin(*arguments):
-        job, cloud = culling.thin(*arguments)
-        kept.append(cloud.n)
-        return job, cloud
+        job, point_set = culling.thin(*arguments)
+        kept.append(point_set.n)
+        return job, point_set
 
     monkeypatch.setattr(run, "thin", thin)
     points, grid = rng.normal(size=(100_000, 2)), gpukde.Grid(*[np.linspace(-9, 9, 24)] * 2)

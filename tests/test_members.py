@@ -105,8 +105,8 @@ def test_factors(backend, kernel, d):
 
 @pytest.fixture
 def small_lattices(monkeypatch):
-    monkeypatch.setattr(tuning, "LEAST_THINNED", 1000)
-    monkeypatch.setattr(tuning, "THINNING_CELLS", {1: 192, 2: 96, 3: 20})
+    monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
+    monkeypatch.setattr(tuning, "CULLING_CELLS", {1: 192, 2: 96, 3: 20})
     monkeypatch.setattr(tuning, "LATTICE_BYTES", ((4e7, 0),))
 
 
@@ -168,7 +168,7 @@ def test_wide_and_narrow_kernels_between_walls(rng, kernel, domain, bw):
 
 
 def test_pieces_batches_and_rows_that_do_not_count(backend, monkeypatch, rng):
-    monkeypatch.setattr(tuning, "PIECE_ROWS", 300)
+    monkeypatch.setattr(tuning, "CHUNK_ROWS", 300)
     monkeypatch.setattr(tuning, "BATCH_ROWS", 410)
     case, at = prepared(shapes.signed_weights, 2, 900)
     for method, factors in (("pruned", factors_for(case)), ("lattice", None)):

@@ -49,7 +49,7 @@ def test_walls_periods_signs_and_pieces(backend, sweeps, monkeypatch, rng, kerne
     for domain in ({"bounds": [(0, 1)]}, {"period": [1]}):
         check_members(case, grid, backend, "density others", method="pruned", kernel=kernel, **domain)
     assert min(sweeps) < 90
-    monkeypatch.setattr(tuning, "PIECE_ROWS", 400)
+    monkeypatch.setattr(tuning, "CHUNK_ROWS", 400)
     monkeypatch.setattr(tuning, "BATCH_ROWS", 50)
     signed = case._replace(weights=rng.normal(0.5, 1, 1500))
     check_members(signed, grid, backend, "density", method="pruned", kernel=kernel)

@@ -51,7 +51,7 @@ def _rungs(model: Model, z: NDArray, widths: NDArray, locations: Table) -> list[
     cpu, keys = registry.cpu(model.sample.threads), (np.log(widths) / math.log(_RATIO)).astype(np.int32)
     counts, order = cpu.sort_by_key(keys, int(keys.max()) + 1)
     some = np.vstack([locations.rows(cpu, row, row + 1) for row in scattered_rows(locations.n, 128).tolist()])
-    some, rungs = whitened(model, some, model.summand.factor_range[0]), []
+    some, rungs = whitened(model, some, model.spec.factor_range[0]), []
     for k, rows in enumerate(np.split(np.arange(len(z)) if order is None else order, counts.cumsum()[:-1])):
         if len(rows) and (box := cpu.box(own := cpu.take(z, rows))) is not None:
             squares = np.square(own[scattered_rows(len(own), 32), None] - some).sum(axis=2)
@@ -87,14 +87,14 @@ def _cheapest_runs(rungs: Sequence[_Rung], step: float, m: int) -> list[Sequence
 
 def plan_classes(model: Model, request: Request) -> Classes | None:
     """The classes that are faster than pairs, if there are any. Points in no class stay with pairs."""
-    sample, factors, m = model.sample, model.summand.factors, request.locations.n
+    sample, factors, m = model.sample, model.spec.factors, request.locations.n
     if factors is None or sample.points.n * m < tuning.COARSE_PAIRS or not nodes_serve(model):
         return None
-    (narrowest, widest), rtol, d = model.summand.factor_range, min(request.rtol, _LOOSEST), sample.points.d
+    (narrowest, widest), rtol, d = model.spec.factor_range, min(request.rtol, _LOOSEST), sample.points.d
     if NEGATIVE in sample.points.counts or rtol < _TIGHTEST or widest > _WIDEST * narrowest:
         return None
     # A node can be reflected or wrapped in place of a location only if the kernel is symmetric on each axis.
-    if sample.domain is not None and not model.frame.is_diagonal:
+    if sample.domain is not None and not model.whitening.is_diagonal:
         return None
     by_pairs = 1e9 * dispatch.fastest(partial(make_plan, request), request, dry=True).seconds
     if by_pairs < 2 * _linear_cost(d, sample.points.n, m) or not keeps_digits(model, narrowest, rtol):

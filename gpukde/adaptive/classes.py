@@ -29,9 +29,9 @@ _EACH, _LEFT_OUT = 0.45, 0.05
 def _whitened_domain(model: Model) -> Domain | None:
     if (domain := model.sample.domain) is None:
         return None
-    narrowest, ends = model.summand.factor_range[0], np.array([domain.low, domain.high])
+    narrowest, ends = model.spec.factor_range[0], np.array([domain.low, domain.high])
     low, high = np.where(np.isfinite(ends), whitened(model, ends, narrowest), ends)
-    return Domain(low, high, domain.period * model.frame.matrix[:, 0] / (UNITS * narrowest))
+    return Domain(low, high, domain.period * model.whitening.matrix[:, 0] / (UNITS * narrowest))
 
 
 def _peak(domain: Domain | None, d: int, width: float) -> float:
@@ -65,16 +65,16 @@ def _parts(sample: Sample, domain: Domain | None, classes: Classes, floor: float
 def _whitened_locations(model: Model, x: NDArray) -> NDArray:
     """NaN for those beyond a wall, which rounding might put on it."""
     if (domain := model.sample.domain) is None:
-        return whitened(model, x, model.summand.factor_range[0])
+        return whitened(model, x, model.spec.factor_range[0])
     folded, outside = zip(*(domain.fold(k, x[:, k], model.sample.points.box) for k in range(x.shape[1])), strict=True)
-    z = whitened(model, np.column_stack(folded), model.summand.factor_range[0])
+    z = whitened(model, np.column_stack(folded), model.spec.factor_range[0])
     z[np.any(outside, axis=0)] = np.nan
     return z
 
 
 def by_classes(model: Model, request: Request, classes: Classes, out: NDArray) -> None:
     """Fill `out` with what the request asks. Tails that lie under what the nodes resolve go to pairs."""
-    points, locations, (narrowest, widest) = request.points, request.locations, model.summand.factor_range
+    points, locations, (narrowest, widest) = request.points, request.locations, model.spec.factor_range
     cpu, root = registry.cpu(request.threads), math.sqrt(2 * math.pi) / narrowest
     # Under the peak of the widest kernel of mean weight, so that few of the points themselves are in the tails.
     level = points.total / points.n / (root * widest) ** points.d / tuning.CLASS_DEPTH

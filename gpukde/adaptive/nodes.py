@@ -30,13 +30,13 @@ def nodes_serve(model: Model) -> bool:
 
 def whitened(model: Model, x: NDArray, width: float = 1.0) -> NDArray:
     """Rows in units of `width` bandwidths, and within 1e150."""
-    z = registry.cpu(model.sample.threads).whiten_sample(x, model.frame)
+    z = registry.cpu(model.sample.threads).whiten_sample(x, model.whitening)
     return np.divide(z, UNITS * width, out=z).clip(-1e150, 1e150, out=z)
 
 
 def keeps_digits(model: Model, width: float, rtol: float) -> bool:
     """Whether `whitened` rows are precise enough for a Gaussian of `width` bandwidths."""
-    return model.frame.reach * 2.0**-46 <= rtol * _SPACING * width
+    return model.whitening.reach * 2.0**-46 <= rtol * _SPACING * width
 
 
 def node_step(d: int, rtol: float) -> float:

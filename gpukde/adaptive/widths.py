@@ -35,8 +35,8 @@ def abramson_factors(model: Model) -> NDArray:
 def balloon_request(model: Model, locations: Table, factors: NDArray) -> Request:
     """For the log of the sum with those factors on the width, before it is divided by their volume."""
     extremes = float(factors.min(initial=LARGEST_FACTOR)), float(factors.max(initial=1 / LARGEST_FACTOR))
-    summand = model.summand._replace(location_factors=factors, factor_range=extremes)
-    return model.request(locations, True)._replace(summand=summand, lasting=True, rtol=model.sample.options.rtol / 2)
+    spec = model.spec._replace(location_factors=factors, factor_range=extremes)
+    return model.request(locations, True)._replace(spec=spec, lasting=True, rtol=model.sample.options.rtol / 2)
 
 
 def _log_sums(model: Model, x: NDArray, factors: NDArray) -> NDArray:

@@ -164,7 +164,7 @@ def explain(
     model, locations, result = _one_call(points, weights, grid, out, shape, options)
     request = model.request(locations.table, flag(log, "log"), locations.views + result.views, result.nbytes)
     if model.neighbors is not None:
-        request = request._replace(summand=balloon_request(model, locations.table, np.ones(1)).summand)
+        request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)
     plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
     if classes := plan_classes(model, request):
         n = sum(len(rows) for rows, _ in classes.members)

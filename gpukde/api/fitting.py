@@ -112,7 +112,7 @@ def _images(model: Model, factor: float) -> float:
 
 
 def _check_images(model: Model) -> None:
-    if _images(model, model.summand.factor_range[1]) > MOST_IMAGES:
+    if _images(model, model.spec.factor_range[1]) > MOST_IMAGES:
         raise too_many_images()
 
 

@@ -112,7 +112,7 @@ class KDE(Saved):
     @property
     def bw_factors(self) -> NDArray | None:
         """Each point's factor on the width, as given or by Abramson's law, with NaN for rows that do not count."""
-        factors = self._model.summand.factors
+        factors = self._model.spec.factors
         return None if factors is None else factors.copy()
 
     def pdf(self, grid: Any, *, out: Any = None) -> Any:

@@ -12,7 +12,7 @@ FAR = 1e300
 
 # Whitened units in one standard deviation of a Gaussian: exp(-t^2 / 2) is 2^-(t UNITS)^2.
 UNITS = math.sqrt(math.log2(math.e) / 2)
-# In up to so many dimensions, a frame's matrix need not be triangular.
+# In up to so many dimensions, a whitening's matrix need not be triangular.
 FULL_AXES = 3
 
 # The families of profiles: 2^-r^a, (1 - r^a)^b and cos^b(pi r / 2).

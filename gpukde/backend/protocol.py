@@ -17,7 +17,6 @@ from gpukde.backend.records import (
     Details,
     DeviceView,
     FastTiles,
-    Frame,
     Mesh,
     Profile,
     Report,
@@ -25,6 +24,7 @@ from gpukde.backend.records import (
     Term,
     Tiles,
     Tree,
+    Whitening,
 )
 from gpukde.saving import read_format, stamped
 
@@ -104,7 +104,7 @@ class Backend(Protocol):
     def outer_sums(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
         """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
 
-    def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
+    def order(self, x: Buffer, whitening: Whitening, guide: Tree) -> Buffer:
         """The rows, sorted by their leaf, and then in space within runs of `ordered_run` rows."""
 
     def ordered_run(self, d: int) -> int: ...
@@ -114,7 +114,7 @@ class Backend(Protocol):
         x: Buffer,
         w: Buffer | None,
         order: Buffer | None,
-        frame: Frame,
+        whitening: Whitening,
         weight_exponent: int,
         gains: Buffer | None,
         tiles: Tiles,
@@ -125,12 +125,12 @@ class Backend(Protocol):
         """Fill `fast`."""
 
     def parts(self, term: Term | None, tiles: int, targets: int) -> int:
-        """How many parts keep the back end busy in the pair loop, or with no `term` in `careful`."""
+        """How many parts keep the back end busy in the pair loop, or with no `term` in `fallback`."""
 
-    def careful(
+    def fallback(
         self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: Buffer, report: Report
     ) -> None:
-        """Fill `state` with sums of every pair in careful arithmetic."""
+        """Fill `state` with sums of every pair in the float64 fallback."""
 
     def seed(
         self,

@@ -37,8 +37,8 @@ class Term(NamedTuple):
     profile: Profile = GAUSSIAN
     scaling: int = UNSCALED
     skips: bool = False
-    # Whether it has moments or caps, which only careful arithmetic works out.
-    careful: bool = False
+    # Whether it has moments or caps, which only the float64 fallback works out.
+    fallback: bool = False
 
     @property
     def folded(self) -> bool:
@@ -71,7 +71,7 @@ class Details(NamedTuple):
     steepness: float
 
 
-class Frame(NamedTuple):
+class Whitening(NamedTuple):
     """Whitened coordinates z = matrix (x - origin), in which a term is its profile at |z - z'|.
 
     `matrix` is one column that holds a diagonal, or square, and then above FULL_AXES lower triangular. No point
@@ -99,7 +99,7 @@ class Tiles(NamedTuple):
     """`size` whitened rows in tiles. The last tile is filled up with copies of the last row, which weigh nothing.
 
     `exact` is (tiles, d, TILE) float64. Sources have two more rows, the weight's exponent and its mantissa.
-    `low` is (tiles, d, TILE) of remainders in a wide frame, and otherwise has no tiles.
+    `low` is (tiles, d, TILE) of remainders in a wide whitening, and otherwise has no tiles.
     """
 
     size: int
@@ -122,7 +122,7 @@ class FastTiles(NamedTuple):
 
 
 class SmallGroups(NamedTuple):
-    """Groups of raw points `x`, each from row `spans[g, 0]` up to row `spans[g, 1]`, and with a frame's matrix.
+    """Groups of raw points `x`, each from row `spans[g, 0]` up to row `spans[g, 1]`, and with a whitening's matrix.
 
     A row of `weights` is a weight's log2 and its sign; none means weights of 1. `locations` is (groups, m, d), or
     (1, m, d) if they share them.

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import UNITS
 from gpukde.conditional.variables import Variable
-from gpukde.engine.accuracy import make_frame
-from gpukde.engine.kernel_spec import Moments, Summand
+from gpukde.engine.accuracy import make_whitening
+from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.interop.arguments import host_data
 from gpukde.interop.columns import CONTINUOUS, ORDERED
 from gpukde.interop.options import Options
@@ -43,9 +43,9 @@ class KernelSums:
             None if self._continuous.all() else np.where(self._continuous, 0, np.where(self._ordered, np.inf, halvings))
         )
         points = self._sample.points
-        frame = make_frame(points.box, 1 / scales, None, 1.0)
+        whitening = make_whitening(points.box, 1 / scales, None, 1.0)
         return Model(
-            self._sample, Bandwidth(UNITS / scales), Summand(caps=caps), frame, points.weight_exponent
+            self._sample, Bandwidth(UNITS / scales), KernelSpec(caps=caps), whitening, points.weight_exponent
         ), halvings
 
     def logs(self, strengths: NDArray, at: NDArray) -> NDArray:
@@ -56,10 +56,8 @@ class KernelSums:
         """The log sums that leave out each row in turn, at itself or at `at`; and their slopes in log strength."""
         (model, halvings), continuous = self._model(strengths), self._continuous
         hermites = np.array([[[k, 1 + own]] for k, own in enumerate(continuous)], np.int32)
-        summand = model.summand._replace(skips=True, moments=Moments(hermites, np.zeros(len(hermites))))
-        request = model.request(self._sample.data.table if at is None else HostTable(at), True)._replace(
-            summand=summand
-        )
+        spec = model.spec._replace(skips=True, moments=Moments(hermites, np.zeros(len(hermites))))
+        request = model.request(self._sample.data.table if at is None else HostTable(at), True)._replace(spec=spec)
         request = request._replace(lasting=False)
         if (strengths[continuous] < _LATTICE_STRENGTH).any():
             request = request._replace(method="pruned")

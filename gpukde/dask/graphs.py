@@ -77,7 +77,7 @@ def _finish(log: bool, surveyed: Tally, whole: _Sum) -> NDArray:
 
 def _task_sizes(model: Model, points: PartitionedPoints) -> list[int]:
     """Where a lattice costs each task the same, small partitions are joined."""
-    joins = model.summand.fits_lattice and points.d <= LATTICE_DIMENSIONS
+    joins = model.spec.fits_lattice and points.d <= LATTICE_DIMENSIONS
     least, sizes = min(tuning.TASK_ROWS, points.table.n / tuning.LEAST_TASKS) if joins else 1, [0]
     for size in points.sizes:
         if size and sizes[-1] >= least:
@@ -95,13 +95,13 @@ def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable
     )
     bare = model._replace(
         sample=None,  # type: ignore[arg-type]
-        summand=model.summand._replace(factors=None),
+        spec=model.spec._replace(factors=None),
         log2_scale=model.log2_scale - points.weight_exponent + lift,
     )
     options = options._replace(atol=options.atol * 2.0**lift / len(sizes))
     recipe = _Recipe(bare, options, sample.domain, log, points.weight_exponent)
     finish = dask.delayed(partial(_finish, log, Tally.of(points, points.weight_exponent)), traverse=False)
-    factors = None if model.summand.factors is None else HostTable(model.summand.factors[:, None])
+    factors = None if model.spec.factors is None else HostTable(model.spec.factors[:, None])
     blocks = blocks_of((points.table, points.weights, factors), sizes)
 
     def at(locations: Any) -> Any:

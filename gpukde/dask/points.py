@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpukde.backend import registry
 from gpukde.backend.constants import NEGATIVE, POSITIVE
 from gpukde.backend.protocol import Backend
-from gpukde.engine.cache import Store
+from gpukde.engine.cache import Cache
 from gpukde.engine.points import Points
 from gpukde.engine.tables import Table
 from gpukde.interop.dask_alignment import changed_error
@@ -67,7 +67,7 @@ class PartitionedPoints(Points):
     def __init__(self, table: DaskTable, weights: Table | None) -> None:
         self.table, self.weights, self.d = table, weights, table.d
         self.sizes: tuple[int, ...] = table.array.chunks[0]
-        self._stores: dict[Hashable, Store] = {}
+        self._caches: dict[Hashable, Cache] = {}
         parts, starts = self.map(_summary), np.cumsum([0, *self.sizes]).tolist()
         if sum(part["rows"] for part in parts) != table.n:
             raise changed_error()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import UNITS
-from gpukde.backend.records import Budget, Frame
+from gpukde.backend.records import Budget, Whitening
 
 LEAST_RTOL = 1e-12
 # Densities under this come back as zero. It is a little under the 1e-300 that is promised, to leave room for rtol.
@@ -15,8 +15,8 @@ LEAST_DENSITY = 8e-301
 SMALL_JOB = 10**6
 
 
-def make_frame(box: NDArray, std: NDArray, unmix: NDArray | None, units: float = UNITS) -> Frame:
-    """The frame for points in `box`, with `units` to a `std`. `unmix` whitens the kernel's correlation."""
+def make_whitening(box: NDArray, std: NDArray, unmix: NDArray | None, units: float = UNITS) -> Whitening:
+    """The whitening for points in `box`, with `units` to a `std`. `unmix` whitens the kernel's correlation."""
     # Python's floats overflow quietly, and for a few axes they are faster than arrays.
     ends, scale = list(zip(*box.tolist(), strict=True)), [units / width for width in std.tolist()]
     # The point of the box nearest to zero: subtracting it never swamps a small coordinate.
@@ -28,26 +28,26 @@ def make_frame(box: NDArray, std: NDArray, unmix: NDArray | None, units: float =
             "bw is too small for the range of points: their ratio is beyond what float64 holds. "
             "Use a larger bw, or replace placeholder values with NaN and pass nan_policy='omit'."
         )
-    return Frame(np.array(origin), np.array(scale)[:, None] if unmix is None else unmix * scale, reach, False)
+    return Whitening(np.array(origin), np.array(scale)[:, None] if unmix is None else unmix * scale, reach, False)
 
 
-def fit_frame(frame: Frame, rtol: float, smooth: bool) -> Frame:
-    """Make the frame wide if this tolerance needs it, or if the terms are not `smooth` in small distances."""
+def fit_whitening(whitening: Whitening, rtol: float, smooth: bool) -> Whitening:
+    """Make the whitening wide if this tolerance needs it, or if the terms are not `smooth` in small distances."""
     # Up to here, rounding a coordinate moves an exponent q by under rtol / 100 + 5e-15 q.
-    return frame if smooth and frame.reach <= 4e7 * math.sqrt(rtol) else Frame(*frame[:3], True)
+    return whitening if smooth and whitening.reach <= 4e7 * math.sqrt(rtol) else Whitening(*whitening[:3], True)
 
 
-def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, clouds: int) -> Budget:
-    """The error allowed to each of `clouds` sums, whose total times 2^log2_scale is the density."""
+def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, point_sets: int) -> Budget:
+    """The error allowed to each of `point_sets` sums, whose total times 2^log2_scale is the density."""
     # Errors are measured against the computed sum, and a log's error exceeds the relative one.
     # The last tenth is for adding up, scaling and storing.
     margin = 0.9 / (1 + 2 * rtol)
     if log:
         return Budget(rtol * margin, -math.inf)
-    floor = math.log2(max(atol, LEAST_DENSITY / 2**60)) + math.log2(margin / max(clouds, 1))
+    floor = math.log2(max(atol, LEAST_DENSITY / 2**60)) + math.log2(margin / max(point_sets, 1))
     return Budget(rtol * margin, min(floor - log2_scale, 20))
 
 
-def tilted_limit(frame: Frame, rtol: float) -> float:
+def tilted_limit(whitening: Whitening, rtol: float) -> float:
     """How far from the origin a point and a location may both be. A tilt mixes the axes, with 104 bits for each."""
-    return math.inf if frame.is_diagonal else rtol * 2.0**104 / 400
+    return math.inf if whitening.is_diagonal else rtol * 2.0**104 / 400

@@ -12,8 +12,8 @@ from gpukde.engine import tuning
 Value = TypeVar("Value")
 
 _clock, _lock = itertools.count(), threading.Lock()
-# The stores that outlive a call, on each GPU.
-_lasting: dict[int, "weakref.WeakSet[Store]"] = {}
+# The caches that outlive a call, on each GPU.
+_lasting: dict[int, "weakref.WeakSet[Cache]"] = {}
 
 
 def _size(value: Any) -> int:
@@ -34,9 +34,9 @@ def _rows_that_fit(backend: Backend, row_bytes: int) -> int:
     return 1 << (backend.room // 8 // row_bytes).bit_length()
 
 
-def piece_rows(backend: Backend, d: int) -> int:
+def chunk_rows(backend: Backend, d: int) -> int:
     """How many points to take at once."""
-    return min(tuning.PIECE_ROWS, tuning.PIECE_NUMBERS // (d + 6), _rows_that_fit(backend, point_bytes(d)))
+    return min(tuning.CHUNK_ROWS, tuning.CHUNK_NUMBERS // (d + 6), _rows_that_fit(backend, point_bytes(d)))
 
 
 def batch_rows(backend: Backend, d: int) -> int:
@@ -44,7 +44,7 @@ def batch_rows(backend: Backend, d: int) -> int:
     return min(tuning.BATCH_ROWS, tuning.BATCH_NUMBERS // (d + 5), _rows_that_fit(backend, location_bytes(d)))
 
 
-class Store:
+class Cache:
     """A cache on one back end, of up to a `share` of its room.
 
     What it holds never changes a result, and threads may race to fill it. On a GPU, one that is `lasting` is emptied
@@ -66,7 +66,7 @@ class Store:
         if (entry := self._kept.get(key)) is None:
             value = make()
             entry = value, _size(value)
-            # Jobs sweep the pieces in order, so evicting the oldest would throw out just what comes next.
+            # Jobs sweep the chunks in order, so evicting the oldest would throw out just what comes next.
             if entry[1] + self.nbytes > self._share * backend.room:
                 return value
             if self._lasting and backend.device is not None:
@@ -81,19 +81,19 @@ class Store:
         return entry[0]
 
 
-def _stores_on(device: int) -> list[Store]:
+def _caches_on(device: int) -> list[Cache]:
     with _lock:
         return list(_lasting.get(device, ()))
 
 
 def kept_bytes(device: int) -> int:
-    return sum(store.nbytes for store in _stores_on(device))
+    return sum(cache.nbytes for cache in _caches_on(device))
 
 
 def trim(device: int, limit: float) -> None:
-    """Empty the stores on a GPU, starting with the one that has lain unused the longest, until they fit the limit."""
-    for store in sorted(_stores_on(device), key=lambda store: -store.last_use):
-        if (size := store.nbytes) > limit:
-            store.clear()
+    """Empty the caches on a GPU, starting with the one that has lain unused the longest, until they fit the limit."""
+    for cache in sorted(_caches_on(device), key=lambda cache: -cache.last_use):
+        if (size := cache.nbytes) > limit:
+            cache.clear()
         else:
             limit -= size

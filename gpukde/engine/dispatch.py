@@ -28,7 +28,7 @@ def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, 
                 cache.trim(backend.device, kept)
                 return action(backend)
             except MemoryError as error:
-                # A result that is too large is a ValueError too, and smaller pieces would not help it.
+                # A result that is too large is a ValueError too, and smaller chunks would not help it.
                 if isinstance(error, ValueError):
                     raise
                 backend.room, kept, cause = backend.room // 4, 0, str(error)
@@ -60,7 +60,7 @@ def beside_data(action: Callable[[Backend], Value], name: str, threads: int, vie
     elif name == "auto" and views:
         gpu = registry.any_gpu(threads, views)
     if gpu and views:
-        # A GPU that has no room for this pass may still take the sums, a piece at a time.
+        # A GPU that has no room for this pass may still take the sums, a chunk at a time.
         with suppress(MemoryError):
             return _attempt(action, gpu, name != "auto")
     return action(registry.cpu(threads))

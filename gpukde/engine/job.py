@@ -9,26 +9,26 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import UNITS
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Budget, Buffer, Frame
-from gpukde.engine.cache import Store
-from gpukde.engine.kernel_spec import PLAIN, Summand
-from gpukde.engine.points import Piece, Points
+from gpukde.backend.records import Budget, Buffer, Whitening
+from gpukde.engine.cache import Cache
+from gpukde.engine.kernel_spec import PLAIN, KernelSpec
+from gpukde.engine.points import Chunk, Points
 from gpukde.engine.tables import GridTable, listed_rows, scattered_rows, some_rows
 
 Value = TypeVar("Value")
 
 
-class Cloud(NamedTuple):
+class PointSet(NamedTuple):
     """`n` points whose weights have one sign, and add up to at most `weight`.
 
-    Sums over clouds add up, and so do their errors. `key` names it in a store; None keeps it out.
+    Sums over point sets add up, and so do their errors. `key` names it in a cache; None keeps it out.
     """
 
     n: int
     weight: float
     sign: int
     key: Hashable
-    pieces: Callable[[], Iterable[Piece]]
+    chunks: Callable[[], Iterable[Chunk]]
 
 
 class Totals(NamedTuple):
@@ -80,18 +80,18 @@ class Image(NamedTuple):
 
 
 class Job(NamedTuple):
-    """The work on the batch of locations from `start` on. There is a `store` if what is prepared can serve twice.
+    """The work on the batch of locations from `start` on. There is a `cache` if what is prepared can serve twice.
 
-    `tag` tells the frames apart that share a store. If it `has_images`, they will follow the locations themselves.
+    `tag` tells the whitenings apart that share a cache. If it `has_images`, they will follow the locations themselves.
     `at_points` says whether the locations are the table of points.
     """
 
     backend: Backend
     points: Points
-    frame: Frame
+    whitening: Whitening
     budget: Budget
-    store: Store | None
-    summand: Summand = PLAIN
+    cache: Cache | None
+    spec: KernelSpec = PLAIN
     log: bool = False
     tag: Hashable = None
     has_images: bool = False
@@ -102,21 +102,21 @@ class Job(NamedTuple):
     @property
     def lattice_tolerance(self) -> float:
         """The error beside the plain sum that a lattice must reach. A slope is judged by a smaller sum."""
-        return self.budget.tolerance / (30 if self.summand.slopes else 1)
+        return self.budget.tolerance / (30 if self.spec.slopes else 1)
 
-    def sign(self, cloud: Cloud, output: int) -> float:
-        """The sign with which a cloud's moment counts."""
-        slopes = self.summand.slopes
-        return float(cloud.sign * (self.image.signs[slopes[output]] if slopes and self.image else 1))
+    def sign(self, point_set: PointSet, output: int) -> float:
+        """The sign with which a point set's moment counts."""
+        slopes = self.spec.slopes
+        return float(point_set.sign * (self.image.signs[slopes[output]] if slopes and self.image else 1))
 
     @property
     def to_bandwidths(self) -> NDArray:
         """The (d, d) matrix from raw differences to whitened ones, in bandwidths."""
-        matrix = self.frame.matrix
-        return (np.diag(matrix[:, 0]) if self.frame.is_diagonal else matrix) / UNITS
+        matrix = self.whitening.matrix
+        return (np.diag(matrix[:, 0]) if self.whitening.is_diagonal else matrix) / UNITS
 
     def prepared(self, key: Hashable, details: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` prepares from the points named by `key`, kept if it may serve again."""
-        if key is None or self.store is None:
+        if key is None or self.cache is None:
             return make()
-        return self.store.get(self.backend, (key, self.tag, self.frame.wide, self.backend.threads, details), make)
+        return self.cache.get(self.backend, (key, self.tag, self.whitening.wide, self.backend.threads, details), make)

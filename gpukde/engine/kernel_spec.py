@@ -29,7 +29,7 @@ class Moments(NamedTuple):
         return [tuple(np.bincount(axes, orders, d).astype(int).tolist()) for axes, orders in self.hermites.mT]
 
 
-class Summand(NamedTuple):
+class KernelSpec(NamedTuple):
     """A profile, widened by `factors` for each row of the points or `location_factors` for each location.
 
     A point's term is divided by its factor^d. If it `skips`, location i leaves out row i of the points.
@@ -59,8 +59,8 @@ class Summand(NamedTuple):
         return self is PLAIN or (self.is_gaussian and not self.skips and self.moments is None)
 
     @property
-    def is_careful(self) -> bool:
-        """Whether pairs need careful arithmetic throughout."""
+    def is_fallback(self) -> bool:
+        """Whether pairs need the float64 fallback throughout."""
         return self.moments is not None or self.caps is not None
 
     @property
@@ -77,7 +77,7 @@ class Summand(NamedTuple):
         return 3 - math.log2(min(self.factor_range[0], 1)) if self.slopes else 0.0
 
     def term(self, d: int, precision: str) -> Term:
-        return Term(d, precision, self.profile, self.scaling, self.skips, self.is_careful)
+        return Term(d, precision, self.profile, self.scaling, self.skips, self.is_fallback)
 
     def squared_reach(self, bits: Array | float) -> Array | float:
         """The squared whitened distance beyond which a term of factor 1, and its slope, are under 2^-bits."""
@@ -88,4 +88,4 @@ class Summand(NamedTuple):
             return (bits if self.profile.a == 2 else bits * bits) / (SLOPE_REACH if self.slopes else 1)
 
 
-PLAIN = Summand()
+PLAIN = KernelSpec()

@@ -1,4 +1,4 @@
-"""A set of weighted points: its survey, its moments, and the clean pieces that sums are taken over."""
+"""A set of weighted points: its survey, its moments, and the clean chunks that sums are taken over."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -13,12 +13,12 @@ from gpukde.backend.constants import BAD, NEGATIVE, POSITIVE
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 from gpukde.engine import tuning
-from gpukde.engine.cache import Store, piece_rows
+from gpukde.engine.cache import Cache, chunk_rows
 from gpukde.engine.tables import Table
 
 
-class Piece(NamedTuple):
-    """Finite points whose weights have one sign, on a back end. `key` names it in a store; None keeps it out.
+class Chunk(NamedTuple):
+    """Finite points whose weights have one sign, on a back end. `key` names it in a cache; None keeps it out.
 
     They are the table's rows from `start` on, or those of them that `rows` lists.
     """
@@ -29,10 +29,10 @@ class Piece(NamedTuple):
     start: int
     rows: Buffer | None = None
 
-    def subset(self, backend: Backend, indices: Buffer, key: Hashable = None) -> "Piece":
+    def subset(self, backend: Backend, indices: Buffer, key: Hashable = None) -> "Chunk":
         w = None if self.w is None else backend.take(self.w, indices)
         rows = indices if self.rows is None else backend.take(self.rows, indices)
-        return Piece(backend.take(self.x, indices), w, key, self.start, rows)
+        return Chunk(backend.take(self.x, indices), w, key, self.start, rows)
 
 
 def _join(box: NDArray | None, other: NDArray) -> NDArray:
@@ -48,72 +48,72 @@ class Points:
     def __init__(self, table: Table, weights: Table | None, backend: Backend) -> None:
         self.table, self.weights, self.d = table, weights, table.d
         self.bad_rows, self.first_bad_row = 0, table.n
-        self._stores: dict[Hashable, Store] = {}
+        self._caches: dict[Hashable, Cache] = {}
         self._clean = True
         self.counts = {POSITIVE: table.n}
         if not self._survey(backend):
             self._clean = False
-            self._stores.clear()
+            self._caches.clear()
             self._count_rows(backend)
             self._survey(backend)
         self.counts = {sign: count for sign, count in self.counts.items() if count}
         self.n = sum(self.counts.values())
         self.total = self.squares = float(self.n)
         if weights is not None and self.n:
-            parts = np.concatenate([backend.weight_sums(piece.w, self.weight_scale) for piece in self._all(backend)])
+            parts = np.concatenate([backend.weight_sums(chunk.w, self.weight_scale) for chunk in self._all(backend)])
             self.total, self.squares = math.fsum(parts[:, :2].flat), math.fsum(parts[:, 2])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stores": {}}
+        return {**self.__dict__, "_caches": {}}
 
     @property
     def weight_scale(self) -> float:
         return 2.0**-self.weight_exponent
 
-    def store(self, backend: Backend) -> Store:
-        if backend.key not in self._stores:
-            self._stores[backend.key] = Store(tuning.STORE_SHARE, lasting=True)
-        return self._stores[backend.key]
+    def cache(self, backend: Backend) -> Cache:
+        if backend.key not in self._caches:
+            self._caches[backend.key] = Cache(tuning.CACHE_SHARE, lasting=True)
+        return self._caches[backend.key]
 
     def _read(self, backend: Backend, start: int, stop: int) -> tuple[Buffer, Buffer | None]:
         w = None if self.weights is None else self.weights.rows(backend, start, stop).reshape(stop - start)
         return self.table.rows(backend, start, stop), w
 
     def _spans(self, backend: Backend) -> list[tuple[int, int]]:
-        step = piece_rows(backend, self.d)
+        step = chunk_rows(backend, self.d)
         return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
 
-    def _load(self, backend: Backend, span: tuple[int, int], sign: int) -> Piece:
+    def _load(self, backend: Backend, span: tuple[int, int], sign: int) -> Chunk:
         x, w = self._read(backend, *span)
-        piece = Piece(x, w, (span, sign), span[0])
-        return piece if self._clean else piece.subset(backend, backend.select(x, w, sign), piece.key)
+        chunk = Chunk(x, w, (span, sign), span[0])
+        return chunk if self._clean else chunk.subset(backend, backend.select(x, w, sign), chunk.key)
 
-    def pieces(self, backend: Backend, sign: int) -> Iterable[Piece]:
+    def chunks(self, backend: Backend, sign: int) -> Iterable[Chunk]:
         """The points whose weights have this sign."""
         spans = self._spans(backend)
         if self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend)):
             return [self._load(backend, span, sign) for span in spans]
-        store = self.store(backend)
+        cache = self.cache(backend)
         if backend.device is None and len(spans) > 1:
             # Converting again is cheap, and keeping would pull all of a memory map into memory.
             loaded = (self._load(backend, span, sign) for span in spans)
         else:
-            loaded = (store.get(backend, (span, sign), partial(self._load, backend, span, sign)) for span in spans)
-        return (piece for piece in loaded if len(piece.x))
+            loaded = (cache.get(backend, (span, sign), partial(self._load, backend, span, sign)) for span in spans)
+        return (chunk for chunk in loaded if len(chunk.x))
 
-    def _all(self, backend: Backend) -> Iterable[Piece]:
+    def _all(self, backend: Backend) -> Iterable[Chunk]:
         if self._clean:
-            return self.pieces(backend, POSITIVE)
-        return (piece for sign in self.counts for piece in self.pieces(backend, sign))
+            return self.chunks(backend, POSITIVE)
+        return (chunk for sign in self.counts for chunk in self.chunks(backend, sign))
 
     def _survey(self, backend: Backend) -> bool:
         """Find the box and the size of the weights. Return False on meeting a row that must be set apart."""
         box, heaviest = None, 0.0
         for x, w, *_ in self._all(backend):
-            piece_box = backend.box(x)
-            if piece_box is None:
+            chunk_box = backend.box(x)
+            if chunk_box is None:
                 return False
-            box = _join(box, piece_box)
+            box = _join(box, chunk_box)
             if w is not None:
                 extremes = backend.box(w.reshape(len(w), 1))
                 if extremes is None or (self._clean and extremes[0, 0] <= 0):

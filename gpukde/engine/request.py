@@ -8,12 +8,12 @@ from typing import NamedTuple
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import NEGATIVE
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import GAUSSIAN, DeviceView, Frame
+from gpukde.backend.records import GAUSSIAN, DeviceView, Whitening
 from gpukde.engine import accuracy, tuning
 from gpukde.engine.boundaries.domain import Domain
-from gpukde.engine.cache import Store, batch_rows
-from gpukde.engine.job import Cloud, Job, Targets
-from gpukde.engine.kernel_spec import PLAIN, Summand
+from gpukde.engine.cache import Cache, batch_rows
+from gpukde.engine.job import Job, PointSet, Targets
+from gpukde.engine.kernel_spec import PLAIN, KernelSpec
 from gpukde.engine.points import Points
 from gpukde.engine.tables import GridTable, Table, as_grid
 
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     """The density is 2^log2_scale times the engine's sum."""
 
     points: Points
-    frame: Frame
+    whitening: Whitening
     log2_scale: float
     locations: Table
     log: bool
@@ -39,11 +39,11 @@ class Request(NamedTuple):
     # Whether the points will be asked about again.
     lasting: bool
     result_bytes: int
-    summand: Summand = PLAIN
+    spec: KernelSpec = PLAIN
     domain: Domain | None = None
     # Adds to `log2_scale` at each location.
     log2_factors: Array | None = None
-    # Names the frame, where lasting points have several.
+    # Names the whitening, where lasting points have several.
     tag: Hashable = None
 
     @property
@@ -54,40 +54,40 @@ class Request(NamedTuple):
 
     def job(self, backend: Backend) -> Job:
         (rtol, atol), points = self.tolerances, self.points
-        summand, log2_scale = self.summand, self.log2_scale
+        spec, log2_scale = self.spec, self.log2_scale
         if self.log2_factors is not None:
             log2_scale += max(float(self.log2_factors.max()), 0) if len(self.log2_factors) else 0
-        if summand.moments is not None:
-            log2_scale += summand.moments.log2_scales.max() + math.log2(len(summand.moments.hermites))
+        if spec.moments is not None:
+            log2_scale += spec.moments.log2_scales.max() + math.log2(len(spec.moments.hermites))
         budget = accuracy.make_budget(rtol, atol, log2_scale, self.log, len(points.counts))
-        frame = accuracy.fit_frame(
-            self.frame, rtol, summand.profile == GAUSSIAN and not (summand.scaling or summand.slopes)
+        whitening = accuracy.fit_whitening(
+            self.whitening, rtol, spec.profile == GAUSSIAN and not (spec.scaling or spec.slopes)
         )
-        has_images, kept = self.domain is not None, points.store(backend) if self.lasting else None
+        has_images, kept = self.domain is not None, points.cache(backend) if self.lasting else None
         if kept is None and (has_images or self.locations.n > batch_rows(backend, points.d)):
-            kept = Store(tuning.STORE_SHARE)
+            kept = Cache(tuning.CACHE_SHARE)
         return Job(
             backend,
             points,
-            frame,
+            whitening,
             budget,
             kept,
-            summand,
+            spec,
             self.log,
             self.tag,
             has_images,
             self.locations is points.table,
         )
 
-    def clouds(self, backend: Backend) -> list[Cloud]:
+    def point_sets(self, backend: Backend) -> list[PointSet]:
         points = self.points
         return [
-            Cloud(
+            PointSet(
                 n,
                 2.0 * n if NEGATIVE in points.counts else points.total,
                 sign,
                 sign,
-                partial(points.pieces, backend, sign),
+                partial(points.chunks, backend, sign),
             )
             for sign, n in points.counts.items()
         ]

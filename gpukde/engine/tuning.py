@@ -9,7 +9,7 @@ class Rates(NamedTuple):
     latency: float  # the fixed cost of a few operations, which no number of cores shortens
     pair: float  # a float32 pair, for each of d + 10
     float64: float  # how many times as long a float64 pair takes
-    careful: float  # a careful pair, for each of d + 12
+    fallback: float  # a pair in the float64 fallback, for each of d + 12
     pack: float  # one number into a tile
     order: float  # one row down a tree and into its place
     stencil: float  # working out a stencil, for each of order^3, in cache lines
@@ -28,7 +28,7 @@ CPU = Rates(
     latency=5e4,
     pair=0.0075,
     float64=2.8,
-    careful=0.03,
+    fallback=0.03,
     pack=3.0,
     order=16,
     stencil=0.006,
@@ -46,7 +46,7 @@ GPU = Rates(
     latency=1.5e5,
     pair=0.007,
     float64=5.0,
-    careful=0.04,
+    fallback=0.04,
     pack=2.5,
     order=40,
     stencil=0.0025,
@@ -60,7 +60,7 @@ GPU = Rates(
     tail_location=300,
 )
 # On a card that is slow at float64, these shares of a rate slow down with it. They come from instruction counts.
-FLOAT64_SHARES = {"float64": 1, "careful": 0.5, "pack": 0.2, "stencil": 1, "gather": 0.1, "product": 0.5, "entry": 1}
+FLOAT64_SHARES = {"float64": 1, "fallback": 0.5, "pack": 0.2, "stencil": 1, "gather": 0.1, "product": 0.5, "entry": 1}
 # A row of a k-d tree, which the host builds for any back end.
 TREE = 100.0
 
@@ -69,13 +69,13 @@ GPU_START, GPU_LATENCY, GPU_BANDWIDTH = 2.0, 5e-4, 8e9
 # Jobs on host data with fewer pairs stay on the CPU without a look.
 GPU_LEAST_PAIRS = 1 << 20
 # A GPU with fewer bytes than the first to spare is out of memory. "auto" leaves one that has under the second, unless
-# the job fits, because pieces that small make it slower than the CPU.
+# the job fits, because chunks that small make it slower than the CPU.
 LEAST_ROOM, USEFUL_ROOM = 1 << 16, 1 << 25
-# Shares of the free memory: for one store during a call, and between calls for all the stores, and for the pool.
-STORE_SHARE, KEPT_SHARE, IDLE_SHARE = 3 / 8, 1 / 8, 1 / 16
+# Shares of the free memory: for one cache during a call, and between calls for all the caches, and for the pool.
+CACHE_SHARE, KEPT_SHARE, IDLE_SHARE = 3 / 8, 1 / 8, 1 / 16
 
-# A piece of points has at most so many rows, and numbers; a batch of locations likewise.
-PIECE_ROWS, PIECE_NUMBERS = 1 << 24, 1 << 27
+# A chunk of points has at most so many rows, and numbers; a batch of locations likewise.
+CHUNK_ROWS, CHUNK_NUMBERS = 1 << 24, 1 << 27
 BATCH_ROWS, BATCH_NUMBERS = 1 << 22, 1 << 25
 
 # Jobs that are expected to take over so many latencies, more in high dimensions, are planned
@@ -114,7 +114,7 @@ CLASS_REACH, CLASS_NODES = 6.5, 1e6
 # Nodes resolve densities so many times under the widest kernel's peak.
 CLASS_DEPTH = 10
 
-# A job is tiny up to so many pairs, times the entries of its frame's matrix.
+# A job is tiny up to so many pairs, times the entries of its whitening's matrix.
 TINY_WORK = 150_000
 # Groups are one job if they have up to so many rows, pairs and dimensions. The last sizes their batches.
 GROUP_ROWS, GROUP_PAIRS, GROUP_DIMENSIONS, GROUP_BATCH = 20_000, 1 << 23, 16, 1 << 22
@@ -142,5 +142,5 @@ MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
 LATER_GAIN = 0.7
 # Up to so many points, their cells are kept instead of being found twice.
 KEPT_CELLS = 1 << 27
-# Clouds of this size are thinned between stages, on so many cells an axis, if at most this share of them stays.
-LEAST_THINNED, THINNING_CELLS, THINNED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8
+# Point sets of this size are culled between stages, on so many cells an axis, if at most this share of them stays.
+LEAST_CULLED, CULLING_CELLS, CULLED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8

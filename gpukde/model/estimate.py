@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, to_host
-from gpukde.backend.records import DeviceView, Frame, Profile
+from gpukde.backend.records import DeviceView, Profile, Whitening
 from gpukde.engine import dispatch
-from gpukde.engine.accuracy import make_frame
-from gpukde.engine.kernel_spec import PLAIN, Summand
+from gpukde.engine.accuracy import make_whitening
+from gpukde.engine.kernel_spec import PLAIN, KernelSpec
 from gpukde.engine.request import Request
 from gpukde.engine.run import Kept, run, run_moments
 from gpukde.engine.tables import Table
@@ -32,8 +32,8 @@ class Model(NamedTuple):
 
     sample: Sample
     bandwidth: Bandwidth
-    summand: Summand
-    frame: Frame
+    spec: KernelSpec
+    whitening: Whitening
     log2_scale: float
     neighbors: float | None = None
     # Where a compact kernel ends, if the caller gave that.
@@ -41,14 +41,14 @@ class Model(NamedTuple):
 
     @property
     def profile(self) -> Profile:
-        return self.summand.profile
+        return self.spec.profile
 
     @property
     def may_overflow(self) -> bool:
         """False if no density comes near the limit of float32, which spares the usual call a look at its result."""
         points = self.sample.points
         # Weights are under 2 in their unit, and the margin covers that and the images.
-        log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.summand.factor_range[0])
+        log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.spec.factor_range[0])
         return log2_peak > 100 or self.neighbors is not None
 
     def with_factors(self, factors: NDArray | None) -> "Model":
@@ -56,7 +56,7 @@ class Model(NamedTuple):
         if factors is None or not self.sample.points.n:
             return self
         extremes = float(np.nanmin(factors)), float(np.nanmax(factors))
-        return self._replace(summand=self.summand._replace(factors=factors, factor_range=extremes))
+        return self._replace(spec=self.spec._replace(factors=factors, factor_range=extremes))
 
     def request(
         self, locations: Table, log: bool, views: tuple[DeviceView, ...] = (), result_bytes: int = 0
@@ -66,7 +66,7 @@ class Model(NamedTuple):
         sample.check_log(log)
         return Request(
             sample.points,
-            self.frame,
+            self.whitening,
             self.log2_scale,
             locations,
             log,
@@ -78,7 +78,7 @@ class Model(NamedTuple):
             sample.data.views + views,
             sample.lasting,
             result_bytes,
-            self.summand,
+            self.spec,
             sample.domain,
         )
 
@@ -106,10 +106,14 @@ def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: N
     """A `radius` says the same as the bandwidth, but puts the kernel's rim exactly where the caller did."""
     points, (units, log2_height) = sample.points, scale_of(profile, sample.points.d)
     std, unmix, log2_volume = bandwidth.whitening()
-    frame = make_frame(points.box, std, unmix, units) if radius is None else make_frame(points.box, radius, None, 1.0)
+    whitening = (
+        make_whitening(points.box, std, unmix, units)
+        if radius is None
+        else make_whitening(points.box, radius, None, 1.0)
+    )
     weight = -math.log2(points.total) if sample.options.normalize else points.weight_exponent
-    summand = PLAIN if profile == PLAIN.profile else Summand(profile)
-    return Model(sample, bandwidth, summand, frame, log2_height - log2_volume + weight, radius=radius)
+    spec = PLAIN if profile == PLAIN.profile else KernelSpec(profile)
+    return Model(sample, bandwidth, spec, whitening, log2_height - log2_volume + weight, radius=radius)
 
 
 def single_axis_moments(axes: range | list[int], order: int) -> NDArray:

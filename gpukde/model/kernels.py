@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpukde.backend import registry
 from gpukde.backend.constants import COSINE, DECAY, POWER, UNITS
 from gpukde.backend.records import GAUSSIAN, Profile
-from gpukde.engine.kernel_spec import Summand
+from gpukde.engine.kernel_spec import KernelSpec
 
 KERNELS = {
     "gaussian": GAUSSIAN,
@@ -64,7 +64,7 @@ def scale_of(profile: Profile, d: int) -> Scale:
 
 def reach_of(profile: Profile, d: int, share: float) -> float:
     """The standard deviations at which a kernel has fallen to `share` of its height, or ends."""
-    return math.sqrt(Summand(profile).squared_reach(-math.log2(share))) / scale_of(profile, d).units
+    return math.sqrt(KernelSpec(profile).squared_reach(-math.log2(share))) / scale_of(profile, d).units
 
 
 def draw(profile: Profile, size: int, d: int, rng: np.random.Generator) -> NDArray:

@@ -58,7 +58,7 @@ def model_state(model: Model) -> dict[str, Any]:
         "bandwidth": model.bandwidth,
         "radius": model.radius,
         "domain": domain and {"low": domain.low, "high": domain.high, "period": domain.period},
-        "bw_factors": model.summand.factors,
+        "bw_factors": model.spec.factors,
         "neighbors": model.neighbors,
         "options": sample.options._asdict(),
     }

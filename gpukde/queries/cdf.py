@@ -55,10 +55,10 @@ class Distribution:
         self._boxes = boxes
         self._model, self._sample, self._tolerance = model, model.sample, tolerance
         self._x, w, kept = model.sample.rows()
-        self._factors = None if model.summand.factors is None else model.summand.factors[kept]
+        self._factors = None if model.spec.factors is None else model.spec.factors[kept]
         self._magnitude = len(self._x) if w is None else float(np.abs(w).sum())
         self._w = np.full(len(self._x), 1 / self._magnitude) if w is None else w / self._magnitude
-        widths = reach_of(model.profile, 1, tolerance / 1000) * model.summand.factor_range[1]
+        widths = reach_of(model.profile, 1, tolerance / 1000) * model.spec.factor_range[1]
         self._reach = widths * model.bandwidth.std
         # Each edge errs alone, and the corners of a box multiply.
         self._count = [len(self._edges(k, np.zeros(1), np.zeros(1))) for k in range(model.sample.points.d)]
@@ -198,9 +198,7 @@ def quantiles(model: Model, p: NDArray) -> NDArray:
     """Of a 1-D estimate whose weights are not negative. `p` is flat."""
     sample, std, domain = model.sample, float(model.bandwidth.std[0]), model.sample.domain
     x, w, kept = sample.rows()
-    reach = (
-        reach_of(model.profile, 1, 1e-17) * std * (1 if model.summand.factors is None else model.summand.factors[kept])
-    )
+    reach = reach_of(model.profile, 1, 1e-17) * std * (1 if model.spec.factors is None else model.spec.factors[kept])
     ends = np.array([(x[:, 0] - reach).min(), (x[:, 0] + reach).max()])
     support = np.array([-np.inf, np.inf]) if model.profile.family == DECAY else ends
     if domain is not None:

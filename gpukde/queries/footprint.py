@@ -118,15 +118,15 @@ class Footprint(NamedTuple):
 
 def _widest_factor(model: Model) -> float:
     """The largest factor on the width, leaving out wider kernels that together weigh next to nothing."""
-    if model.summand.factors is None:
+    if model.spec.factors is None:
         return 1.0
     _, w, kept = model.sample.rows()
     weights = None if w is None else np.abs(w)
-    return float(np.quantile(model.summand.factors[kept], 1 - _NEGLIGIBLE, weights=weights, method="inverted_cdf"))
+    return float(np.quantile(model.spec.factors[kept], 1 - _NEGLIGIBLE, weights=weights, method="inverted_cdf"))
 
 
 def footprint_of(model: Model) -> Footprint:
-    points, narrowest = model.sample.points, model.summand.factor_range[0]
+    points, narrowest = model.sample.points, model.spec.factor_range[0]
     padding = padding_of(model.profile, points.d) * model.bandwidth.std
     if model.neighbors is not None:
         # A balloon's bandwidth gives only its shape, and one far value may have made that very wide.

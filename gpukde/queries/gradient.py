@@ -15,25 +15,25 @@ from gpukde.model.estimate import Model, single_axis_moments
 
 def _requests(request: Request) -> Iterator[Request]:
     """One for all the axes, or where a lattice may serve, one for each."""
-    frame, d, summand = request.frame, request.points.d, request.summand
-    tilted = not frame.is_diagonal
-    lengths = np.hypot.reduce(np.abs(frame.matrix), axis=0) if tilted else frame.matrix[:, 0]
+    whitening, d, spec = request.whitening, request.points.d, request.spec
+    tilted = not whitening.is_diagonal
+    lengths = np.hypot.reduce(np.abs(whitening.matrix), axis=0) if tilted else whitening.matrix[:, 0]
     log2_scales = np.log2(lengths / UNITS)
     large = request.method == "auto" and request.points.n * request.locations.n > tuning.LEAST_SLOPE_LATTICE
-    if not (summand.is_gaussian and d <= LATTICE_DIMENSIONS and (large or request.method == "lattice")):
-        mix = (frame.matrix / lengths).T if tilted else None
+    if not (spec.is_gaussian and d <= LATTICE_DIMENSIONS and (large or request.method == "lattice")):
+        mix = (whitening.matrix / lengths).T if tilted else None
         moments = Moments(single_axis_moments(range(d), 1), log2_scales, tuple(range(d)), mix)
-        yield request._replace(summand=summand._replace(moments=moments))
+        yield request._replace(spec=spec._replace(moments=moments))
         return
     for k in range(d):
         moments = Moments(single_axis_moments([0 if tilted else k], 1), log2_scales[k : k + 1], (k,))
-        own = request._replace(summand=summand._replace(moments=moments), lasting=request.lasting or not tilted)
+        own = request._replace(spec=spec._replace(moments=moments), lasting=request.lasting or not tilted)
         if tilted:
             # Whitened space is turned so that raw axis k moves along its first axis alone.
-            turn, first = np.linalg.qr(frame.matrix[:, k : k + 1] / lengths[k], mode="complete")
-            matrix = np.sign(first[0, 0]) * turn.T @ frame.matrix
+            turn, first = np.linalg.qr(whitening.matrix[:, k : k + 1] / lengths[k], mode="complete")
+            matrix = np.sign(first[0, 0]) * turn.T @ whitening.matrix
             matrix[1:, k] = 0
-            own = own._replace(frame=frame._replace(matrix=matrix), tag=k)
+            own = own._replace(whitening=whitening._replace(matrix=matrix), tag=k)
         yield own
 
 
@@ -59,7 +59,7 @@ def gradient(model: Model, request: Request, out: NDArray) -> None:
     everywhere = request.log and model.profile.family == DECAY and request.points.n
     for own in _requests(request):
 
-        def keep(rows: slice, results: list[NDArray], axes: tuple[int, ...] = own.summand.slopes) -> None:
+        def keep(rows: slice, results: list[NDArray], axes: tuple[int, ...] = own.spec.slopes) -> None:
             for k, values in zip(axes, results[1:], strict=True):
                 out[rows, k] = values
             if everywhere:

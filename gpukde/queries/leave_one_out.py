@@ -25,7 +25,7 @@ def leave_one_out(model: Model, log: bool, out: NDArray) -> None:
     undefined = np.zeros(len(out), bool)
     if points.bad_rows:
         undefined = ~np.isfinite(sample.all_rows()[0]).all(axis=1) | (w is not None and ~np.isfinite(w))
-    request = model.request(sample.data.table, log)._replace(summand=model.summand._replace(skips=True))
+    request = model.request(sample.data.table, log)._replace(spec=model.spec._replace(skips=True))
     if sample.options.normalize:
         if points.n < 2:
             raise ValueError("leave_one_out needs at least two points that have weight, and there is one.")

@@ -47,4 +47,4 @@ def marginal(model: Model, axes: Any) -> Model:
     fewer = survey(own, sample.options, None, False)._replace(
         domain=domain if domain and domain.axes else None, lasting=True
     )
-    return make_model(fewer, model.bandwidth.marginal(chosen), model.profile).with_factors(model.summand.factors)
+    return make_model(fewer, model.bandwidth.marginal(chosen), model.profile).with_factors(model.spec.factors)

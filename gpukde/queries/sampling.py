@@ -36,8 +36,8 @@ def _around(model: Model, shares: NDArray, rng: np.random.Generator) -> NDArray:
         ends = w.cumsum()
         rows = np.minimum(ends.searchsorted(shares * ends[-1], "right"), len(x) - 1)
     places = model.bandwidth.colour(draw(model.profile, len(rows), x.shape[1], rng))
-    if model.summand.factors is not None:
-        places *= model.summand.factors[kept][rows, None]
+    if model.spec.factors is not None:
+        places *= model.spec.factors[kept][rows, None]
     places += x.take(rows, axis=0)
     if model.sample.domain is not None:
         fold_into(model.sample.domain, places)

@@ -21,7 +21,7 @@ class Sketch(NamedTuple):
     factors: NDArray | None = None
 
 
-def _thinned(n: int, w: NDArray | None, count: int) -> tuple[NDArray, NDArray]:
+def _culled(n: int, w: NDArray | None, count: int) -> tuple[NDArray, NDArray]:
     """Up to `count` of `n` rows, picked in proportion to their weight, and the weight that each stands for."""
     if w is None:
         return (rows := scattered_rows(n, count)), np.full(len(rows), n / len(rows))
@@ -33,7 +33,7 @@ def _thinned(n: int, w: NDArray | None, count: int) -> tuple[NDArray, NDArray]:
 
 
 def sketch_rows(x: NDArray, w: NDArray | None, factors: NDArray | None = None) -> Sketch:
-    rows, weights = _thinned(len(x), None if w is None else w / np.abs(w).max(), _ROWS)
+    rows, weights = _culled(len(x), None if w is None else w / np.abs(w).max(), _ROWS)
     return Sketch(x[rows], weights / weights.sum(), None if factors is None else factors[rows])
 
 
@@ -41,16 +41,16 @@ def thin_points(points: Points, n: int, weight_scale: float) -> list[tuple[NDArr
     """Some rows and their weights, from each piece of points that are among `n` in all."""
     parts = []
     for sign in points.counts:
-        for x, w, *_ in points.pieces(registry.cpu(1), sign):
+        for x, w, *_ in points.chunks(registry.cpu(1), sign):
             count = max(_ROWS * len(x) // n, _LEAST_ROWS)
-            rows, weights = _thinned(len(x), None if w is None else w * weight_scale, count)
+            rows, weights = _culled(len(x), None if w is None else w * weight_scale, count)
             parts.append((x[rows], weights))
     return parts
 
 
 def sketch_of(model: Model) -> Sketch:
     """Without factors, the points stay in their file or with their workers."""
-    points, factors = model.sample.points, model.summand.factors
+    points, factors = model.sample.points, model.spec.factors
     if factors is not None:
         x, w, kept = model.sample.rows()
         return sketch_rows(x, w, factors[kept])

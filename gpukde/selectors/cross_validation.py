@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.engine.kernel_spec import Moments, Summand
+from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import single_axis_moments
 from gpukde.selectors.preparation import Prepared
@@ -46,8 +46,8 @@ class _Criteria:
     def _sums(self, widths: NDArray, skips: bool) -> list[NDArray]:
         """At each point, the log of the estimate, and then its gradient in the widths."""
         d = len(widths)
-        summand = Summand(skips=skips, moments=Moments(single_axis_moments(range(d), 2), np.zeros(d)))
-        model, request = self._points.trial(Bandwidth(np.exp(widths)), summand, True, self.rtol)
+        spec = KernelSpec(skips=skips, moments=Moments(single_axis_moments(range(d), 2), np.zeros(d)))
+        model, request = self._points.trial(Bandwidth(np.exp(widths)), spec, True, self.rtol)
         batches = model.moments(request, lambda rows, results: results)
         return batches[0] if len(batches) == 1 else list(map(np.concatenate, zip(*batches, strict=True)))
 

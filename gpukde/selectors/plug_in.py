@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.engine.kernel_spec import Moments, Summand
+from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.model.bandwidth import Bandwidth, cholesky, from_covariance
 from gpukde.selectors.preparation import Prepared
 from gpukde.selectors.rules import robust_scale
@@ -39,8 +39,8 @@ def _functionals(points: Prepared, shape: Bandwidth, width: float, total: int) -
     d, width = len(points.cap), min(width, (points.cap / shape.std).min())
     orders, volume = _orders(d, total), shape.whitening()[2]
     hermites = np.array([list(enumerate(own)) for own in orders], np.int32)
-    summand = Summand(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
-    model, request = points.trial(shape.scaled(width), summand, False, _RTOL_3D if d == 3 else _RTOL)
+    spec = KernelSpec(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
+    model, request = points.trial(shape.scaled(width), spec, False, _RTOL_3D if d == 3 else _RTOL)
     batches = model.moments(
         request, lambda rows, sums: [np.einsum("i,i", own, points.shares[rows]) for own in sums[1:]]
     )

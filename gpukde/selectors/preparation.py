@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain
-from gpukde.engine.kernel_spec import Summand
+from gpukde.engine.kernel_spec import KernelSpec
 from gpukde.engine.request import Request
 from gpukde.model.bandwidth import Bandwidth, from_covariance
 from gpukde.model.estimate import Model, make_model
@@ -37,11 +37,11 @@ class Prepared(NamedTuple):
     rounded: NDArray
     local_scale: NDArray
 
-    def trial(self, bandwidth: Bandwidth, summand: Summand, log: bool, rtol: float) -> tuple[Model, Request]:
+    def trial(self, bandwidth: Bandwidth, spec: KernelSpec, log: bool, rtol: float) -> tuple[Model, Request]:
         """Sums at the points themselves. They run on the device that holds the caller's points, if one does."""
         model = make_model(self.sample, bandwidth, GAUSSIAN)
         request = model.request(self.sample.data.table, log, self.problem.data.views)
-        return model, request._replace(summand=summand, rtol=rtol)
+        return model, request._replace(spec=spec, rtol=rtol)
 
     def finish(self, chosen: Bandwidth) -> Bandwidth:
         """Within the limits, and in the caller's units."""

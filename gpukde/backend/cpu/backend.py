@@ -11,13 +11,24 @@ from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only,
 from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.lowering import GROUP_BYTES
-from gpukde.backend.records import Budget, Details, FastTiles, Frame, Profile, Report, SmallGroups, Term, Tiles, Tree
+from gpukde.backend.records import (
+    Budget,
+    Details,
+    FastTiles,
+    Profile,
+    Report,
+    SmallGroups,
+    Term,
+    Tiles,
+    Tree,
+    Whitening,
+)
 
-# A part has at least so many tiles. Careful arithmetic may keep so many sums, for all parts and targets.
-_PART_TILES, _CAREFUL_SUMS = 256, 1 << 16
+# A part has at least so many tiles. The float64 fallback may keep so many sums, for all parts and targets.
+_PART_TILES, _FALLBACK_SUMS = 256, 1 << 16
 
 
-def _careful_time(targets: Tiles, details: Details | None) -> float:
+def _fallback_time(targets: Tiles, details: Details | None) -> float:
     return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
 
 
@@ -71,12 +82,14 @@ class CpuBackend(CpuLattice, HostTasks):
             self.split(lambda *span, chunk=chunk: rows.outer_sums(*chunk, *span, out), d + 1, 100 * d)
         return out
 
-    def order(self, x: NDArray, frame: Frame, guide: Tree) -> NDArray:
+    def order(self, x: NDArray, whitening: Whitening, guide: Tree) -> NDArray:
         x, leaves, order = read_only(x), self.empty((len(x),), np.int32), self.empty((len(x),), np.int32)
         self.split(
-            lambda start, stop: tree.find_leaves(x[start:stop], frame.origin, frame.matrix, *guide, leaves[start:stop]),
+            lambda start, stop: tree.find_leaves(
+                x[start:stop], whitening.origin, whitening.matrix, *guide, leaves[start:stop]
+            ),
             len(x),
-            10 + frame.matrix.size / 2,
+            10 + whitening.matrix.size / 2,
         )
         tree.sort_by_key(leaves, np.zeros(len(guide.axes), np.int32), order)
         return order
@@ -89,7 +102,7 @@ class CpuBackend(CpuLattice, HostTasks):
         x: NDArray,
         w: NDArray | None,
         order: NDArray | None,
-        frame: Frame,
+        whitening: Whitening,
         weight_exponent: int,
         gains: NDArray | None,
         tiles: Tiles,
@@ -98,15 +111,15 @@ class CpuBackend(CpuLattice, HostTasks):
             read_only(x),
             weights_or_empty(w),
             NO_ROWS if order is None else order,
-            frame.origin,
-            frame.matrix,
+            whitening.origin,
+            whitening.matrix,
             weight_exponent,
             NO_VALUES if gains is None else gains,
         )
         self.split(
             lambda first, last: packing.whiten(*inputs, tiles.exact, tiles.low, first, last),
             len(tiles.exact),
-            TILE * (2 * x.shape[1] + frame.matrix.size / 8),
+            TILE * (2 * x.shape[1] + whitening.matrix.size / 8),
         )
 
     def localise(self, term: Term, tiles: Tiles, scales: NDArray | None, fast: FastTiles) -> None:
@@ -125,7 +138,7 @@ class CpuBackend(CpuLattice, HostTasks):
         wanted = -(-2 * self.threads // -(-targets // self._lanes(term)))
         if term is None:
             # Each target reads all of a part by itself, so the part should fit a cache.
-            wanted = max(wanted, _CAREFUL_SUMS // targets)
+            wanted = max(wanted, _FALLBACK_SUMS // targets)
         return max(1, min(wanted, tiles // _PART_TILES))
 
     def _over_parts(
@@ -147,13 +160,13 @@ class CpuBackend(CpuLattice, HostTasks):
         tasks = [(edges[part], edges[part + 1], *span, state[part]) for part in range(parts) for span in spans]
         pool.run(lambda task: work(*task), tasks, self.threads, report)
 
-    def careful(
+    def fallback(
         self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: NDArray, report: Report
     ) -> None:
         inputs = (sources.exact, sources.low, targets.exact, targets.low), details, budget.highest_shift
-        nanoseconds = _careful_time(targets, details)
+        nanoseconds = _fallback_time(targets, details)
         self._over_parts(
-            lambda *task: fallback.careful(*inputs, *task),
+            lambda *task: fallback.fallback(*inputs, *task),
             len(sources.exact),
             state,
             nanoseconds,
@@ -196,7 +209,7 @@ class CpuBackend(CpuLattice, HostTasks):
     ) -> None:
         exact = sources.exact, sources.low, targets.exact, targets.low
         inputs, lanes = (exact, details, *fast, homes, tolerance, term.unit, prune), self._lanes(term)
-        nanoseconds = _careful_time(targets, details) if term.careful else (term.d + 8) / 2 / lanes
+        nanoseconds = _fallback_time(targets, details) if term.fallback else (term.d + 8) / 2 / lanes
         self._over_parts(
             lambda *task: pairs.pairs(*inputs, *task), len(sources.exact), state, nanoseconds, lanes, report
         )

@@ -1,4 +1,4 @@
-"""CPU sums in careful arithmetic: one location at a time, float64 differences, and a shift that follows the terms.
+"""The float64 fallback on the CPU: one location at a time, float64 differences, and a shift that follows the terms.
 
 `tiles` holds the exact and low parts of the sources, and then those of the targets. With `details` of None, a kernel
 is compiled for plain Gaussians alone.
@@ -126,7 +126,7 @@ def _detailed_tile(
 
 
 @inline
-def careful_tile(
+def fallback_tile(
     tiles: tuple, tile: int, target: int, shift: float, details: Details | None, state: NDArray, keep: bool
 ) -> tuple[float, float, float]:
     """One tile's sum at one target; the shift that it is stored with, which is `shift` or a lower one; and the least
@@ -143,7 +143,7 @@ def careful_tile(
 
 
 @kernel
-def careful(
+def fallback(
     tiles: tuple,
     details: Details | None,
     highest_shift: float,
@@ -157,6 +157,6 @@ def careful(
     for target in range(start, stop):
         total, remainder, shift = 0.0, 0.0, highest_shift
         for tile in range(first, last):
-            value, lower, _ = careful_tile(tiles, tile, target, shift, details, state, True)
+            value, lower, _ = fallback_tile(tiles, tile, target, shift, details, state, True)
             total, remainder, shift = add_to_total(total, remainder, shift, value, lower)
         state[SUM, target], state[SHIFT, target] = total + remainder, shift

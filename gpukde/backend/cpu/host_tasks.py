@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpukde.backend.constants import BAND, DECAY, SHIFT, SLACK, SUM, TILE
 from gpukde.backend.cpu import pool, profiles, rows, steering, sweeps, tree
 from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
-from gpukde.backend.records import BandFormula, Frame, Nearness, Profile, Tree
+from gpukde.backend.records import BandFormula, Nearness, Profile, Tree, Whitening
 
 # Each task of a sweep may pass over all the points, so tasks are only as short as Ctrl-C needs.
 _SWEEP_TARGETS = 1 << 19
@@ -21,10 +21,14 @@ class HostTasks(Host):
         results = np.empty((d, d)), np.empty(d)
         return *results, rows.about_mean(sums, total, *results)
 
-    def whiten_sample(self, x: NDArray, frame: Frame) -> NDArray:
+    def whiten_sample(self, x: NDArray, whitening: Whitening) -> NDArray:
         """Rows in plain float64 and within 1e150, for steering a job."""
         x, z = read_only(np.ascontiguousarray(x)), self.empty(x.shape)
-        self.split(lambda *span: tree.whiten(x, frame.origin, frame.matrix, z, *span), len(x), 1 + frame.matrix.size)
+        self.split(
+            lambda *span: tree.whiten(x, whitening.origin, whitening.matrix, z, *span),
+            len(x),
+            1 + whitening.matrix.size,
+        )
         return z
 
     def build_tree(self, z: NDArray, leaf: int) -> tuple[Tree, NDArray]:

@@ -1,4 +1,4 @@
-"""The `Vector` type, the processor's instructions, and the pieces from which intrinsics build LLVM code."""
+"""The `Vector` type, the processor's instructions, and the parts from which intrinsics build LLVM code."""
 
 from collections.abc import Callable
 from typing import Any

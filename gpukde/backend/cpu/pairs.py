@@ -1,7 +1,7 @@
 """The CPU pair loop. docs/methods.md derives its error bound, and kernels_cuda/pairs.cu is its twin.
 
 Lanes run over a group of targets. A tile is summed in the dot form about its own centre, and each lane
-keeps that subtotal if its error bound fits the lane's budget. Otherwise it is redone in careful arithmetic.
+keeps that subtotal if its error bound fits the lane's budget. Otherwise it is redone in the float64 fallback.
 """
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend import constants
 from gpukde.backend.constants import SHIFT, SPEND, SUM
-from gpukde.backend.cpu.fallback import careful_tile
+from gpukde.backend.cpu.fallback import fallback_tile
 from gpukde.backend.cpu.jit import kernel
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.cpu.subtotals import (
@@ -52,7 +52,7 @@ def pairs(
     memory = np.empty((AXES + 3 * d + 1) * lanes, local.dtype)
     skip = -np.int64(memory.ctypes.data) % 64 // local.itemsize
     scratch = memory[skip : skip + len(memory) - lanes].reshape(AXES + 3 * d, lanes)
-    # For a few lanes, careful arithmetic is the faster. It alone works out moments and caps.
+    # For a few lanes, the float64 fallback is the faster. It alone works out moments and caps.
     few, has_moments = lanes // 8, False
     if details is not None:
         has_moments = len(details.hermites) > 0
@@ -100,7 +100,7 @@ def pairs(
                         scratch[SUBTOTALS, lane] = scratch[EARNINGS, lane] = state[SUM, group + lane]
                         continue
                     shift = state[SHIFT, group + lane]
-                    value, lower, least = careful_tile(tiles, tile, group + lane, shift, details, state, True)
+                    value, lower, least = fallback_tile(tiles, tile, group + lane, shift, details, state, True)
                     scratch[SUBTOTALS, lane], scratch[EARNINGS, lane] = value, least
                     if lower < shift:
                         state[SHIFT, group + lane] = scratch[SHIFTS, lane] = lower

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import FAR, LEAST_SLOPE, SHIFT, SLACK, SUM, TILE
-from gpukde.backend.cpu.fallback import careful_tile
+from gpukde.backend.cpu.fallback import fallback_tile
 from gpukde.backend.cpu.jit import inline, kernel, reordered
 from gpukde.backend.cpu.vectors import at, larger, load_tile, magnitude, multiply_add, put, splat
 from gpukde.backend.records import Details
@@ -118,7 +118,7 @@ def seed(
         for target in range(tile * TILE, min((tile + 1) * TILE, len(homes))):
             homes[target], value, shift, slack = nodes[target % TILE] - span, 0.0, highest_shift, -1.0
             if lanes >> (target % TILE) & 1:
-                value, shift, least = careful_tile(tiles, homes[target], target, shift, details, state[0], False)
+                value, shift, least = fallback_tile(tiles, homes[target], target, shift, details, state[0], False)
                 slack = share * least + (np.exp2(log2_floor + shift) if log2_floor + shift > -60 else least_slack)
             for part in range(len(state)):
                 state[part, SUM, target], state[part, SHIFT, target], state[part, SLACK, target] = value, shift, slack

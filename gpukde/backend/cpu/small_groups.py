@@ -1,4 +1,4 @@
-"""The CPU kernel that sums many small groups, each in its own frame. kernels_cuda/small_groups.cu is its twin.
+"""The CPU kernel that sums many small groups, each in its own whitening. kernels_cuda/small_groups.cu is its twin.
 
 Lanes run over locations. Raw coordinates are subtracted first, so nothing has to be packed or ordered.
 """

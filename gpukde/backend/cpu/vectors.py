@@ -2,7 +2,7 @@
 
 A `Vector` is a generic LLVM vector that may span several registers, so one loop serves AVX-512, AVX2 and
 Arm. Arithmetic takes vectors and scalars alike. Comparisons give an integer with one bit for each lane.
-Loads and stores index an array's flat memory and check no bounds.
+Loads and caches index an array's flat memory and check no bounds.
 """
 
 import operator

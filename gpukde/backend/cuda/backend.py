@@ -16,19 +16,19 @@ from gpukde.backend.records import (
     Details,
     DeviceView,
     FastTiles,
-    Frame,
     Profile,
     Report,
     SmallGroups,
     Term,
     Tiles,
     Tree,
+    Whitening,
 )
 
 _ROWS, _ORDER, _CUMULATIVE, _GROUPS = map(Program, ("rows.cu", "order.cu", "cumulative.cu", "small_groups.cu"))
 _IMAGES = Program("images.cu")
 # Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
-_PACKING, _CAREFUL = in_precision("packing.cu", "float32"), in_precision("fallback.cu", "float32")
+_PACKING, _FALLBACK = in_precision("packing.cu", "float32"), in_precision("fallback.cu", "float32")
 
 # Warps that give a multiprocessor several full loads, so that little of it idles at the end of a launch.
 WARPS_PER_PROCESSOR = 128
@@ -53,13 +53,13 @@ def _detail_arguments(details: Details | None) -> tuple:
     return *buffers, *details.hermites.shape[:2], details.steepness
 
 
-def _careful_arguments(sources: Tiles, targets: Tiles, details: Details | None) -> tuple:
+def _fallback_arguments(sources: Tiles, targets: Tiles, details: Details | None) -> tuple:
     profile = GAUSSIAN if details is None else details.profile
     return sources.exact, sources.low, targets.exact, targets.low, *profile, *_detail_arguments(details)
 
 
-def _careful_work(d: int, details: Details | None) -> float:
-    """Float64 instructions for a pair in careful arithmetic."""
+def _fallback_work(d: int, details: Details | None) -> float:
+    """Float64 instructions for a pair in the float64 fallback."""
     return 2 * d + 30 + (0 if details is None else 30 + 10 * details.hermites.size)
 
 
@@ -95,21 +95,23 @@ class CudaBackend(CudaLattice):
     def outer_sums(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
         n, d = x.shape
         blocks = (d // 4 + 1) ** 2
-        out, frame = (
+        out, whitening = (
             self.zeros((self._chunks(n, blocks), d + 1, d + 1)),
             self.upload(np.concatenate([centre, scale])),
         )
-        self.launch(_ROWS, "kde_outer_sums", len(out) * blocks * WARP, x, w, n, d, frame, weight_scale, len(out), out)
+        self.launch(
+            _ROWS, "kde_outer_sums", len(out) * blocks * WARP, x, w, n, d, whitening, weight_scale, len(out), out
+        )
         return self.download(out).sum(axis=0)
 
-    def _frame(self, frame: Frame) -> tuple[Buffer, Buffer, bool]:
-        both = self.upload(np.concatenate([frame.origin, frame.matrix.ravel()]))
-        return both[: len(frame.origin)], both[len(frame.origin) :], frame.is_diagonal
+    def _whitening(self, whitening: Whitening) -> tuple[Buffer, Buffer, bool]:
+        both = self.upload(np.concatenate([whitening.origin, whitening.matrix.ravel()]))
+        return both[: len(whitening.origin)], both[len(whitening.origin) :], whitening.is_diagonal
 
-    def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
+    def order(self, x: Buffer, whitening: Whitening, guide: Tree) -> Buffer:
         n, leaves = len(x), len(guide.axes)
         keys, ranks, order = (self.empty((n,), np.int32) for _ in range(3))
-        copies, rows = max(1, min(_COUNTERS_PER_LEAF, _COUNTERS // leaves)), (x, *x.shape, *self._frame(frame))
+        copies, rows = max(1, min(_COUNTERS_PER_LEAF, _COUNTERS // leaves)), (x, *x.shape, *self._whitening(whitening))
         counts, tree = self.zeros((leaves * copies,), np.int32), (self.upload(guide.axes), self.upload(guide.cuts))
         self.launch(_ORDER, "kde_count_leaves", n, *rows, *tree, leaves, copies, counts, keys, ranks)
         self.launch(_ORDER, "kde_find_starts", WARP, counts, len(counts))
@@ -126,13 +128,13 @@ class CudaBackend(CudaLattice):
         x: Buffer,
         w: Buffer | None,
         order: Buffer | None,
-        frame: Frame,
+        whitening: Whitening,
         weight_exponent: int,
         gains: Buffer | None,
         tiles: Tiles,
     ) -> None:
         count, rows, _ = tiles.exact.shape
-        inputs = x, w, order, *x.shape, *self._frame(frame), weight_exponent, gains
+        inputs = x, w, order, *x.shape, *self._whitening(whitening), weight_exponent, gains
         self.launch(_PACKING, "kde_whiten", count * x.shape[1] * TILE, *inputs, rows, tiles.exact, tiles.low)
 
     def localise(self, term: Term, tiles: Tiles, scales: Buffer | None, fast: FastTiles) -> None:
@@ -161,16 +163,16 @@ class CudaBackend(CudaLattice):
                 report(done / len(launches))
             launch()
 
-    def careful(
+    def fallback(
         self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: Buffer, report: Report
     ) -> None:
         (parts, _, m), d, tiles = state.shape, targets.exact.shape[1], len(sources.exact)
-        inputs = *_careful_arguments(sources, targets, details), tiles, m, d, budget.highest_shift
-        step = max(1, int(self._float64_work / (_careful_work(d, details) * TILE * tiles)))
+        inputs = *_fallback_arguments(sources, targets, details), tiles, m, d, budget.highest_shift
+        step = max(1, int(self._float64_work / (_fallback_work(d, details) * TILE * tiles)))
 
         def launch(start: int, stop: int) -> Callable[[], None]:
             threads = (stop - start) * parts * WARP
-            return lambda: self.launch(_CAREFUL, "kde_careful", threads, *inputs, start, stop, parts, state)
+            return lambda: self.launch(_FALLBACK, "kde_fallback", threads, *inputs, start, stop, parts, state)
 
         self._pace([launch(start, min(start + step, m)) for start in range(0, m, step)], report)
 
@@ -186,7 +188,7 @@ class CudaBackend(CudaLattice):
         state: Buffer,
     ) -> Buffer:
         homes, tiles, m = self.empty((targets.size,), np.int32), len(sources.exact), targets.size
-        inputs = *_careful_arguments(sources, targets, details), fast.boxes, tiles, len(fast.boxes) - tiles
+        inputs = *_fallback_arguments(sources, targets, details), fast.boxes, tiles, len(fast.boxes) - tiles
         start = budget.highest_shift, share, budget.log2_floor, len(state), state, homes
         self.launch(in_precision("fallback.cu", term.precision), "kde_seed", m, *inputs, m, term.d, *start)
         return homes
@@ -217,7 +219,7 @@ class CudaBackend(CudaLattice):
         work: float = term.d + 4 + 12 * (not term.folded)
         pairs = self._float32_work / work
         if term.precision == "float64":
-            pairs = self._float64_work / (_careful_work(term.d, details) if term.careful else work + 12)
+            pairs = self._float64_work / (_fallback_work(term.d, details) if term.fallback else work + 12)
         step = max(self._warps // parts, int(pairs / (TILE * len(tiles) * group)), 1) * group
         step = -(-m // (max(1, m // step) * group)) * group
         window = max(parts, int(pairs / (TILE * min(step, m))))

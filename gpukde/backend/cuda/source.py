@@ -30,7 +30,7 @@ def in_precision(file: str, precision: str) -> Program:
 
 def targets_per_thread(term: Term) -> int:
     """As many as fit the registers: each shares the cost of loading a source."""
-    if term.careful:
+    if term.fallback:
         return 1
     return (4 if term.d <= _HELD_AXES else 2) // (1 if term.precision == "float32" else 2)
 
@@ -46,7 +46,7 @@ def pair_loop(term: Term) -> Program:
         ("SCALING", term.scaling),
         ("FOLDED", int(term.folded)),
         ("SKIPS", int(term.skips)),
-        ("CAREFUL", int(term.careful)),
+        ("FALLBACK", int(term.fallback)),
     )
     return Program("pairs.cu", in_precision("pairs.cu", term.precision).macros + shape)
 

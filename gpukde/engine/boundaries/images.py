@@ -45,31 +45,31 @@ def _fold(job: Job, domain: Domain, targets: Targets) -> tuple[Targets, Array | 
 
 def _spare_bits(job: Job, totals: Sequence[Totals], weight: float) -> Array:
     """For each location, how many halvings make the points' whole `weight` as small as the images' share."""
-    backend, xp, summand, (tolerance, log2_floor) = job.backend, job.backend.xp, job.summand, job.budget
+    backend, xp, spec, (tolerance, log2_floor) = job.backend, job.backend.xp, job.spec, job.budget
 
     def size(total: Totals) -> Array:
         with np.errstate(divide="ignore"):
             logs = xp.log2(xp.abs(backend.array(total.sums)))
         return xp.subtract(logs, backend.array(total.shifts), out=logs)
 
-    least = reduce(xp.minimum, map(size, totals[1:])) if summand.slopes else size(totals[0])
-    if summand.slopes and job.log:
+    least = reduce(xp.minimum, map(size, totals[1:])) if spec.slopes else size(totals[0])
+    if spec.slopes and job.log:
         least = xp.minimum(xp.maximum(least, (plain := size(totals[0])) + math.log2(LEAST_SLOPE)), plain)
-    if summand.factors is not None:
-        weight -= job.points.d * math.log2(summand.factor_range[0])
+    if spec.factors is not None:
+        weight -= job.points.d * math.log2(spec.factor_range[0])
     xp.maximum(least, log2_floor - math.log2(tolerance), out=least)
     return xp.subtract(weight - math.log2(tolerance * _SHARE), least, out=least)
 
 
 def _listed(job: Job, domain: Domain, widths: NDArray, bits: float) -> dict[int, list[tuple[float, float]]]:
     """The images on each axis that can matter to some location."""
-    summand, lists = job.summand, {}
-    widest = widths * summand.factor_range[1]
+    spec, lists = job.spec, {}
+    widest = widths * spec.factor_range[1]
     for k in domain.axes:
-        reach = widest[k] * math.sqrt(summand.squared_reach(bits + _LIST_BITS))
-        if summand.profile == GAUSSIAN and job.frame.is_diagonal:
+        reach = widest[k] * math.sqrt(spec.squared_reach(bits + _LIST_BITS))
+        if spec.profile == GAUSSIAN and job.whitening.is_diagonal:
             # Axes factorise, so far images are small beside each point's own nearest ones.
-            beside_nearest = summand.squared_reach(_LIST_BITS - math.log2(job.budget.tolerance * _SHARE))
+            beside_nearest = spec.squared_reach(_LIST_BITS - math.log2(job.budget.tolerance * _SHARE))
             reach = min(reach, math.hypot(2 * domain.length(k), widest[k] * math.sqrt(beside_nearest)))
         lists[k] = domain.images(k, job.points.box, reach)
     return lists
@@ -79,7 +79,7 @@ def _needed(
     job: Job, lists: dict[int, list[tuple[float, float]]], widths: NDArray, x: Buffer, room: Buffer
 ) -> Iterator[tuple[NDArray, NDArray, Buffer]]:
     """Each image's signs and offsets, and the rows of `x` that it brings near the points. The identity is left out."""
-    joined, box = job.frame.is_diagonal, job.points.box
+    joined, box = job.whitening.is_diagonal, job.points.box
     axes = [k for k in lists if len(lists[k]) > 1]
     # The rows are each axis's sign, offset, low end, high end and scale.
     start = np.vstack([np.ones_like(widths), np.zeros_like(widths), box, 1 / widths])
@@ -127,7 +127,7 @@ def add_images(
     add: Callable[[Job, Targets], None],
 ) -> Array | None:
     """Call `add` for the targets and for their images. Return which targets lie beyond a wall, if any do."""
-    (tolerance, log2_floor), summand, matrix = job.budget, job.summand, job.frame.matrix
+    (tolerance, log2_floor), spec, matrix = job.budget, job.spec, job.whitening.matrix
     targets, outside, finite = _fold(job, domain, targets)
     own = Budget(tolerance * (1 - 2 * _SHARE), log2_floor - 1)
     add(job._replace(budget=own), targets)
@@ -138,14 +138,14 @@ def add_images(
         idle = ~xp.isfinite(backend.array(targets.x())).all(axis=1) | (outside is not None and outside)
     if idle is not None:
         bits = xp.where(idle, -np.inf, bits)
-    widths = 1 / matrix[:, 0] if job.frame.is_diagonal else np.hypot.reduce(np.abs(np.linalg.inv(matrix)), axis=1)
+    widths = 1 / matrix[:, 0] if job.whitening.is_diagonal else np.hypot.reduce(np.abs(np.linalg.inv(matrix)), axis=1)
     lists = _listed(job, domain, widths, float(bits.max()))
     count = math.prod(float(len(images)) for images in lists.values())
-    factors: Array = summand.factor_range[1]
-    if summand.location_factors is not None:
-        factors = backend.array(summand.location_factors[job.start : job.start + targets.size])
+    factors: Array = spec.factor_range[1]
+    if spec.location_factors is not None:
+        factors = backend.array(spec.location_factors[job.start : job.start + targets.size])
     room = xp.empty(targets.size)
-    xp.multiply(summand.squared_reach(bits + math.log2(count)), factors * factors * 1.001, out=room)
+    xp.multiply(spec.squared_reach(bits + math.log2(count)), factors * factors * 1.001, out=room)
     if idle is not None:
         room = xp.where(idle, 0.0, room)
 

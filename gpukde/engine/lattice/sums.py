@@ -13,7 +13,7 @@ from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import LATTICE_SHIFT, UNITS
 from gpukde.backend.records import Band, Buffer, Certificate, Mesh, Report
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job, Targets, Totals
+from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.bands import UNIT, Bands
 from gpukde.engine.lattice.spline import Spline, taps
 from gpukde.engine.lattice.window import Window
@@ -57,18 +57,18 @@ def _mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
     return Mesh(transform, tuple(sizes.tolist()), guard)
 
 
-def _spread(job: Job, cloud: Cloud, mesh: Mesh, order: int, report: Report) -> Buffer:
+def _spread(job: Job, point_set: PointSet, mesh: Mesh, order: int, report: Report) -> Buffer:
     backend, nodes, run = job.backend, math.prod(mesh.sizes), longest_run(job.lattice_tolerance)
-    copies = backend.zeros((backend.copies(nodes, min(cloud.n, run)), nodes))
-    lattice, carry = (backend.zeros((nodes,)), backend.zeros((nodes,))) if cloud.n > run else (None, None)
+    copies = backend.zeros((backend.copies(nodes, min(point_set.n, run)), nodes))
+    lattice, carry = (backend.zeros((nodes,)), backend.zeros((nodes,))) if point_set.n > run else (None, None)
     step, done = min(run, tuning.SPREAD_ROWS), 0
-    for x, w, *_ in cloud.pieces():
+    for x, w, *_ in point_set.chunks():
         for start in range(0, len(x), step):
             rows = slice(start, start + step)
             backend.spread(x[rows], w if w is None else w[rows], job.points.weight_scale, mesh, taps(order), copies)
             if lattice is not None:
                 backend.add_copies(copies, lattice, carry)
-            report((done := done + len(x[rows])) / cloud.n)
+            report((done := done + len(x[rows])) / point_set.n)
     if lattice is None:
         lattice = copies[:1].reshape(nodes)
         if len(copies) > 1:
@@ -85,13 +85,13 @@ def _blurs(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tupl
             result = job.backend.band(result.reshape(size, result.size // size), band)
         return result.reshape(result.size)
 
-    moments = job.summand.moments
+    moments = job.spec.moments
     values, uppers = map(list, zip(*(band.gaussian() for band in bands), strict=True))
-    if job.log or not job.summand.slopes:
+    if job.log or not job.spec.slopes:
         yield from (product(values), product(uppers))
     for orders in moments.orders(len(axes)) if moments else ():
         yield product([band.hermite(orders[k]) for band, k in zip(bands, axes, strict=True)])
-        if job.summand.slopes:
+        if job.spec.slopes:
             axis = axes.index(orders.index(1))
             # The rounding of each of the three products.
             rounding = 3 * UNIT * _longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
@@ -101,12 +101,12 @@ def _blurs(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tupl
             yield excess
 
 
-def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, report: Report) -> list[Buffer]:
+def _read(job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets, report: Report) -> list[Buffer]:
     """At the targets: the plain sums and their upper bounds, then each moment, and for a slope its error's excess.
 
     A slope that is not for a log comes without the plain sums.
     """
-    (order, step), reader, moments = method.spline, method.reader, job.summand.moments
+    (order, step), reader, moments = method.spline, method.reader, job.spec.moments
     grid = None if reader else targets.grid
     axes = grid.columns if grid else tuple(range(job.points.d))
     mesh = _mesh(job, method, axes)
@@ -114,7 +114,7 @@ def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, repor
     anchor, offset, *matrix = mesh.transform
 
     def blur(places: list[NDArray]) -> Iterator[Buffer]:
-        lattice = job.prepared(cloud.key, details, partial(_spread, job, cloud, mesh, order, report))
+        lattice = job.prepared(point_set.key, details, partial(_spread, job, point_set, mesh, order, report))
         splines = (method.spline, reader) if reader else (method.spline,)
         extent = method.window.raw_extent(job)
         bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
@@ -132,12 +132,12 @@ def _read(job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, repor
     sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
     wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
     places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
-    if job.store is None:
+    if job.cache is None:
         # Two at a time, so that many moments take no more memory than one.
         blurred = blur(places)
     else:
         outputs = moments and (moments.hermites.tobytes(), job.log)
-        blurred = iter(job.prepared(cloud.key, (method, details, outputs), lambda: list(blur(places))))
+        blurred = iter(job.prepared(point_set.key, (method, details, outputs), lambda: list(blur(places))))
     gather = partial(job.backend.gather, targets.x(), wider, taps(reader.order))
     results: list[Buffer] = []
     while two := list(islice(blurred, 2)):
@@ -154,12 +154,12 @@ def _hermite(order: int, t: Array) -> Array:
     return value
 
 
-def _own(job: Job, cloud: Cloud, targets: Targets, shift: float) -> Iterator[Buffer | None]:
+def _own(job: Job, point_set: PointSet, targets: Targets, shift: float) -> Iterator[Buffer | None]:
     """What each target's own point adds to the plain sum, and then to each moment, if it is to be left out."""
-    d, moments = job.points.d, job.summand.moments
-    if not job.summand.skips:
+    d, moments = job.points.d, job.spec.moments
+    if not job.spec.skips:
         yield from repeat(None)
-    xp, (weights, offsets) = job.backend.xp, own_terms(job, cloud.sign, targets)
+    xp, (weights, offsets) = job.backend.xp, own_terms(job, point_set.sign, targets)
     t = [0.0] * d if offsets is None else [offsets[:, k] for k in range(d)]
     exponents = shift - sum(gaps * gaps for gaps in t) * UNITS**2
     terms = weights * namespace(exponents).exp2(exponents)
@@ -170,18 +170,18 @@ def _own(job: Job, cloud: Cloud, targets: Targets, shift: float) -> Iterator[Buf
 
 
 def add_lattice(
-    job: Job, method: LatticeMethod, cloud: Cloud, targets: Targets, totals: Sequence[Totals], report: Report
+    job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report
 ) -> Buffer:
-    """Add the cloud's sums to the totals wherever they can be certified. Return the other targets' indices."""
-    backend, d, (tolerance, log2_floor), slopes = job.backend, job.points.d, job.budget, job.summand.slopes
-    results, shift = _read(job, method, cloud, targets, report), float(d * LATTICE_SHIFT)
+    """Add the point set's sums to the totals wherever they can be certified. Return the other targets' indices."""
+    backend, d, (tolerance, log2_floor), slopes = job.backend, job.points.d, job.budget, job.spec.slopes
+    results, shift = _read(job, method, point_set, targets, report), float(d * LATTICE_SHIFT)
     # Every sum has terms of one sign, so its relative rounding is at most UNIT for each term.
-    rounding = UNIT * _longest_sum(job, cloud.n, method.spline, method.reach)
+    rounding = UNIT * _longest_sum(job, point_set.n, method.spline, method.reach)
     # What the bands cut off, and what underflows.
-    lost = 3 * d * cloud.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + cloud.n * 2.0 ** (shift - 1060)
+    lost = 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + point_set.n * 2.0 ** (shift - 1060)
     floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * (method.reach**2 if slopes else 1)
     plain = Certificate(tolerance, rounding, floor, job.image.share if job.image else 0.0, shift, False)
-    signed, own = plain._replace(signed=True), _own(job, cloud, targets, shift)
+    signed, own = plain._replace(signed=True), _own(job, point_set, targets, shift)
     failed = backend.zeros((targets.size,), np.int32) if len(results) > 2 else None
 
     def certify(output: int, values: Buffer, bounds: Buffer | None, sign: float) -> Buffer:
@@ -190,16 +190,16 @@ def add_lattice(
 
     if not slopes:
         values, uppers, *moments = results
-        failures = certify(0, values, uppers, cloud.sign)
+        failures = certify(0, values, uppers, point_set.sign)
         for output, moment in enumerate(moments, 1):
-            certify(output, moment, None, cloud.sign)
+            certify(output, moment, None, point_set.sign)
         return failures
     if not job.log:
         slope, excess = results
-        return certify(1, slope, excess, job.sign(cloud, 0))
+        return certify(1, slope, excess, job.sign(point_set, 0))
     values, uppers, slope, excess = results
     # Both must pass before either is added.
     certify(0, values, uppers, 0)
-    failures = certify(1, slope, excess, job.sign(cloud, 0))
-    certify(0, values, None, cloud.sign)
+    failures = certify(1, slope, excess, job.sign(point_set, 0))
+    certify(0, values, None, point_set.sign)
     return failures

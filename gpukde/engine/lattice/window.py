@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 def whiten(job: Job, x: NDArray, anchor: NDArray) -> NDArray:
     """Rows in bandwidths from the anchor, for planning."""
-    return registry.host(job.backend).whiten_sample(x, job.frame._replace(origin=np.array(anchor))) / UNITS
+    return registry.host(job.backend).whiten_sample(x, job.whitening._replace(origin=np.array(anchor))) / UNITS
 
 
 def whitened_box(job: Job, box: NDArray, anchor: NDArray) -> tuple[NDArray, NDArray]:

@@ -1,4 +1,4 @@
-"""Turns what a summand says of rows into what a back end needs of tiles."""
+"""Turns what a kernel spec says of rows into what a back end needs of tiles."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,12 @@ from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import TILE
 from gpukde.backend.records import Buffer, Details
 from gpukde.engine.job import Job, Targets
-from gpukde.engine.points import Piece
+from gpukde.engine.points import Chunk
 from gpukde.engine.tables import listed_rows
 
 
 class SourceDetails(NamedTuple):
-    """`places` gives the place in the tiles of each row from the piece's start on, or -1. The rest is in tile order."""
+    """`places` gives the place in the tiles of each row from the chunk's start on, or -1. The rest is in tile order."""
 
     places: Array | None = None
     gains: Buffer | None = None
@@ -31,18 +31,18 @@ def _heap_of_ranges(tiles: Array) -> Array:
     return xp.abs(heap)
 
 
-def source_details(job: Job, piece: Piece, order: Buffer | None) -> SourceDetails:
-    backend, summand, places, n = job.backend, job.summand, None, len(piece.x)
-    if summand.factors is None and not summand.skips:
+def source_details(job: Job, chunk: Chunk, order: Buffer | None) -> SourceDetails:
+    backend, spec, places, n = job.backend, job.spec, None, len(chunk.x)
+    if spec.factors is None and not spec.skips:
         return SourceDetails()
-    xp, rows = backend.xp, listed_rows(backend, piece.rows, n)
-    rows, span = rows if order is None else rows[backend.array(order)], n if piece.rows is None else int(rows.max()) + 1
-    if summand.skips:
+    xp, rows = backend.xp, listed_rows(backend, chunk.rows, n)
+    rows, span = rows if order is None else rows[backend.array(order)], n if chunk.rows is None else int(rows.max()) + 1
+    if spec.skips:
         places = xp.full(span, -1, np.int32)
         places[rows] = xp.arange(n, dtype=np.int32)
-    if summand.factors is None:
+    if spec.factors is None:
         return SourceDetails(places)
-    factors = backend.array(summand.factors[piece.start : piece.start + span]).take(rows)
+    factors = backend.array(spec.factors[chunk.start : chunk.start + span]).take(rows)
     scales = xp.empty(n + -n % TILE)
     scales[:n] = 1 / (factors * factors)
     scales[n:] = scales[n - 1]
@@ -50,29 +50,29 @@ def source_details(job: Job, piece: Piece, order: Buffer | None) -> SourceDetail
     return SourceDetails(places, *map(backend.upload, buffers))
 
 
-def pair_details(job: Job, piece: Piece, sources: SourceDetails, rows: Buffer | None, m: int) -> Details | None:
+def pair_details(job: Job, chunk: Chunk, sources: SourceDetails, rows: Buffer | None, m: int) -> Details | None:
     """For `m` targets that belong to the batch's `rows`, or to all of them."""
-    backend, summand = job.backend, job.summand
-    if summand.is_plain:
+    backend, spec = job.backend, job.spec
+    if spec.is_plain:
         return None
     scales, own = np.empty(0), np.empty(0, np.int32)
-    if summand.location_factors is not None or sources.places is not None:
+    if spec.location_factors is not None or sources.places is not None:
         locations = listed_rows(backend, rows, m) + job.start
-        if summand.location_factors is not None:
-            scales = backend.array(summand.location_factors)[locations] ** -2.0
+        if spec.location_factors is not None:
+            scales = backend.array(spec.location_factors)[locations] ** -2.0
         if sources.places is not None:
-            locations = locations % job.points.table.n - piece.start
+            locations = locations % job.points.table.n - chunk.start
             within = locations.clip(0, len(sources.places) - 1)
             own = backend.xp.where(within == locations, sources.places[within], -1).astype(np.int32)
     return Details(
-        summand.profile,
+        spec.profile,
         backend.empty((0,)) if sources.scales is None else sources.scales,
         backend.empty((0, 2)) if sources.ranges is None else sources.ranges,
         backend.upload(scales),
         backend.upload(own),
-        backend.upload(np.empty(0) if summand.caps is None else summand.caps),
-        backend.upload(np.empty((0, 0, 2), np.int32) if summand.moments is None else summand.moments.hermites),
-        summand.steepness,
+        backend.upload(np.empty(0) if spec.caps is None else spec.caps),
+        backend.upload(np.empty((0, 0, 2), np.int32) if spec.moments is None else spec.moments.hermites),
+        spec.steepness,
     )
 
 

@@ -58,19 +58,19 @@ def run_groups(job: GroupJob, show_progress: bool, out: NDArray, backend: Backen
 def is_tiny(request: Request) -> bool:
     """Whether planning and packing would cost more than the sum, and the sum is a plain one."""
     points, m = request.points, request.locations.n
-    plain = request.summand.is_plain and request.domain is None and points.weights is None and not points.bad_rows
+    plain = request.spec.is_plain and request.domain is None and points.weights is None and not points.bad_rows
     plain &= points.d <= tuning.GROUP_DIMENSIONS
     return (
         plain
         and request.method == "auto"
         and m > 0
-        and 0 < points.n * max(m, 32) * request.frame.matrix.size <= tuning.TINY_WORK
+        and 0 < points.n * max(m, 32) * request.whitening.matrix.size <= tuning.TINY_WORK
     )
 
 
 def sum_tiny(request: Request, backend: Backend, x: Buffer) -> tuple[Buffer, Buffer]:
     """The totals at the locations `x`."""
     n, upload = request.points.n, backend.upload
-    frames = upload(_NO_WEIGHTS), upload(np.array([[0, n]])), upload(request.frame.matrix[None])
-    group = SmallGroups(request.points.table.rows(backend, 0, n), *frames, x.reshape(1, *x.shape))
-    return backend.sum_groups(group, request.summand.profile, False)
+    whitenings = upload(_NO_WEIGHTS), upload(np.array([[0, n]])), upload(request.whitening.matrix[None])
+    group = SmallGroups(request.points.table.rows(backend, 0, n), *whitenings, x.reshape(1, *x.shape))
+    return backend.sum_groups(group, request.spec.profile, False)

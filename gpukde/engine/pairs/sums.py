@@ -8,10 +8,10 @@ import numpy as np
 from gpukde.backend.constants import MOMENTS, NEGATIVE, POSITIVE, SUM
 from gpukde.backend.records import Budget, Buffer, FastTiles, Report, Term, Tiles
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job, Targets, Totals
+from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.pairs.details import SourceDetails, pair_details, source_details
 from gpukde.engine.pairs.tiles import localise, pack, spatial_order
-from gpukde.engine.points import Piece
+from gpukde.engine.points import Chunk
 from gpukde.engine.progress import stretch
 from gpukde.engine.tables import some_rows
 
@@ -19,7 +19,7 @@ _SIGNS = {POSITIVE: np.ones(1), NEGATIVE: -np.ones(1)}
 
 
 class PairMethod(NamedTuple):
-    """How to sum pairs. With no `term`, all of them go through careful arithmetic, in the order given.
+    """How to sum pairs. With no `term`, all of them go through the float64 fallback, in the order given.
 
     If it `sweeps`, running sums stand in for the pairs.
     """
@@ -38,64 +38,64 @@ class _Sources(NamedTuple):
     details: SourceDetails
 
 
-def _sources(job: Job, method: PairMethod, piece: Piece) -> _Sources:
+def _sources(job: Job, method: PairMethod, chunk: Chunk) -> _Sources:
     backend, term = job.backend, method.term
 
     def make() -> _Sources:
-        order = spatial_order(backend, piece.x, job.frame, method.sample_size) if term else None
-        details = source_details(job, piece, order)
-        tiles = pack(backend, piece.x, order, job.frame, piece.w, job.points.weight_exponent, details.gains)
+        order = spatial_order(backend, chunk.x, job.whitening, method.sample_size) if term else None
+        details = source_details(job, chunk, order)
+        tiles = pack(backend, chunk.x, order, job.whitening, chunk.w, job.points.weight_exponent, details.gains)
         return _Sources(order, tiles, localise(backend, term, tiles, details.scales) if term else None, details)
 
     # They are kept together or not at all, because a GPU orders the points differently each time.
-    return job.prepared(piece.key, (method.sample_size, term, job.summand.skips), make)
+    return job.prepared(chunk.key, (method.sample_size, term, job.spec.skips), make)
 
 
 def _pack_targets(
-    job: Job, method: PairMethod, targets: Targets, piece: Piece, order: Buffer | None
+    job: Job, method: PairMethod, targets: Targets, chunk: Chunk, order: Buffer | None
 ) -> tuple[Tiles, Buffer | None]:
-    """Their tiles, and their rows in the totals. If they look like the piece's points, they take its `order`."""
+    """Their tiles, and their rows in the totals. If they look like the chunk's points, they take its `order`."""
     backend, x, rows = job.backend, targets.x(), targets.rows
     if not method.targets_sample_size:
-        return pack(backend, x, None, job.frame), rows
-    if len(x) != len(piece.x) or not np.array_equal(some_rows(backend, x, 16), some_rows(backend, piece.x, 16)):
-        order = spatial_order(backend, x, job.frame, method.targets_sample_size)
-    return pack(backend, x, order, job.frame), order if rows is None else backend.take(rows, order)
+        return pack(backend, x, None, job.whitening), rows
+    if len(x) != len(chunk.x) or not np.array_equal(some_rows(backend, x, 16), some_rows(backend, chunk.x, 16)):
+        order = spatial_order(backend, x, job.whitening, method.targets_sample_size)
+    return pack(backend, x, order, job.whitening), order if rows is None else backend.take(rows, order)
 
 
-def _merge(job: Job, cloud: Cloud, state: Buffer, rows: Buffer | None, totals: Sequence[Totals]) -> None:
-    job.backend.merge(state, SUM, _SIGNS[cloud.sign], rows, *totals[0])
-    if (moments := job.summand.moments) is not None:
+def _merge(job: Job, point_set: PointSet, state: Buffer, rows: Buffer | None, totals: Sequence[Totals]) -> None:
+    job.backend.merge(state, SUM, _SIGNS[point_set.sign], rows, *totals[0])
+    if (moments := job.spec.moments) is not None:
         for k, total in enumerate(totals[1:]):
             row, mix = (MOMENTS + 2 * k, np.ones(1)) if moments.mix is None else (MOMENTS, moments.mix[k])
-            job.backend.merge(state, row, mix * job.sign(cloud, k), rows, *total)
+            job.backend.merge(state, row, mix * job.sign(point_set, k), rows, *total)
 
 
 def add_pairs(
-    job: Job, method: PairMethod, cloud: Cloud, targets: Targets, totals: Sequence[Totals], report: Report
+    job: Job, method: PairMethod, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report
 ) -> None:
-    """Add the cloud's sums at the targets to the totals."""
-    backend, term, (tolerance, log2_floor), moments = job.backend, method.term, job.budget, job.summand.moments
+    """Add the point set's sums at the targets to the totals."""
+    backend, term, (tolerance, log2_floor), moments = job.backend, method.term, job.budget, job.spec.moments
     if moments is not None and moments.mix is not None:
         # Mixed moments may cancel, so what pruning leaves out of them must be as small as their rounding.
         tolerance = 2.0**-53
     packed, done = None, 0
-    for piece in cloud.pieces():
-        order, sources, fast, own = _sources(job, method, piece)
+    for chunk in point_set.chunks():
+        order, sources, fast, own = _sources(job, method, chunk)
         if packed is None:
-            packed, rows = _pack_targets(job, method, targets, piece, order)
-        details = pair_details(job, piece, own, rows, packed.size)
+            packed, rows = _pack_targets(job, method, targets, chunk, order)
+        details = pair_details(job, chunk, own, rows, packed.size)
         parts = backend.parts(term, len(sources.exact), packed.size)
         shape = parts, MOMENTS + 2 * (len(totals) - 1), packed.size
         state = backend.empty(shape) if moments is None else backend.zeros(shape)
-        progress = stretch(report, done / cloud.n, (done + sources.size) / cloud.n)
+        progress = stretch(report, done / point_set.n, (done + sources.size) / point_set.n)
         done += sources.size
         if term is None or fast is None:
-            backend.careful(sources, packed, details, job.budget, state, progress)
+            backend.fallback(sources, packed, details, job.budget, state, progress)
         else:
-            # Each part of each piece works alone, on its own share of the floor and of the seed's slack.
-            budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / cloud.n / parts)))
+            # Each part of each chunk works alone, on its own share of the floor and of the seed's slack.
+            budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / point_set.n / parts)))
             share = tuning.SEED_SHARE * tolerance
             homes = backend.seed(term, sources, fast, packed, details, budget, share / parts, state)
             backend.pairs(term, sources, fast, packed, details, homes, tolerance - share, method.prune, state, progress)
-        _merge(job, cloud, state, rows, totals)
+        _merge(job, point_set, state, rows, totals)

@@ -12,9 +12,9 @@ from gpukde.backend import registry
 from gpukde.backend.constants import DECAY, POSITIVE, POWER, SUM, UNSCALED
 from gpukde.backend.records import GAUSSIAN, Profile, Report
 from gpukde.engine import tuning
-from gpukde.engine.cache import piece_rows
-from gpukde.engine.job import Cloud, Job, Targets, Totals
-from gpukde.engine.points import Piece
+from gpukde.engine.cache import chunk_rows
+from gpukde.engine.job import Job, PointSet, Targets, Totals
+from gpukde.engine.points import Chunk
 from gpukde.engine.sorting import sorting_order
 
 # Beside the heaviest weight. A lighter one might underflow at the rim.
@@ -32,60 +32,60 @@ def _series(profile: Profile, tolerance: float) -> NDArray:
     return (sine**profile.b).trim(tolerance / 4).coef
 
 
-def _is_precise(job: Job, cloud: Cloud, series: NDArray) -> bool:
+def _is_precise(job: Job, point_set: PointSet, series: NDArray) -> bool:
     """Whether no weight underflows, and the tolerance covers the worst rounding, which is at the kernel's centre."""
     if 2.0**-53 * np.abs(series) @ (4 * np.arange(len(series)) + len(series) + 4) > 0.75 * job.budget.tolerance:
         return False
 
     def lightest() -> float:
-        weights = (job.backend.download(piece.w) for piece in cloud.pieces())
+        weights = (job.backend.download(chunk.w) for chunk in point_set.chunks())
         return min(float(np.abs(w).min()) for w in weights) * job.points.weight_scale
 
-    return job.points.weights is None or job.prepared(cloud.key, "lightest", lightest) >= _LIGHTEST
+    return job.points.weights is None or job.prepared(point_set.key, "lightest", lightest) >= _LIGHTEST
 
 
-def sweep_cost(job: Job, cloud: Cloud, targets: Targets, m: int, limit: float) -> float | None:
+def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: float) -> float | None:
     """The nanoseconds of a sweep, if it can serve the job in fewer than `limit`."""
-    summand, points = job.summand, job.points
-    if points.d > 1 or summand.profile == GAUSSIAN or summand.scaling != UNSCALED or summand.is_careful:
+    spec, points = job.spec, job.points
+    if points.d > 1 or spec.profile == GAUSSIAN or spec.scaling != UNSCALED or spec.is_fallback:
         return None
-    pieces = -(-points.table.n // piece_rows(job.backend, 1))
+    chunks = -(-points.table.n // chunk_rows(job.backend, 1))
     # A point is left out by its place in the order, which must then be that of the targets too.
-    paired = pieces == 1 and points.counts.get(POSITIVE) == targets.size == points.table.n
-    if summand.skips and not (paired and job.at_points and job.image is None):
+    paired = chunks == 1 and points.counts.get(POSITIVE) == targets.size == points.table.n
+    if spec.skips and not (paired and job.at_points and job.image is None):
         return None
-    series = _series(summand.profile, job.budget.tolerance)
+    series = _series(spec.profile, job.budget.tolerance)
     point = tuning.SWEEP_SORT * (1 if points.weights is None else 3) + tuning.SWEEP_POINT * len(series)
     location = tuning.SWEEP_SORT * 6 + tuning.SWEEP_LOCATION * len(series) ** 2
-    cost = 4 * tuning.CPU.latency + cloud.n * point * -(-m // targets.size) + m * location * pieces
-    return cost if cost < limit and _is_precise(job, cloud, series) else None
+    cost = 4 * tuning.CPU.latency + point_set.n * point * -(-m // targets.size) + m * location * chunks
+    return cost if cost < limit and _is_precise(job, point_set, series) else None
 
 
-def _sorted_points(job: Job, piece: Piece, order: NDArray | None) -> tuple[NDArray, NDArray | None]:
+def _sorted_points(job: Job, chunk: Chunk, order: NDArray | None) -> tuple[NDArray, NDArray | None]:
     backend, host = job.backend, registry.host(job.backend)
-    x = backend.download(piece.x)[:, 0]
-    if piece.w is None:
+    x = backend.download(chunk.x)[:, 0]
+    if chunk.w is None:
         return np.sort(x), None
     order = sorting_order(x) if order is None else order
-    return host.take(x, order), np.abs(host.take(backend.download(piece.w), order)) * job.points.weight_scale
+    return host.take(x, order), np.abs(host.take(backend.download(chunk.w), order)) * job.points.weight_scale
 
 
-def add_sweep(job: Job, cloud: Cloud, targets: Targets, totals: Sequence[Totals], report: Report) -> None:
-    """Add the cloud's sums at the targets to the totals."""
-    backend, host, (profile, skips) = job.backend, registry.host(job.backend), (job.summand.profile, job.summand.skips)
+def add_sweep(job: Job, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report) -> None:
+    """Add the point set's sums at the targets to the totals."""
+    backend, host, (profile, skips) = job.backend, registry.host(job.backend), (job.spec.profile, job.spec.skips)
     series, given = _series(profile, job.budget.tolerance), backend.download(targets.x())[:, 0]
     order = sorting_order(given)
     at = host.take(given, order)
     finite = slice(at.searchsorted(-np.inf, "right"), at.searchsorted(np.inf))
     at, order, done = at[finite], order[finite], 0
     rows = order.astype(np.int32) if targets.rows is None else backend.download(targets.rows)[order]
-    for piece in cloud.pieces() if len(at) else ():
+    for chunk in point_set.chunks() if len(at) else ():
         if skips:
-            x, w = _sorted_points(job, piece, order)
+            x, w = _sorted_points(job, chunk, order)
         else:
-            x, w = job.prepared(piece.key, "sorted", functools.partial(_sorted_points, job, piece, None))
+            x, w = job.prepared(chunk.key, "sorted", functools.partial(_sorted_points, job, chunk, None))
         cuts = np.arange(len(x)) if len(x) == len(at) and np.array_equal(x, at) else x.searchsorted(at)
-        state = host.sweep(profile, series, x, w, at, cuts, skips, float(job.frame.matrix[0, 0]))
-        backend.merge(backend.upload(state), SUM, np.full(1, float(cloud.sign)), backend.upload(rows), *totals[0])
+        state = host.sweep(profile, series, x, w, at, cuts, skips, float(job.whitening.matrix[0, 0]))
+        backend.merge(backend.upload(state), SUM, np.full(1, float(point_set.sign)), backend.upload(rows), *totals[0])
         done += len(x)
-        report(done / cloud.n)
+        report(done / point_set.n)

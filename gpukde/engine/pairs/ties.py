@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job
-from gpukde.engine.points import Piece
+from gpukde.engine.job import Job, PointSet
+from gpukde.engine.points import Chunk
 from gpukde.engine.sorting import sorting_order
 from gpukde.engine.tables import some_rows
 
@@ -32,26 +32,26 @@ def _distinct_rows(x: NDArray) -> float:
     return len(counts) + once**2 / (2 * twice + 0.1)
 
 
-def _merged_piece(job: Job, cloud: Cloud) -> Piece | None:
-    backend, piece = job.backend, next(iter(cloud.pieces()))
-    if len(piece.x) < cloud.n or _distinct_rows(some_rows(backend, piece.x, tuning.TIES_SAMPLE)) > cloud.n / 4:
+def _merged_chunk(job: Job, point_set: PointSet) -> Chunk | None:
+    backend, chunk = job.backend, next(iter(point_set.chunks()))
+    if len(chunk.x) < point_set.n or _distinct_rows(some_rows(backend, chunk.x, tuning.TIES_SAMPLE)) > point_set.n / 4:
         return None
-    x = backend.array(piece.x)
+    x = backend.array(chunk.x)
     order, starts = _runs(x)
-    if piece.w is None:
+    if chunk.w is None:
         w = backend.xp.diff(starts, append=len(x)).astype(np.float64)
     else:
         # CuPy would take differences of running sums, which lose a light run beside a heavy one.
-        w = np.add.reduceat(to_host(backend.array(piece.w)[order]), to_host(starts))
-    key = None if cloud.key is None else (cloud.key, "ties")
-    return Piece(backend.upload(x[order[starts]]), backend.upload(w), key, 0)
+        w = np.add.reduceat(to_host(backend.array(chunk.w)[order]), to_host(starts))
+    key = None if point_set.key is None else (point_set.key, "ties")
+    return Chunk(backend.upload(x[order[starts]]), backend.upload(w), key, 0)
 
 
-def merge_ties(job: Job, cloud: Cloud, nanoseconds: float) -> Cloud | None:
-    """A smaller cloud with the same sums, if that should shorten pairs that would take so long."""
-    if job.summand.skips or job.summand.factors is not None or job.points.weight_exponent > _HEAVIEST:
+def merge_ties(job: Job, point_set: PointSet, nanoseconds: float) -> PointSet | None:
+    """A smaller point set with the same sums, if that should shorten pairs that would take so long."""
+    if job.spec.skips or job.spec.factors is not None or job.points.weight_exponent > _HEAVIEST:
         return None
-    if nanoseconds < tuning.TIES_GAIN * tuning.TIES_ROW * (cloud.n + 8 * tuning.TIES_SAMPLE):
+    if nanoseconds < tuning.TIES_GAIN * tuning.TIES_ROW * (point_set.n + 8 * tuning.TIES_SAMPLE):
         return None
-    piece = job.prepared(cloud.key, "ties", lambda: _merged_piece(job, cloud))
-    return None if piece is None else cloud._replace(n=len(piece.x), key=piece.key, pieces=lambda: [piece])
+    chunk = job.prepared(point_set.key, "ties", lambda: _merged_chunk(job, point_set))
+    return None if chunk is None else point_set._replace(n=len(chunk.x), key=chunk.key, chunks=lambda: [chunk])

@@ -5,28 +5,28 @@ import numpy as np
 from gpukde.backend import registry
 from gpukde.backend.constants import TILE
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Buffer, FastTiles, Frame, Term, Tiles
+from gpukde.backend.records import Buffer, FastTiles, Term, Tiles, Whitening
 from gpukde.engine import tuning
 from gpukde.engine.tables import some_rows
 
 
-def spatial_order(backend: Backend, x: Buffer, frame: Frame, sample_size: int) -> Buffer:
+def spatial_order(backend: Backend, x: Buffer, whitening: Whitening, sample_size: int) -> Buffer:
     """An order in which neighbours in the list are neighbours in space.
 
     A k-d tree over a sample follows any outliers and scales. A larger sample gives more compact tiles.
     """
-    z = registry.host(backend).whiten_sample(some_rows(backend, x, sample_size), frame)
+    z = registry.host(backend).whiten_sample(some_rows(backend, x, sample_size), whitening)
     if len(z) == len(x):
         return backend.upload(registry.host(backend).build_tree(z, TILE)[1])
     leaf = max(tuning.SAMPLE_LEAF, TILE * len(z) // len(x) // 2)
-    return backend.order(x, frame, registry.host(backend).build_tree(z, leaf)[0])
+    return backend.order(x, whitening, registry.host(backend).build_tree(z, leaf)[0])
 
 
 def pack(
     backend: Backend,
     x: Buffer,
     order: Buffer | None,
-    frame: Frame,
+    whitening: Whitening,
     w: Buffer | None = None,
     weight_exponent: int | None = None,
     gains: Buffer | None = None,
@@ -35,8 +35,8 @@ def pack(
     n, d = x.shape
     count = -(-n // TILE)
     exact = backend.empty((count, d if weight_exponent is None else d + 2, TILE))
-    tiles = Tiles(n, exact, backend.empty((count if frame.wide else 0, d, TILE)))
-    backend.whiten(x, w, order, frame, weight_exponent or 0, gains, tiles)
+    tiles = Tiles(n, exact, backend.empty((count if whitening.wide else 0, d, TILE)))
+    backend.whiten(x, w, order, whitening, weight_exponent or 0, gains, tiles)
     return tiles
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job
+from gpukde.engine.job import Job, PointSet
 from gpukde.engine.lattice import spline
 from gpukde.engine.lattice.window import whiten, whitened_box
 from gpukde.engine.planner.pair_costs import Probe
@@ -58,14 +58,14 @@ def _menu(tolerance: float, d: int, gathers: bool) -> tuple[NDArray, ...]:
     return order, step, reader_order, reader_step, certified, d * bulk
 
 
-def splines(job: Job, cloud: Cloud, seen: Probe, gathers: bool) -> Splines:
+def splines(job: Job, point_set: PointSet, seen: Probe, gathers: bool) -> Splines:
     """Those whose bound holds over the whole of their reach."""
     d, tolerance, log2_floor = job.points.d, job.lattice_tolerance, job.budget.log2_floor
     order, step, reader_order, reader_step, certified, bulk_error = _menu(tolerance, d, gathers)
     # An error that is under the floor at the peak is under it everywhere.
     certified = np.where(bulk_error * 1.2 * seen.peak <= 2**log2_floor, _LONGEST_REACH, certified)
     # Bands reach until all that they cut off is small beside a certified value, or beside the floor.
-    lost = math.log(24 * d * cloud.weight * (1000 if job.summand.slopes else 1))
+    lost = math.log(24 * d * point_set.weight * (1000 if job.spec.slopes else 1))
     to_floor = math.sqrt(2 * max(lost - log2_floor * math.log(2), 8))
     reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(to_floor, _LONGEST_REACH))
     valid = reach * reader_step <= spline.MOST_PHASE
@@ -107,7 +107,7 @@ def windows(job: Job, seen: Probe, anchor: NDArray, gathers: bool, first: bool) 
     # All the points reach farther than a sample. Take their box where that costs little more.
     spans = (high - low) * (counts == len(seen.points))[:, None]
     pad = 0.2 * spans + _SPOILED
-    limit = pad + (0.3 * spans + 4) * (job.frame.is_diagonal)
+    limit = pad + (0.3 * spans + 4) * (job.whitening.is_diagonal)
     low, high = np.where(low - limit <= least, least, low - pad), np.where(high + limit >= most, most, high + pad)
     cut_low, cut_high = low > least, high < most
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.pairs.sums import PairMethod
 from gpukde.engine.pairs.sweep import sweep_cost
 from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
@@ -23,22 +23,22 @@ class Choice(NamedTuple):
         return self.lattice.total if self.lattice and self.by_lattice else self.pairs.total
 
 
-def choose(job: Job, cloud: Cloud, targets: Targets, m: int, method: str, first: bool) -> Choice:
+def choose(job: Job, point_set: PointSet, targets: Targets, m: int, method: str, first: bool) -> Choice:
     """Plan for `m` locations like the targets. After the `first` stage, they are those that a lattice left."""
     prune = {"direct": False, "pruned": True}.get(method)
-    pairs = pair_cost(job, cloud.n, m, None, prune)
+    pairs = pair_cost(job, point_set.n, m, None, prune)
     forced = first and method == "lattice"
     # A look at the points costs more in many dimensions, and a lattice more for each moment.
-    effort = max(job.points.d / 4, 1 if job.summand.moments is None else 1 + len(job.summand.moments.hermites) / 2)
+    effort = max(job.points.d / 4, 1 if job.spec.moments is None else 1 + len(job.spec.moments.hermites) / 2)
     if not forced and pairs.total < tuning.PROBE_LATENCIES * effort * rates(job).latency:
         return Choice(pairs, None, False)
-    seen = probe(job, cloud, targets)
-    pairs = pair_cost(job, cloud.n, m, seen, prune)
-    if prune is not False and (sweep := sweep_cost(job, cloud, targets, m, pairs.total)):
+    seen = probe(job, point_set, targets)
+    pairs = pair_cost(job, point_set.n, m, seen, prune)
+    if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):
         pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
-    if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.summand.fits_lattice:
+    if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.spec.fits_lattice:
         return Choice(pairs, None, False)
-    lattice = lattice_cost(job, cloud, targets, m, seen, pairs, first, forced)
+    lattice = lattice_cost(job, point_set, targets, m, seen, pairs, first, forced)
     if forced and lattice is None:
         raise ValueError("method='lattice' does not fit the memory that is free. Use method='auto'.")
     return Choice(

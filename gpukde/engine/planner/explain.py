@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpukde.backend.memory import describe_bytes
 from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy
-from gpukde.engine.cache import location_bytes, piece_rows, point_bytes
+from gpukde.engine.cache import chunk_rows, location_bytes, point_bytes
 from gpukde.engine.planner.choice import Choice, choose
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.saving import Saved
@@ -55,7 +55,7 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
     times = f"pairs would take about {_time(pairs.total)}"
     if lattice is not None:
         times += f", and a lattice {_time(lattice.total)}"
-    elif request.method == "auto" and not request.summand.fits_lattice:
+    elif request.method == "auto" and not request.spec.fits_lattice:
         times += ", and lattices take only Gaussians of one width"
     elif request.method == "auto" and request.points.d > LATTICE_DIMENSIONS:
         times += f", and lattices stop at {LATTICE_DIMENSIONS} dimensions"
@@ -69,7 +69,7 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
     elif pairs.method.sweeps:
         lines.append("Precision: in 1-D, running float64 sums over the sorted points stand in for the pairs.")
     elif pairs.method.term is None:
-        lines.append("Precision: with so few points or locations, every pair is done in careful float64.")
+        lines.append("Precision: with so few points or locations, every pair is done in plain float64.")
     elif pairs.method.term.precision == "float32":
         lines.append("Precision: float32 tiles. Those whose error bound does not fit are redone in float64.")
     else:
@@ -78,7 +78,7 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
 
 
 def make_plan(request: Request, backend: Backend) -> Plan:
-    """The plan of the first batch of locations and the largest cloud, which stand for the rest."""
+    """The plan of the first batch of locations and the largest point set, which stand for the rest."""
     points, m, (rtol, atol) = request.points, request.locations.n, request.tolerances
     size = f"Job: {points.n:,} points at {m:,} locations in {points.d}-D, to rtol={rtol:g} and atol={atol:g}"
     small = f", as any job of up to {accuracy.SMALL_JOB:,} pairs" if rtol < request.rtol else ""
@@ -95,9 +95,9 @@ def make_plan(request: Request, backend: Backend) -> Plan:
             (*reasons, "There is nothing to sum."),
         )
     job, (_, targets) = request.job(backend), next(request.batches(backend))
-    cloud = max(request.clouds(backend), key=lambda cloud: cloud.n)
-    choice = choose(job, cloud, targets, m, request.method, first=True)
-    held = points.n if job.store else min(points.n, piece_rows(backend, points.d))
+    point_set = max(request.point_sets(backend), key=lambda point_set: point_set.n)
+    choice = choose(job, point_set, targets, m, request.method, first=True)
+    held = points.n if job.cache else min(points.n, chunk_rows(backend, points.d))
     memory: float = request.result_bytes + targets.size * location_bytes(points.d)
     if choice.lattice is not None and choice.by_lattice:
         method, precision = "lattice", "float64"
@@ -109,5 +109,5 @@ def make_plan(request: Request, backend: Backend) -> Plan:
             term.precision if term else "float64",
         )
         memory += held * point_bytes(points.d)
-    seconds = choice.nanoseconds * points.n / cloud.n / 1e9
+    seconds = choice.nanoseconds * points.n / point_set.n / 1e9
     return Plan(backend.name, method, precision, math.ceil(memory), seconds, (*reasons, *_why_method(request, choice)))

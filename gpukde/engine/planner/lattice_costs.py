@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.spline import Spline
 from gpukde.engine.lattice.sums import LatticeMethod, longest_run
 from gpukde.engine.lattice.window import Window, whiten
@@ -41,7 +41,7 @@ def _stencil(order: NDArray, d: int, rate: tuning.Rates) -> NDArray:
 
 def _results(job: Job) -> int:
     """How many lattices are blurred and read."""
-    moments = job.summand.moments
+    moments = job.spec.moments
     return 2 if moments is None else 3 + job.log if moments.axes else 2 + len(moments.hermites)
 
 
@@ -72,22 +72,25 @@ def _build(
 
 
 def lattice_cost(
-    job: Job, cloud: Cloud, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool, forced: bool
+    job: Job, point_set: PointSet, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool, forced: bool
 ) -> LatticeCost | None:
     """The best lattice, with what it leaves for later, or None if none fits in memory.
 
     The `first` lattice of a job hardly depends on the locations, so that an estimator can keep it. One that is
     `forced` covers as much as it can, even where pairs would be faster.
     """
-    d, n, rate, power = job.points.d, cloud.n, rates(job), job.backend.power
+    d, n, rate, power = job.points.d, point_set.n, rates(job), job.backend.power
     each = np.broadcast_to(pairs.each, seen.distances.shape) / len(seen.distances)
-    grid = targets.grid if d > 1 and job.frame.is_diagonal else None
+    grid = targets.grid if d > 1 and job.whitening.is_diagonal else None
     if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS:
         grid = None
     anchor = seen.middle
     if not first:
         anchor = seen.points[np.square(whiten(job, seen.points, seen.locations[each.argmax()])).sum(axis=1).argmin()]
-    menu, boxes = candidates.splines(job, cloud, seen, not grid), candidates.windows(job, seen, anchor, not grid, first)
+    menu, boxes = (
+        candidates.splines(job, point_set, seen, not grid),
+        candidates.windows(job, seen, anchor, not grid, first),
+    )
     margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
     if first and job.has_images:
         margin = np.where(margin > 0, _IMAGES_MARGIN, margin)

@@ -11,7 +11,7 @@ from gpukde.backend import registry
 from gpukde.backend.constants import NEIGHBOURS, TILE, UNITS
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.window import whiten
 from gpukde.engine.pairs.sums import PairMethod
 from gpukde.engine.tables import some_rows
@@ -31,51 +31,53 @@ class Probe(NamedTuple):
     locations: NDArray
     distances: NDArray
     needed: NDArray
-    # A point in the middle of the cloud, about the largest sum anywhere, and the cloud's typical width.
+    # A point in the middle of the point set, about the largest sum anywhere, and the point set's typical width.
     middle: NDArray
     peak: float
     width: float
-    # Whether float32's error bound would send much of the work to careful arithmetic.
+    # Whether float32's error bound would send much of the work to the float64 fallback.
     too_coarse: bool
 
 
-def _survey_sample(job: Job, cloud: Cloud) -> tuple[NDArray, NDArray, NDArray, float, float]:
+def _survey_sample(job: Job, point_set: PointSet) -> tuple[NDArray, NDArray, NDArray, float, float]:
     size, host = tuning.PROBE_POINTS, registry.host(job.backend)
     x = np.concatenate(
-        [some_rows(job.backend, piece.x, -(-size * len(piece.x) // cloud.n)) for piece in cloud.pieces()]
+        [some_rows(job.backend, chunk.x, -(-size * len(chunk.x) // point_set.n)) for chunk in point_set.chunks()]
     )
     # Reordered so that the first eighth is a sample too.
     x = x[np.arange(size).reshape(-1, 8).T.ravel() * len(x) // size]
-    z = whiten(job, x, job.frame.origin)
+    z = whiten(job, x, job.whitening.origin)
     columns, few = np.ascontiguousarray(z.T), tuning.PROBE_LOCATIONS
     sums = host.probe(columns, z[: size // 8 : size // 8 // few], 0.0).gaussian_sum
     lower, median, upper = np.sort(columns[:, : size // 4])[:, [size // 16, size // 8, 3 * size // 16]].T
     width = math.exp(np.log(2 * (upper - lower) + 1e-3).mean())
     middle = x[np.abs(columns - median[:, None]).max(axis=0).argmin()]
-    return x, columns, middle, float(sums.max()) * cloud.weight / size, width
+    return x, columns, middle, float(sums.max()) * point_set.weight / size, width
 
 
 def _margin(job: Job) -> float:
     """The squared bandwidths, beyond those to its nearest point, within which points matter to a location."""
-    return float(job.summand.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS**2
+    return float(job.spec.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS**2
 
 
-def probe(job: Job, cloud: Cloud, targets: Targets) -> Probe:
-    x, columns, middle, peak, width = job.prepared(cloud.key, "sample", lambda: _survey_sample(job, cloud))
+def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
+    x, columns, middle, peak, width = job.prepared(point_set.key, "sample", lambda: _survey_sample(job, point_set))
     d, tolerance, host = job.points.d, job.budget.tolerance, registry.host(job.backend)
     locations = targets.sample(tuning.PROBE_LOCATIONS)
-    z = whiten(job, locations, job.frame.origin)
+    z = whiten(job, locations, job.whitening.origin)
     margin = _margin(job)
     nearest, count, count_of_few, _, farther = host.probe(columns, z, margin)
     # In a tail, more points bring the nearest one closer instead of adding to those that matter.
     sparse = count < 32
     growth = math.log(max(1, count[sparse].sum() / max(1, count_of_few[sparse].sum()))) / math.log(8)
-    needed = count * (cloud.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
+    needed = count * (point_set.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
     # Among sampled points that lie far apart, judge by their density, as far as they are on all sides.
     farther = np.clip(farther, margin, 1e300)
     around = np.square(1 - np.minimum(nearest / farther, 1) ** (d / 2))
-    needed = np.maximum(needed, cloud.n / len(x) * NEIGHBOURS * (margin / farther) ** (d / 2) * around)
-    needed *= (around > 0.1) | (nearest < 2 * math.log(2) * (math.log2(cloud.weight) - job.budget.log2_floor) + margin)
+    needed = np.maximum(needed, point_set.n / len(x) * NEIGHBOURS * (margin / farther) ** (d / 2) * around)
+    needed *= (around > 0.1) | (
+        nearest < 2 * math.log(2) * (math.log2(point_set.weight) - job.budget.log2_floor) + margin
+    )
 
     too_coarse = False
     if d > 3:
@@ -108,12 +110,12 @@ class PairCost(NamedTuple):
 def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) -> PairCost:
     """The best way to sum `n` points at `m` locations by pairs. `prune` of None leaves that open."""
     d, rate, power = job.points.d, rates(job), job.backend.power
-    packing = rate.pack * (d + 2 + job.frame.matrix.size / 16) / power
-    summand, moments = job.summand, job.summand.moments
-    careful = rate.careful * (d + 12) / power
-    if not summand.is_plain:
-        careful += rate.careful * (6 + (0 if moments is None else 2 * moments.hermites.size)) / power
-    each: NDArray | float = m * (packing + max(n, TILE) * careful)
+    packing = rate.pack * (d + 2 + job.whitening.matrix.size / 16) / power
+    spec, moments = job.spec, job.spec.moments
+    fallback = rate.fallback * (d + 12) / power
+    if not spec.is_plain:
+        fallback += rate.fallback * (6 + (0 if moments is None else 2 * moments.hermites.size)) / power
+    each: NDArray | float = m * (packing + max(n, TILE) * fallback)
     plain = PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + float(each))
     if plain.total < 4 * rate.latency:
         return plain
@@ -128,16 +130,16 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         )
     typical = float(np.mean(visited))
     if prune is None:
-        prune = not summand.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
+        prune = not spec.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
         visited, typical = (visited, typical) if prune else (float(n), n)
     single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
-    if summand.profile == GAUSSIAN:
-        single &= not summand.is_careful and not (seen and seen.too_coarse)
+    if spec.profile == GAUSSIAN:
+        single &= not spec.is_fallback and not (seen and seen.too_coarse)
     else:
-        single &= not summand.is_careful and d <= tuning.FLOAT32_MOST_DIMENSIONS
-    single &= max(summand.factor_range[1], 1 / summand.factor_range[0]) <= _FLOAT32_FACTOR
-    term = summand.term(d, "float32" if single else "float64")
-    pair = careful if summand.is_careful else rate.pair * (d + 10) * (1 if single else rate.float64) / power
+        single &= not spec.is_fallback and d <= tuning.FLOAT32_MOST_DIMENSIONS
+    single &= max(spec.factor_range[1], 1 / spec.factor_range[0]) <= _FLOAT32_FACTOR
+    term = spec.term(d, "float32" if single else "float64")
+    pair = fallback if spec.is_fallback else rate.pair * (d + 10) * (1 if single else rate.float64) / power
 
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
@@ -155,7 +157,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     sorting, size = ordering(n, loss)
     targets_sorting, targets_size = ordering(m, loss / 3) if prune or d > 3 else (0.0, 0)
     setup = sorting + 2 * n * packing
-    each = targets_sorting + m * (packing + careful * TILE * (2 + 4 * prune) + visited * pair * (1 + 0.2 * prune))
+    each = targets_sorting + m * (packing + fallback * TILE * (2 + 4 * prune) + visited * pair * (1 + 0.2 * prune))
     method = PairMethod(term, prune, size, targets_size)
     tiled = PairCost(method, setup, each, 4 * rate.latency + setup + float(np.mean(each)))
     return plain if plain.total < tiled.total else tiled
