@@ -98,7 +98,7 @@ def test_the_bound_holds_for_one_point_at_any_distance(order, ratio):
             job = Job(backend, points, make_whitening(points.box, np.ones(1), None), Budget(1e-5, -np.inf), None)
             window = Window((0.0,), (0.0,), (1.0,))
             method = lattice.LatticeMethod(spline.Spline(order, step), window, guarded, reach, reader, 43)
-            point_set = PointSet(1, 1.0, 1, None, functools.partial(points.pieces, backend, 1))
+            point_set = PointSet(1, 1.0, 1, None, functools.partial(points.chunks, backend, 1))
             targets = Targets(backend, GridTable((distances,), (0,)))
             values, uppers = lattice._read(job, method, point_set, targets, lambda done: None)
             exact, cut_off = (np.exp(200 * np.log(2) - t**2 / 2) for t in (distances - place, reach))
@@ -173,12 +173,12 @@ def test_a_hard_edge_gets_a_second_lattice_on_fewer_points(backend, stages, rng)
 def test_tails_need_few_points(backend, monkeypatch, rng, log):
     kept = []
 
-    def thin(*arguments):
-        job, point_set = culling.thin(*arguments)
+    def cull(*arguments):
+        job, point_set = culling.cull(*arguments)
         kept.append(point_set.n)
         return job, point_set
 
-    monkeypatch.setattr(run, "thin", thin)
+    monkeypatch.setattr(run, "cull", cull)
     points, grid = rng.normal(size=(100_000, 2)), gpukde.Grid(*[np.linspace(-9, 9, 24)] * 2)
     values = gpukde.evaluate(points, grid, 0.15, log=log, method="lattice", backend=backend)
     assert 0 < kept[0] < 0.05 * len(points)

@@ -8,6 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import DECAY, UNSCALED
+from gpukde.saving import former_names
+
+# Pickles of format 0 look for `Frame` here.
+__getattr__ = former_names(__name__)
 
 # Contiguous memory on a back end. It has `shape`, `dtype`, `nbytes`, `len`, `reshape` and slices of rows.
 Buffer = Any
