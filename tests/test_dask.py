@@ -146,6 +146,7 @@ GRAPHS = {
     "filtered": lambda rows, keys: rows[rows.y > -0.5],
     "merged": lambda rows, keys: rows.drop(columns="w").merge(keys, on="k"),
     "sorted with ties": lambda rows, keys: rows.sort_values("k"),
+    "merged and indexed": lambda rows, keys: rows.drop(columns="w").merge(keys, on="k").set_index("k"),
     "all at once": lambda rows, keys: (
         in_dask(in_dask(rows.drop(columns="w").merge(keys, on="k"), "shuffle", "label"), "repartition", npartitions=5)
     ).query("y > -0.5"),
@@ -169,7 +170,7 @@ def tables(tmp_path_factory):
     return folder, rows, keys
 
 
-@pytest.fixture(params=["threads", "cluster"])
+@pytest.fixture(params=["cluster", "threads"])
 def frames(request, tables):
     """Makes a graph's frame in Dask and in pandas. Threads shuffle through the disk, and a cluster peer to peer."""
     folder, rows, keys = tables

@@ -101,10 +101,14 @@ def read_frames(frames: list, task: Callable[[Any], Any]) -> list[Partitions]:
     from dask import dataframe
     from dask.delayed import Delayed
 
-    boxes = [frame.map_partitions(_boxed, meta=(None, object), clear_divisions=True) for frame in frames]
+    settings = {"meta": (None, object), "clear_divisions": True}
+    boxes = [frame.map_partitions(_boxed, **settings) for frame in frames]
+    # A first frame of unknown divisions keeps Dask from working out those of the others too early. For a sort after a
+    # merge, that would deadlock with a LocalCluster on Python 3.11.
+    first = dataframe.from_dict({"nothing": [0]}, 1).map_partitions(_boxed, **settings)
     # Only the optimised frame knows its partitions: reads of a few Parquet columns are joined.
-    stack = dataframe.concat(boxes).optimize(fuse=False)
-    roots, delayed = stack.expr.dependencies() if len(frames) > 1 else [stack.expr], stack.to_delayed(False)
+    stack = dataframe.concat([first, *boxes]).optimize(fuse=False)
+    roots, delayed = stack.expr.dependencies()[1:], stack.to_delayed(False)[1:]
     remaining, graph, layer = iter(delayed), delayed[0].dask, delayed[0].__dask_layers__()[0]
     parts = [[dask.delayed(_unboxed)(next(remaining)) for _ in range(root.npartitions)] for root in roots]
     ties = {
