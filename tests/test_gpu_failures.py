@@ -7,9 +7,11 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gpukde
+from benchmarks.host_share import count
 from gpukde.backend import registry
 from gpukde.backend.cuda.pool import Pool
 from gpukde.backend.driver import capabilities
@@ -34,6 +36,16 @@ def test_device_data_stay_there(emulator, job):
     assert emulator.launches
     assert max(emulator.bytes_in, emulator.bytes_out) < points.nbytes / 5
     reference.check(result.get())
+
+
+@pytest.mark.parametrize(("on_grid", "most_waits"), [(True, 4), (False, 5)])
+def test_a_plain_density_seldom_waits(emulator, monkeypatch, job, on_grid, most_waits):
+    monkeypatch.setattr(tuning, "GPU", tuning.GPU._replace(latency=1))
+    points = cupy.asarray(job[0][:3000])
+    at = gpukde.Grid(*np.linspace([-3, -3], 3, 40).T) if on_grid else points
+    counts = count(lambda: gpukde.evaluate(points, at, 0.5, method="lattice"))
+    assert counts.waits <= most_waits
+    assert counts.bytes_in + counts.bytes_out < 40_000
 
 
 def test_work_goes_on_the_current_stream(emulator, job):
@@ -175,6 +187,28 @@ def test_a_broken_device_warns_once_and_the_cpu_takes_over(emulator, job):
     emulator.failure = None
     reference.check(gpukde.evaluate(cupy.asarray(points), at, 0.2))
     assert emulator.launches
+
+
+def test_an_error_in_an_array_operation_is_a_failure_of_the_back_end(emulator, monkeypatch, rng):
+    def fail(*arguments):
+        raise type("CompileException", (Exception,), {"__module__": "cupy.cuda.compiler"})("no headers")
+
+    monkeypatch.setattr(cupy, "log2", fail)
+    points = rng.random(300)
+    with pytest.warns(RuntimeWarning, match="no headers"):
+        values = gpukde.evaluate(cupy.asarray(points), [0.0], 0.01, bounds=(0, None))
+    Reference(points, [0.0], 0.01).check(values.get() / 2)
+
+
+def test_a_card_that_is_slow_at_float64_is_priced_so(emulator, monkeypatch, rng):
+    def seconds(float64_ratio, rtol):
+        monkeypatch.setattr(registry, "_runtimes", {})
+        monkeypatch.setattr(emulator, "float64_ratio", float64_ratio)
+        return gpukde.explain(points, points, 1, rtol=rtol, method="direct", backend="cupy").seconds
+
+    points = rng.normal(size=(100_000, 2))
+    assert seconds(32, 1e-12) > 10 * seconds(2, 1e-12)
+    assert seconds(32, 1e-5) < 1.5 * seconds(2, 1e-5)
 
 
 def test_auto_starts_the_gpu_when_that_pays(emulator, monkeypatch, rng):

@@ -129,9 +129,7 @@ def warn_once(topic: str, message: str) -> None:
 def report_failure(name: str, error: Exception) -> None:
     """Warn, once for each kind of error, that a job has had to do without a back end."""
     cause = f"the GPU is out of memory ({error})" if isinstance(error, MemoryError) else str(error)
-    warn_once(
-        f"{name} {type(error).__name__}", f"gpukde did without {name} for this call, and will try it again: {cause}"
-    )
+    warn_once(f"{name} {type(error).__name__}", f"gpukde did without {name} for this call: {cause}")
 
 
 def any_gpu(threads: int, views: Sequence[DeviceView] = ()) -> "CudaBackend | None":

@@ -20,6 +20,15 @@ class _ForeignStream(NamedTuple):
         return 0, self.handle
 
 
+def _stream_of(handle: int) -> Any:
+    streams = cupy.cuda.Stream
+    if not handle:
+        return streams.null
+    # RAPIDS and hosted notebooks may have brought CuPy 13, which has only the second way.
+    modern = hasattr(streams, "from_external")
+    return streams.from_external(_ForeignStream(handle)) if modern else cupy.cuda.ExternalStream(handle)
+
+
 def current_device() -> int:
     return int(cupy.cuda.runtime.getDevice())
 
@@ -47,8 +56,7 @@ class CupyRuntime:
                 yield previous.ptr
                 return
             # On leaving a `with` block, CuPy would forget a stream that the caller chose with `use`.
-            streams = cupy.cuda.Stream
-            (streams.from_external(_ForeignStream(stream)) if stream else streams.null).use()
+            _stream_of(stream).use()
             try:
                 yield stream
             finally:

@@ -79,13 +79,16 @@ class Device:
         self._lent = True
         return self._runtime.xp
 
+    def _failure(self, error: Exception) -> BackendError:
+        return BackendError(f"the {self.name} back end failed: {type(error).__name__}: {error}")
+
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(*args)
         except MemoryError:
             raise
         except Exception as error:
-            raise BackendError(f"the {self.name} back end failed: {type(error).__name__}: {error}") from error
+            raise self._failure(error) from error
 
     def _queue(self, function: Callable[..., Any], *args: Any) -> None:
         self._busy = True
@@ -104,6 +107,11 @@ class Device:
                 self._call(self._runtime.synchronize, other)
             try:
                 yield
+            except Exception as error:
+                # CuPy's own errors, from work on its arrays.
+                if type(error).__module__.startswith("cupy") and not isinstance(error, MemoryError):
+                    raise self._failure(error) from error
+                raise
             finally:
                 # After Ctrl-C too, since the caller may go on to free what the queue still writes to.
                 self.settle()
