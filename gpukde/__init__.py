@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gpukde.api.sklearn import KernelDensity as KernelDensity
     from gpukde.conditional.estimator import ConditionalKDE
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "KDE",
     "BackendError",
