@@ -153,6 +153,7 @@ class ndarray:
         if isinstance(values, tuple | list):
             raise ValueError("non-scalar values cannot be used for fill")
         Gpu.calls += 1
+        Gpu.streams_used.add(current_stream().ptr)
         self._values[_index(index)] = _unwrap(values, [])
 
     @property
@@ -167,26 +168,14 @@ _METHODS = """
     all any argmax argmin argsort astype clip copy cumsum dot fill max mean min prod ravel reshape round searchsorted
     squeeze std sum take transpose var view
 """
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_ARITHMETIC = """
+    add sub mul truediv floordiv mod pow matmul and or xor lshift rshift
+"""
 for _name in _METHODS.split():
     setattr(ndarray, _name, emulated(getattr(np.ndarray, _name)))
 for _name in ("item", "tolist", "__bool__", "__float__", "__int__"):
     setattr(ndarray, _name, lambda self, name=_name: getattr(_fetch(self), name)())
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
+for _name in _ARITHMETIC.split():
     for _kind in ("", "r", "i"):
         setattr(ndarray, f"__{_kind}{_name}__", elementwise(getattr(np.ndarray, f"__{_kind}{_name}__")))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"):
