@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from gpukde.adaptive.nodes import gaussians, keeps_digits, node_grid, node_masses, node_step, nodes_serve, whitened
+from gpukde.backend.arrays import Array
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_RTOL
 from gpukde.model.estimate import Model
@@ -21,11 +19,11 @@ _SUMS = 0.9
 class Share(NamedTuple):
     """Some `rows` of the locations. Their log sums are those of `model` at `x` with `factors`, plus `log_gain`."""
 
-    rows: NDArray
+    rows: Array
     model: Model
-    x: NDArray
-    factors: NDArray
-    log_gain: NDArray | float
+    x: Array
+    factors: Array
+    log_gain: Array | float
 
 
 class Coarsening:
@@ -39,7 +37,7 @@ class Coarsening:
         self._nodes: dict[int, Model | None] = {}
 
     @cached_property
-    def _points(self) -> tuple[NDArray, NDArray | None]:
+    def _points(self) -> tuple[Array, Array | None]:
         x, w, _ = self._model.sample.rows()
         return whitened(self._model, x), w
 
@@ -59,21 +57,24 @@ class Coarsening:
         second = gaussians(model.sample.with_rows(x, masses, rtol=rtol * _SUMS), 1)
         return second._replace(log2_scale=model.log2_scale + second.sample.points.weight_exponent)
 
-    def shares(self, x: NDArray, factors: NDArray) -> Iterator[Share]:
+    def shares(self, x: Array, factors: Array) -> Iterator[Share]:
         """Share out locations, each with a factor on the width, among the nodes that pay and the points themselves."""
-        model, left = self._model, np.ones(len(x), bool)
+        model, xp, n = self._model, self._model.sample.xp, self._model.sample.points.n
+        left, count = xp.ones(len(x), bool), len(x)
         # The second Gaussian is at least as wide as the first.
-        octaves = np.floor(np.log2(factors) - 0.5)
-        for octave in np.unique(octaves).astype(int)[::-1].tolist() if self._applies else ():
-            rows, width = np.flatnonzero(left & (octaves >= octave)), 2.0**octave
+        octaves = xp.floor(xp.log2(factors) - 0.5)
+        for octave in map(int, xp.unique(octaves).tolist()[::-1]) if self._applies else ():
+            rows, width = xp.flatnonzero(left & (octaves >= octave)), 2.0**octave
             if octave not in self._nodes:
-                if len(rows) * model.sample.points.n < tuning.COARSE_PAIRS + tuning.COARSE_ROW * model.sample.points.n:
+                if len(rows) * n < tuning.COARSE_PAIRS + tuning.COARSE_ROW * n:
                     continue
                 self._nodes[octave] = self._make_nodes(width)
             if (nodes := self._nodes[octave]) is None:
                 break
-            second = np.sqrt(1 - np.square(width / factors[rows]))
-            yield Share(rows, nodes, whitened(model, x[rows]), factors[rows] * second, -self._d * np.log(second))
-            left[rows] = False
-        if left.any():
-            yield Share(np.flatnonzero(left), model, x[left], factors[left], 0.0)
+            whole = factors[rows]
+            second = xp.sqrt(1 - xp.square(width / whole))
+            yield Share(rows, nodes, whitened(model, x[rows]), whole * second, -self._d * xp.log(second))
+            left[rows], count = False, count - len(rows)
+        if count:
+            rows = xp.flatnonzero(left)
+            yield Share(rows, model, x[rows], factors[rows], 0.0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,15 @@ from numpy.typing import NDArray
 
 from gpukde.adaptive.nodes import keeps_digits, node_step, nodes_serve, whitened
 from gpukde.backend import registry
+from gpukde.backend.arrays import Array
 from gpukde.backend.constants import NEGATIVE
-from gpukde.engine import dispatch, tuning
+from gpukde.engine import tuning
 from gpukde.engine.planner.explain import make_plan
 from gpukde.engine.request import Request
-from gpukde.engine.tables import Table, scattered_rows
+from gpukde.engine.tables import Table, scattered_rows, some_rows
+from gpukde.interop.tables import DeviceTable
 from gpukde.model.estimate import Model
+from gpukde.model.sample import Sample
 
 # Rung k holds the widths from _RATIO^k up to the next. A class is a run of rungs.
 _RATIO, _MOST_RUNGS = math.sqrt(2), 10
@@ -26,18 +30,18 @@ _TIGHTEST, _LOOSEST, _WIDEST = 1e-11, 1e-2, 1e30
 class Classes(NamedTuple):
     """Whitened points with their weights and widths, and for each class its rows and its second Gaussian's width."""
 
-    z: NDArray
-    w: NDArray | None
-    widths: NDArray
+    z: Array
+    w: Array | None
+    widths: Array
     rtol: float
-    members: list[tuple[NDArray, float]]
+    members: list[tuple[Array, float]]
 
 
 class _Rung(NamedTuple):
     """The `rows` of the points that have about this `width`, their box, and the share of locations that one reaches."""
 
     width: float
-    rows: NDArray
+    rows: Array
     box: NDArray
     reached: float
 
@@ -47,14 +51,32 @@ class _Rung(NamedTuple):
         return self.width / math.sqrt(2)
 
 
-def _rungs(model: Model, z: NDArray, widths: NDArray, locations: Table) -> list[_Rung]:
-    cpu, keys = registry.cpu(model.sample.threads), (np.log(widths) / math.log(_RATIO)).astype(np.int32)
-    counts, order = cpu.sort_by_key(keys, int(keys.max()) + 1)
-    some = np.vstack([locations.rows(cpu, row, row + 1) for row in scattered_rows(locations.n, 128).tolist()])
-    some, rungs = whitened(model, some, model.spec.factor_range[0]), []
-    for k, rows in enumerate(np.split(np.arange(len(z)) if order is None else order, counts.cumsum()[:-1])):
-        if len(rows) and (box := cpu.box(own := cpu.take(z, rows))) is not None:
-            squares = np.square(own[scattered_rows(len(own), 32), None] - some).sum(axis=2)
+def _some_locations(sample: Sample, locations: Table, count: int) -> NDArray:
+    """On the host. Locations that are there already may be in a file, so they are read row by row."""
+    if (gpu := sample.gpu) is not None and isinstance(locations, DeviceTable):
+        return some_rows(gpu, locations.rows(gpu, 0, locations.n), count)
+    cpu = registry.cpu(sample.threads)
+    return np.vstack([locations.rows(cpu, row, row + 1) for row in scattered_rows(locations.n, count).tolist()])
+
+
+def _rows_by_key(sample: Sample, keys: Array) -> list[Array]:
+    """The rows that have each key from zero up, in their order."""
+    size, xp = int(keys.max()) + 1, sample.xp
+    if sample.gpu is None:
+        counts, order = registry.cpu(sample.threads).sort_by_key(keys, size)
+        return np.split(np.arange(len(keys), dtype=np.int32) if order is None else order, counts.cumsum()[:-1])
+    ranked = keys.argsort().astype(np.int32)
+    return [ranked[start:stop] for start, stop in pairwise(keys[ranked].searchsorted(xp.arange(size + 1)).tolist())]
+
+
+def _rungs(model: Model, z: Array, widths: Array, locations: Table) -> list[_Rung]:
+    sample, backend = model.sample, model.sample.backend
+    keys = (sample.xp.log(widths) / math.log(_RATIO)).astype(np.int32)
+    some, rungs = whitened(model, _some_locations(sample, locations, 128), model.spec.factor_range[0]), []
+    for k, rows in enumerate(_rows_by_key(sample, keys)):
+        members = backend.take(backend.upload(z), backend.upload(rows))
+        if len(rows) and (box := backend.box(members)) is not None:
+            squares = np.square(some_rows(backend, members, 32)[:, None] - some).sum(axis=2)
             rungs.append(_Rung(_RATIO**k, rows, box, float(np.mean(squares < (tuning.CLASS_REACH * _RATIO**k) ** 2))))
     return rungs
 
@@ -85,10 +107,15 @@ def _cheapest_runs(rungs: Sequence[_Rung], step: float, m: int) -> list[Sequence
     return best[-1][1]
 
 
+def may_have_classes(model: Model, locations: Table) -> bool:
+    pairs = model.sample.points.n * locations.n
+    return model.spec.factors is not None and pairs >= tuning.COARSE_PAIRS and nodes_serve(model)
+
+
 def plan_classes(model: Model, request: Request) -> Classes | None:
     """The classes that are faster than pairs, if there are any. Points in no class stay with pairs."""
-    sample, factors, m = model.sample, model.spec.factors, request.locations.n
-    if factors is None or sample.points.n * m < tuning.COARSE_PAIRS or not nodes_serve(model):
+    sample, m = model.sample, request.locations.n
+    if not may_have_classes(model, request.locations):
         return None
     (narrowest, widest), rtol, d = model.spec.factor_range, min(request.rtol, _LOOSEST), sample.points.d
     if NEGATIVE in sample.points.counts or rtol < _TIGHTEST or widest > _WIDEST * narrowest:
@@ -96,11 +123,11 @@ def plan_classes(model: Model, request: Request) -> Classes | None:
     # A node can be reflected or wrapped in place of a location only if the kernel is symmetric on each axis.
     if sample.domain is not None and not model.whitening.is_diagonal:
         return None
-    by_pairs = 1e9 * dispatch.fastest(partial(make_plan, request), request, dry=True).seconds
+    by_pairs = 1e9 * sample.fastest(partial(make_plan, request), request, dry=True).seconds
     if by_pairs < 2 * _linear_cost(d, sample.points.n, m) or not keeps_digits(model, narrowest, rtol):
         return None
     x, w, kept = sample.rows()
-    z, widths = whitened(model, x, narrowest), factors[kept] / narrowest
+    z, widths = whitened(model, x, narrowest), sample.array(model.spec.factors)[kept] / narrowest
     runs = _cheapest_runs(_rungs(model, z, widths, request.locations), node_step(d, rtol), m)
-    members = [(np.concatenate([rung.rows for rung in run]), run[0].second) for run in runs]
+    members = [(sample.xp.concatenate([rung.rows for rung in run]), run[0].second) for run in runs]
     return Classes(z, w, widths, rtol, members) if members else None

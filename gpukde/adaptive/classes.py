@@ -8,17 +8,16 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpukde.adaptive.class_costs import Classes
 from gpukde.adaptive.nodes import gaussians, node_grid, node_masses, node_step, whitened
-from gpukde.backend import registry
+from gpukde.backend.arrays import Array
 from gpukde.backend.constants import UNITS
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.request import Request
-from gpukde.interop.tables import HostTable
+from gpukde.interop.tables import table_of
 from gpukde.model.estimate import Model
 from gpukde.model.sample import Sample
 
@@ -42,51 +41,53 @@ def _peak(domain: Domain | None, d: int, width: float) -> float:
 
 def _parts(sample: Sample, domain: Domain | None, classes: Classes, floor: float) -> Iterator[Model]:
     """Models whose sum is the whitened density, with errors of at most `floor` besides the tolerance."""
-    (z, w, widths, rtol, members), d = classes, sample.points.d
-    atol, left = floor / (4 * len(members) + 1), np.ones(len(z), bool)
+    (z, w, widths, rtol, members), d, xp = classes, sample.points.d, sample.xp
+    atol, left = floor / (4 * len(members) + 1), xp.ones(len(z), bool)
 
-    def weighted(x: NDArray, w: NDArray | None, domain: Domain | None, share: float) -> Sample:
+    def weighted(x: Array, w: Array | None, domain: Domain | None, share: float) -> Sample:
         return sample.with_rows(x, w, domain, normalize=False, rtol=rtol * share, atol=atol)
 
     for rows, second in members:
-        x, first, step = z.take(rows, axis=0), np.sqrt(widths[rows] ** 2 - second**2), second * node_step(d, rtol)
-        own, left_out = weighted(x, w if w is None else w[rows], None, _EACH), atol / _peak(domain, d, second)
-        grid = node_grid(x, step, first.max(), min(left_out / sample.points.total, 0.1))
-        nodes, masses = node_masses(gaussians(own, 1, first), grid, step, left_out)
+        x, first, step = z.take(rows, axis=0), xp.sqrt(widths[rows] ** 2 - second**2), second * node_step(d, rtol)
+        part, left_out = weighted(x, w if w is None else w[rows], None, _EACH), atol / _peak(domain, d, second)
+        grid = node_grid(x, step, float(first.max()), min(left_out / sample.points.total, 0.1))
+        nodes, masses = node_masses(gaussians(part, 1, first), grid, step, left_out)
         if domain is not None:
             for k in domain.axes:
-                nodes[:, k] = domain.bring_in(k, nodes[:, k], own.points.box)
+                nodes[:, k] = domain.bring_in(k, nodes[:, k], part.points.box)
         yield gaussians(weighted(nodes, masses, domain, _EACH), second)
         left[rows] = False
-    if left.any():
-        yield gaussians(weighted(z[left], w if w is None else w[left], domain, 2 * _EACH), 1, widths[left])
+    if len(rest := xp.flatnonzero(left)):
+        yield gaussians(weighted(z[rest], w if w is None else w[rest], domain, 2 * _EACH), 1, widths[rest])
 
 
-def _whitened_locations(model: Model, x: NDArray) -> NDArray:
+def _whitened_locations(model: Model, x: Array) -> Array:
     """NaN for those beyond a wall, which rounding might put on it."""
     if (domain := model.sample.domain) is None:
         return whitened(model, x, model.spec.factor_range[0])
     folded, outside = zip(*(domain.fold(k, x[:, k], model.sample.points.box) for k in range(x.shape[1])), strict=True)
-    z = whitened(model, np.column_stack(folded), model.spec.factor_range[0])
-    z[np.any(outside, axis=0)] = np.nan
+    xp = model.sample.xp
+    z = whitened(model, xp.column_stack(folded), model.spec.factor_range[0])
+    xp.copyto(z, np.nan, where=xp.stack(outside).any(axis=0)[:, None])
     return z
 
 
-def by_classes(model: Model, request: Request, classes: Classes, out: NDArray) -> None:
+def by_classes(model: Model, request: Request, classes: Classes, out: Array) -> None:
     """Fill `out` with what the request asks. Tails that lie under what the nodes resolve go to pairs."""
     points, locations, (narrowest, widest) = request.points, request.locations, model.spec.factor_range
-    cpu, root = registry.cpu(request.threads), math.sqrt(2 * math.pi) / narrowest
+    backend, xp, root = model.sample.backend, model.sample.xp, math.sqrt(2 * math.pi) / narrowest
     # Under the peak of the widest kernel of mean weight, so that few of the points themselves are in the tails.
     level = points.total / points.n / (root * widest) ** points.d / tuning.CLASS_DEPTH
     parts = list(_parts(model.sample, _whitened_domain(model), classes, level * classes.rtol * _LEFT_OUT))
     log2_scale = request.log2_scale + points.d * math.log2(root)
     for start in range(0, locations.n, tuning.BATCH_ROWS):
-        x = locations.rows(cpu, start, min(start + tuning.BATCH_ROWS, locations.n))
-        table, values = HostTable(_whitened_locations(model, x)), np.zeros(len(x))
+        rows = locations.rows(backend, start, min(start + tuning.BATCH_ROWS, locations.n))
+        x = backend.array(rows)
+        table, values = table_of(_whitened_locations(model, x)), xp.zeros(len(x))
         for part in parts:
-            values += part.on_host(part.request(table, False))
-        tails = np.flatnonzero(~(values >= level))
-        cpu.finish(values, np.zeros(len(x)), x, log2_scale, LEAST_DENSITY, request.log)
+            values += part.values(part.request(table, False))
+        tails = xp.flatnonzero(~(values >= level))
+        backend.finish(backend.upload(values), backend.zeros((len(x),)), rows, log2_scale, LEAST_DENSITY, request.log)
         if len(tails):
-            values[tails] = model.on_host(model.request(HostTable(x[tails]), request.log))
+            values[tails] = model.values(model.request(table_of(x[tails]), request.log))
         out[start : start + len(x)] = values

@@ -5,11 +5,12 @@ for the second. The sum over nodes stands for the integral between the two, and 
 """
 
 import math
+from functools import reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import UNITS
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.request import LATTICE_DIMENSIONS
@@ -28,10 +29,18 @@ def nodes_serve(model: Model) -> bool:
     return model.profile == GAUSSIAN and sample.options.method == "auto" and sample.points.d <= LATTICE_DIMENSIONS
 
 
-def whitened(model: Model, x: NDArray, width: float = 1.0) -> NDArray:
+def whitened(model: Model, x: Array, width: float = 1.0) -> Array:
     """Rows in units of `width` bandwidths, and within 1e150."""
-    z = registry.cpu(model.sample.threads).whiten_sample(x, model.whitening)
-    return np.divide(z, UNITS * width, out=z).clip(-1e150, 1e150, out=z)
+    xp, whitening = namespace(x), model.whitening
+    if xp is np:
+        z = registry.cpu(model.sample.threads).whiten_sample(x, whitening)
+    else:
+        gaps, matrix = x - xp.asarray(whitening.origin), xp.asarray(whitening.matrix)
+        # Nodes have few axes, so this is no job for a matrix product.
+        terms = (gaps[:, k, None] * matrix[:, k] for k in range(x.shape[1]))
+        z = gaps * matrix[:, 0] if whitening.is_diagonal else reduce(xp.add, terms)
+    z /= UNITS * width
+    return z.clip(-1e150, 1e150, out=z)
 
 
 def keeps_digits(model: Model, width: float, rtol: float) -> bool:
@@ -44,19 +53,19 @@ def node_step(d: int, rtol: float) -> float:
     return math.pi / math.sqrt(math.log(2 * d / (rtol * _SPACING)))
 
 
-def node_grid(z: NDArray, step: float, width: float, beyond: float) -> GridTable:
+def node_grid(z: Array, step: float, width: float, beyond: float) -> GridTable:
     """Nodes that take all but the share `beyond` of first Gaussians up to this width."""
     reach = width * math.sqrt(2 * math.log(2 * z.shape[1] / beyond))
     return GridTable(tuple(covering_nodes(column, step, reach) for column in z.T), tuple(range(z.shape[1])))
 
 
-def gaussians(sample: Sample, width: float, factors: NDArray | None = None) -> Model:
+def gaussians(sample: Sample, width: float, factors: Array | None = None) -> Model:
     return make_model(sample, Bandwidth(np.full(sample.points.d, width)), GAUSSIAN).with_factors(factors)
 
 
-def node_masses(first: Model, grid: GridTable, step: float, left_out: float) -> tuple[NDArray, NDArray]:
+def node_masses(first: Model, grid: GridTable, step: float, left_out: float) -> tuple[Array, Array]:
     """The nodes that count and their masses. Besides `first`'s rtol, those are off by twice `left_out` in all."""
     least, request = left_out / grid.n, first.request(grid, False)
-    masses = first.on_host(request._replace(log2_scale=request.log2_scale + grid.d * math.log2(step), atol=least))
-    kept = np.flatnonzero(masses > least)
-    return grid.sample(kept), masses[kept]
+    masses = first.values(request._replace(log2_scale=request.log2_scale + grid.d * math.log2(step), atol=least))
+    backend, kept = first.sample.backend, first.sample.xp.flatnonzero(masses > least)
+    return backend.array(grid.nodes(backend, 0, backend.upload(kept.astype(np.int32)))), masses[kept]

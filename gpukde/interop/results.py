@@ -141,6 +141,18 @@ class Result:
             own[...] = array
         return self._deliver(array)
 
+    def fill_array(self, gpu: Backend | None, compute: Callable[[Any], object]) -> Any:
+        """As `fill_on_host`, but with a `gpu` the flat array is a float64 one of that back end."""
+        if gpu is None:
+            return self.fill_on_host(compute)
+
+        def through(sink: Any) -> None:
+            workspace = sink.workspace(gpu, 0, math.prod(self._shape))
+            compute(gpu.array(workspace))
+            sink.commit(gpu, 0, workspace)
+
+        return self.fill(gpu, through)
+
     def from_lazy(self, values: Any) -> Any:
         """Return what the caller should get for a flat Dask array: that array, if theirs was one."""
         if self._library is DASK:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.protocol import Backend, DeviceBackend
 from gpukde.backend.records import Buffer, DeviceView
 from gpukde.engine.tables import Table
@@ -141,3 +142,24 @@ class DeviceTable:
         copy = cast(DeviceBackend, backend).read(self.views[0], 0, self.n * self.d, copy=True)
         view = interface_view(copy, backend.device)
         return DeviceTable(view, partial(cast(DeviceBackend, backend).fetch, copy), self.n, self.d)
+
+
+class _CupyTable(DeviceTable):
+    """Its view names no stream, because it may outlive the one that filled it."""
+
+    def __init__(self, array: Array) -> None:
+        view = DeviceView(array.data.ptr, array.shape, array.strides, array.dtype, None, array.device.id)
+        super().__init__(view, array.get, *array.shape)
+        self._array = array
+
+    def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        if not reaches(backend, self.views[0].device):
+            return super().rows(backend, start, stop)
+        # This buffer keeps the memory alive after the table has gone.
+        return backend.upload(self._array[start:stop])
+
+
+def table_of(array: Array) -> HostTable | DeviceTable:
+    """Over float64 rows, of NumPy or CuPy, that gpukde made itself."""
+    xp = namespace(array)
+    return HostTable(array) if xp is np else _CupyTable(xp.ascontiguousarray(array))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace
 from gpukde.interop.containers import read
 from gpukde.saving import Saved
 
@@ -76,9 +77,10 @@ class Bandwidth(Saved):
         """The lower Cholesky factor of the correlation matrix, or None for one width per axis."""
         return None if self._tilt is None else self._tilt.copy()
 
-    def colour(self, z: NDArray) -> NDArray:
+    def colour(self, z: Array) -> Array:
         """Give this covariance to rows whose own is the identity."""
-        return (z if self._tilt is None else z @ self._tilt.T) * self._std
+        xp = namespace(z)
+        return (z if self._tilt is None else z @ xp.asarray(self._tilt).T) * xp.asarray(self._std)
 
     def marginal(self, axes: list[int]) -> "Bandwidth":
         if self._tilt is None or len(axes) == 1:

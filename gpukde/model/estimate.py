@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.arrays import Array, to_host
+from gpukde.backend.arrays import Array
 from gpukde.backend.records import DeviceView, Profile, Whitening
-from gpukde.engine import dispatch
 from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
 from gpukde.engine.request import Request
@@ -20,8 +19,9 @@ from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.kernels import scale_of
-from gpukde.model.overflow import in_range
-from gpukde.model.sample import Sample
+from gpukde.model.overflow import fill_in_range, in_range
+from gpukde.model.reductions import extremes
+from gpukde.model.sample import Sample, Value
 
 # The engine squares factors, and divides by them.
 LARGEST_FACTOR = 1e100
@@ -51,12 +51,40 @@ class Model(NamedTuple):
         log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.spec.factor_range[0])
         return log2_peak > 100 or self.neighbors is not None
 
-    def with_factors(self, factors: NDArray | None) -> "Model":
+    def with_factors(self, factors: Array | None) -> "Model":
         """The same, with a factor on the width for each row of the points. Rows that do not count may have NaN."""
         if factors is None or not self.sample.points.n:
             return self
-        extremes = float(np.nanmin(factors)), float(np.nanmax(factors))
-        return self._replace(spec=self.spec._replace(factors=factors, factor_range=extremes))
+        return self._replace(spec=self.spec._replace(factors=factors, factor_range=extremes(factors)))
+
+    def with_factors_from(self, make: Callable[["Model"], Array], views: tuple[DeviceView, ...] = ()) -> "Model":
+        """`with_factors`, for factors that are made, and then kept, where the data are."""
+        return self._replace(spec=self.resident(lambda model: model.with_factors(make(model)).spec, views))
+
+    def factors_at(self, rows: Array | slice) -> Array | None:
+        """The factors on the width of some rows of the points, as an array of the sample's kind."""
+        return None if self.spec.factors is None else self.sample.array(self.spec.factors)[rows]
+
+    def resident(self, work: Callable[["Model"], Value], views: tuple[DeviceView, ...] = ()) -> Value:
+        """See `Sample.resident`."""
+        return self.sample.resident(lambda sample: work(self._replace(sample=sample)), views)
+
+    def answer(
+        self,
+        result: Result,
+        compute: Callable[["Model", Array], object],
+        views: tuple[DeviceView, ...] = (),
+        overflow: str | None = None,
+    ) -> Any:
+        """Have `compute` fill a flat array where the data are. `overflow` is the message for a value out of range."""
+
+        def work(model: Model) -> Any:
+            fill, gpu = partial(compute, model), model.sample.gpu
+            if overflow is None:
+                return result.fill_array(gpu, fill)
+            return fill_in_range(result, fill, overflow, model.neighbors is not None, gpu)
+
+        return self.resident(work, views + result.views)
 
     def request(
         self, locations: Table, log: bool, views: tuple[DeviceView, ...] = (), result_bytes: int = 0
@@ -75,7 +103,7 @@ class Model(NamedTuple):
             sample.options.method,
             sample.options.backend,
             sample.threads,
-            sample.data.views + views,
+            sample.views + views,
             sample.lasting,
             result_bytes,
             self.spec,
@@ -83,22 +111,27 @@ class Model(NamedTuple):
         )
 
     def fill(self, request: Request, result: Result) -> Any:
-        progress = self.sample.options.progress
-        return dispatch.fastest(lambda backend: result.fill(backend, partial(run, request, backend, progress)), request)
+        sample, progress = self.sample, self.sample.options.progress
+        return sample.fastest(lambda backend: result.fill(backend, partial(run, request, backend, progress)), request)
 
-    def on_host(self, request: Request) -> NDArray:
-        """The densities, or their logs, as a flat NumPy array."""
-        values = self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
+    def fill_array(self, request: Request, out: Array) -> None:
+        self.fill(request, Result(out.shape, NUMPY, out, ()))
+
+    def values(self, request: Request) -> Array:
+        """The densities, or their logs, as a flat array of the sample's kind."""
+        shape, gpu = (request.locations.n,), self.sample.gpu
+        values = self.fill(request, Result(shape, NUMPY, None if gpu is None else gpu.xp.empty(shape), ()))
         return in_range(values) if self.may_overflow and not request.log else values
 
-    def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], Kept]) -> list[Kept]:
-        """See `run_moments`. If a GPU fails, batches come to `keep` again."""
+    def moments(self, request: Request, keep: Callable[[slice, list[Array]], Kept]) -> list[Kept]:
+        """See `run_moments`. `keep` gets arrays of the sample's kind. If a GPU fails, batches come to it again."""
+        sample = self.sample
 
-        def on_host(rows: slice, results: list[Array]) -> Kept:
-            return keep(rows, list(map(to_host, results)))
+        def converted(rows: slice, results: list[Array]) -> Kept:
+            return keep(rows, list(map(sample.array, results)))
 
-        return dispatch.fastest(
-            lambda backend: run_moments(request, backend, self.sample.options.progress, on_host), request
+        return sample.fastest(
+            lambda backend: run_moments(request, backend, sample.options.progress, converted), request
         )
 
 

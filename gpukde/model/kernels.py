@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Chebyshev
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import COSINE, DECAY, POWER, UNITS
 from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.engine.kernel_spec import KernelSpec
@@ -67,21 +68,21 @@ def reach_of(profile: Profile, d: int, share: float) -> float:
     return math.sqrt(KernelSpec(profile).squared_reach(-math.log2(share))) / scale_of(profile, d).units
 
 
-def draw(profile: Profile, size: int, d: int, rng: np.random.Generator) -> NDArray:
-    """Rows from the kernel whose covariance is the identity."""
+def draw(profile: Profile, size: int, d: int, rng: Any) -> Array:
+    """Rows from the kernel whose covariance is the identity. `rng` is a generator of NumPy or CuPy."""
     normals = rng.standard_normal((size, d))
     if profile == GAUSSIAN:
         return normals
-    family, a, b = profile
+    (family, a, b), xp = profile, namespace(normals)
     radii = rng.gamma(d, 1 / math.log(2), size) if family == DECAY else rng.beta(d / a, b + 1, size) ** (1 / a)
     # A cosine lies just under the power of the same a and b.
-    doubtful = np.arange(size if family == COSINE else 0)
+    doubtful = xp.arange(size if family == COSINE else 0)
     while len(doubtful):
-        squares = np.square(radii[doubtful])
-        above = rng.random(len(doubtful)) * (1 - squares) ** b > registry.cpu(1).profile_at(profile, squares)
-        doubtful = doubtful[above]
-        radii[doubtful] = np.sqrt(rng.beta(d / a, b + 1, len(doubtful)))
-    return normals * (radii / np.linalg.norm(normals, axis=1) / scale_of(profile, d).units)[:, None]
+        tried = radii[doubtful]
+        above = rng.random(len(tried)) * (1 - xp.square(tried)) ** b > xp.cos(math.pi / 2 * tried) ** b
+        if len(doubtful := doubtful[above]):
+            radii[doubtful] = xp.sqrt(rng.beta(d / a, b + 1, len(doubtful)))
+    return normals * (radii / xp.sqrt(xp.square(normals).sum(axis=1)) / scale_of(profile, d).units)[:, None]
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,22 +1,29 @@
 """Points that have been surveyed and checked, with the options that say how to work on them."""
 
-from typing import TYPE_CHECKING, NamedTuple, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import Array
 from gpukde.backend.constants import NEGATIVE
 from gpukde.backend.protocol import Backend
+from gpukde.backend.records import DeviceView
 from gpukde.engine import dispatch
 from gpukde.engine.boundaries.domain import Domain, wrap
 from gpukde.engine.points import Points
-from gpukde.interop.arguments import Data, host_data
+from gpukde.engine.request import Request
+from gpukde.engine.tables import Table
+from gpukde.interop.arguments import Data
+from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options
-from gpukde.interop.tables import HostTable, MappedTable
+from gpukde.interop.tables import MappedTable, table_of
 
 if TYPE_CHECKING:
     from gpukde.interop.dask_tables import DaskTable
+
+Value = TypeVar("Value")
 
 
 class NoEstimateError(ValueError):
@@ -24,49 +31,102 @@ class NoEstimateError(ValueError):
 
 
 class Rows(NamedTuple):
-    """The points that count, on the host, with weights in the units of `Points`. `kept` marks them among all rows."""
+    """The points that count, with weights in the units of `Points`. `kept` lists them among all rows."""
 
-    x: NDArray
-    w: NDArray | None
-    kept: NDArray | slice
+    x: Array
+    w: Array | None
+    kept: Array | slice
 
 
 class Sample(NamedTuple):
-    """One that is not `lasting` serves one call, so it copies and keeps nothing."""
+    """One that is not `lasting` serves one call, so it copies and keeps nothing.
+
+    Its methods give and take NumPy's arrays, or inside `resident` those of the GPU that holds the data.
+    """
 
     data: Data
     points: Points
     options: Options
     domain: Domain | None
     lasting: bool
+    # The views of the sample that it was derived from. They keep its sums on that GPU, wherever its own rows are.
+    inherited: tuple[DeviceView, ...] = ()
+    # Set only inside `resident`, and good only until that returns.
+    gpu: Backend | None = None
 
     @property
     def threads(self) -> int:
         return self.options.threads or registry.default_threads()
 
-    def given_weights(self) -> NDArray | None:
-        """Every row's weight as the caller gave it, on the host."""
-        weights = self.data.weights
-        return None if weights is None else weights.rows(registry.cpu(self.threads), 0, weights.n)[:, 0]
+    @property
+    def views(self) -> tuple[DeviceView, ...]:
+        return self.inherited or self.data.views
 
-    def all_rows(self) -> tuple[NDArray, NDArray | None]:
-        """Every row and weight, on the host."""
-        table, w = self.data.table, self.given_weights()
-        return table.rows(registry.cpu(self.threads), 0, table.n), None if w is None else w * self.points.weight_scale
+    @property
+    def backend(self) -> Backend:
+        """The one whose arrays it gives and takes."""
+        return self.gpu or registry.cpu(self.threads)
+
+    @property
+    def xp(self) -> Any:
+        return np if self.gpu is None else self.gpu.xp
+
+    def resident(self, work: Callable[["Sample"], Value], views: tuple[DeviceView, ...] = ()) -> Value:
+        """Run `work` on this sample: with CuPy's arrays, if the data or the call's other `views` are on a GPU.
+
+        If that GPU fails or runs out of memory, `work` runs again. What it returns must not hold the sample.
+        """
+        if self.gpu is not None or not (views := self.views + views):
+            return work(self)
+
+        def on_gpu(backend: Backend) -> list[Value]:
+            return [work(self._replace(gpu=backend))] if backend.name == "cupy" else []
+
+        done = dispatch.beside_data(on_gpu, self.options.backend, self.threads, views)
+        return done[0] if done else work(self)
+
+    def beside_data(self, action: Callable[[Backend], Value]) -> Value:
+        """See `dispatch.beside_data`."""
+        if self.gpu is not None:
+            return action(self.gpu)
+        return dispatch.beside_data(action, self.options.backend, self.threads, self.data.views)
+
+    def fastest(self, action: Callable[[Backend], Value], request: Request, dry: bool = False) -> Value:
+        """See `dispatch.fastest`."""
+        return dispatch.fastest(action, request, dry) if self.gpu is None else action(self.gpu)
+
+    def array(self, values: Array) -> Array:
+        """An array of NumPy or CuPy as one of its own kind."""
+        return self.backend.array(values)
+
+    def read(self, table: Table, start: int = 0, stop: int | None = None) -> Array:
+        """Rows of any table. They may be the table's own memory."""
+        backend = self.backend
+        return backend.array(table.rows(backend, start, table.n if stop is None else stop))
+
+    def given_weights(self) -> Array | None:
+        """Every row's weight as the caller gave it."""
+        return None if self.data.weights is None else self.read(self.data.weights)[:, 0]
+
+    def all_rows(self) -> tuple[Array, Array | None]:
+        w = self.given_weights()
+        return self.read(self.data.table), None if w is None else w * self.points.weight_scale
 
     def rows(self) -> Rows:
-        x, w = self.all_rows()
+        (x, w), xp = self.all_rows(), self.xp
         if self.points.n == len(x):
             return Rows(x, w, slice(None))
-        kept = np.isfinite(x).all(axis=1)
+        counts = xp.isfinite(x).all(axis=1)
         if (given := self.given_weights()) is not None:
-            kept &= np.isfinite(given) & (given != 0)
-        return Rows(x[kept], None if w is None else w[kept], kept)
+            counts &= xp.isfinite(given) & (given != 0)
+        kept = xp.flatnonzero(counts)
+        return Rows(x.take(kept, axis=0), None if w is None else w[kept], kept)
 
-    def with_rows(self, x: NDArray, w: NDArray | None, domain: Domain | None = None, **options: object) -> "Sample":
-        """Other points on the host for one call, with some options changed."""
-        data, changed = host_data(x, w), self.options._replace(**options)  # type: ignore[arg-type]
-        return Sample(data, Points(data.table, data.weights, registry.cpu(self.threads)), changed, domain, False)
+    def with_rows(self, x: Array, w: Array | None, domain: Domain | None = None, **options: object) -> "Sample":
+        """Other points for one call, with some options changed."""
+        data = Data(table_of(x), None if w is None else table_of(w.reshape(len(w), 1)), NUMPY, None, False)
+        points, changed = Points(data.table, data.weights, self.backend), self.options._replace(**options)  # type: ignore[arg-type]
+        return Sample(data, points, changed, domain, False, self.views, self.gpu)
 
     def check_unchanged(self) -> None:
         """What was prepared from a memory map must not be mixed with what the map holds later."""
@@ -122,18 +182,21 @@ def _into_domain(sample: Sample, domain: Domain) -> Sample:
     if not len(spread_out):
         return sample._replace(domain=domain)
 
-    def wrapped(x: NDArray) -> NDArray:
-        x = np.array(x, np.float64)
-        for k in spread_out:
+    def wrapped(x: Array) -> Array:
+        x = x.astype(np.float64)
+        for k in spread_out.tolist():
             x[:, k] = wrap(x[:, k], 0.0, period[k])
         return x
 
-    data = data._replace(
-        table=cast("DaskTable", data.table).mapped(wrapped)
-        if data.table.lazy
-        else HostTable(wrapped(sample.all_rows()[0]))
-    )
-    return sample._replace(data=data, points=_points(data, registry.cpu(sample.threads)), domain=domain)
+    def in_period(sample: Sample) -> tuple[Data, Points]:
+        table = data.table
+        moved = data._replace(
+            table=cast("DaskTable", table).mapped(wrapped) if table.lazy else table_of(wrapped(sample.read(table)))
+        )
+        return moved, _points(moved, sample.backend)
+
+    data, points = sample.resident(in_period)
+    return sample._replace(data=data, points=points, domain=domain, inherited=sample.views)
 
 
 def _points(data: Data, backend: Backend) -> Points:
@@ -146,11 +209,11 @@ def _points(data: Data, backend: Backend) -> Points:
 
 def survey(data: Data, options: Options, domain: Domain | None, lasting: bool) -> Sample:
     def work(backend: Backend) -> Sample:
-        own = data
+        kept = data
         if lasting:
             weights = data.weights and data.weights.snapshot(backend)
-            own = data._replace(table=data.table.snapshot(backend), weights=weights)
-        return Sample(own, _points(own, backend), options, domain, lasting)
+            kept = data._replace(table=data.table.snapshot(backend), weights=weights)
+        return Sample(kept, _points(kept, backend), options, domain, lasting)
 
     sample = dispatch.beside_data(work, options.backend, options.threads or registry.default_threads(), data.views)
     _check_points(sample.points, options)

@@ -3,15 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
-
-def stretches(values: NDArray, gap: float) -> tuple[NDArray, NDArray]:
-    """The first and the last value of each, in order. They are over `gap` apart."""
-    values = np.sort(values)
-    breaks = np.flatnonzero(np.diff(values) > gap)
-    return values[np.append(0, breaks + 1)], values[np.append(breaks, -1)]
+from gpukde.backend.arrays import Array, namespace, to_host
 
 
-def covering_nodes(values: NDArray, step: float, reach: float) -> NDArray:
+def stretches(values: Array, gap: float) -> tuple[NDArray, NDArray]:
+    """On the host, the first and the last value of each, in order. They are over `gap` apart."""
+    xp = namespace(values)
+    values = xp.sort(values)
+    breaks = xp.flatnonzero(xp.diff(values) > gap)
+    ends = to_host(xp.concatenate([values[:1], values[breaks + 1], values[breaks], values[-1:]]))
+    return ends[: len(breaks) + 1], ends[len(breaks) + 1 :]
+
+
+def covering_nodes(values: Array, step: float, reach: float) -> NDArray:
     """Places `step` apart that cover everything within `reach` of the values."""
     firsts, lasts = stretches(values, 2 * (reach + step))
     counts = np.ceil((lasts - firsts + 2 * reach) / step).astype(np.int64) + 1

@@ -2,24 +2,27 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.constants import DECAY, NEGATIVE
 from gpukde.backend.records import GAUSSIAN
-from gpukde.engine import dispatch, tuning
-from gpukde.engine.boundaries.domain import wrap
-from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, mass_tiles
+from gpukde.engine import tuning
+from gpukde.engine.boundaries.domain import Domain, wrap
+from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, as_columns, mass_tiles
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import Table
-from gpukde.interop.tables import HostTable
+from gpukde.interop.tables import HostTable, table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model, make_model
 from gpukde.model.kernels import mass_series, reach_of
+from gpukde.model.reductions import fetch, values_at_shares
 from gpukde.model.roots import solve
 from gpukde.queries.cdf_table import CumulativeTable
 
@@ -38,48 +41,57 @@ def check_cumulative(model: Model, member: str) -> None:
         )
 
 
-def _corners(edges: Sequence[Edges], m: int) -> Iterator[tuple[float, NDArray]]:
+def _corners(xp: Any, edges: Sequence[Edges], m: int) -> Iterator[tuple[float, Array]]:
     """The sign and the places of each choice of one edge on every axis."""
     for corner in itertools.product(*edges):
         signs, places = zip(*corner, strict=True)
-        yield (
-            math.prod(signs),
-            np.column_stack([np.broadcast_to(place, m if any(map(np.ndim, places)) else 1) for place in places]),
-        )
+        yield math.prod(signs), as_columns(xp, places, 1 if all(isinstance(place, float) for place in places) else m)
+
+
+def _arc(domain: Domain, k: int, centre: float, low: Array, high: Array) -> tuple[Array, Array]:
+    """The ends of arcs on a periodic axis, the first within half a period of `centre`."""
+    period, start, stop = domain.period[k], domain.low[k], domain.high[k]
+    # An arc may start anywhere, but with an open end it is a part of the usual period.
+    open_ended = (abs(low) == np.inf) | (abs(high) == np.inf)
+    xp = namespace(open_ended)
+    if open_ended.all():
+        low, high = low.clip(start, stop), high.clip(start, stop)
+    elif open_ended.any():
+        low, high = (xp.where(open_ended, end.clip(start, stop), end) for end in (low, high))
+    span = high - low
+    rest = xp.fmod(span, period)
+    length = xp.where(span < 0, xp.where(rest < 0, rest + period, 0.0), xp.minimum(span, period))
+    low = wrap(low, centre, period)[()]
+    return low, low + length
 
 
 class Distribution:
-    """Works out masses in about `boxes` boxes, to an absolute `tolerance` of the sum of the weights' magnitudes."""
+    """Works out masses in about `boxes` boxes, to an absolute `tolerance` of the sum of the weights' magnitudes.
+
+    An end of the boxes on one axis is an array of the sample's kind, or one NumPy float for all of them.
+    """
 
     def __init__(self, model: Model, tolerance: float, boxes: int) -> None:
         self._boxes = boxes
         self._model, self._sample, self._tolerance = model, model.sample, tolerance
         self._x, w, kept = model.sample.rows()
-        self._factors = None if model.spec.factors is None else model.spec.factors[kept]
-        self._magnitude = len(self._x) if w is None else float(np.abs(w).sum())
-        self._w = np.full(len(self._x), 1 / self._magnitude) if w is None else w / self._magnitude
+        self._xp, self._factors = model.sample.xp, model.factors_at(kept)
+        self._magnitude = len(self._x) if w is None else float(abs(w).sum())
+        self._w = self._xp.full(len(self._x), 1 / self._magnitude) if w is None else w / self._magnitude
         widths = reach_of(model.profile, 1, tolerance / 1000) * model.spec.factor_range[1]
         self._reach = widths * model.bandwidth.std
         # Each edge errs alone, and the corners of a box multiply.
         self._count = [len(self._edges(k, np.zeros(1), np.zeros(1))) for k in range(model.sample.points.d)]
 
-    def _edges(self, k: int, low: NDArray, high: NDArray) -> Edges:
+    def _edges(self, k: int, low: Array, high: Array) -> Edges:
         """Those of the interval from `low` to `high` on axis k and of its images."""
         domain, box, images = self._sample.domain, self._sample.points.box, [(1.0, 0.0)]
         if domain is not None and k in domain.axes:
-            period, start, stop = domain.period[k], domain.low[k], domain.high[k]
-            # An arc may start anywhere, but with an open end it is a part of the usual period.
-            clipped = np.isinf(low) | np.isinf(high) if period else np.True_
-            if clipped.any():
-                low, high = (
-                    end.clip(start, stop) if clipped.all() else np.where(clipped, end.clip(start, stop), end)
-                    for end in (low, high)
-                )
-            if period:
-                length = np.where(high < low, np.mod(high - low, period), np.minimum(high - low, period))
-                low = wrap(low, box[:, k].mean(), period)
-                high = low + length
-            images = domain.images(k, box, self._reach[k] + period)
+            if domain.period[k]:
+                low, high = _arc(domain, k, box[:, k].mean(), low, high)
+            else:
+                low, high = (end.clip(domain.low[k], domain.high[k]) for end in (low, high))
+            images = domain.images(k, box, self._reach[k] + domain.period[k])
         edges: Edges = []
         fixed: dict[float, float] = {}
         for (sign, offset), (side, end) in itertools.product(images, ((1, high), (-1, low))):
@@ -90,25 +102,23 @@ class Distribution:
                 beyond = not box[0, k] - self._reach[k] <= place <= box[1, k] + self._reach[k]
                 key = math.copysign(math.inf, place - box[0, k]) if beyond else float(place)
                 fixed[key] = fixed.get(key, 0) + sign * side
-        return edges + [(sign, np.array(place)) for place, sign in fixed.items() if sign]
+        return edges + [(sign, np.float64(place)) for place, sign in fixed.items() if sign]
 
     def _nonzero(self, edges: Sequence[Edges], also_above: bool) -> list[Edges]:
         """Without the edges that lie below every kernel, or `also_above`."""
         (first, last), reach = self._sample.points.box, self._reach
-        return [
-            [
-                (sign, place)
-                for sign, place in own
-                if ((place >= first[k] - reach[k]) & ((place <= last[k] + reach[k]) | (not also_above))).any()
-            ]
-            for k, own in enumerate(edges)
-        ]
+
+        def counts(k: int, place: Array) -> bool:
+            above_first = place >= first[k] - reach[k]
+            return bool((above_first & (place <= last[k] + reach[k]) if also_above else above_first).any())
+
+        return [[(sign, place) for sign, place in axis if counts(k, place)] for k, axis in enumerate(edges)]
 
     @cached_property
     def _tiles(self) -> MassTiles:
         reach, series = mass_series(self._model.profile, max(self._tolerance / 2 / sum(self._count), 1e-14))
         reaches = reach * self._model.bandwidth.std
-        return mass_tiles(self._x, self._w, self._factors, reaches, series, self._sample.threads, self._boxes)
+        return mass_tiles(self._sample.backend, self._x, self._w, self._factors, reaches, series, self._boxes)
 
     @cached_property
     def _table(self) -> CumulativeTable | None:
@@ -122,27 +132,31 @@ class Distribution:
         if direct < least:
             return None
         tolerance = max(self._tolerance / 2 / corners, 4e-13)
-        table = CumulativeTable(self._sample, self._x, self._w, self._factors, self._model.bandwidth.std, tolerance)
+        table = CumulativeTable(self._model, self._x, self._w, self._factors, tolerance)
         fits = table.nodes <= tuning.MASS_NODES + n
         return table if fits and least + 2 * tuning.MASS_ROW * table.nodes <= direct else None
 
-    def _untilted(self, edges: Sequence[Edges], m: int) -> NDArray:
+    def _untilted(self, edges: Sequence[Edges], m: int) -> Array:
+        sample, xp = self._sample, self._xp
         if table := self._table:
-            corners = _corners(self._nonzero(edges, False), m)
-            return sum((sign * table(places) for sign, places in corners), np.zeros(m))
-        locations = HostTable(np.broadcast_to(self._x[0], (m, len(edges))))
-        like = self._model.request(locations, False)._replace(method="direct")
-        return dispatch.fastest(partial(add_masses, self._tiles, edges, m, self._sample.options.progress), like)
+            corners = _corners(xp, self._nonzero(edges, False), m)
+            return sum((sign * table(places) for sign, places in corners), xp.zeros(m))
+        # This request only says how large the job is.
+        like = self._model.request(HostTable(np.broadcast_to(sample.points.box[0], (m, len(edges)))), False)
+        action = partial(add_masses, self._tiles, edges, m, sample.options.progress)
+        return sample.array(sample.fastest(action, like._replace(method="direct")))
 
-    def _tilt(self, edges: Sequence[Edges], m: int, tilt: NDArray) -> NDArray:
+    def _tilt(self, edges: Sequence[Edges], m: int, tilt: NDArray) -> Array:
         """What a correlation adds in 2-D: by Plackett's identity, the density at the corners, integrated over it."""
-        corners, std, sums = list(_corners(self._nonzero(edges, True), m)), self._model.bandwidth.std, np.zeros(m)
+        xp, std = self._xp, self._model.bandwidth.std
+        corners, sums = list(_corners(xp, self._nonzero(edges, True), m)), xp.zeros(m)
         if not corners:
             return sums
         tolerance, side = self._tolerance / 4 / len(corners), math.copysign(1, tilt[1, 0])
-        w = self._w if self._factors is None else self._w * np.square(self._factors)
+        w = self._w if self._factors is None else self._w * xp.square(self._factors)
         sample = self._sample.with_rows(self._x, w, normalize=False, rtol=max(tolerance, 4e-13))
-        table, ends = HostTable(np.concatenate([at for _, at in corners])), np.cumsum([len(at) for _, at in corners])
+        table = table_of(xp.concatenate([places for _, places in corners]))
+        fixed, integral = make_model(sample, Bandwidth(std), GAUSSIAN).with_factors(self._factors), xp.zeros(table.n)
         # The correlation is the cosine of an angle, in whose log the integrand is smooth at every scale.
         first, last = math.log(math.atan2(tilt[1, 1], abs(tilt[1, 0]))), math.log(math.pi / 2)
         panels = np.linspace(first, last, math.ceil(last - first) + 1)
@@ -152,27 +166,39 @@ class Distribution:
             for node, weight in zip(nodes, weights * (stop - start) / 2, strict=True):
                 angle = math.exp(start + (stop - start) * (node + 1) / 2)
                 bandwidth = Bandwidth(std, np.array([[1, 0], [side * math.cos(angle), math.sin(angle)]]))
-                model = make_model(sample, bandwidth, GAUSSIAN).with_factors(self._factors)
+                model = make_model(sample, bandwidth, GAUSSIAN)._replace(spec=fixed.spec)
                 # In units of the kernel's area.
                 model = model._replace(log2_scale=model.log2_scale + bandwidth.whitening()[2])
-                values = model.on_host(model.request(table, False)._replace(atol=tolerance / 2))
-                for (sign, _), own in zip(corners, np.split(values, ends[:-1]), strict=True):
-                    sums += own * (sign * side * weight * angle)
+                integral += model.values(model.request(table, False)._replace(atol=tolerance / 2)) * (weight * angle)
+        for sign, places in corners:
+            sums += sign * side * integral[: len(places)]
+            integral = integral[len(places) :]
         return sums
 
-    def shares(self, low: Sequence[NDArray], high: Sequence[NDArray], m: int) -> NDArray:
-        """The masses in `m` boxes. Each axis has one end for all of them, or one for each."""
+    def shares(self, low: Sequence[Array], high: Sequence[Array], m: int) -> Array:
+        """The masses in `m` boxes."""
         edges = [self._edges(k, *ends) for k, ends in enumerate(zip(low, high, strict=True))]
         if not all(edges):
-            return np.zeros(m)
+            return self._xp.zeros(m)
         shares = self._untilted(edges, m)
         if (tilt := self._model.bandwidth.tilt) is not None:
             shares += self._tilt(edges, m, tilt)
         return shares if NEGATIVE in self._sample.points.counts else shares.clip(0, 1)
 
-    def fill(self, low: Table | None, high: Table, out: NDArray) -> None:
+    def _ends(self, corners: Table | None, start: int, stop: int) -> tuple[list[Array], Array]:
+        """Each axis's ends, and the corners that hold a NaN. Those are left to the caller, and are at zero here."""
+        if corners is None:
+            return [np.float64(-np.inf)] * self._sample.points.d, np.False_
+        rows = self._sample.read(corners, *((start, stop) if corners.n > 1 else (0, 1)))
+        rows = rows if len(rows) > 1 else to_host(rows)[0]
+        xp = namespace(rows)
+        missing = xp.isnan(rows)
+        return list(xp.where(missing, 0.0, rows).T), reduce(operator.or_, missing.T)
+
+    def fill(self, low: Table | None, high: Table, out: Array) -> None:
         """Fill `out` with the estimate's mass in each box. A table of one row serves every box."""
-        host, points, domain = registry.cpu(self._sample.threads), self._sample.points, self._sample.domain
+        points, domain = self._sample.points, self._sample.domain
+        straight = [k for k in range(points.d) if domain is None or not domain.period[k]]
         # The weights' unit comes last, since their whole sum may overflow where a part of it does not.
         scale, unit = self._magnitude, 2.0**points.weight_exponent
         if self._sample.options.normalize:
@@ -180,32 +206,37 @@ class Distribution:
         step = max(1, _BATCH_NUMBERS // max(sum(self._count), math.prod(self._count) if points.d == 2 else 0))
         for start in range(0, len(out), step):
             stop = min(start + step, len(out))
-            lows, highs = (
-                np.full((1, points.d), -np.inf)
-                if ends is None
-                else ends.rows(host, *((start, stop) if ends.n > 1 else (0, 1)))
-                for ends in (low, high)
-            )
-            if ((lows > highs) & (True if domain is None else domain.period == 0)).any():
+            (lows, no_low), (highs, no_high) = self._ends(low, start, stop), self._ends(high, start, stop)
+            missing = no_low | no_high
+            if low is not None and any(((lows[k] > highs[k]) & ~missing).any() for k in straight):
                 raise ValueError("low is above high on an axis that has no period. Pass the lower corner first.")
-            missing = np.isnan(lows).any(axis=1) | np.isnan(highs).any(axis=1)
-            first, last = ([np.where(np.isnan(c), 0, c).squeeze() for c in ends.T] for ends in (lows, highs))
-            shares = self.shares(first, last, stop - start)
-            out[start:stop] = np.where(missing, np.nan, shares * scale * unit)
+            values = self.shares(lows, highs, stop - start) * scale * unit
+            out[start:stop] = self._xp.where(self._xp.asarray(missing), np.nan, values)
 
 
-def quantiles(model: Model, p: NDArray) -> NDArray:
-    """Of a 1-D estimate whose weights are not negative. `p` is flat."""
+def masses(low: Table | None, high: Table, model: Model, out: Array) -> None:
+    """Fill `out` with the mass in each box. Without `low`, the boxes are open below."""
+    if model.sample.points.n:
+        Distribution(model, model.sample.options.rtol, len(out)).fill(low, high, out)
+    else:
+        out.fill(0)
+
+
+def quantiles(p: NDArray, model: Model) -> NDArray:
+    """Of a 1-D estimate whose weights are not negative. `p` is flat, and like the result on the host."""
     sample, std, domain = model.sample, float(model.bandwidth.std[0]), model.sample.domain
-    x, w, kept = sample.rows()
-    reach = reach_of(model.profile, 1, 1e-17) * std * (1 if model.spec.factors is None else model.spec.factors[kept])
-    ends = np.array([(x[:, 0] - reach).min(), (x[:, 0] + reach).max()])
+    (x, w, kept), reach = sample.rows(), reach_of(model.profile, 1, 1e-17) * std
+    values, ends = x[:, 0], sample.points.box[:, 0] + [-reach, reach]
+    if (factors := model.factors_at(kept)) is not None:
+        ends = fetch((values - reach * factors).min(), (values + reach * factors).max())
     support = np.array([-np.inf, np.inf]) if model.profile.family == DECAY else ends
     if domain is not None:
         walls = domain.low[0], domain.high[0]
         wraps = domain.period[0] and (support[0] < walls[0] or support[1] > walls[1])
         # What passes one wall comes back no farther than the kernel that it left reaches on its other side.
-        ends, support = (np.array(walls) if wraps else own.clip(*walls) for own in (ends, support))
+        ends, support = (np.array(walls) if wraps else pair.clip(*walls) for pair in (ends, support))
+        if domain.period[0]:
+            values = domain.bring_in(0, values, np.array([domain.low, domain.high]))
     result, inner = np.where(p < 0.5, *support), np.flatnonzero((p > 0) & (p < 1))
     if len(inner):
         wanted = p[inner]
@@ -214,14 +245,10 @@ def quantiles(model: Model, p: NDArray) -> NDArray:
         distribution = Distribution(model, float(tolerances.min()), 5 * len(inner))
 
         def excess(places: NDArray, rows: NDArray) -> NDArray:
-            return distribution.shares([np.array(-np.inf)], [places], len(rows)) - wanted[rows]
+            shares = distribution.shares([np.float64(-np.inf)], [sample.array(places)], len(rows))
+            return to_host(shares) - wanted[rows]
 
-        values = (
-            x[:, 0]
-            if domain is None or not domain.period[0]
-            else walls[0] + np.mod(x[:, 0] - walls[0], domain.period[0])
-        )
-        guesses = np.quantile(values, np.append(wanted, [0.25, 0.75]), weights=w, method="inverted_cdf")
+        guesses = values_at_shares(values, np.append(wanted, [0.25, 0.75]), w)
         spread = float(guesses[-1] - guesses[-2]) + std
         result[inner] = solve(
             excess, guesses[:-2].clip(*ends), 0.5 / spread, tuple(ends), (std, math.inf), 0, tolerances

@@ -14,6 +14,7 @@ from gpukde.engine.boundaries.domain import Domain
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
 from gpukde.model.kernels import reach_of
+from gpukde.model.reductions import values_at_shares
 from gpukde.queries.sketch import Sketch, sketch_of, sketch_rows
 
 # A Gaussian falls to this share of its height in four bandwidths, and 3e-5 of its mass lies farther out on each side.
@@ -118,11 +119,9 @@ class Footprint(NamedTuple):
 
 def _widest_factor(model: Model) -> float:
     """The largest factor on the width, leaving out wider kernels that together weigh next to nothing."""
-    if model.spec.factors is None:
-        return 1.0
     _, w, kept = model.sample.rows()
-    weights = None if w is None else np.abs(w)
-    return float(np.quantile(model.spec.factors[kept], 1 - _NEGLIGIBLE, weights=weights, method="inverted_cdf"))
+    weights = None if w is None else abs(w)
+    return float(values_at_shares(model.factors_at(kept), np.array([1 - _NEGLIGIBLE]), weights)[0])
 
 
 def footprint_of(model: Model) -> Footprint:
@@ -132,7 +131,8 @@ def footprint_of(model: Model) -> Footprint:
         # A balloon's bandwidth gives only its shape, and one far value may have made that very wide.
         narrowest = min(math.exp(first_guess(model, model.neighbors)) * model.sample.options.adjust, 1)
         padding *= min(_BALLOON_GROWTH * narrowest, 1)
-    sketch, factors = cache(partial(sketch_of, model)), (narrowest, _widest_factor(model))
+    sketch = cache(partial(model.resident, sketch_of))
+    factors = narrowest, 1.0 if model.spec.factors is None else model.resident(_widest_factor)
     return Footprint(points.box, model.bandwidth, padding, sketch, factors, model.sample.domain)
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpukde.backend import registry
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import DECAY, UNITS
 from gpukde.engine import tuning
 from gpukde.engine.kernel_spec import Moments
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.model.estimate import Model, single_axis_moments
+from gpukde.model.sample import Sample
 
 
 def _requests(request: Request) -> Iterator[Request]:
@@ -27,42 +27,43 @@ def _requests(request: Request) -> Iterator[Request]:
         return
     for k in range(d):
         moments = Moments(single_axis_moments([0 if tilted else k], 1), log2_scales[k : k + 1], (k,))
-        own = request._replace(spec=spec._replace(moments=moments), lasting=request.lasting or not tilted)
+        along = request._replace(spec=spec._replace(moments=moments), lasting=request.lasting or not tilted)
         if tilted:
             # Whitened space is turned so that raw axis k moves along its first axis alone.
             turn, first = np.linalg.qr(whitening.matrix[:, k : k + 1] / lengths[k], mode="complete")
             matrix = np.sign(first[0, 0]) * turn.T @ whitening.matrix
             matrix[1:, k] = 0
-            own = own._replace(whitening=whitening._replace(matrix=matrix), tag=k)
-        yield own
+            along = along._replace(whitening=whitening._replace(matrix=matrix), tag=k)
+        yield along
 
 
-def _refuse_lost_slopes(request: Request, rows: slice, slopes: NDArray) -> None:
+def _refuse_lost_slopes(sample: Sample, request: Request, rows: slice, slopes: Array) -> None:
     """A kernel that never ends has a log with a slope at every location within the walls, unless distances overflow."""
-    lost = np.isnan(slopes)
+    lost = sample.xp.isnan(slopes)
     if not lost.any():
         return
-    x = request.locations.rows(registry.cpu(request.threads), rows.start, rows.stop)[lost]
-    x = x[np.isfinite(x).all(axis=1)]
+    x = sample.read(request.locations, rows.start, rows.stop)[lost]
+    x = x[sample.xp.isfinite(x).all(axis=1)]
     if (domain := request.domain) is not None:
         for k in domain.axes:
             x = x[~domain.fold(k, x[:, k], request.points.box)[1]]
     if len(x):
         raise ValueError(
-            f"the location {x[0]} is so many bandwidths from the points that even the log density overflows, and has "
-            "no gradient. Replace placeholder values in grid with NaN."
+            f"the location {to_host(x[0])} is so many bandwidths from the points that even the log density overflows, "
+            "and has no gradient. Replace placeholder values in grid with NaN."
         )
 
 
-def gradient(model: Model, request: Request, out: NDArray) -> None:
-    """Fill `out`, which is (locations, d)."""
+def gradient(request: Request, model: Model, flat: Array) -> None:
+    """Fill `flat` with a row of d slopes for each location."""
     everywhere = request.log and model.profile.family == DECAY and request.points.n
-    for own in _requests(request):
+    out = flat.reshape(request.locations.n, request.points.d)
+    for along in _requests(request):
 
-        def keep(rows: slice, results: list[NDArray], axes: tuple[int, ...] = own.spec.slopes) -> None:
+        def keep(rows: slice, results: list[Array], axes: tuple[int, ...] = along.spec.slopes) -> None:
             for k, values in zip(axes, results[1:], strict=True):
                 out[rows, k] = values
             if everywhere:
-                _refuse_lost_slopes(request, rows, results[1])
+                _refuse_lost_slopes(model.sample, request, rows, results[1])
 
-        model.moments(own, keep)
+        model.moments(along, keep)

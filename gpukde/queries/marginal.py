@@ -8,9 +8,9 @@ import numpy as np
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.interop.arguments import Data
-from gpukde.interop.tables import HostTable
+from gpukde.interop.tables import table_of
 from gpukde.model.estimate import Model, make_model
-from gpukde.model.sample import survey
+from gpukde.model.sample import Sample, survey
 
 
 def _read_axes(axes: Any, data: Data) -> list[int]:
@@ -28,6 +28,17 @@ def _read_axes(axes: Any, data: Data) -> list[int]:
     return found
 
 
+def _columns(sample: Sample, chosen: list[int]) -> Data:
+    """A copy. Rows that were omitted for a value in any column stay omitted."""
+    x, data, xp = sample.read(sample.data.table), sample.data, sample.xp
+    columns = xp.ascontiguousarray(x.take(xp.asarray(chosen), axis=1))
+    if sample.points.bad_rows:
+        xp.copyto(columns, np.nan, where=~xp.isfinite(x).all(axis=1)[:, None])
+    names = data.names and tuple(data.names[k] for k in chosen)
+    weights = None if (given := sample.given_weights()) is None else table_of(given[:, None].copy())
+    return Data(table_of(columns), weights, data.library, names, len(chosen) == 1)
+
+
 def marginal(model: Model, axes: Any) -> Model:
     """Walls and periods fold each axis by itself, so those of the other axes drop out with them."""
     sample, data = model.sample, model.sample.data
@@ -36,15 +47,9 @@ def marginal(model: Model, axes: Any) -> Model:
         raise ValueError(
             "marginal needs kernel='gaussian', because other kernels change shape when an axis is dropped."
         )
-    x = sample.all_rows()[0]
-    columns = x[:, chosen]
-    if sample.points.bad_rows:
-        columns[~np.isfinite(x).all(axis=1)] = np.nan
-    names = data.names and tuple(data.names[k] for k in chosen)
-    weights = None if (given := sample.given_weights()) is None else HostTable(given[:, None].copy())
-    own = Data(HostTable(np.ascontiguousarray(columns)), weights, data.library, names, len(chosen) == 1)
+    columns = sample.resident(lambda sample: _columns(sample, chosen))
     domain = sample.domain and Domain(*(field[chosen] for field in sample.domain))
-    fewer = survey(own, sample.options, None, False)._replace(
-        domain=domain if domain and domain.axes else None, lasting=True
+    fewer = survey(columns, sample.options, None, False)._replace(
+        domain=domain if domain and domain.axes else None, lasting=True, inherited=sample.views
     )
-    return make_model(fewer, model.bandwidth.marginal(chosen), model.profile).with_factors(model.spec.factors)
+    return make_model(fewer, model.bandwidth.marginal(chosen), model.profile)._replace(spec=model.spec)

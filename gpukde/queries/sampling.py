@@ -1,10 +1,13 @@
 """Random draws from an estimate, and the levels that they give."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.engine.boundaries.domain import Domain
-from gpukde.interop.tables import HostTable
+from gpukde.interop.tables import table_of
 from gpukde.model.estimate import Model
 from gpukde.model.kernels import draw
 from gpukde.queries.density import flat_density
@@ -13,45 +16,52 @@ from gpukde.queries.density import flat_density
 _LEVEL_DRAWS = 1 << 16
 
 
-def fold_into(domain: Domain, x: NDArray) -> None:
+def fold_into(domain: Domain, x: Array) -> None:
     """Reflect rows at the walls and wrap them into the period, in place."""
+    ends = np.array([domain.low, domain.high])
     for k in domain.axes:
-        low, high, length, values = domain.low[k], domain.high[k], domain.length(k), x[:, k]
-        beyond = (values < low) | (values > high)
-        if domain.period[k]:
-            folded = low + np.mod(values[beyond] - low, length)
-        elif length < np.inf:
-            folded = high - np.abs(np.mod(values[beyond] - low, 2 * length) - length)
-        else:
-            folded = 2 * (low if np.isfinite(low) else high) - values[beyond]
-        values[beyond] = np.clip(folded, low, high)
+        (low, high), values = ends[:, k].tolist(), x[:, k]
+        beyond = namespace(x).flatnonzero((values < low) | (values > high))
+        values[beyond] = domain.bring_in(k, values[beyond], ends).clip(low, high)
 
 
-def _around(model: Model, shares: NDArray, rng: np.random.Generator) -> NDArray:
+def _generator(xp: Any, rng: np.random.Generator) -> Any:
+    """The caller's generator, or one on the GPU that it seeds. Of CuPy's kinds, Philox is the quickest to start."""
+    return rng if xp is np else xp.random.default_rng(xp.random.Philox4x3210(int(rng.integers(1 << 63))))
+
+
+def _around(model: Model, shares: Array, generator: Any) -> Array:
     """A draw from the kernel of each point that lies at those shares of the total weight."""
-    x, w, kept = model.sample.rows()
+    (x, w, kept), xp = model.sample.rows(), model.sample.xp
     if w is None:
-        rows = np.minimum(shares * len(x), len(x) - 1).astype(np.int64)
+        rows = xp.minimum(shares * len(x), len(x) - 1).astype(np.int64)
     else:
         ends = w.cumsum()
-        rows = np.minimum(ends.searchsorted(shares * ends[-1], "right"), len(x) - 1)
-    places = model.bandwidth.colour(draw(model.profile, len(rows), x.shape[1], rng))
-    if model.spec.factors is not None:
-        places *= model.spec.factors[kept][rows, None]
+        rows = xp.minimum(ends.searchsorted(shares * ends[-1], "right"), len(x) - 1)
+    places = model.bandwidth.colour(draw(model.profile, len(rows), x.shape[1], generator))
+    if (factors := model.factors_at(kept)) is not None:
+        places *= factors[rows, None]
     places += x.take(rows, axis=0)
     if model.sample.domain is not None:
         fold_into(model.sample.domain, places)
     return places
 
 
-def draws(model: Model, size: int, rng: np.random.Generator) -> NDArray:
-    return _around(model, rng.random(size), rng)
+def draws(rng: np.random.Generator, model: Model, flat: Array) -> None:
+    """Fill `flat` with a row of d numbers for each draw."""
+    if size := len(flat) // model.sample.points.d:
+        generator = _generator(model.sample.xp, rng)
+        flat[:] = _around(model, generator.random(size), generator).ravel()
 
 
 def log_levels(model: Model, probabilities: NDArray) -> NDArray:
     """The share of the mass above a level is the chance that the density at a draw is above it."""
-    rng = np.random.default_rng(0)
-    places = _around(model, (np.arange(_LEVEL_DRAWS) + rng.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, rng)
-    logs = np.sort(flat_density(model, HostTable(places), True))
-    ranks = np.minimum((1 - probabilities) * _LEVEL_DRAWS, _LEVEL_DRAWS - 1).astype(np.int64)
-    return np.where(probabilities < 1, logs[ranks], -np.inf)
+    ranks = np.minimum((1 - probabilities.ravel()) * _LEVEL_DRAWS, _LEVEL_DRAWS - 1).astype(np.int64)
+
+    def ranked_logs(model: Model) -> NDArray:
+        xp = model.sample.xp
+        generator = _generator(xp, np.random.default_rng(0))
+        places = _around(model, (xp.arange(_LEVEL_DRAWS) + generator.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, generator)
+        return to_host(xp.sort(flat_density(model, table_of(places), True))[ranks])
+
+    return np.where(probabilities < 1, model.resident(ranked_logs).reshape(probabilities.shape), -np.inf)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.engine.points import Points
 from gpukde.engine.tables import scattered_rows
 from gpukde.model.estimate import Model
@@ -21,24 +22,25 @@ class Sketch(NamedTuple):
     factors: NDArray | None = None
 
 
-def _culled(n: int, w: NDArray | None, count: int) -> tuple[NDArray, NDArray]:
+def _culled(n: int, w: Array | None, count: int) -> tuple[Array, NDArray]:
     """Up to `count` of `n` rows, picked in proportion to their weight, and the weight that each stands for."""
     if w is None:
         return (rows := scattered_rows(n, count)), np.full(len(rows), n / len(rows))
     if n <= count:
-        return np.arange(n), np.abs(w)
-    ends = np.abs(w).cumsum()
-    places = (np.arange(count) + np.random.default_rng(0).random(count)) * (ends[-1] / count)
-    return np.minimum(ends.searchsorted(places), n - 1), np.full(count, ends[-1] / count)
+        return np.arange(n), np.abs(to_host(w))
+    xp, ends = namespace(w), abs(w).cumsum()
+    each = float(ends[-1]) / count
+    places = (np.arange(count) + np.random.default_rng(0).random(count)) * each
+    return xp.minimum(ends.searchsorted(xp.asarray(places)), n - 1), np.full(count, each)
 
 
-def sketch_rows(x: NDArray, w: NDArray | None, factors: NDArray | None = None) -> Sketch:
-    rows, weights = _culled(len(x), None if w is None else w / np.abs(w).max(), _ROWS)
-    return Sketch(x[rows], weights / weights.sum(), None if factors is None else factors[rows])
+def sketch_rows(x: Array, w: Array | None, factors: Array | None = None) -> Sketch:
+    rows, weights = _culled(len(x), None if w is None else w / abs(w).max(), _ROWS)
+    return Sketch(to_host(x[rows]), weights / weights.sum(), None if factors is None else to_host(factors[rows]))
 
 
 def thin_points(points: Points, n: int, weight_scale: float) -> list[tuple[NDArray, NDArray]]:
-    """Some rows and their weights, from each piece of points that are among `n` in all."""
+    """Some rows and their weights, from each chunk of points that are among `n` in all."""
     parts = []
     for sign in points.counts:
         for x, w, *_ in points.chunks(registry.cpu(1), sign):
@@ -49,11 +51,11 @@ def thin_points(points: Points, n: int, weight_scale: float) -> list[tuple[NDArr
 
 
 def sketch_of(model: Model) -> Sketch:
-    """Without factors, the points stay in their file or with their workers."""
-    points, factors = model.sample.points, model.spec.factors
-    if factors is not None:
+    """Without factors, points on the host stay in their file or with their workers."""
+    points = model.sample.points
+    if model.spec.factors is not None or model.sample.gpu is not None:
         x, w, kept = model.sample.rows()
-        return sketch_rows(x, w, factors[kept])
+        return sketch_rows(x, w, model.factors_at(kept))
     if model.sample.data.table.lazy:
         parts = [part for each in points.map(thin_points, points.n, points.weight_scale) for part in each]  # type: ignore[attr-defined]
     else:

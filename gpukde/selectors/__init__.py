@@ -40,10 +40,13 @@ def check_selector(selector: Any, name: str, data: Data) -> str:
 
 
 def select(sample: Sample, selector: str, sample_size: float | None = None) -> Bandwidth:
-    if (search := SELECTORS[selector][0]) is None:
-        return rules.rule_of_thumb(pose(selector, sample, sample_size))
-    points = prepare(selector, sample, sample_size)
-    return points.finish(search(points))
+    def work(sample: Sample) -> Bandwidth:
+        if (search := SELECTORS[selector][0]) is None:
+            return rules.rule_of_thumb(pose(selector, sample, sample_size))
+        points = prepare(selector, sample, sample_size)
+        return points.finish(search(points))
+
+    return sample.resident(work)
 
 
 def select_bandwidth(

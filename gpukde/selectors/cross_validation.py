@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace
 from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import single_axis_moments
+from gpukde.model.reductions import dot, fetch
 from gpukde.selectors.preparation import Prepared
 
 # Errors at single points largely cancel in a criterion, which is their mean.
@@ -33,57 +35,59 @@ class _Criteria:
 
     def __init__(self, points: Prepared) -> None:
         self._points, problem, shares = points, points.problem, points.shares
-        self._own = np.minimum(shares, 1 / problem.size) if problem.given else shares
-        self._staying = np.where(shares > self._own * (1 + 1e-9), shares - self._own, 0)
-        self._weights = shares / (1 - self._own)
+        self._xp = xp = points.sample.xp
+        leaving = xp.minimum(shares, 1 / problem.size) if problem.given else shares
+        staying = xp.where(shares > leaving * (1 + 1e-9), shares - leaving, 0.0)
+        with np.errstate(divide="ignore"):
+            self._log_staying = xp.log(staying) if staying.any() else None
+        self._weights = shares / (1 - leaving)
         # The number of points that leaving out those shares amounts to.
-        self.size = 1 / float(np.einsum("i,i", shares, self._own))
+        self.size = 1 / float(dot(shares, leaving))
         self._unit: float | None = None
         self.rtol = _SCAN_RTOL
         # Axes whose kernel only says which rows to compare, and is not judged itself.
         self.held = np.zeros(len(points.cap), bool)
 
-    def _sums(self, widths: NDArray, skips: bool) -> list[NDArray]:
+    def _sums(self, widths: NDArray, skips: bool) -> list[Array]:
         """At each point, the log of the estimate, and then its gradient in the widths."""
         d = len(widths)
         spec = KernelSpec(skips=skips, moments=Moments(single_axis_moments(range(d), 2), np.zeros(d)))
         model, request = self._points.trial(Bandwidth(np.exp(widths)), spec, True, self.rtol)
         batches = model.moments(request, lambda rows, results: results)
-        return batches[0] if len(batches) == 1 else list(map(np.concatenate, zip(*batches, strict=True)))
+        return batches[0] if len(batches) == 1 else list(map(self._xp.concatenate, zip(*batches, strict=True)))
 
-    def _own_kernels(self, widths: NDArray) -> tuple[NDArray, list[NDArray]]:
+    def _peaks(self, widths: NDArray) -> tuple[Array, list[Array]]:
         """The log of each point's kernel at its own centre, images included, and its gradient in the widths."""
-        points, heights, slopes = self._points, np.zeros(len(self._staying)), []
+        points, heights, slopes = self._points, self._xp.zeros(len(self._weights)), []
         for k, width in enumerate(np.exp(widths)):
             column, total, moment = points.x[:, k], 0.0, 0.0
             for sign, offset in points.domain.images(k, points.sample.points.box, 8 * width):
-                squares = np.square((offset - 2 * column if sign < 0 else offset) / width)
-                terms = np.exp(-squares / 2)
+                gaps = (offset - 2 * column if sign < 0 else offset) / width
+                terms = namespace(gaps).exp(-(squares := gaps * gaps) / 2)
                 total, moment = total + terms, moment + terms * squares
-            heights += np.log(total / (width * math.sqrt(2 * math.pi)))
-            slopes.append(np.asarray(moment / total - 1))
+            heights += namespace(total).log(total / (width * math.sqrt(2 * math.pi)))
+            slopes.append(moment / total - 1)
         return heights, slopes
 
-    def _left_out(self, widths: NDArray) -> list[NDArray]:
+    def _left_out(self, widths: NDArray) -> list[Array]:
         logs, *slopes = self._sums(widths, skips=True)
-        if not self._staying.any():
+        if self._log_staying is None:
             return [logs, *slopes]
-        heights, own_slopes = self._own_kernels(widths)
-        with np.errstate(divide="ignore"):
-            both = np.logaddexp(logs, np.log(self._staying) + heights)
-        share = np.exp(logs - both)
-        return [both, *(share * others + (1 - share) * own for others, own in zip(slopes, own_slopes, strict=True))]
+        heights, peak_slopes = self._peaks(widths)
+        both = self._xp.logaddexp(logs, self._log_staying + heights)
+        share = self._xp.exp(logs - both)
+        return [both, *(share * others + (1 - share) * peak for others, peak in zip(slopes, peak_slopes, strict=True))]
 
     def likelihood(self, widths: NDArray) -> _Trial:
-        value, *means = (-np.einsum("i,i", self._points.shares, values) for values in self._left_out(widths))
-        return _Trial(widths, value, np.array(means))
+        means = -fetch(*(dot(self._points.shares, values) for values in self._left_out(widths)))
+        return _Trial(widths, means[0], means[1:])
 
-    def _mean(self, weights: NDArray, logs: NDArray, *slopes: NDArray) -> NDArray:
+    def _mean(self, weights: Array, logs: Array, *slopes: Array) -> NDArray:
         """The weighted sum of some densities, and then its gradient."""
         # In many dimensions, densities are out of range until they are scaled.
         self._unit = float(logs.max()) if self._unit is None else self._unit
-        terms = weights * np.exp(np.minimum(logs - self._unit, 600))
-        return np.array([terms.sum(), *(np.einsum("i,i", terms, values) for values in slopes)])
+        terms = weights * self._xp.exp(self._xp.minimum(logs - self._unit, 600.0))
+        return fetch(terms.sum(), *(dot(terms, values) for values in slopes))
 
     def squares(self, widths: NDArray) -> _Trial:
         # The integral of the squared estimate is the mean of a wider one at the points, between walls too.
@@ -103,7 +107,7 @@ def _scan(judge: Callable[[NDArray], _Trial], start: NDArray, lower: NDArray, up
     while trials[0].slopes.sum() < 0 and (trials[0].widths < upper).any():
         trials.insert(0, trial(-len(trials)))
     while (trials[-1].widths > lower).all():
-        since_best = len(trials) - 1 - int(np.argmin([own.value for own in trials]))
+        since_best = len(trials) - 1 - int(np.argmin([each.value for each in trials]))
         if trials[-1].slopes.sum() < 0 and since_best >= patience and not (n <= _FEW and lower.max() > _NARROWEST):
             break
         trials.append(trial(count := count + 1))

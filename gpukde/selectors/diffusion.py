@@ -11,8 +11,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.notices import warn
 from gpukde.model.bandwidth import Bandwidth
+from gpukde.model.reductions import fetch, sums_by_key
+from gpukde.model.stretches import stretches
 from gpukde.selectors.preparation import Prepared
 from gpukde.selectors.rules import FACTORS
 
@@ -24,37 +27,40 @@ _RESOLVED, _WIDEST = 2.0, math.sqrt(0.1)
 _NYQUIST = math.pi * (1 - 1e-6)
 
 
-def _close_gaps(column: NDArray, step: float) -> NDArray:
+def _close_gaps(column: Array, step: float) -> Array:
     """Shorten the gaps that are longer than all shorter ones together, and which would only stretch the window."""
-    ranked = np.sort(column)
-    gaps = np.diff(ranked)
+    xp = namespace(column)
+    ranked = xp.sort(column)
+    gaps = xp.diff(ranked)
     long = gaps > (ranked[-1] - ranked[0]) * 1e-3
-    ordered = np.sort(gaps[long])
-    shorter = gaps[~long].sum() + np.append(0, ordered[:-1].cumsum())
-    many = np.count_nonzero(gaps > step / 100) - len(ordered) + np.arange(len(ordered)) >= 10
+    ordered = np.sort(to_host(gaps[long]))
+    short_sum, count = fetch(gaps[~long].sum(), xp.count_nonzero(gaps > step / 100))
+    shorter = short_sum + np.append(0, ordered[:-1].cumsum())
+    many = count - len(ordered) + np.arange(len(ordered)) >= 10
     if not (stretched := many & (ordered > shorter)).any():
         return column
     longest = shorter[stretched.argmax()] / 2
-    firsts = np.append(0, np.flatnonzero(gaps > 2 * longest) + 1)
-    spans = ranked[np.append(firsts[1:] - 1, -1)] - ranked[firsts] + longest
-    run = ranked[firsts].searchsorted(column, "right") - 1
-    closed = (column - ranked[firsts][run]) + (spans.cumsum() - spans)[run]
+    firsts, lasts = stretches(column, 2 * longest)
+    spans = lasts - firsts + longest
+    starts, offsets = xp.asarray(firsts), xp.asarray(spans.cumsum() - spans)
+    run = starts.searchsorted(column, "right") - 1
+    closed = (column - starts[run]) + offsets[run]
     return _close_gaps(closed, step)
 
 
-def _binned(points: Prepared, columns: list[NDArray], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
+def _binned(points: Prepared, columns: list[Array], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
     """Each point's weight is shared between its nearest bins. Points beyond the window are folded back into it."""
-    ends = []
+    xp, ends = points.sample.xp, []
     for column, centre, length, period in zip(columns, centres, lengths, points.domain.period, strict=True):
         places = (column - centre) * (bins / length) + (bins - 1) / 2
-        below = np.floor(places)
-        table = np.arange(2 * bins) % bins if period else np.append(np.arange(bins), np.arange(bins)[::-1])
+        below = xp.floor(places)
+        table = xp.concatenate([order := xp.arange(bins), order if period else order[::-1]])
         first, share = below.astype(np.int64), places - below
         ends.append([(table[first & (2 * bins - 1)], 1 - share), (table[(first + 1) & (2 * bins - 1)], share)])
     corners = [(cells, shares * points.shares) for cells, shares in ends[0]]
     for other in ends[1:]:
         corners = [(cells * bins + more, shares * part) for cells, shares in corners for more, part in other]
-    return np.sum([np.bincount(*corner, bins ** len(ends)) for corner in corners], axis=0).reshape((bins,) * len(ends))
+    return to_host(sum(sums_by_key(*corner, bins ** len(ends)) for corner in corners)).reshape((bins,) * len(ends))
 
 
 class _Spectrum:
@@ -126,7 +132,7 @@ def improved_sheather_jones(points: Prepared) -> Bandwidth:
     (low, high, period), size, steps, d = points.domain, points.problem.size, 2 * points.floor, len(points.cap)
     bins, most_bins, padding, _ = _SETTINGS[d]
     columns = [column if period[k] else _close_gaps(column, steps[k]) for k, column in enumerate(points.x.T)]
-    first, last = np.array([(column.min(), column.max()) for column in columns]).T
+    first, last = fetch(*(end for column in columns for end in (column.min(), column.max()))).reshape(d, 2).T
     # The spectrum is that of points mirrored at the window's sides, so a wall is where the window ends.
     below, above = np.minimum(np.abs(points.sample.points.box - [low, high]), (last - first) * padding)
     centres = (first - below) / 2 + (last + above) / 2
@@ -142,7 +148,8 @@ def improved_sheather_jones(points: Prepared) -> Bandwidth:
             if bins < most_bins:
                 bins = min(bins * (4 if len(steps) > 1 else 8), most_bins)
             else:
-                quartiles = np.quantile(columns, [0.25, 0.5, 0.75], axis=1, method="lower")
+                ranks = np.arange(1, 4) * (len(points.x) - 1) // 4
+                quartiles = np.array([to_host(points.sample.xp.sort(column)[ranks]) for column in columns]).T
                 loose = lengths / np.maximum(quartiles[2] - quartiles[0], 1e-15 * lengths)
                 # The axis that outliers stretch the most shrinks first.
                 centres, lengths = quartiles[1], lengths / np.where(loose > loose.max() / 8, 8, 1)

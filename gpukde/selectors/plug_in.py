@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.model.bandwidth import Bandwidth, cholesky, from_covariance
+from gpukde.model.reductions import dot, fetch
 from gpukde.selectors.preparation import Prepared
 from gpukde.selectors.rules import robust_scale
 
@@ -38,12 +39,10 @@ def _functionals(points: Prepared, shape: Bandwidth, width: float, total: int) -
     """Those of one `total` order, as a symmetric tensor, for the points whitened by `shape` and this pilot `width`."""
     d, width = len(points.cap), min(width, (points.cap / shape.std).min())
     orders, volume = _orders(d, total), shape.whitening()[2]
-    hermites = np.array([list(enumerate(own)) for own in orders], np.int32)
+    hermites = np.array([list(enumerate(each)) for each in orders], np.int32)
     spec = KernelSpec(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
     model, request = points.trial(shape.scaled(width), spec, False, _RTOL_3D if d == 3 else _RTOL)
-    batches = model.moments(
-        request, lambda rows, sums: [np.einsum("i,i", own, points.shares[rows]) for own in sums[1:]]
-    )
+    batches = model.moments(request, lambda rows, sums: fetch(*(dot(each, points.shares[rows]) for each in sums[1:])))
     return _tensor(d, total, dict(zip(orders, np.sum(batches, axis=0), strict=True)).__getitem__)
 
 

@@ -5,17 +5,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain
 from gpukde.engine.kernel_spec import KernelSpec
 from gpukde.engine.request import Request
 from gpukde.model.bandwidth import Bandwidth, from_covariance
 from gpukde.model.estimate import Model, make_model
+from gpukde.model.reductions import dot
 from gpukde.model.sample import Sample
 from gpukde.selectors.problem import Problem, around_circular_means, checked_size, failure, pose
 from gpukde.selectors.screening import Screened, kept_shares, screen
 
-# More points are sorted by cell, so that the many passes over them find their lattices in a cache.
+# On the CPU, more points are sorted by cell, so that the many passes over them find their lattices in a cache.
 _UNSORTED = 100_000
 # Every trial costs a sum for each mirror image. Where walls make more than these, the trials do without walls.
 _MOST_MIRRORS = 81
@@ -29,8 +31,8 @@ class Prepared(NamedTuple):
 
     problem: Problem
     sample: Sample
-    x: NDArray
-    shares: NDArray
+    x: Array
+    shares: Array
     domain: Domain
     floor: NDArray
     cap: NDArray
@@ -38,9 +40,9 @@ class Prepared(NamedTuple):
     local_scale: NDArray
 
     def trial(self, bandwidth: Bandwidth, spec: KernelSpec, log: bool, rtol: float) -> tuple[Model, Request]:
-        """Sums at the points themselves. They run on the device that holds the caller's points, if one does."""
+        """Sums at the points themselves."""
         model = make_model(self.sample, bandwidth, GAUSSIAN)
-        request = model.request(self.sample.data.table, log, self.problem.data.views)
+        request = model.request(self.sample.data.table, log)
         return model, request._replace(spec=spec, rtol=rtol)
 
     def finish(self, chosen: Bandwidth) -> Bandwidth:
@@ -55,20 +57,20 @@ class Prepared(NamedTuple):
 
 def _screened(selector: str, sample: Sample, sample_size: float | None) -> tuple[Problem, list[Screened]]:
     """The problem for the rows that are neither outliers nor in a point mass."""
-    data, size = sample.data, checked_size(selector, sample, sample_size)
+    data, size, xp = sample.data, checked_size(selector, sample, sample_size), sample.xp
     # The rows are read once, since reading may mean a transfer or a Dask graph.
     x, w, _ = around_circular_means(sample).rows()
-    counts = None if w is None or sample_size is None else np.maximum(w * (size / w.sum()), 1)
+    counts = None if w is None or sample_size is None else xp.maximum(w * (size / w.sum()), 1)
     columns, aside = [screen(column, w, counts) for column in x.T], ""
     if (kept := kept_shares(columns)) is not None:
         names = data.columns(k for k, column in enumerate(columns) if column.kept is not None)
         aside = f"{names} cleared of outliers and point masses first, and then "
-        if (kept.sum() if counts is None else kept @ counts) <= x.shape[1]:
+        if (kept.sum() if counts is None else dot(kept, counts)) <= x.shape[1]:
             raise failure(selector, f"{aside}too few rows are left", data)
-        before = np.ones(len(x)) if w is None else w
-        after, rows = kept * before, kept > 0
-        size = after.sum() * (after.sum() / (after @ before) if sample_size is None else size / before.sum())
-        x, w = x[rows], None if w is None and kept[rows].min() == 1 else after[rows]
+        before = xp.ones(len(x)) if w is None else w
+        after, rows = kept * before, xp.flatnonzero(kept > 0)
+        size = float(after.sum() * (after.sum() / dot(after, before) if sample_size is None else size / before.sum()))
+        x, w = x.take(rows, axis=0), None if w is None and kept[rows].min() == 1 else after[rows]
     problem = pose(selector, sample.with_rows(x, w, sample.domain), size, data, aside)
     return problem._replace(given=sample_size is not None), columns
 
@@ -105,11 +107,11 @@ def _with_walls_that_matter(domain: Domain, box: NDArray) -> Domain:
 
 def prepare(selector: str, sample: Sample, sample_size: float | None) -> Prepared:
     problem, columns = _screened(selector, sample, sample_size)
-    (x, w, _), std = problem.sample.rows(), problem.spread.std
+    (x, w, _), std, xp = problem.sample.rows(), problem.spread.std, sample.xp
     # A typical point as the origin costs the others no digits.
-    origin = np.median(x[:: len(x) // 101 + 1], axis=0)
-    x = (x - origin) / std
-    if len(std) == 2 and len(x) > _UNSORTED:
+    origin = np.median(to_host(x[:: len(x) // 101 + 1]), axis=0)
+    x = (x - xp.asarray(origin)) / xp.asarray(std)
+    if sample.gpu is None and len(std) == 2 and len(x) > _UNSORTED:
         cells = (x * 32 + 128).clip(0, 255).astype(np.uint16)
         order = (cells[:, 0] << 8 | cells[:, 1]).argsort(kind="stable")
         x, w = x.take(order, axis=0), None if w is None else w[order]
@@ -119,7 +121,7 @@ def prepare(selector: str, sample: Sample, sample_size: float | None) -> Prepare
     spacing, rounded, local_scale = map(np.array, zip(*(column[:3] for column in columns), strict=True))
     # Under half of the spacing of rounded values, a kernel sees only its ties.
     floor = spacing / 2 / std
-    shares = np.full(len(x), 1 / len(x)) if w is None else w / w.sum()
+    shares = xp.full(len(x), 1 / len(x)) if w is None else w / w.sum()
     return Prepared(
         problem, standard, x, shares, domain, floor, np.maximum(_caps(whole), floor), rounded, local_scale / std
     )

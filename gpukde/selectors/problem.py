@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import NEGATIVE
-from gpukde.engine import dispatch
 from gpukde.engine.boundaries.domain import wrap
 from gpukde.interop.arguments import Data
 from gpukde.model.bandwidth import Bandwidth, cholesky
+from gpukde.model.reductions import fetch, weighted_mean
 from gpukde.model.sample import NoEstimateError, Sample
 
 
@@ -41,11 +41,11 @@ class Problem(NamedTuple):
 def around_circular_means(sample: Sample) -> Sample:
     if sample.domain is None or not (period := sample.domain.period).any():
         return sample
-    x, w, _ = sample.rows()
-    x = np.array(x)
-    for k in np.flatnonzero(period):
+    (x, w, _), xp = sample.rows(), sample.xp
+    x = x.copy()
+    for k in np.flatnonzero(period).tolist():
         angles = x[:, k] * (2 * math.pi / period[k])
-        mean = math.atan2(np.average(np.sin(angles), weights=w), np.average(np.cos(angles), weights=w))
+        mean = math.atan2(*fetch(weighted_mean(xp.sin(angles), w), weighted_mean(xp.cos(angles), w)))
         x[:, k] = wrap(x[:, k], mean * period[k] / (2 * math.pi), period[k])
     return sample.with_rows(x, w, sample.domain)
 
@@ -86,7 +86,7 @@ def pose(
 
     sample = around_circular_means(sample)
     points = sample.points
-    spread, scale = dispatch.beside_data(points.covariance, sample.options.backend, sample.threads, sample.data.views)
+    spread, scale = sample.beside_data(points.covariance)
     widths = np.sqrt(abs(spread.diagonal()))
     std = widths / scale
     # A column's spread, in roundings of its values.

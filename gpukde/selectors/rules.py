@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.engine.sorting import sorting_order
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.selectors.problem import Problem
@@ -50,14 +51,26 @@ def narrower(std: Any, middle: Any) -> Any:
     return np.where(middle > 0, np.minimum(std, middle), std)
 
 
+def _around_quartiles(ranked: Array, shares: Array | None, size: float) -> tuple[NDArray, NDArray]:
+    """On the host, the few sorted values that the quartiles depend on. Each also takes the shares of those skipped."""
+    n, marks = len(ranked), (np.array([[0.25], [0.75]]) * (size - 1) + [0, 1]) / size
+    stops = None if shares is None else shares.cumsum()
+    places = marks * n if stops is None else to_host(stops.searchsorted(namespace(stops).asarray(marks)))
+    spans = [np.arange(first - 1, last + 2) for first, last in places.astype(np.int64)]
+    rows = np.unique(np.concatenate([*spans, [n - 1]]).clip(0, n - 1))
+    return to_host(ranked[rows]), np.diff((rows + 1) / n if stops is None else to_host(stops[rows]), prepend=0)
+
+
 def robust_scale(problem: Problem, normal_range: float) -> float:
     x, w, _ = problem.sample.rows()
     if w is None:
-        ranked, shares = np.sort(x[:, 0]), None
+        ranked, shares = problem.sample.xp.sort(x[:, 0]), None
     else:
         order = sorting_order(x[:, 0])
-        ranked, shares = x[order, 0], w[order] / w.sum()
-    middle = interquartile_ranges(ranked, shares, np.array([len(x)]), np.array([problem.size]))
+        ranked, shares = x[:, 0][order], w[order] / w.sum()
+    if problem.sample.gpu is not None:
+        ranked, shares = _around_quartiles(ranked, shares, problem.size)
+    middle = interquartile_ranges(ranked, shares, np.array([len(ranked)]), np.array([problem.size]))
     return float(narrower(problem.spread.std, middle / normal_range)[0])
 
 
