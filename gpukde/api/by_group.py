@@ -48,7 +48,7 @@ class Grouping:
         self._sample = survey(data, options._replace(normalize=False), self._checked.domain, False)
         (x, _, kept), given = self._sample.rows(), self._sample.given_weights()
         w = None if given is None else given[kept]
-        rows = None if isinstance(kept, slice) else np.flatnonzero(kept)
+        rows = None if isinstance(kept, slice) else kept
         if codes.min(initial=0) < 0 and options.nan_policy == "raise":
             raise ValueError(
                 f"groups is missing in row {codes.argmin()}. Pass nan_policy='omit' to leave such rows out."

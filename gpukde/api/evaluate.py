@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.adaptive.class_costs import plan_classes
+from gpukde.adaptive.class_costs import may_have_classes, plan_classes
 from gpukde.adaptive.widths import balloon_request
 from gpukde.api.fitting import Shape, fit, read_rows
 from gpukde.engine import dispatch
 from gpukde.engine.planner.explain import Plan, make_plan
+from gpukde.engine.request import Request
 from gpukde.interop.arguments import Locations
 from gpukde.interop.options import Options, check_options, flag
 from gpukde.interop.results import Result
@@ -125,6 +126,12 @@ def evaluate(
     return density(*_one_call(points, weights, grid, out, shape, options), log)
 
 
+def _in_classes(request: Request, model: Model) -> int:
+    """How many of the points go through nodes."""
+    classes = plan_classes(model, request)
+    return sum(len(rows) for rows, _ in classes.members) if classes else 0
+
+
 def explain(
     points: Any,
     grid: Any,
@@ -166,8 +173,7 @@ def explain(
     if model.neighbors is not None:
         request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)
     plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
-    if classes := plan_classes(model, request):
-        n = sum(len(rows) for rows, _ in classes.members)
+    if may_have_classes(model, locations.table) and (n := model.resident(partial(_in_classes, request), request.views)):
         reason = f"Widths: {n:,} of the points go through regular nodes instead of pairs, which is faster."
         return dataclasses.replace(plan, reasons=(*plan.reasons, reason))
     return plan

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.adaptive.widths import abramson_factors
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import DECAY
 from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain, too_many_images
@@ -20,6 +21,7 @@ from gpukde.interop.options import Options, choice, number
 from gpukde.model.bandwidth import Bandwidth, given_bandwidth
 from gpukde.model.estimate import LARGEST_FACTOR, Model, make_model
 from gpukde.model.kernels import KERNELS, reach_of, scale_of
+from gpukde.model.reductions import extremes
 from gpukde.model.sample import NoEstimateError, Sample, survey
 from gpukde.selectors import check_selector, select
 
@@ -76,19 +78,19 @@ def _check_combination(shape: Shape, data: Data, options: Options) -> None:
         )
 
 
-def read_factors(bw_factors: Any, sample: Sample) -> NDArray:
-    factors, n = np.array(read(bw_factors, "bw_factors").to_host(), np.float64), sample.data.table.n
-    if factors.shape != (n,):
-        raise ValueError(
-            f"bw_factors must have shape ({n},), one for each point, not {factors.shape}.{sample.data.hint}"
-        )
-    counts = np.zeros(n, bool)
-    counts[slice(None) if sample.points.n == n else sample.rows().kept] = True
-    factors[~counts] = np.nan
-    if len(wrong := np.flatnonzero(counts & ~((factors >= 1 / LARGEST_FACTOR) & (factors <= LARGEST_FACTOR)))):
+def read_factors(bw_factors: Any, sample: Sample) -> Array:
+    """As an array of the sample's kind."""
+    given, n, xp = read(bw_factors, "bw_factors"), sample.data.table.n, sample.xp
+    if given.shape != (n,):
+        raise ValueError(f"bw_factors must have shape ({n},), one for each point, not {given.shape}.{sample.data.hint}")
+    kept = slice(None) if sample.points.n == n else sample.rows().kept
+    factors, values = xp.full(n, np.nan), sample.read(given.table(n, 1))[:, 0][kept]
+    factors[kept] = values
+    if len(wrong := xp.flatnonzero(~((values >= 1 / LARGEST_FACTOR) & (values <= LARGEST_FACTOR)))):
+        row = int(xp.arange(n)[kept][wrong[0]])
         raise ValueError(
             f"bw_factors must be positive, from {1 / LARGEST_FACTOR} to {LARGEST_FACTOR}; "
-            f"row {wrong[0]} holds {factors[wrong[0]]}."
+            f"row {row} holds {float(factors[row])}."
         )
     return factors
 
@@ -116,12 +118,12 @@ def _check_images(model: Model) -> None:
         raise too_many_images()
 
 
-def _capped(model: Model, factors: NDArray) -> NDArray:
+def _capped(model: Model, factors: Array) -> Array:
     """Keep the factors within the limit on images. Kernels that wide are flat between their walls in any case."""
-    widest = float(np.nanmax(factors))
+    widest = extremes(factors)[1]
     while widest > 1 and _images(model, widest) > MOST_IMAGES:
         widest = max(widest / 1.25, 1)
-    return np.minimum(factors, widest)
+    return namespace(factors).minimum(factors, widest)
 
 
 class Checked(NamedTuple):
@@ -169,8 +171,11 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
         return model._replace(neighbors=_read_neighbors(shape.neighbors, sample.points.n))
     if shape.adaptive == "abramson" and sample.points.n:
         _check_images(model)
-        model = model.with_factors(_capped(model, abramson_factors(model)))
+        model = model.with_factors_from(lambda fixed: _capped(fixed, abramson_factors(fixed)))
     elif shape.bw_factors is not None:
-        model = model.with_factors(read_factors(shape.bw_factors, sample))
+        given = read(shape.bw_factors, "bw_factors")
+        # The factors go where the points are.
+        views = (given.view,) if given.view and sample.views else ()
+        model = model.with_factors_from(lambda fixed: read_factors(given, fixed.sample), views)
     _check_images(model)
     return model

@@ -1,6 +1,5 @@
 """The estimator, which is prepared once and answers many questions."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.api.fitting import Shape, fit, read_rows
+from gpukde.backend.arrays import to_host
 from gpukde.interop.arguments import Data, Locations, read_locations
 from gpukde.interop.containers import read_probabilities
 from gpukde.interop.dask_alignment import unordered_error
@@ -17,9 +17,9 @@ from gpukde.interop.options import Options, check_options, flag, whole_number
 from gpukde.interop.results import Result
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
-from gpukde.model.overflow import exp_in_range, fill_in_range, too_large
+from gpukde.model.overflow import exp_in_range, too_large
 from gpukde.model.states import model_from_state, model_state
-from gpukde.queries.cdf import Distribution, check_cumulative, quantiles
+from gpukde.queries.cdf import check_cumulative, masses, quantiles
 from gpukde.queries.default_grid import covering_grid
 from gpukde.queries.density import density, read_call, warn_if_transposed
 from gpukde.queries.gradient import gradient
@@ -113,7 +113,7 @@ class KDE(Saved):
     def bw_factors(self) -> NDArray | None:
         """Each point's factor on the width, as given or by Abramson's law, with NaN for rows that do not count."""
         factors = self._model.spec.factors
-        return None if factors is None else factors.copy()
+        return None if factors is None else to_host(factors).copy()
 
     def pdf(self, grid: Any, *, out: Any = None) -> Any:
         """The density at `grid`. See `evaluate`."""
@@ -137,7 +137,7 @@ class KDE(Saved):
         locations, result = read_call(self._data, grid, out, (d,))
         request = model.request(locations.table, flag(log, "log"), locations.views)
         message = _LOG_SLOPE_TOO_LARGE if log else too_large("the gradient")
-        return fill_in_range(result, lambda flat: gradient(model, request, flat.reshape(-1, d)), message)
+        return model.answer(result, partial(gradient, request), locations.views, message)
 
     def leave_one_out(self, log: bool = False, *, out: Any = None) -> Any:
         """The density at each point from all the others, ``(n,)``, with NaN for rows that were omitted.
@@ -146,10 +146,10 @@ class KDE(Saved):
         """
         if not self._data.ordered:
             raise unordered_error("points")
-        compute = partial(leave_one_out, self._mixture("leave_one_out"), flag(log, "log"))
+        model, compute = self._mixture("leave_one_out"), partial(leave_one_out, flag(log, "log"))
         table, weights, library, *_ = self._data
         result = Result((table.n,), library, out, (table, weights))
-        return result.fill_on_host(compute) if log else fill_in_range(result, compute, too_large("a density"))
+        return model.answer(result, compute, (), None if log else too_large("a density"))
 
     def grid(self, size: Any = None, *, step: Any = None) -> Grid:
         """A `Grid` that covers the estimate, within its walls or over one period.
@@ -168,10 +168,8 @@ class KDE(Saved):
                 raise ValueError(f"low and high must be as many, or one a single corner, not {low.shape} and {shape}.")
             shape = np.broadcast_shapes(low.shape, shape)
         result = Result(shape, high.library or (low and low.library) or self._data.library, None, ())
-        if not model.sample.points.n:
-            return result.fill_on_host(lambda flat: flat.fill(0))
-        distribution = Distribution(model, model.sample.options.rtol, math.prod(shape))
-        return fill_in_range(result, partial(distribution.fill, low and low.table, high.table), _MASS_TOO_LARGE)
+        views = high.views + (low.views if low else ())
+        return model.answer(result, partial(masses, low and low.table, high.table), views, _MASS_TOO_LARGE)
 
     def cdf(self, grid: Any) -> Any:
         """The mass that is at or below `grid` on every axis, to an absolute `rtol`.
@@ -198,7 +196,7 @@ class KDE(Saved):
         model, shares = self._mixture("quantile", drawable=True), read_probabilities(p, "p")
         if self._data.table.d > 1:
             raise ValueError(f"quantile needs one dimension, not {self._data.table.d}. Use marginal(axis).quantile(p).")
-        return NUMPY.from_host(quantiles(model, shares.ravel()).reshape(shares.shape))
+        return NUMPY.from_host(model.resident(partial(quantiles, shares.ravel())).reshape(shares.shape))
 
     def levels(self, probabilities: Any, log: bool = False) -> Any:
         """The densities, or their logs, above which lie those shares of the mass: to 1% of it, in the order given."""
@@ -212,7 +210,7 @@ class KDE(Saved):
         if (size := whole_number(size, "size")) < 0:
             raise ValueError(f"size must be at least 0, not {size}.")
         result = Result((size,) if data.flat else (size, data.table.d), data.library, None, ())
-        return result.fill_on_host(lambda flat: np.copyto(flat, draws(model, size, generator).ravel()))
+        return model.answer(result, partial(draws, generator))
 
     def marginal(self, axes: Any) -> "KDE":
         """The estimate over some axes, given by position or by column name, with the others integrated out."""

@@ -50,7 +50,7 @@ class KernelSums:
 
     def logs(self, strengths: NDArray, at: NDArray) -> NDArray:
         model = self._model(strengths)[0]
-        return model.on_host(model.request(HostTable(at), True)._replace(tag=strengths.tobytes()))
+        return model.values(model.request(HostTable(at), True)._replace(tag=strengths.tobytes()))
 
     def of_others(self, strengths: NDArray, at: NDArray | None = None) -> tuple[NDArray, NDArray]:
         """The log sums that leave out each row in turn, at itself or at `at`; and their slopes in log strength."""

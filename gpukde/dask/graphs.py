@@ -56,7 +56,7 @@ def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> _Sum
     sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
     model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent)
     model = model.with_factors(None if factors is None else factors[:, 0])
-    values = model.on_host(model.request(_table(locations), recipe.log))
+    values = model.values(model.request(_table(locations), recipe.log))
     return _Sum(values, Tally.of(sample.points, recipe.weight_exponent))
 
 
@@ -101,7 +101,7 @@ def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable
     options = options._replace(atol=options.atol * 2.0**lift / len(sizes))
     recipe = _Recipe(bare, options, sample.domain, log, points.weight_exponent)
     finish = dask.delayed(partial(_finish, log, Tally.of(points, points.weight_exponent)), traverse=False)
-    factors = None if model.spec.factors is None else HostTable(model.spec.factors[:, None])
+    factors = None if (given := model.factors_at(slice(None))) is None else HostTable(given[:, None])
     blocks = blocks_of((points.table, points.weights, factors), sizes)
 
     def at(locations: Any) -> Any:

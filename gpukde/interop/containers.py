@@ -70,7 +70,7 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     if isinstance(value, np.ndarray):
         return Array(real_array(value, name), NUMPY)
     if isinstance(value, Array):
-        return value if value.lazy else value._replace(values=real_array(value.values, name))
+        return value if value.lazy or value.view else value._replace(values=real_array(value.values, name))
     if isinstance(value, list | tuple | range | int | float | np.generic):
         return Array(real_array(_read_sequence(value, name), name), NUMPY)
     if value is None:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.backend.arrays import to_host
 from gpukde.backend.notices import warn
 from gpukde.backend.protocol import BackendError
 from gpukde.engine.boundaries.domain import Domain
@@ -58,7 +59,7 @@ def model_state(model: Model) -> dict[str, Any]:
         "bandwidth": model.bandwidth,
         "radius": model.radius,
         "domain": domain and {"low": domain.low, "high": domain.high, "period": domain.period},
-        "bw_factors": model.spec.factors,
+        "bw_factors": None if model.spec.factors is None else to_host(model.spec.factors),
         "neighbors": model.neighbors,
         "options": sample.options._asdict(),
     }

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.adaptive.class_costs import plan_classes
+from gpukde.adaptive.class_costs import may_have_classes, plan_classes
 from gpukde.adaptive.classes import by_classes
 from gpukde.adaptive.widths import balloon
+from gpukde.backend.arrays import Array
 from gpukde.backend.notices import warn
 from gpukde.backend.records import DeviceView
 from gpukde.engine.tables import Table
@@ -16,7 +17,7 @@ from gpukde.interop.arguments import Data, Locations, read_locations
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
 from gpukde.model.estimate import Model
-from gpukde.model.overflow import fill_in_range, in_range
+from gpukde.model.overflow import DENSITY, in_range
 
 
 def warn_if_transposed(data: Data) -> None:
@@ -31,24 +32,21 @@ def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tu
     return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
 
 
-def _fill(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
+def _fill(table: Table, views: tuple[DeviceView, ...], log: bool, model: Model, out: Array) -> None:
     if model.neighbors is not None:
-        return result.fill_on_host(partial(balloon, model, table, log))
-    request = model.request(table, log, views + result.views, result.nbytes)
-    if classes := plan_classes(model, request):
-        return result.fill_on_host(partial(by_classes, model, request, classes))
-    return model.fill(request, result)
+        balloon(model, table, log, out)
+    elif classes := plan_classes(model, request := model.request(table, log, views)):
+        by_classes(model, request, classes, out)
+    else:
+        model.fill_array(request, out)
 
 
 def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
     model.sample.check_unchanged()
-    if log or not model.may_overflow:
-        return _fill(model, table, views, result, log)
-
-    def compute(flat: NDArray) -> None:
-        _fill(model, table, views, Result(flat.shape, NUMPY, flat, ()), log)
-
-    return fill_in_range(result, compute, poles=model.neighbors is not None)
+    overflow = DENSITY if model.may_overflow and not log else None
+    if overflow or model.neighbors is not None or may_have_classes(model, table):
+        return model.answer(result, partial(_fill, table, views + result.views, log), views, overflow)
+    return model.fill(model.request(table, log, views + result.views, result.nbytes), result)
 
 
 def _block_in_range(block: NDArray, dtype: str, poles: bool) -> NDArray:
@@ -68,6 +66,7 @@ def density(model: Model, locations: Locations, result: Result, log: bool) -> An
     return result.from_lazy(values)
 
 
-def flat_density(model: Model, table: Table, log: bool) -> NDArray:
-    """In this process, and on the host."""
-    return _deliver(model, table, (), Result((table.n,), NUMPY, None, ()), log)
+def flat_density(model: Model, table: Table, log: bool) -> Array:
+    """In this process, as an array of the sample's kind."""
+    out = None if model.sample.gpu is None else model.sample.xp.empty(table.n)
+    return _deliver(model, table, (), Result((table.n,), NUMPY, out, ()), log)
