@@ -102,7 +102,7 @@ def test_a_column_of_a_map_in_another_type(tmp_path):
 
 
 def test_a_large_map_is_not_copied(tmp_path):
-    points = np.lib.format.open_memmap(tmp_path / "large.npy", "w+", np.float64, (1_500_000, 2))
+    points = np.lib.format.open_memmap(tmp_path / "large.npy", "w+", np.float64, (8_000_000, 2))
     gpukde.KDE(points[:9], 1).grid(2)
     tracemalloc.start()
     try:

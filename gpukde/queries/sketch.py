@@ -38,7 +38,7 @@ def sketch_rows(x: NDArray, w: NDArray | None, factors: NDArray | None = None) -
 
 
 def thin_points(points: Points, n: int, weight_scale: float) -> list[tuple[NDArray, NDArray]]:
-    """Some rows and their weights, from each piece of points that are among `n` in all."""
+    """Some rows and their weights, from each chunk of points that are among `n` in all."""
     parts = []
     for sign in points.counts:
         for x, w, *_ in points.chunks(registry.cpu(1), sign):
