@@ -9,9 +9,9 @@ from scipy import stats
 
 import gpukde
 from benchmarks.host_share import count
+from gpukde.backend import registry
 from gpukde.backend.cuda.backend import CudaBackend
 from gpukde.engine import tuning
-from gpukde.model.sample import Sample
 from tests.emulator import cupy
 from tests.test_gpu import Arrays
 
@@ -192,17 +192,17 @@ def test_draws_keep_their_digits_beside_a_far_wall():
 
 # Each job's dimension, its call, and the most waits that it may take.
 JOBS = {
-    "gradient": (1, lambda x: gpukde.KDE(x, 0.3).gradient(x), 99),
-    "leave_one_out": (1, lambda x: gpukde.KDE(x, 0.3, weights=abs(x[:, 0]) + 1).leave_one_out(), 99),
-    "cdf": (1, lambda x: gpukde.KDE(x, 0.3).cdf(x), 99),
-    "quantile": (1, lambda x: gpukde.KDE(x, 0.3).quantile(0.3), 99),
-    "sample": (2, lambda x: gpukde.KDE(x, TILTED, bounds=WALLS).sample(len(x), 0), 99),
-    "marginal": (2, lambda x: gpukde.KDE(x, 0.3).marginal(1).pdf(x[:, 0]), 99),
-    "wrapping": (2, lambda x: gpukde.KDE(x, period=1), 99),
-    "overflow": (1, lambda x: gpukde.evaluate(x * 1e-40, x * 1e-40, 3e-41), 99),
-    "abramson": (1, lambda x: gpukde.KDE(x, 0.3, adaptive="abramson").grid(), 99),
-    "nrd0": (1, lambda x: gpukde.select_bandwidth(x, "nrd0"), 99),
-    "isj": (1, lambda x: gpukde.select_bandwidth(x, "isj"), 99),
+    "gradient": (1, lambda x: gpukde.KDE(x, 0.3).gradient(x), 11),
+    "leave_one_out": (1, lambda x: gpukde.KDE(x, 0.3, weights=abs(x[:, 0]) + 1).leave_one_out(), 16),
+    "cdf": (1, lambda x: gpukde.KDE(x, 0.3).cdf(x), 26),
+    "quantile": (1, lambda x: gpukde.KDE(x, 0.3).quantile(0.3), 12),
+    "sample": (2, lambda x: gpukde.KDE(x, TILTED, bounds=WALLS).sample(len(x), 0), 6),
+    "marginal": (2, lambda x: gpukde.KDE(x, 0.3).marginal(1).pdf(x[:, 0]), 15),
+    "wrapping": (2, lambda x: gpukde.KDE(x, period=1), 10),
+    "overflow": (1, lambda x: gpukde.evaluate(x * 1e-40, x * 1e-40, 3e-41), 9),
+    "abramson": (1, lambda x: gpukde.KDE(x, 0.3, adaptive="abramson").grid(), 11),
+    "nrd0": (1, lambda x: gpukde.select_bandwidth(x, "nrd0"), 5),
+    "isj": (1, lambda x: gpukde.select_bandwidth(x, "isj"), 23),
 }
 
 
@@ -211,7 +211,6 @@ def test_only_summaries_cross(emulator, rng, job):
     d, call, most_waits = JOBS[job]
     points = cupy.asarray(rng.normal(size=(60_000, d)).clip(-4, 4))
     counts = count(lambda: call(points))
-    print(job, counts)
     assert counts.bytes_in + counts.bytes_out < 250_000
     assert counts.waits <= most_waits
 
@@ -230,7 +229,7 @@ def test_an_estimator_keeps_no_back_end_and_derived_ones_outlive_it(emulator, rn
     part = kde.marginal(0)
     del kde
     gc.collect()
-    assert not any(isinstance(thing, CudaBackend) for thing in gc.get_objects() if type(thing) is CudaBackend)
+    assert not any(type(thing) is CudaBackend for thing in gc.get_objects())
     expected = gpukde.KDE(points, adaptive="abramson", period=[3, None], backend="cpu").marginal(0)
     assert_close(part.pdf(points[:, 0]), expected.pdf(points[:, 0]))
 
@@ -259,9 +258,21 @@ def test_the_cpu_takes_over_every_member(emulator, rng, trouble):
         assert_close(*pair, atol=2e-5)
 
 
-def test_without_device_arithmetic_derived_samples_still_sum_on_the_gpu(emulator, monkeypatch, rng):
-    # As with Numba-CUDA alone, where the work around the kernels is NumPy's.
-    monkeypatch.setattr(Sample, "resident", lambda sample, work, views=(): work(sample))
+@pytest.fixture
+def no_arithmetic(emulator, monkeypatch):
+    """The emulator as a package like Numba-CUDA, around whose kernels the work is NumPy's."""
+    runtime = type(registry.gpu("cupy", 1)._runtime)
+    monkeypatch.setattr(runtime, "name", "numba-cuda")
+    monkeypatch.setattr(runtime, "xp", np)
+
+
+@pytest.mark.usefixtures("no_arithmetic")
+def test_without_device_arithmetic_members_match_the_cpu(rng):
+    test_members_match_the_cpu("cupy", Arrays("cupy"), rng, TILTED, {"period": [3, None], "adaptive": "abramson"})
+
+
+@pytest.mark.usefixtures("no_arithmetic")
+def test_without_device_arithmetic_derived_samples_still_sum_on_the_gpu(rng):
     points = rng.normal(size=(200, 2))
     kde = gpukde.KDE(cupy.asarray(points), 0.3, period=[1, None])
     part = kde.marginal(0)

@@ -78,8 +78,10 @@ def draw(profile: Profile, size: int, d: int, rng: Any) -> Array:
     # A cosine lies just under the power of the same a and b.
     doubtful = xp.arange(size if family == COSINE else 0)
     while len(doubtful):
-        tried = radii[doubtful]
-        above = rng.random(len(tried)) * (1 - xp.square(tried)) ** b > xp.cos(math.pi / 2 * tried) ** b
+        squares = xp.square(tried := radii[doubtful])
+        # The CPU back end's cosine is several times as fast as NumPy's.
+        heights = registry.cpu(1).profile_at(profile, squares) if xp is np else xp.cos(math.pi / 2 * tried) ** b
+        above = rng.random(len(doubtful)) * (1 - squares) ** b > heights
         if len(doubtful := doubtful[above]):
             radii[doubtful] = xp.sqrt(rng.beta(d / a, b + 1, len(doubtful)))
     return normals * (radii / xp.sqrt(xp.square(normals).sum(axis=1)) / scale_of(profile, d).units)[:, None]

@@ -21,8 +21,8 @@ def fold_into(domain: Domain, x: Array) -> None:
     ends = np.array([domain.low, domain.high])
     for k in domain.axes:
         (low, high), values = ends[:, k].tolist(), x[:, k]
-        beyond = namespace(x).flatnonzero((values < low) | (values > high))
-        values[beyond] = domain.bring_in(k, values[beyond], ends).clip(low, high)
+        if len(beyond := namespace(x).flatnonzero((values < low) | (values > high))):
+            values[beyond] = domain.bring_in(k, values[beyond], ends).clip(low, high)
 
 
 def _generator(xp: Any, rng: np.random.Generator) -> Any:

@@ -131,7 +131,9 @@ def _root(spectrum: _Spectrum, least: float, widest: bool) -> float | None:
 def improved_sheather_jones(points: Prepared) -> Bandwidth:
     (low, high, period), size, steps, d = points.domain, points.problem.size, 2 * points.floor, len(points.cap)
     bins, most_bins, padding, _ = _SETTINGS[d]
-    columns = [column if period[k] else _close_gaps(column, steps[k]) for k, column in enumerate(points.x.T)]
+    # CuPy reduces a strided array with one block of threads.
+    columns = list(points.sample.xp.ascontiguousarray(points.x.T))
+    columns = [column if period[k] else _close_gaps(column, steps[k]) for k, column in enumerate(columns)]
     first, last = fetch(*(end for column in columns for end in (column.min(), column.max()))).reshape(d, 2).T
     # The spectrum is that of points mirrored at the window's sides, so a wall is where the window ends.
     below, above = np.minimum(np.abs(points.sample.points.box - [low, high]), (last - first) * padding)
