@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpukde.backend.channels import ChannelOperations
 from gpukde.backend.records import (
     Band,
     Budget,
@@ -30,7 +31,7 @@ class BackendError(RuntimeError):
     """A back end is missing or broken."""
 
 
-class Backend(Protocol):
+class Backend(ChannelOperations, Protocol):
     """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
 
     A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, for each part that the tiles are

@@ -43,6 +43,13 @@ BAND = 32
 # Each band matrix is scaled by 2^LATTICE_SHIFT, so that a Gaussian's farthest tail stays a normal number.
 LATTICE_SHIFT = 200
 
+# Channels come in multiples of this. Their terms are stored times 2^PAIR_SHIFT, and end PAIR_BITS halvings from a peak.
+CHANNEL_LANES, PAIR_SHIFT, PAIR_BITS = 8, 90, 1100
+# Pairs with channels visit the tiles within so many halvings first, then those within twice as many, and so on.
+FIRST_BITS = 24
+# Rows of a survey of columns: counts of weights, the least and largest size, their sum, and the sum of their sizes.
+POSITIVES, NEGATIVES, BAD_WEIGHTS, LIGHTEST, HEAVIEST, WEIGHT_SUM, WEIGHT_REMAINDER, WEIGHT_SIZES, TALLIES = range(9)
+
 # The planner judges a density from the distance to so many sampled points.
 NEIGHBOURS = 5
 

@@ -13,6 +13,7 @@ from gpukde.backend.records import GAUSSIAN, DeviceView, Frame
 from gpukde.engine import accuracy, tuning
 from gpukde.engine.domain import Domain
 from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.store import Store, batch_rows
 from gpukde.engine.summand import PLAIN, Summand
@@ -46,6 +47,9 @@ class Request(NamedTuple):
     log2_factors: NDArray | None = None
     # Names the frame, where lasting points have several.
     tag: Hashable = None
+    # Columns of weights for points that have none, and what each adds to `log2_scale`. NaN there gives NaN.
+    payload: Payload | None = None
+    log2_columns: NDArray | None = None
 
     @property
     def tolerances(self) -> tuple[float, float]:
@@ -93,9 +97,9 @@ class Request(NamedTuple):
             for sign, n in points.counts.items()
         ]
 
-    def batches(self, backend: Backend) -> Iterator[tuple[int, Targets]]:
-        """Each batch of locations, and where it starts."""
-        table, step = self.locations, batch_rows(backend, self.points.d)
+    def batches(self, backend: Backend, most: int = 1 << 62) -> Iterator[tuple[int, Targets]]:
+        """Each batch of at `most` so many locations, and where it starts."""
+        table, step = self.locations, min(most, batch_rows(backend, self.points.d))
         # On a GPU, gathering costs less than the look would.
         if table.n >= tuning.LEAST_MESHGRID and backend.device is None and table.is_ready(backend):
             table = as_grid(table.rows(backend, 0, table.n)) or table

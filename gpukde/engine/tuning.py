@@ -134,3 +134,40 @@ LATER_GAIN = 0.7
 KEPT_CELLS = 1 << 27
 # Clouds of this size are thinned between stages, on so many cells an axis, if at most this share of them stays.
 LEAST_THINNED, THINNING_CELLS, THINNED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8
+
+
+class ChannelRates(NamedTuple):
+    """As `Rates`, for many columns of weights."""
+
+    column: float  # the fixed cost of a column that is summed alone
+    redo: float  # the same for one that is redone at a few locations...
+    redone: float  # ...and each of those
+    entry: float  # one weight into a channel
+    value: float  # one result out of a channel
+    node: float  # making, reading or writing one node of one channel
+    tap: float  # one multiplication in a band or a stencil
+    term: float  # the kernel's value for a pair, for each of d + 8
+    product: float  # that value times a weight
+    run: float  # a channel's start on a tile, for one location
+    group: float  # how many locations keep a core busy
+
+
+CPU_CHANNELS = ChannelRates(
+    column=1.5e5, redo=1e6, redone=600, entry=1.5, value=3, node=0.4, tap=0.025, term=0.035, product=0.025, run=0.1, group=64
+)
+GPU_CHANNELS = ChannelRates(
+    column=5e5, redo=2e6, redone=600, entry=3, value=5, node=1.5, tap=0.15, term=0.08, product=0.15, run=0.5, group=64
+)
+# One array of a block of columns holds at most so many weights, nodes or sums.
+BLOCK_ENTRIES = 1 << 24
+# The most channels that share a lattice, and pairs. A lattice too large for that many is so many times as slow.
+LATTICE_WIDTH, PAIR_WIDTH, NARROW_COST = 32, 512, 1.5
+# Threads that survey dense columns on a GPU.
+SURVEY_THREADS = 1 << 13
+# A shared lattice certifies values at least so many bandwidths from the points. Beyond, pairs visit so many tiles.
+SHARED_DISTANCE, TAIL_TILES = 3.5, 60
+# Columns share a stage if a location has at most so many images. Those serve sums down to so many halvings under
+# all of a column's weight at a peak, on a lattice and by pairs.
+SHARED_IMAGES, LATTICE_DEPTH, PAIR_DEPTH = 64, 24, 48
+# A column is summed anew if over this share of its values fail. If over that share of a block is, sharing pauses.
+MOST_REDONE, MOST_ALONE = 0.3, 0.75

@@ -17,6 +17,7 @@ from gpukde.backend.cpu import (
     small_groups,
     tree,
 )
+from gpukde.backend.cpu.channel_tasks import CpuChannels
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only, weights_or_empty
 from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
@@ -31,7 +32,7 @@ def _careful_time(targets: Tiles, details: Details | None) -> float:
     return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
 
 
-class CpuBackend(CpuLattice, HostTasks):
+class CpuBackend(CpuLattice, CpuChannels, HostTasks):
     def box(self, x: NDArray) -> NDArray | None:
         x = read_only(x)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import SUM, TILE
-from gpukde.backend.cuda.lattice import CudaLattice
+from gpukde.backend.cuda.channels import CudaChannels
 from gpukde.backend.cuda.runtime import Runtime
 from gpukde.backend.cuda.source import WARP, Program, in_precision, pair_loop, targets_per_thread
 from gpukde.backend.records import (
@@ -61,7 +61,7 @@ def _careful_work(d: int, details: Details | None) -> float:
     return _FLOAT64_COST * (2 * d + 30 + (0 if details is None else 30 + 10 * details.hermites.size))
 
 
-class CudaBackend(CudaLattice):
+class CudaBackend(CudaChannels):
     def __init__(self, runtime: Runtime, threads: int, views: Sequence[DeviceView]) -> None:
         super().__init__(runtime, views)
         self.key: Hashable = (runtime.name, runtime.device)

@@ -1,0 +1,180 @@
+"""Columns of weights over one table of points: their survey, and blocks of them as channels."""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import constants, registry
+from gpukde.backend.base import Backend
+from gpukde.backend.channels import Channels, SparseColumns
+from gpukde.backend.records import Buffer
+from gpukde.engine import tuning
+from gpukde.engine.tables import Table
+
+# Channels hold weights from 1 up to 2^_WIDEST, so that neither a product underflows nor a lattice overflows.
+_WIDEST = 300
+# Beyond 2 to this power, a sum of weights or the factor that scales them may overflow.
+_EXTREME = 700
+
+
+class DenseTable(Table, Protocol):
+    def columns(self, start: int, stop: int) -> Table: ...
+
+
+class SparseTable:
+    """A SciPy matrix in CSC, CSR or COO format. Only some of its columns are ever copied at once."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix, (self.n, self.d) = matrix, matrix.shape
+        if matrix.format == "csc":
+            self._ends = matrix.indptr.astype(np.int64)
+        else:
+            columns, step = matrix.indices if matrix.format == "csr" else matrix.col, tuning.BLOCK_ENTRIES
+            counts = np.zeros(self.d, np.int64)
+            for start in range(0, matrix.nnz, step):
+                counts += np.bincount(columns[start : min(start + step, matrix.nnz)], minlength=self.d)
+            self._ends = np.append(0, counts.cumsum())
+        self._held: tuple[int, int, Any] = 0, 0, None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.matrix,)
+
+    def last_column(self, start: int, entries: float) -> int:
+        """Where the columns from `start` on stop, if they are to hold at most so many entries, or be only one."""
+        return max(start + 1, int(self._ends.searchsorted(self._ends[start] + entries, "right")) - 1)
+
+    def _slice(self, start: int, stop: int) -> Any:
+        matrix = self.matrix
+        if matrix.format == "coo":
+            kept = np.flatnonzero((matrix.col >= start) & (matrix.col < stop))
+            places = matrix.row[kept], matrix.col[kept] - start
+            return type(matrix)((matrix.data[kept], places), shape=(self.n, stop - start)).tocsc()
+        if matrix.format == "csc" and matrix.has_canonical_format:
+            return matrix if stop - start == self.d else matrix[:, start:stop]
+        # A slice of everything may be the caller's own matrix.
+        part = matrix.tocsc(copy=True) if stop - start == self.d else matrix[:, start:stop].tocsc()
+        part.sum_duplicates()
+        return part
+
+    def columns(self, start: int, stop: int) -> SparseColumns:
+        first, last, part = self._held
+        if not first <= start < stop <= last:
+            # Any slice of rows' formats passes over the whole matrix, so a large one is kept for the next calls.
+            first, last = start, max(stop, self.last_column(start, tuning.BLOCK_ENTRIES))
+            self._held = 0, 0, None
+            self._held = first, last, (part := self._slice(first, last))
+        starts = part.indptr[start - first : stop - first + 1].astype(np.int64)
+        own = slice(starts[0], starts[-1])
+        rows, values = np.require(part.indices[own], np.int32, "CW"), np.require(part.data[own], np.float64, "CW")
+        return SparseColumns(starts - starts[0], rows, values)
+
+
+class Block(NamedTuple):
+    """The columns from `start` to `stop` as channels. Channel j is the positive part of the j-th of them.
+
+    A channel's weights are 2^`shifts` times those in its column's units, and add up to at most `weights`.
+    """
+
+    start: int
+    stop: int
+    columns: NDArray
+    scales: NDArray
+    shifts: NDArray
+    weights: NDArray
+    counts: NDArray
+    # The channel of each column's negative part, or -1.
+    negatives: NDArray
+
+
+class Payload:
+    """Surveyed columns. Weights that are not finite, and rows whose point is not, are left out of all but `bad`.
+
+    Column j is in units of 2^exponents[j]. In those, `totals` are its sum, and `sizes` that of its magnitudes.
+    """
+
+    def __init__(self, table: DenseTable | SparseTable, points: Table, backend: Backend) -> None:
+        self.table, self.k = table, table.d
+        survey = self._survey_sparse if isinstance(table, SparseTable) else self._survey_dense
+        scales = np.ones(self.k)
+        tallies = survey(backend, points, scales)
+        heaviest = tallies[:, constants.HEAVIEST].max(axis=0)
+        self.exponents = np.where(heaviest > 0, np.maximum(np.frexp(heaviest)[1] - 1, -1000), 0)
+        if self.exponents.max() > _EXTREME:
+            tallies = survey(backend, points, scales := np.exp2(-np.maximum(self.exponents, 0.0)))
+        counts = tallies[:, : constants.LIGHTEST].sum(axis=0).astype(np.int64)
+        self.positives, self.negatives, self.bad = counts
+        parts = tallies[:, [constants.WEIGHT_SUM, constants.WEIGHT_REMAINDER]].reshape(-1, self.k)
+        units = np.exp2(-self.exponents.astype(float)) / scales
+        self.totals = np.array([math.fsum(column) for column in parts.T.tolist()]) * units
+        self.sizes = tallies[:, constants.WEIGHT_SIZES].sum(axis=0) * units * (1 + 1e-6)
+        lightest = np.minimum(tallies[:, constants.LIGHTEST].min(axis=0), heaviest)
+        self._shifts = np.where(heaviest > 0, self.exponents - np.frexp(lightest)[1] + 1, 0)
+        # Which columns can be channels.
+        self.fit = (self._shifts <= _WIDEST) & (np.abs(self.exponents) <= _EXTREME)
+
+    @property
+    def counts(self) -> NDArray:
+        return self.positives + self.negatives
+
+    def _tallies(self, parts: int) -> NDArray:
+        tallies = np.zeros((parts, constants.TALLIES, self.k))
+        tallies[:, constants.LIGHTEST] = np.inf
+        return tallies
+
+    def _survey_dense(self, backend: Backend, points: Table, scales: NDArray) -> NDArray:
+        table: Any = self.table
+        threads = backend.threads if backend.device is None else tuning.SURVEY_THREADS // self.k
+        parts = max(1, min(threads, table.n // 256, table.n * self.k // (1 << 16)))
+        tallies, factors = backend.upload(self._tallies(parts)), backend.upload(scales)
+        step = max(1, min(tuning.BLOCK_ENTRIES, backend.room // 64) // (self.k + points.d))
+        for start in range(0, table.n, step):
+            span = start, min(start + step, table.n)
+            backend.survey_columns(points.rows(backend, *span), table.rows(backend, *span), factors, tallies)
+        return backend.download(tallies)
+
+    def _survey_sparse(self, backend: Backend, points: Table, scales: NDArray) -> NDArray:
+        table: Any = self.table
+        good, step = None, max(1, min(tuning.BLOCK_ENTRIES, backend.room // 64) // points.d)
+        for start in range(0, points.n, step):
+            x = points.rows(backend, start, min(start + step, points.n))
+            if backend.box(x) is None:
+                good = np.ones(points.n, np.uint8) if good is None else good
+                good[start + backend.download(backend.select(x, None, constants.BAD)).astype(np.int64)] = 0
+        tallies, start = self._tallies(1), 0
+        while start < self.k:
+            own = slice(start, start := table.last_column(start, tuning.BLOCK_ENTRIES))
+            part = tallies[0, :, own].copy()
+            registry.host(backend).survey_sparse(table.columns(own.start, own.stop), good, scales[own], part)
+            tallies[0, :, own] = part
+        return tallies
+
+    def block(self, start: int, width: int, entries: int) -> Block:
+        """The columns from `start` on that fit so many channels and entries, or else one of them."""
+        if isinstance(self.table, SparseTable):
+            stop = min(start + width, self.table.last_column(start, entries))
+        else:
+            stop = min(start + width, start + max(1, entries // max(self.table.n, 1)), self.k)
+        signed = (self.negatives[start:stop] > 0) & self.fit[start:stop]
+        size = max(1, int((1 + signed).cumsum().searchsorted(width, "right")))
+        extra, own = np.flatnonzero(signed[:size]), slice(start, start + size)
+        negatives = np.full(size, -1, np.int32)
+        negatives[extra] = size + np.arange(len(extra))
+        spare = np.zeros(-(size + len(extra)) % constants.CHANNEL_LANES, int)
+        columns = np.concatenate([np.arange(size), extra, spare]).astype(np.int32)
+        signs = np.concatenate([self.fit[own], -np.ones(len(extra)), spare])
+        counts = np.where(signs > 0, self.positives[own][columns], self.negatives[own][columns]) * (signs != 0)
+        shifts = self._shifts[own][columns] * (signs != 0)
+        scales = np.ldexp(signs, shifts - self.exponents[own][columns])
+        weights = np.ldexp(self.sizes[own][columns] * (counts > 0), shifts)
+        return Block(start, start + size, columns, scales, shifts, weights, counts, negatives)
+
+    def channels(self, backend: Backend, block: Block, rows: Buffer, places: NDArray | None) -> Channels:
+        """For tiles of the points in `rows`. Sparse columns need their inverse on the host, `places`."""
+        part, layout = self.table.columns(block.start, block.stop), (block.columns, block.scales)
+        if not isinstance(part, SparseColumns):
+            return backend.pack_channels(part.rows(backend, 0, part.n), rows, *layout, int(block.counts.sum()))
+        assert places is not None
+        channels = registry.host(backend).pack_sparse(part, places, len(rows), *layout, int(block.counts.sum()))
+        return Channels(*map(backend.upload, channels))

@@ -1,0 +1,75 @@
+"""One column of a payload as a request of its own."""
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.base import Backend
+from gpukde.backend.channels import SparseColumns
+from gpukde.backend.records import Buffer
+from gpukde.engine import accuracy
+from gpukde.engine.points import Points
+from gpukde.engine.request import Request
+from gpukde.engine.store import piece_rows
+from gpukde.engine.tables import Table
+
+
+class BufferTable:
+    """Rows that are on the back end already."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer, (self.n, self.d) = buffer, buffer.shape
+
+    def is_ready(self, backend: Backend) -> bool:
+        return True
+
+    def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        return self._buffer[start:stop]
+
+
+def log2_floors(request: Request) -> NDArray:
+    """For each column, in its units, the absolute error that the sum of either sign may have."""
+    assert request.log2_columns is not None
+    scales = np.nan_to_num(request.log2_columns) + request.log2_scale
+    # A budget's floor is that of its density, over the scale, up to a limit.
+    (rtol, atol), high = request.tolerances, 1e4
+    return np.minimum(accuracy.make_budget(rtol, atol, high, request.log, 2).log2_floor + high - scales, 20)
+
+
+def _some_points(points: Points, backend: Backend, rows: NDArray) -> Buffer:
+    """Those rows of their table, which are listed in rising order."""
+    table, step = points.table, piece_rows(backend, points.d)
+    if not len(rows):
+        return backend.empty((0, points.d))
+    if table.is_ready(backend) or table.n <= step:
+        whole = partial(table.rows, backend, 0, table.n)
+        x = whole() if table.is_ready(backend) else points.store(backend).get(backend, "table", whole)
+        return backend.take(x, backend.upload(rows))
+    parts = []
+    for start in range(0, table.n, step):
+        own = backend.upload(rows[slice(*rows.searchsorted([start, start + step]))] - start)
+        parts.append(backend.download(backend.take(table.rows(backend, start, min(start + step, table.n)), own)))
+    return backend.upload(np.concatenate(parts))
+
+
+def column_request(request: Request, backend: Backend, column: int) -> Request:
+    """Of a sparse column, it has only the points that have a weight."""
+    assert request.payload is not None and request.log2_columns is not None
+    table, summand, part = request.points.table, request.summand, request.payload.table.columns(column, column + 1)
+    weights: Table
+    if isinstance(part, SparseColumns):
+        weights = BufferTable(backend.upload(part.values[:, None]))
+        table = BufferTable(_some_points(request.points, backend, part.rows))
+        if summand.factors is not None:
+            summand = summand._replace(factors=summand.factors[part.rows])
+    else:
+        weights = part
+    return request._replace(
+        points=Points(table, weights, backend),
+        log2_scale=request.log2_scale + float(np.nan_to_num(request.log2_columns[column])),
+        lasting=False,
+        summand=summand,
+        payload=None,
+        log2_columns=None,
+    )

@@ -1,0 +1,156 @@
+"""The two stages that a block's channels can share: a lattice, and pairs. Each certifies every channel by itself."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.channels import ChannelCertificate, Channels
+from gpukde.backend.constants import DECAY, LATTICE_SHIFT, PAIR_BITS, PAIR_SHIFT, POSITIVE, TILE, UNITS
+from gpukde.backend.records import Buffer, Details, Mesh, Report, Tiles
+from gpukde.engine import tuning
+from gpukde.engine.bands import UNIT, Bands
+from gpukde.engine.details import source_details
+from gpukde.engine.job import Job, Targets
+from gpukde.engine.lattice import LatticeMethod, _longest_sum, _mesh
+from gpukde.engine.payload.columns import Block
+from gpukde.engine.spline import taps
+from gpukde.engine.tiles import localise, pack, spatial_order
+
+
+class Allowance(NamedTuple):
+    """What a sum may be off by: `tolerance` of itself, `share` of what it is added to, and its channel's floor.
+
+    Floors are 2^log2_floors in the channels' units, less 2^log2_lost of a channel's weight.
+    """
+
+    tolerance: float
+    share: float
+    log2_floors: NDArray
+    log2_lost: float
+
+    def certificate(self, job: Job, block: Block, shift: float, rounding: float, bits: float) -> ChannelCertificate:
+        """For sums that are stored times 2^shift, and lack up to 2^-bits of a channel's weight."""
+        lost = block.weights * (2 ** (shift - bits) + 2 ** (shift + self.log2_lost))
+        floors = np.exp2(self.log2_floors + shift) * (1 - rounding) - lost
+        return ChannelCertificate(self.tolerance - rounding, self.share, job.backend.upload(floors))
+
+
+class Sources:
+    """The points in an order in which neighbours follow each other. Every block shares what is made of them."""
+
+    def __init__(self, job: Job, sample_size: int) -> None:
+        self._job, backend = job, job.backend
+        (self._piece,) = job.points.pieces(backend, POSITIVE)
+        self.order = spatial_order(backend, self._piece.x, job.frame, sample_size)
+        self.rows = self.order if self._piece.rows is None else backend.take(self._piece.rows, self.order)
+
+    @cached_property
+    def x(self) -> Buffer:
+        return self._job.backend.take(self._piece.x, self.order)
+
+    @cached_property
+    def places(self) -> NDArray:
+        """On the host, the place in that order of each row of the table, or -1."""
+        places = np.full(self._job.points.table.n, -1, np.int32)
+        places[self._job.backend.download(self.rows)] = np.arange(len(self.rows), dtype=np.int32)
+        return places
+
+    @cached_property
+    def packed(self) -> tuple[Tiles, Buffer, Details]:
+        """Their tiles, the heap of those tiles' boxes, and their widths."""
+        job, backend = self._job, self._job.backend
+        own = source_details(job, self._piece, self.order)
+        tiles = pack(backend, self._piece.x, self.order, job.frame, None, 0, own.gains)
+        boxes = localise(backend, job.summand.term(job.points.d, "float64"), tiles, own.scales).boxes
+        nothing, no_rows = backend.empty((0,)), backend.empty((0,), np.int32)
+        widths = (nothing, nothing.reshape(0, 2)) if own.scales is None else (own.scales, own.ranges)
+        return tiles, boxes, Details(job.summand.profile, *widths, nothing, no_rows, nothing, no_rows.reshape(0, 0, 2), 0.0)
+
+
+def pair_rounding(n: int) -> float:
+    """The relative rounding of a sum over `n` points: within a tile, and then tile by tile."""
+    return UNIT * (2 * TILE + n / TILE)
+
+
+class SharedPairs:
+    """Sums are stored times 2^shift."""
+
+    def __init__(self, job: Job, sources: Sources, block: Block, channels: Channels, prune: bool) -> None:
+        self._job, self._sources, self._block, self._channels, self._prune = job, sources, block, channels, prune
+        # The narrowest kernel is the highest.
+        self._gain = math.ceil(-job.points.d * math.log2(job.summand.factor_range[0]))
+        self.shift = float(PAIR_SHIFT - self._gain)
+
+    def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
+        job, block, backend = self._job, self._block, self._job.backend
+        tiles, boxes, details = self._sources.packed
+        bits = PAIR_BITS - 1 - self._gain if job.summand.profile.family == DECAY else math.inf
+        certificate = allowance.certificate(job, block, self.shift, pair_rounding(tiles.size), bits)
+        sources = tiles, boxes if self._prune else None, details, self.shift
+        payload = self._channels, backend.upload(block.weights)
+        packed = pack(backend, targets.x(), None, job.frame)
+        backend.pair_channels(*sources, packed, *payload, certificate, targets.rows, sums, report)
+
+
+class SharedLattice:
+    """Sums are stored times 2^shift."""
+
+    def __init__(self, job: Job, sources: Sources, block: Block, channels: Channels, method: LatticeMethod) -> None:
+        self._job, self._block, self._method = job, block, method
+        self._spread: Callable[[Mesh], Buffer] = lambda mesh: job.backend.spread_channels(
+            sources.x, channels, mesh, taps(method.spline.order)
+        )
+        # By the order of a grid's axes, or for the second lattice by None.
+        self._kept: dict[tuple[int, ...] | None, list[Buffer]] = {}
+        self.shift = float(job.points.d * LATTICE_SHIFT)
+
+    def _blur(self, lattice: Buffer, mesh: Mesh, places: list[NDArray]) -> list[Buffer]:
+        """The values and their upper bounds, at every combination of the places."""
+        job, method = self._job, self._method
+        splines = (method.spline, method.reader) if method.reader else (method.spline,)
+        extent, results = method.window.raw_extent(job), []
+        bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
+        for chain in zip(*(band.gaussian() for band in bands), strict=True):
+            result, outer = lattice, 1
+            for size, band in zip(mesh.sizes, chain, strict=True):
+                result = job.backend.band_channels(result.reshape(outer, size, result.size // outer // size), band)
+                outer *= band.outputs
+            results.append(result.reshape(outer, lattice.shape[1]))
+        return results
+
+    def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
+        job, method, block, d = self._job, self._method, self._block, self._job.points.d
+        (order, step), reader = method.spline, method.reader
+        grid = None if reader else targets.grid
+        axes = grid.columns if grid else tuple(range(d))
+        mesh, centre = _mesh(job, method, axes), order / 2 - 1
+        anchor, offset, *matrix = mesh.transform
+        if grid:
+            if axes not in self._kept:
+                self._kept[axes] = [self._spread(mesh)]
+            with np.errstate(over="ignore"):
+                places = [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)]
+            at, (value, upper) = None, self._blur(self._kept[axes][0], mesh, places)
+        else:
+            assert reader is not None
+            ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
+            sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
+            wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
+            if None not in self._kept:
+                places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
+                self._kept[None] = self._blur(self._spread(mesh), mesh, places)
+            at, (value, upper) = (targets.x(), wider, taps(reader.order)), self._kept[None]
+        rounding = UNIT * _longest_sum(job, int(block.counts.max()), method.spline, method.reach)
+        bits = min((method.reach * UNITS) ** 2 - math.log2(3 * d), 1060) - 1
+        certificate = allowance.certificate(job, block, self.shift, rounding, bits)
+        job.backend.gather_channels(at, value, upper, certificate, targets.rows, sums)
+        report(1.0)
+
+
+def in_order(job: Job, targets: Targets, sample_size: int = tuning.SAMPLE_SIZES[-1]) -> Targets:
+    """The targets, with neighbours after each other."""
+    return targets.subset(spatial_order(job.backend, targets.x(), job.frame, sample_size))
