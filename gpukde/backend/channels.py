@@ -43,14 +43,14 @@ class ChannelOperations(Protocol):
     def survey_columns(self, x: Buffer, w: Buffer, scales: Buffer, tallies: Buffer) -> None:
         """Add the (n, k) weights of the finite rows of `x` to (parts, TALLIES, k). Sums are of weights times scales."""
 
-    def pack_channels(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, entries: int) -> Channels:
-        """Channel c has those `entries` of scales[c] w[rows, columns[c]] that are positive and finite."""
+    def pack_channels(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, values: Buffer) -> Channels:
+        """Channel c has those of scales[c] w[rows, columns[c]] that are positive and finite. They fill `values`."""
 
-    def spread_channels(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray) -> Buffer:
-        """The (nodes, channels) lattice of the points `x`, which are in the order of the tiles."""
+    def spread_channels(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer) -> None:
+        """Fill a (nodes, channels) lattice from the points `x`, in the order of the tiles. `spare` is as large."""
 
-    def band_channels(self, lattice: Buffer, band: Band) -> Buffer:
-        """Apply a band to the middle axis of (outer, nodes, inner)."""
+    def band_channels(self, lattice: Buffer, band: Band, out: Buffer) -> None:
+        """Apply a band to the middle axis of (outer, nodes, inner), which gives (outer, outputs, inner)."""
 
     def gather_channels(
         self,

@@ -162,6 +162,8 @@ GPU_CHANNELS = ChannelRates(
 BLOCK_ENTRIES = 1 << 24
 # The most channels that share a lattice, and pairs. A lattice too large for that many is so many times as slow.
 LATTICE_WIDTH, PAIR_WIDTH, NARROW_COST = 32, 512, 1.5
+# Sharing must promise to take under this share of the time of single columns, since its gain is less sure.
+SHARED_GAIN = 0.8
 # Threads that survey dense columns on a GPU.
 SURVEY_THREADS = 1 << 13
 # A shared lattice certifies values at least so many bandwidths from the points. Beyond, pairs visit so many tiles.
@@ -171,3 +173,5 @@ SHARED_DISTANCE, TAIL_TILES = 3.5, 60
 SHARED_IMAGES, LATTICE_DEPTH, PAIR_DEPTH = 64, 24, 48
 # A column is summed anew if over this share of its values fail. If over that share of a block is, sharing pauses.
 MOST_REDONE, MOST_ALONE = 0.3, 0.75
+# With so few blocks, a failed one costs enough to look at some columns first, unless a lattice certifies that far.
+FEW_BLOCKS, SHARED_FAR = 8, 39

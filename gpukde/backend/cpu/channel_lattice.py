@@ -68,15 +68,24 @@ def band_spans(blocks: NDArray, matrix: NDArray, spans: NDArray) -> None:
 
 @kernel
 def band(lattice: NDArray, spans: NDArray, matrix: NDArray, lanes: tuple, out: NDArray, start: int, stop: int) -> None:
-    """A task is one vector of the inner axis, at one place on the outer axis."""
+    """A task is one vector of the inner axis, at one place on the outer axis. Zeros at its ends are skipped."""
     (_, size, inner), outputs = lattice.shape, out.shape[1]
-    zero = splat(load_like(lattice, 0, lanes), 0)
+    zero, memory = splat(load_like(lattice, 0, lanes), 0), np.empty(size * len(lanes) + 8)
+    strip = memory[-np.int64(memory.ctypes.data) % 64 // 8 :]
     for task in range(start, stop):
         outer, column = task * len(lanes) // inner, task * len(lanes) % inner
+        # Nodes a long stride apart would evict each other from the cache.
+        low, high = size, 0
+        for node in range(size):
+            values = load_like(lattice, (outer * size + node) * inner + column, lanes)
+            store(strip, node * len(lanes), values)
+            if (magnitude(values) <= 0) != (1 << len(lanes)) - 1:
+                low, high = min(low, node), node + 1
         for four in range(len(spans)):
-            entry, s0, s1, s2, s3 = spans[four, 2], zero, zero, zero, zero
-            for node in range(spans[four, 0], spans[four, 1]):
-                values = load_like(lattice, (outer * size + node) * inner + column, lanes)
+            skipped = max(low - spans[four, 0], 0)
+            entry, s0, s1, s2, s3 = spans[four, 2] + skipped * BAND, zero, zero, zero, zero
+            for node in range(spans[four, 0] + skipped, min(spans[four, 1], high)):
+                values = load_like(strip, node * len(lanes), lanes)
                 s0, s1 = multiply_add(values, at(matrix, entry), s0), multiply_add(values, at(matrix, entry + 1), s1)
                 s2 = multiply_add(values, at(matrix, entry + 2), s2)
                 s3 = multiply_add(values, at(matrix, entry + 3), s3)

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from gpukde.backend.channels import ChannelCertificate, Channels, SparseColumns
 from gpukde.backend.constants import CHANNEL_LANES, TILE
-from gpukde.backend.cpu import channel_lattice, channel_pairs, lattice, pool
+from gpukde.backend.cpu import channel_lattice, channel_pairs, pool
 from gpukde.backend.cpu import channels as kernels
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, Host, read_only
+from gpukde.backend.cpu.lattice import spread
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.records import Band, Details, Mesh, Report, Tiles
 
@@ -43,22 +44,22 @@ class CpuChannels(Host):
         add = partial(kernels.survey_sparse, *w, _NO_MARKS if good is None else good, scales, tallies)
         self.split(add, len(scales), 50 + 3 * len(w.rows) / len(scales))
 
-    def _no_channels(self, n: int, width: int, entries: int) -> Channels:
+    def _no_channels(self, n: int, width: int, values: NDArray) -> Channels:
         shape = -(-n // TILE), width
-        return Channels(self.zeros(shape, np.int64), self.empty(shape, np.int32), self.empty((entries,)))
+        return Channels(self.zeros(shape, np.int64), self.empty(shape, np.int32), values)
 
-    def pack_channels(self, w: NDArray, rows: NDArray, columns: NDArray, scales: NDArray, entries: int) -> Channels:
-        channels, inputs = self._no_channels(len(rows), len(columns), entries), (read_only(w), rows, columns, scales)
+    def pack_channels(self, w: NDArray, rows: NDArray, columns: NDArray, scales: NDArray, values: NDArray) -> Channels:
+        channels, inputs = self._no_channels(len(rows), len(columns), values), (read_only(w), rows, columns, scales)
         self.split(partial(kernels.mask_dense, *inputs, channels.masks), len(channels.masks), TILE * len(columns))
         kernels.count_entries(channels.masks, channels.offsets)
         self.split(partial(kernels.fill_dense, *inputs, tuple(channels)), len(channels.masks), TILE * len(columns))
         return channels
 
     def pack_sparse(
-        self, w: SparseColumns, places: NDArray, n: int, columns: NDArray, scales: NDArray, entries: int
+        self, w: SparseColumns, places: NDArray, n: int, columns: NDArray, scales: NDArray, values: NDArray
     ) -> Channels:
         """As `pack_channels`. `places` has each row's place among the `n` in the tiles, or -1."""
-        channels, nanoseconds = self._no_channels(n, len(columns), entries), 10 + 3 * entries / len(columns)
+        channels, nanoseconds = self._no_channels(n, len(columns), values), 10 + 3 * len(values) / len(columns)
         pack = partial(kernels.pack_sparse, tuple(w), places, columns, scales, tuple(channels))
         # Eight masks share a cache line, so they belong to one task.
         spans = self._spans(len(columns), nanoseconds, CHANNEL_LANES)
@@ -67,30 +68,27 @@ class CpuChannels(Host):
         pool.run(lambda span: pack(True, *span), spans, self.threads)
         return channels
 
-    def spread_channels(self, x: NDArray, channels: Channels, mesh: Mesh, taps: NDArray) -> NDArray:
+    def spread_channels(self, x: NDArray, channels: Channels, mesh: Mesh, taps: NDArray, lattice: NDArray, spare: NDArray) -> None:
         # One channel's lattice fits a cache, and only its own points touch it.
-        width, nodes = channels.masks.shape[1], math.prod(mesh.sizes)
-        apart, together = self.empty((width, nodes)), self.empty((nodes, width))
+        (nodes, width), apart = lattice.shape, spare.reshape(lattice.shape[::-1])
 
-        def spread(first: int, last: int) -> None:
+        def work(first: int, last: int) -> None:
             own_x, own_w = self.empty(x.shape), self.empty((len(x),))
             inputs = read_only(own_x), read_only(own_w), NO_ROWS, 1.0, *mesh, taps, (0,) * len(taps)
             for channel in range(first, last):
                 apart[channel].fill(0)
                 count = channel_lattice.unpack(read_only(x), tuple(channels), channel, own_x, own_w)
-                lattice.spread(*inputs, 0, count, apart[channel])
+                spread(*inputs, 0, count, apart[channel])
 
-        self.split(spread, width, nodes / 4 + len(channels.values) / width * len(taps) ** (x.shape[1] - 1))
-        self.split(partial(channel_lattice.transpose, apart, together), nodes, width / 2)
-        return together
+        self.split(work, width, nodes / 4 + len(channels.values) / width * len(taps) ** (x.shape[1] - 1))
+        self.split(partial(channel_lattice.transpose, apart, lattice), nodes, width / 2)
 
-    def band_channels(self, lattice: NDArray, band: Band) -> NDArray:
+    def band_channels(self, lattice: NDArray, band: Band, out: NDArray) -> None:
         (outer, _, inner), spans = lattice.shape, np.empty((-(-band.outputs // 4), 3), np.int64)
         channel_lattice.band_spans(band.blocks, band.matrix, spans)
-        out, lanes = self.empty((outer, band.outputs, inner)), _lanes(inner)
+        lanes = _lanes(inner)
         work = partial(channel_lattice.band, lattice, spans, band.matrix, lanes, out)
         self.split(work, outer * inner // len(lanes), 3.0 * (4 + np.maximum(spans[:, 1] - spans[:, 0], 0)).sum())
-        return out
 
     def gather_channels(
         self,

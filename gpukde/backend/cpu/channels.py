@@ -107,6 +107,9 @@ def fill_dense(
 ) -> None:
     masks, offsets, values = channels
     for tile in range(start, stop):
+        for position in range((tile + 1) * TILE, min((tile + 2) * TILE, len(rows))):
+            for ahead in range(0, w.shape[1], 8):
+                prefetch(w, at(rows, position) * w.shape[1] + ahead)
         for channel in range(len(columns)):
             mask, entry, column, scale = masks[tile, channel], offsets[tile, channel], columns[channel], scales[channel]
             while mask:

@@ -28,26 +28,23 @@ class CudaChannels(CudaLattice):
         parts, _, k = tallies.shape
         self.launch(_COLUMNS, "kde_survey_columns", parts * k, x, *x.shape, w, k, scales, parts, tallies)
 
-    def pack_channels(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, entries: int) -> Channels:
+    def pack_channels(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, values: Buffer) -> Channels:
         shape = -(-len(rows) // TILE), len(columns)
-        channels = Channels(self.empty(shape, np.int64), self.empty(shape, np.int32), self.empty((entries,)))
+        channels = Channels(self.empty(shape, np.int64), self.empty(shape, np.int32), values)
         inputs = w, w.shape[1], rows, len(rows), self.upload(columns), self.upload(scales), len(columns)
         self.launch(_COLUMNS, "kde_pack_channels", math.prod(shape), *inputs, *channels, self.zeros((1,), np.int32))
         return channels
 
-    def spread_channels(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray) -> Buffer:
+    def spread_channels(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer) -> None:
         width, (layout, weights) = channels.masks.shape[1], self._mesh(mesh, taps)
-        lattice = self.zeros((math.prod(mesh.sizes), width))
         inputs = x, *x.shape, layout, mesh.guard, weights, len(taps), *channels, width
-        self.launch(_LATTICE, "kde_spread_channels", len(x) * _warps(width) * WARP, *inputs, lattice)
-        return lattice
+        self.launch(_LATTICE, "kde_spread_channels", len(x) * _warps(width) * WARP, *inputs, self.clear(lattice))
 
-    def band_channels(self, lattice: Buffer, band: Band) -> Buffer:
+    def band_channels(self, lattice: Buffer, band: Band, out: Buffer) -> None:
         outer, _, inner = lattice.shape
-        out, threads = self.empty((outer, band.outputs, inner)), outer * -(-band.outputs // _OUTPUTS) * inner
+        threads = outer * -(-band.outputs // _OUTPUTS) * inner
         inputs = lattice, *lattice.shape, band.blocks, band.matrix, band.outputs
         self.launch(_LATTICE, "kde_band_channels", threads, *inputs, out)
-        return out
 
     def gather_channels(
         self,

@@ -1,6 +1,7 @@
 """Columns of weights over one table of points: their survey, and blocks of them as channels."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -170,11 +171,13 @@ class Payload:
         weights = np.ldexp(self.sizes[own][columns] * (counts > 0), shifts)
         return Block(start, start + size, columns, scales, shifts, weights, counts, negatives)
 
-    def channels(self, backend: Backend, block: Block, rows: Buffer, places: NDArray | None) -> Channels:
+    def channels(self, backend: Backend, block: Block, rows: Buffer, places: NDArray | None, room: Callable[[int], Buffer]) -> Channels:
         """For tiles of the points in `rows`. Sparse columns need their inverse on the host, `places`."""
         part, layout = self.table.columns(block.start, block.stop), (block.columns, block.scales)
+        entries = int(block.counts.sum())
         if not isinstance(part, SparseColumns):
-            return backend.pack_channels(part.rows(backend, 0, part.n), rows, *layout, int(block.counts.sum()))
+            return backend.pack_channels(part.rows(backend, 0, part.n), rows, *layout, room(entries))
         assert places is not None
-        channels = registry.host(backend).pack_sparse(part, places, len(rows), *layout, int(block.counts.sum()))
+        values = room(entries) if backend.device is None else np.empty(entries)
+        channels = registry.host(backend).pack_sparse(part, places, len(rows), *layout, values)
         return Channels(*map(backend.upload, channels))

@@ -21,6 +21,7 @@ from gpukde.engine.planner import Choice, choose
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.spline import Spline
 from gpukde.engine.store import piece_rows
+from gpukde.engine.tables import scattered_rows
 from gpukde.engine.window import Window
 
 # The heights of kernels that share a block are within 2 to this power of 1.
@@ -44,7 +45,7 @@ class PayloadChoice(NamedTuple):
 
     @property
     def way(self) -> str:
-        return min(self.times, key=self.times.__getitem__)
+        return min(self.times, key=lambda way: self.times[way] * (tuning.SHARED_GAIN if way == "columns" else 1))
 
 
 def channel_rates(job: Job) -> tuning.ChannelRates:
@@ -62,7 +63,7 @@ def image_bits(request: Request, tolerance: float, by_lattice: bool) -> float:
     assert request.payload is not None
     with np.errstate(divide="ignore", invalid="ignore"):
         floors = log2_floors(request) - np.log2(request.payload.sizes)
-    return min(depth - math.log2(tolerance), max(-float(np.nanmin(floors, initial=np.inf)), 0))
+    return min(depth - math.log2(tolerance), max(2 - float(np.nanmin(floors, initial=np.inf)), 0))
 
 
 def _images(request: Request, job: Job, by_lattice: bool) -> tuple[float, float]:
@@ -131,7 +132,7 @@ def _lattice(
     # The menu is for a column like most, with the floor of the most demanding one.
     used = payload.counts > 0
     weight = float(np.median(payload.sizes[used]))
-    floor = float((log2_floors(request)[used] - np.log2(payload.sizes[used])).min()) + math.log2(weight)
+    floor = float((log2_floors(request)[used] - np.log2(payload.sizes[used])).min()) + math.log2(weight) - 1.2 * job.has_images
     typical = job._replace(budget=Budget(job.budget.tolerance, floor))
     peak = 1.5 * seen.peak * weight / cloud.weight
     menu = candidates.splines(typical, cloud._replace(weight=weight), seen._replace(peak=peak), not grid)
@@ -152,12 +153,13 @@ def _lattice(
     read = blur * m / targets.size if grid else blur + m * menu.reader_order**d * rate.tap * 1.3
     # Without a look at the columns: a share of the locations that falls with the distance certified is left to pairs.
     tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) * (0.3 if targets.grid else 0.01) * 3.5 ** (d - 2)
-    left = np.minimum(tails + (~boxes.covered).mean(axis=1)[:, None] + (1 - boxes.held)[:, None], 1)
+    uncovered = np.maximum((~boxes.covered).mean(axis=1), 1 - boxes.held)[:, None]
+    left = np.minimum(tails + 3 * uncovered, 1)
     times = (spread + read * math.sqrt(images)) / backend.power + m * left * row / tuning.LATTICE_WIDTH
     fitting = most_numbers(backend) / largest // CHANNEL_LANES * CHANNEL_LANES
     times = times * np.where(fitting < tuning.LATTICE_WIDTH, tuning.NARROW_COST, 1)
     useless = (menu.certified < tuning.SHARED_DISTANCE) | (4 * d * menu.reach / menu.step > longest_run(job.lattice_tolerance))
-    times[useless | (fitting < CHANNEL_LANES)] = np.inf
+    times[useless | (fitting < CHANNEL_LANES) | (uncovered > tuning.MOST_REDONE / 2)] = np.inf
     box, best = np.unravel_index(times.argmin(), times.shape)
     if times[box, best] == np.inf:
         return None
@@ -171,6 +173,18 @@ def _lattice(
     )
     cost = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(times[box, best]))
     return cost, int(min(fitting[box, best], tuning.LATTICE_WIDTH))
+
+
+def _share_apart(request: Request, backend: Backend, targets: Targets, certified: float) -> float:
+    """Judged by a few columns, the share of them that are too far from many locations for a lattice to serve."""
+    assert request.payload is not None
+    used, apart = np.flatnonzero(request.payload.counts), []
+    for column in used[scattered_rows(len(used), 1 + len(used) // 12)[:4]].tolist():
+        own = column_request(request, backend, column)
+        job, cloud = own.job(backend), max(own.clouds(backend), key=lambda cloud: cloud.n)
+        seen = probe(job, cloud, targets)
+        apart.append(((seen.distances > certified + 2) & (seen.needed > 0)).mean() > tuning.MOST_REDONE)
+    return float(np.mean(apart))
 
 
 def _can_share(request: Request, job: Job) -> bool:
@@ -201,7 +215,7 @@ def choose_way(request: Request, backend: Backend) -> PayloadChoice:
     channels = payload.k + int(np.count_nonzero(payload.negatives))
     read = max(payload.counts.mean() * 2, n / TILE) if is_sparse else n
     fitting = max(int(entries // read), 1)
-    common = 10 * latency + (n + m) * 2 * rates(job).order + channels * (read * rate.entry + m * rate.value) / backend.power
+    common = 40 * latency + (n + m) * 2 * rates(job).order + channels * (read * rate.entry + m * rate.value) / backend.power
 
     def blocks(width: int) -> tuple[int, int]:
         """How many blocks there are, and their channels with the spare ones."""
@@ -225,6 +239,8 @@ def choose_way(request: Request, backend: Backend) -> PayloadChoice:
         return choice
     count, padded = blocks(found[1])
     times["lattice"] = common + padded * found[0].total + count * 20 * latency
+    if choice.way == "lattice" and count <= tuning.FEW_BLOCKS and found[0].certified < tuning.SHARED_FAR:
+        times["lattice"] += alone * _share_apart(request, backend, targets, found[0].certified)
     if choice.way != "lattice":
         return choice._replace(lattice=found[0])
     row = row if images <= tuning.SHARED_IMAGES else math.inf

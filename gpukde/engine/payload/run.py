@@ -6,6 +6,7 @@ pairs, and last by that column's own request.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,7 +22,7 @@ from gpukde.engine.job import Job, Targets, Totals
 from gpukde.engine.payload.columns import Block, SparseTable
 from gpukde.engine.payload.planner import PayloadChoice, channel_rates, choose_way, image_bits, most_numbers
 from gpukde.engine.payload.single import BufferTable, column_request, log2_floors
-from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, Sources, in_order
+from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, Sources, Workspace, in_order
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.run import Sink, run
@@ -72,14 +73,14 @@ class _Blocks:
         self._sample_size = tuning.SAMPLE_SIZES[-1 if self._lattice else 0]
         self._sources = Sources(self._job, self._sample_size)
         self._batches: list[tuple[int, Targets, _Visits]] | None = None
-        self._sums = backend.empty((0,))
+        self._workspace = Workspace(backend)
 
     def _visits(self, targets: Targets, by_lattice: bool) -> _Visits:
         request, job, backend, sums = self._request, self._job, self._job.backend, []
         tolerance, is_read = job.budget.tolerance, by_lattice and self._lattice and not self._lattice.reader
         bits = image_bits(request, tolerance, by_lattice) if request.domain else 0.0
-        # What lies beyond the images' reach takes half of this floor, unless the kernel ends.
-        lost = -bits - 1 if request.domain and job.summand.profile.family == DECAY else -math.inf
+        # What lies beyond the images' reach takes a quarter of this floor, unless the kernel ends.
+        lost = -bits - 2 if request.domain and job.summand.profile.family == DECAY else -math.inf
 
         def note(own: Job, some: Targets) -> None:
             if not is_read and (by_lattice or self._choice.prune):
@@ -121,12 +122,6 @@ class _Blocks:
         with np.errstate(over="ignore"):
             return (scales - shifts) * math.log(2) if self._request.log else np.exp2(scales / 2) * np.exp2(-shifts / 2)
 
-    def _workspace(self, size: int, width: int) -> Buffer:
-        if len(self._sums) < size * width:
-            self._sums = None
-            self._sums = self._job.backend.empty((size * width,))
-        return self._sums[: size * width].reshape(size, width)
-
     def _redo(self, column: int, targets: Targets, rows: Buffer, results: Buffer, place: int) -> None:
         backend, request = self._job.backend, self._request
         own = column_request(request, backend, column)._replace(locations=BufferTable(targets.subset(rows).x()))
@@ -139,8 +134,8 @@ class _Blocks:
         """Put the block in the sink. Return which of its columns are still to be summed, as a whole and alone."""
         request, job, backend, sources, choice = self._request, self._job, self._job.backend, self._sources, self._choice
         places = sources.places if isinstance(self._payload.table, SparseTable) else None
-        channels = self._payload.channels(backend, block, sources.rows, places)
-        first = SharedLattice(job, sources, block, channels, self._lattice) if self._lattice else None
+        channels = self._payload.channels(backend, block, sources.rows, places, partial(self._workspace.get, "weights"))
+        first = SharedLattice(job, sources, block, channels, self._lattice, self._workspace) if self._lattice else None
         m, width, size = request.locations.n, len(block.columns), block.stop - block.start
         alone, lost = ~self._payload.fit[block.start : block.stop], np.zeros(size)
 
@@ -149,8 +144,8 @@ class _Blocks:
             return backend.finish_channels(sums, block.negatives, factors, *ends)
 
         for start, targets, visits in self._each_batch():
-            progress, sums = stretch(report, start / m, (start + targets.size) / m), self._workspace(targets.size, width)
-            results = sums if size == width else backend.empty((targets.size, size))
+            progress, sums = stretch(report, start / m, (start + targets.size) / m), self._workspace.get("sums", targets.size, width)
+            results = sums if size == width else self._workspace.get("results", targets.size, size)
             stage = first or SharedPairs(job, sources, block, channels, choice.prune)
             failures, counts = finish(sums, self._sum(stage, block, visits, sums, progress), visits, None)
             lost += counts

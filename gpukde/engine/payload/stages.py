@@ -1,13 +1,14 @@
 """The two stages that a block's channels can share: a lattice, and pairs. Each certifies every channel by itself."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.base import Backend
 from gpukde.backend.channels import ChannelCertificate, Channels
 from gpukde.backend.constants import DECAY, LATTICE_SHIFT, PAIR_BITS, PAIR_SHIFT, POSITIVE, TILE, UNITS
 from gpukde.backend.records import Buffer, Details, Mesh, Report, Tiles
@@ -96,30 +97,52 @@ class SharedPairs:
         backend.pair_channels(*sources, packed, *payload, certificate, targets.rows, sums, report)
 
 
+class Workspace:
+    """Large buffers that serve one block after another. Fresh memory would cost more than the work done in it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._buffers = backend, dict[Hashable, Buffer]()
+
+    def get(self, name: Hashable, *shape: int) -> Buffer:
+        size = math.prod(shape)
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers.pop(name, None)
+            self._buffers[name] = self._backend.empty((size + size // 16,))
+        return self._buffers[name][:size].reshape(*shape)
+
+
 class SharedLattice:
     """Sums are stored times 2^shift."""
 
-    def __init__(self, job: Job, sources: Sources, block: Block, channels: Channels, method: LatticeMethod) -> None:
-        self._job, self._block, self._method = job, block, method
-        self._spread: Callable[[Mesh], Buffer] = lambda mesh: job.backend.spread_channels(
-            sources.x, channels, mesh, taps(method.spline.order)
-        )
-        # By the order of a grid's axes, or for the second lattice by None.
-        self._kept: dict[tuple[int, ...] | None, list[Buffer]] = {}
+    def __init__(
+        self, job: Job, sources: Sources, block: Block, channels: Channels, method: LatticeMethod, workspace: Workspace
+    ) -> None:
+        self._job, self._sources, self._block, self._channels = job, sources, block, channels
+        self._method, self._workspace = method, workspace
+        # The order of the axes that the points are spread in, and the lattices that locations are gathered from.
+        self._axes: tuple[int, ...] = ()
+        self._blurred: list[Buffer] = []
         self.shift = float(job.points.d * LATTICE_SHIFT)
 
-    def _blur(self, lattice: Buffer, mesh: Mesh, places: list[NDArray]) -> list[Buffer]:
+    def _blur(self, mesh: Mesh, axes: tuple[int, ...], places: list[NDArray]) -> list[Buffer]:
         """The values and their upper bounds, at every combination of the places."""
-        job, method = self._job, self._method
+        job, method, room, width = self._job, self._method, self._workspace.get, len(self._block.columns)
+        lattice = room("lattice", math.prod(mesh.sizes), width)
+        if axes != self._axes:
+            inputs = self._sources.x, self._channels, mesh, taps(method.spline.order)
+            job.backend.spread_channels(*inputs, lattice, room(0, *lattice.shape))
+            self._axes = axes
         splines = (method.spline, method.reader) if method.reader else (method.spline,)
         extent, results = method.window.raw_extent(job), []
         bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
-        for chain in zip(*(band.gaussian() for band in bands), strict=True):
+        for name, *chain in zip(("value", "upper"), *(band.gaussian() for band in bands), strict=True):
             result, outer = lattice, 1
-            for size, band in zip(mesh.sizes, chain, strict=True):
-                result = job.backend.band_channels(result.reshape(outer, size, result.size // outer // size), band)
-                outer *= band.outputs
-            results.append(result.reshape(outer, lattice.shape[1]))
+            for axis, (size, band) in enumerate(zip(mesh.sizes, chain, strict=True)):
+                inner = result.size // outer // size
+                out = room(name if axis == len(axes) - 1 else axis, outer, band.outputs, inner)
+                job.backend.band_channels(result.reshape(outer, size, inner), band, out)
+                result, outer = out, outer * band.outputs
+            results.append(result.reshape(outer, width))
         return results
 
     def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
@@ -130,20 +153,18 @@ class SharedLattice:
         mesh, centre = _mesh(job, method, axes), order / 2 - 1
         anchor, offset, *matrix = mesh.transform
         if grid:
-            if axes not in self._kept:
-                self._kept[axes] = [self._spread(mesh)]
             with np.errstate(over="ignore"):
                 places = [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)]
-            at, (value, upper) = None, self._blur(self._kept[axes][0], mesh, places)
+            at, (value, upper) = None, self._blur(mesh, axes, places)
         else:
             assert reader is not None
             ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
             sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
             wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
-            if None not in self._kept:
+            if not self._blurred:
                 places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
-                self._kept[None] = self._blur(self._spread(mesh), mesh, places)
-            at, (value, upper) = (targets.x(), wider, taps(reader.order)), self._kept[None]
+                self._blurred = self._blur(mesh, axes, places)
+            at, (value, upper) = (targets.x(), wider, taps(reader.order)), self._blurred
         rounding = UNIT * _longest_sum(job, int(block.counts.max()), method.spline, method.reach)
         bits = min((method.reach * UNITS) ** 2 - math.log2(3 * d), 1060) - 1
         certificate = allowance.certificate(job, block, self.shift, rounding, bits)
