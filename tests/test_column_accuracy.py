@@ -22,6 +22,7 @@ def sharing(monkeypatch):
     """Prices single columns so that jobs which are small enough to judge still share a stage. Counts what runs."""
     for name in ("CPU_CHANNELS", "GPU_CHANNELS"):
         monkeypatch.setattr(tuning, name, getattr(tuning, name)._replace(column=1e15))
+    monkeypatch.setattr(tuning, "FEW_BLOCKS", 0)
     counts = Counter()
 
     def count(owner, name, label):
@@ -115,7 +116,9 @@ def test_kernels_and_factors(backend, sharing, rng, kernel):
     assert sharing["pairs"] == 4
 
 
-@pytest.mark.parametrize(("kernel", "method"), [("gaussian", "lattice"), ("gaussian", "pruned"), ("biweight", "pruned")])
+@pytest.mark.parametrize(
+    ("kernel", "method"), [("gaussian", "lattice"), ("gaussian", "pruned"), ("biweight", "pruned")]
+)
 @pytest.mark.parametrize("domain", [{"bounds": [(0, 1), (0, None)]}, {"period": [1, None], "bounds": [None, (0, 1)]}])
 def test_walls_and_periods(backend, monkeypatch, sharing, rng, kernel, method, domain):
     monkeypatch.setattr(tuning, "MOST_REDONE", 2)

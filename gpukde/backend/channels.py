@@ -46,7 +46,9 @@ class ChannelOperations(Protocol):
     def pack_channels(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, values: Buffer) -> Channels:
         """Channel c has those of scales[c] w[rows, columns[c]] that are positive and finite. They fill `values`."""
 
-    def spread_channels(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer) -> None:
+    def spread_channels(
+        self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer
+    ) -> None:
         """Fill a (nodes, channels) lattice from the points `x`, in the order of the tiles. `spare` is as large."""
 
     def band_channels(self, lattice: Buffer, band: Band, out: Buffer) -> None:

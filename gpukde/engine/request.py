@@ -47,9 +47,8 @@ class Request(NamedTuple):
     log2_factors: NDArray | None = None
     # Names the frame, where lasting points have several.
     tag: Hashable = None
-    # Columns of weights for points that have none, and what each adds to `log2_scale`. NaN there gives NaN.
+    # Columns of weights for points that have none. Each gives a column of results.
     payload: Payload | None = None
-    log2_columns: NDArray | None = None
 
     @property
     def tolerances(self) -> tuple[float, float]:

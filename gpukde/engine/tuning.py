@@ -153,7 +153,17 @@ class ChannelRates(NamedTuple):
 
 
 CPU_CHANNELS = ChannelRates(
-    column=1.5e5, redo=1e6, redone=600, entry=1.5, value=3, node=0.4, tap=0.025, term=0.035, product=0.025, run=0.1, group=64
+    column=1.5e5,
+    redo=1e6,
+    redone=600,
+    entry=1.5,
+    value=3,
+    node=0.4,
+    tap=0.025,
+    term=0.035,
+    product=0.025,
+    run=0.1,
+    group=64,
 )
 GPU_CHANNELS = ChannelRates(
     column=5e5, redo=2e6, redone=600, entry=3, value=5, node=1.5, tap=0.15, term=0.08, product=0.15, run=0.5, group=64

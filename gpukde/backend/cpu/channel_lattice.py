@@ -1,4 +1,4 @@
-"""CPU kernels of a lattice with channels. A vector's `lanes` run over the channels, and are given as a tuple of zeros."""
+"""CPU kernels of a lattice with channels. A vector's `lanes` run over the channels, and come as a tuple of zeros."""
 
 from typing import Any
 
@@ -114,7 +114,14 @@ def _keep(value: Any, excess: Any, certificate: tuple, lanes: tuple, sums: NDArr
 
 @kernel
 def read_nodes(
-    value: NDArray, upper: NDArray, certificate: tuple, rows: NDArray, lanes: tuple, sums: NDArray, start: int, stop: int
+    value: NDArray,
+    upper: NDArray,
+    certificate: tuple,
+    rows: NDArray,
+    lanes: tuple,
+    sums: NDArray,
+    start: int,
+    stop: int,
 ) -> None:
     width = sums.shape[1]
     for node in range(start, stop):

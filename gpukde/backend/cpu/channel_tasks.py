@@ -68,7 +68,9 @@ class CpuChannels(Host):
         pool.run(lambda span: pack(True, *span), spans, self.threads)
         return channels
 
-    def spread_channels(self, x: NDArray, channels: Channels, mesh: Mesh, taps: NDArray, lattice: NDArray, spare: NDArray) -> None:
+    def spread_channels(
+        self, x: NDArray, channels: Channels, mesh: Mesh, taps: NDArray, lattice: NDArray, spare: NDArray
+    ) -> None:
         # One channel's lattice fits a cache, and only its own points touch it.
         (nodes, width), apart = lattice.shape, spare.reshape(lattice.shape[::-1])
 
@@ -108,7 +110,9 @@ class CpuChannels(Host):
         order, marks = len(taps), np.ones(len(value), np.uint8)
         # For few locations, a look at every node would cost more than it saves.
         if len(x) * order ** x.shape[1] > 16 * len(value):
-            self.split(partial(channel_lattice.mark_doubts, value, upper, rule, _lanes(width), marks), len(value), width)
+            self.split(
+                partial(channel_lattice.mark_doubts, value, upper, rule, _lanes(width), marks), len(value), width
+            )
             marks = _any_in_stencil(marks, mesh.sizes, order)
         lines = np.ravel_multi_index(np.indices((order,) * (x.shape[1] - 1) + (1,)), mesh.sizes).ravel()
         inputs = read_only(x), mesh.transform, mesh.sizes, taps, (0,) * order, lines, value, upper, marks

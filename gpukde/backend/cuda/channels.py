@@ -35,7 +35,9 @@ class CudaChannels(CudaLattice):
         self.launch(_COLUMNS, "kde_pack_channels", math.prod(shape), *inputs, *channels, self.zeros((1,), np.int32))
         return channels
 
-    def spread_channels(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer) -> None:
+    def spread_channels(
+        self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer
+    ) -> None:
         width, (layout, weights) = channels.masks.shape[1], self._mesh(mesh, taps)
         inputs = x, *x.shape, layout, mesh.guard, weights, len(taps), *channels, width
         self.launch(_LATTICE, "kde_spread_channels", len(x) * _warps(width) * WARP, *inputs, self.clear(lattice))
@@ -118,4 +120,6 @@ class CudaChannels(CudaLattice):
         return self.collect(_COLUMNS, "kde_find_failures", len(rows), *inputs)
 
     def put_column(self, results: Buffer, rows: Buffer | None, column: int, values: Buffer) -> None:
-        self.launch(_COLUMNS, "kde_put_column", len(values), values, len(values), rows, column, results.shape[1], results)
+        self.launch(
+            _COLUMNS, "kde_put_column", len(values), values, len(values), rows, column, results.shape[1], results
+        )

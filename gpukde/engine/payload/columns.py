@@ -68,7 +68,10 @@ class SparseTable:
             self._held = first, last, (part := self._slice(first, last))
         starts = part.indptr[start - first : stop - first + 1].astype(np.int64)
         own = slice(starts[0], starts[-1])
-        rows, values = np.require(part.indices[own], np.int32, "CW"), np.require(part.data[own], np.float64, "CW")
+        rows, values = (
+            np.require(part.indices[own], np.int32, ["C", "W"]),
+            np.require(part.data[own], np.float64, ["C", "W"]),
+        )
         return SparseColumns(starts - starts[0], rows, values)
 
 
@@ -89,15 +92,23 @@ class Block(NamedTuple):
     negatives: NDArray
 
 
+def column_scales(totals: NDArray, exponents: NDArray, normalize: bool) -> NDArray:
+    return -np.log2(np.where(totals > 0, totals, np.nan)) if normalize else exponents.astype(float)
+
+
 class Payload:
     """Surveyed columns. Weights that are not finite, and rows whose point is not, are left out of all but `bad`.
 
-    Column j is in units of 2^exponents[j]. In those, `totals` are its sum, and `sizes` that of its magnitudes.
+    Column j is in units of 2^exponents[j]. In those, `totals` are its sum, and `sizes` that of its magnitudes. Its
+    results are 2^log2_scales[j] times its sums in those units: as it was given, or over its total if that is to
+    `normalize` it. Without a positive total, they are then NaN.
     """
 
-    def __init__(self, table: DenseTable | SparseTable, points: Table, backend: Backend) -> None:
+    def __init__(
+        self, table: DenseTable | SparseTable, points: Table, backend: Backend, normalize: bool = False
+    ) -> None:
         self.table, self.k = table, table.d
-        survey = self._survey_sparse if isinstance(table, SparseTable) else self._survey_dense
+        survey = self._survey_sparse if self.is_sparse else self._survey_dense
         scales = np.ones(self.k)
         tallies = survey(backend, points, scales)
         heaviest = tallies[:, constants.HEAVIEST].max(axis=0)
@@ -114,6 +125,11 @@ class Payload:
         self._shifts = np.where(heaviest > 0, self.exponents - np.frexp(lightest)[1] + 1, 0)
         # Which columns can be channels.
         self.fit = (self._shifts <= _WIDEST) & (np.abs(self.exponents) <= _EXTREME)
+        self.log2_scales = column_scales(self.totals, self.exponents, normalize)
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.table, SparseTable)
 
     @property
     def counts(self) -> NDArray:
@@ -171,7 +187,9 @@ class Payload:
         weights = np.ldexp(self.sizes[own][columns] * (counts > 0), shifts)
         return Block(start, start + size, columns, scales, shifts, weights, counts, negatives)
 
-    def channels(self, backend: Backend, block: Block, rows: Buffer, places: NDArray | None, room: Callable[[int], Buffer]) -> Channels:
+    def channels(
+        self, backend: Backend, block: Block, rows: Buffer, places: NDArray | None, room: Callable[[int], Buffer]
+    ) -> Channels:
         """For tiles of the points in `rows`. Sparse columns need their inverse on the host, `places`."""
         part, layout = self.table.columns(block.start, block.stop), (block.columns, block.scales)
         entries = int(block.counts.sum())

@@ -9,6 +9,7 @@ from gpukde.backend.base import Backend
 from gpukde.backend.channels import SparseColumns
 from gpukde.backend.records import Buffer
 from gpukde.engine import accuracy
+from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.request import Request
 from gpukde.engine.store import piece_rows
@@ -28,10 +29,9 @@ class BufferTable:
         return self._buffer[start:stop]
 
 
-def log2_floors(request: Request) -> NDArray:
+def log2_floors(request: Request, payload: Payload) -> NDArray:
     """For each column, in its units, the absolute error that the sum of either sign may have."""
-    assert request.log2_columns is not None
-    scales = np.nan_to_num(request.log2_columns) + request.log2_scale
+    scales = np.nan_to_num(payload.log2_scales) + request.log2_scale
     # A budget's floor is that of its density, over the scale, up to a limit.
     (rtol, atol), high = request.tolerances, 1e4
     return np.minimum(accuracy.make_budget(rtol, atol, high, request.log, 2).log2_floor + high - scales, 20)
@@ -53,10 +53,9 @@ def _some_points(points: Points, backend: Backend, rows: NDArray) -> Buffer:
     return backend.upload(np.concatenate(parts))
 
 
-def column_request(request: Request, backend: Backend, column: int) -> Request:
+def column_request(request: Request, payload: Payload, backend: Backend, column: int) -> Request:
     """Of a sparse column, it has only the points that have a weight."""
-    assert request.payload is not None and request.log2_columns is not None
-    table, summand, part = request.points.table, request.summand, request.payload.table.columns(column, column + 1)
+    table, summand, part = request.points.table, request.summand, payload.table.columns(column, column + 1)
     weights: Table
     if isinstance(part, SparseColumns):
         weights = BufferTable(backend.upload(part.values[:, None]))
@@ -67,9 +66,8 @@ def column_request(request: Request, backend: Backend, column: int) -> Request:
         weights = part
     return request._replace(
         points=Points(table, weights, backend),
-        log2_scale=request.log2_scale + float(np.nan_to_num(request.log2_columns[column])),
+        log2_scale=request.log2_scale + float(np.nan_to_num(payload.log2_scales[column])),
         lasting=False,
         summand=summand,
         payload=None,
-        log2_columns=None,
     )

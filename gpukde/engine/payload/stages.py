@@ -12,7 +12,6 @@ from gpukde.backend.base import Backend
 from gpukde.backend.channels import ChannelCertificate, Channels
 from gpukde.backend.constants import DECAY, LATTICE_SHIFT, PAIR_BITS, PAIR_SHIFT, POSITIVE, TILE, UNITS
 from gpukde.backend.records import Buffer, Details, Mesh, Report, Tiles
-from gpukde.engine import tuning
 from gpukde.engine.bands import UNIT, Bands
 from gpukde.engine.details import source_details
 from gpukde.engine.job import Job, Targets
@@ -69,7 +68,11 @@ class Sources:
         boxes = localise(backend, job.summand.term(job.points.d, "float64"), tiles, own.scales).boxes
         nothing, no_rows = backend.empty((0,)), backend.empty((0,), np.int32)
         widths = (nothing, nothing.reshape(0, 2)) if own.scales is None else (own.scales, own.ranges)
-        return tiles, boxes, Details(job.summand.profile, *widths, nothing, no_rows, nothing, no_rows.reshape(0, 0, 2), 0.0)
+        return (
+            tiles,
+            boxes,
+            Details(job.summand.profile, *widths, nothing, no_rows, nothing, no_rows.reshape(0, 0, 2), 0.0),
+        )
 
 
 def pair_rounding(n: int) -> float:
@@ -81,13 +84,13 @@ class SharedPairs:
     """Sums are stored times 2^shift."""
 
     def __init__(self, job: Job, sources: Sources, block: Block, channels: Channels, prune: bool) -> None:
-        self._job, self._sources, self._block, self._channels, self._prune = job, sources, block, channels, prune
+        self._job, self._sources, self.block, self._channels, self._prune = job, sources, block, channels, prune
         # The narrowest kernel is the highest.
         self._gain = math.ceil(-job.points.d * math.log2(job.summand.factor_range[0]))
         self.shift = float(PAIR_SHIFT - self._gain)
 
     def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
-        job, block, backend = self._job, self._block, self._job.backend
+        job, block, backend = self._job, self.block, self._job.backend
         tiles, boxes, details = self._sources.packed
         bits = PAIR_BITS - 1 - self._gain if job.summand.profile.family == DECAY else math.inf
         certificate = allowance.certificate(job, block, self.shift, pair_rounding(tiles.size), bits)
@@ -117,7 +120,7 @@ class SharedLattice:
     def __init__(
         self, job: Job, sources: Sources, block: Block, channels: Channels, method: LatticeMethod, workspace: Workspace
     ) -> None:
-        self._job, self._sources, self._block, self._channels = job, sources, block, channels
+        self._job, self._sources, self.block, self._channels = job, sources, block, channels
         self._method, self._workspace = method, workspace
         # The order of the axes that the points are spread in, and the lattices that locations are gathered from.
         self._axes: tuple[int, ...] = ()
@@ -126,7 +129,7 @@ class SharedLattice:
 
     def _blur(self, mesh: Mesh, axes: tuple[int, ...], places: list[NDArray]) -> list[Buffer]:
         """The values and their upper bounds, at every combination of the places."""
-        job, method, room, width = self._job, self._method, self._workspace.get, len(self._block.columns)
+        job, method, room, width = self._job, self._method, self._workspace.get, len(self.block.columns)
         lattice = room("lattice", math.prod(mesh.sizes), width)
         if axes != self._axes:
             inputs = self._sources.x, self._channels, mesh, taps(method.spline.order)
@@ -146,7 +149,7 @@ class SharedLattice:
         return results
 
     def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
-        job, method, block, d = self._job, self._method, self._block, self._job.points.d
+        job, method, block, d = self._job, self._method, self.block, self._job.points.d
         (order, step), reader = method.spline, method.reader
         grid = None if reader else targets.grid
         axes = grid.columns if grid else tuple(range(d))
@@ -170,8 +173,3 @@ class SharedLattice:
         certificate = allowance.certificate(job, block, self.shift, rounding, bits)
         job.backend.gather_channels(at, value, upper, certificate, targets.rows, sums)
         report(1.0)
-
-
-def in_order(job: Job, targets: Targets, sample_size: int = tuning.SAMPLE_SIZES[-1]) -> Targets:
-    """The targets, with neighbours after each other."""
-    return targets.subset(spatial_order(job.backend, targets.x(), job.frame, sample_size))

@@ -1,0 +1,140 @@
+"""Prices the stages that a block's channels can share. Times are nanoseconds."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpukde.backend.base import Backend
+from gpukde.backend.constants import CHANNEL_LANES, DECAY, TILE, UNITS
+from gpukde.backend.records import Budget
+from gpukde.engine import candidates, tuning
+from gpukde.engine.costs import Probe, rates
+from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.lattice import LatticeMethod, longest_run
+from gpukde.engine.lattice_costs import LatticeCost
+from gpukde.engine.payload.columns import Payload
+from gpukde.engine.payload.single import log2_floors
+from gpukde.engine.request import Request
+from gpukde.engine.spline import Spline
+from gpukde.engine.window import Window
+
+
+def channel_rates(backend: Backend) -> tuning.ChannelRates:
+    return tuning.CPU_CHANNELS if backend.device is None else tuning.GPU_CHANNELS
+
+
+def most_numbers(backend: Backend) -> int:
+    """How many numbers one of a block's arrays may hold."""
+    return min(tuning.BLOCK_ENTRIES, backend.room // 128)
+
+
+def _least_floor(request: Request, payload: Payload) -> float:
+    """The log2 of the lowest floor of a column, beside its own weight."""
+    used = payload.counts > 0
+    return float((log2_floors(request, payload)[used] - np.log2(payload.sizes[used])).min())
+
+
+def image_bits(request: Request, payload: Payload, tolerance: float, by_lattice: bool) -> float:
+    """Images are left out where they add under 2 to the minus this, beside all of a column's weight at a peak."""
+    depth = tuning.LATTICE_DEPTH if by_lattice else tuning.PAIR_DEPTH + 2 * request.points.d
+    return min(depth - math.log2(tolerance), max(2 - _least_floor(request, payload), 0))
+
+
+def count_images(request: Request, payload: Payload, job: Job, by_lattice: bool) -> tuple[float, float]:
+    """The most images of one location, and how many bandwidths from the points they may be."""
+    domain, summand = request.domain, request.summand
+    if domain is None:
+        return 1, 0
+    bits = image_bits(request, payload, job.budget.tolerance, by_lattice)
+    bits += 10 - job.points.d * math.log2(summand.factor_range[0])
+    reach = math.sqrt(summand.squared_reach(bits)) * summand.factor_range[1] / UNITS
+    widths = np.hypot.reduce(np.abs(np.linalg.inv(job.to_bandwidths)), axis=1)
+    return math.prod(domain.needed(k, job.points.box, reach * widths[k]) for k in domain.axes), reach
+
+
+def visited_by_channels(job: Job, m: int, seen: Probe) -> float:
+    """How many points a location would visit in pruned pairs."""
+    n, d, profile = job.points.n, job.points.d, job.summand.profile
+    cut = math.sqrt(job.summand.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS
+    padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
+    # All of a column's weight is held against each tile, so a tail is followed farther than for one column.
+    farther = 1.5 ** (min(d, 4) / profile.a) if profile.family == DECAY else 1
+    needed = seen.needed * farther * (1 + min(padding / cut, 1)) ** min(d, 3)
+    return float(np.minimum(needed + (2 + 2 ** min(d, 4)) * TILE, n).mean())
+
+
+def pair_time(job: Job, payload: Payload, width: int) -> float:
+    """For one pair, in one block of that many channels."""
+    rate, n = channel_rates(job.backend), job.points.n
+    channels = np.concatenate([payload.positives, payload.negatives[payload.negatives > 0]])
+    width, fill = min(width, len(channels)), channels.mean() / n
+    # The share of the tiles in which a channel has weights. A look at any other costs a twentieth as much.
+    filled = float(np.minimum(channels * TILE / n, 1).mean()) + 0.05
+    term = rate.term * (job.points.d * (1 + job.frame.wide) + 8) * min(1, width * fill)
+    return (term + width * (fill * rate.product + filled * rate.run / TILE)) / job.backend.power
+
+
+def tail_time(job: Job, payload: Payload) -> float:
+    """For shared pairs at one location that a block's lattice has left."""
+    return tuning.TAIL_TILES * TILE * pair_time(job, payload, tuning.LATTICE_WIDTH) * 3.5 ** (job.points.d - 2)
+
+
+def _menu(request: Request, payload: Payload, job: Job, cloud: Cloud, seen: Probe, gathers: bool) -> candidates.Splines:
+    """The splines for a column that weighs as much as most, with the floor of the most demanding one."""
+    weight = float(np.median(payload.sizes[payload.counts > 0]))
+    floor = _least_floor(request, payload) + math.log2(weight) - 1.2 * job.has_images
+    job, peak = job._replace(budget=Budget(job.budget.tolerance, floor)), 1.5 * seen.peak * weight / cloud.weight
+    return candidates.splines(job, cloud._replace(weight=weight), seen._replace(peak=peak), gathers)
+
+
+def shared_lattice_cost(
+    request: Request, payload: Payload, job: Job, cloud: Cloud, targets: Targets, seen: Probe
+) -> tuple[LatticeCost, int] | None:
+    """The best lattice with its time for one channel, and the most channels that fit. Arrays are (windows, splines)."""
+    d, m, backend, run = job.points.d, request.locations.n, job.backend, longest_run(job.lattice_tolerance)
+    images, image_reach = count_images(request, payload, job, True)
+    counts = np.maximum(payload.positives, payload.negatives)
+    if images > tuning.SHARED_IMAGES or counts.max() > run:
+        return None
+    grid = targets.grid if d > 1 and job.frame.is_diagonal else None
+    grid = None if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS else grid
+    menu = _menu(request, payload, job, cloud, seen, not grid)
+    boxes = candidates.windows(job, seen, seen.middle, not grid, True)
+    margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
+    margin = np.where(margin > 0, np.maximum(margin, image_reach), margin)
+
+    rate, guarded = channel_rates(backend), boxes.guarded[:, None]
+    sizes = np.minimum(boxes.high - boxes.low, 1e12).T[:, :, None] / menu.step + menu.order * (1 + 2 * guarded)
+    nodes = largest = current = sizes.prod(axis=0)
+    outputs: Any = [len(axis) for axis in grid.axes] if grid else (sizes * menu.step + 2 * margin) / menu.reader_step
+    blur: Any = 0.0
+    for size, output in zip(sizes[list(grid.columns)] if grid else sizes, outputs, strict=True):
+        current = current / size * output
+        blur = blur + 2 * current * (np.minimum(2 * menu.reach / menu.step + 4, size) * rate.tap + rate.node)
+        largest = np.maximum(largest, current)
+    spread = counts.mean() * menu.order ** (d - 1) * (menu.order + 7) / 8 * rates(job).spread + 3 * nodes * rate.node
+    read = blur * m / targets.size if grid else blur + m * menu.reader_order**d * rate.tap * 1.3
+    # Without a look at the columns: a share of the locations that falls with the distance certified is left to pairs.
+    tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) * (0.3 if targets.grid else 0.01) * 3.5 ** (d - 2)
+    uncovered = np.maximum((~boxes.covered).mean(axis=1), 1 - boxes.held)[:, None]
+    left = m * np.minimum(tails + 3 * uncovered, 1) * tail_time(job, payload) / tuning.LATTICE_WIDTH
+    fitting = most_numbers(backend) / largest // CHANNEL_LANES * CHANNEL_LANES
+    times = (spread + read * math.sqrt(images)) / backend.power + left
+    times *= np.where(fitting < tuning.LATTICE_WIDTH, tuning.NARROW_COST, 1)
+    # A band's own rounding must fit the tolerance too.
+    useless = (menu.certified < tuning.SHARED_DISTANCE) | (4 * d * menu.reach / menu.step > run)
+    times[useless | (fitting < CHANNEL_LANES) | (uncovered > tuning.MOST_REDONE / 2)] = np.inf
+    box, best = np.unravel_index(times.argmin(), times.shape)
+    if times[box, best] == np.inf:
+        return None
+    method = LatticeMethod(
+        Spline(int(menu.order[best]), float(menu.step[best])),
+        Window(*(tuple(values.tolist()) for values in (seen.middle, boxes.low[box], boxes.high[box]))),
+        bool(boxes.guarded[box]),
+        float(menu.reach[best]),
+        None if grid else Spline(int(menu.reader_order[best]), float(menu.reader_step[best])),
+        float(margin[box, best]),
+    )
+    cost = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(times[box, best]))
+    return cost, int(min(fitting[box, best], tuning.LATTICE_WIDTH))
