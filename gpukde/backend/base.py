@@ -2,14 +2,16 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpukde.backend.channels import ChannelOperations
+from gpukde.backend.arrays import Array
 from gpukde.backend.records import (
     Band,
+    BandFormula,
     Budget,
     Buffer,
     Certificate,
@@ -25,10 +27,19 @@ from gpukde.backend.records import (
     Tiles,
     Tree,
 )
+from gpukde.saving import read_format, stamped
 
 
 class BackendError(RuntimeError):
     """A back end is missing or broken."""
+
+    __module__ = "gpukde"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, stamped(vars(self))
+
+    def __setstate__(self, saved: Any) -> None:
+        super().__setstate__(read_format(saved, type(self))[1])
 
 
 class Backend(ChannelOperations, Protocol):
@@ -45,12 +56,18 @@ class Backend(ChannelOperations, Protocol):
     # How many CPU cores it is worth, and how many it may use.
     power: float
     threads: int
+    # How many times as long float64 arithmetic takes as on a CPU or a data-centre GPU, beside float32.
+    float64_cost: float
     # The bytes that this call may use.
     room: int
 
     @property
     def device(self) -> int | None:
         """The GPU's index, or None for the CPU."""
+
+    @property
+    def xp(self) -> Any:
+        """The array namespace: CuPy on its back end, and otherwise NumPy."""
 
     def session(self) -> AbstractContextManager[None]:
         """Every other operation runs inside this. It ends with all work done."""
@@ -62,8 +79,13 @@ class Backend(ChannelOperations, Protocol):
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def clear(self, buffer: Buffer) -> Buffer: ...
-    def upload(self, array: NDArray) -> Buffer: ...
     def download(self, buffer: Buffer) -> NDArray: ...
+
+    def upload(self, array: Array) -> Buffer:
+        """The values of an array of NumPy or CuPy, in place if they are here already."""
+
+    def array(self, values: Buffer | Array) -> Array:
+        """The values as an array of `xp`, in place if possible."""
 
     def box(self, x: Buffer) -> NDArray | None:
         """Each column's minimum and maximum as (2, d), or None if a value is not finite."""
@@ -84,7 +106,9 @@ class Backend(ChannelOperations, Protocol):
         """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
 
     def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
-        """The rows, sorted by their leaf."""
+        """The rows, sorted by their leaf, and then in space within runs of `ordered_run` rows."""
+
+    def ordered_run(self, d: int) -> int: ...
 
     def whiten(
         self,
@@ -146,6 +170,12 @@ class Backend(ChannelOperations, Protocol):
     def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
         """Add the copies to the lattice. With a `carry`, do so by Kahan's sum and clear them for more."""
 
+    def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
+        """The matrices of a value and its upper bound, from `size` nodes to (blocks, BAND) places given in nodes.
+
+        A row of `blocks` is that of a `Band`, and then the guard.
+        """
+
     def band(self, lattice: Buffer, band: Band) -> Buffer:
         """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
 
@@ -177,6 +207,15 @@ class Backend(ChannelOperations, Protocol):
 
     def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
         """The indices of the rows whose cell has a 1 in the bytes `wanted`."""
+
+    def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
+        """Those rows `among` some or all whose image is at a squared distance under their `room` from a box.
+
+        `image` stacks each axis's sign, offset, low end, high end and scale. Unless `joined`, the farthest axis counts.
+        """
+
+    def move(self, x: Buffer, among: Buffer, signs: NDArray, offsets: NDArray) -> Buffer:
+        """The images of some rows."""
 
     def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
         """Add the state's sums to the totals at `order`: every other one from `row` on, each times its `mix`.
@@ -213,6 +252,9 @@ class DeviceBackend(Backend, Protocol):
 
     def free_memory(self) -> int:
         """The bytes that are free now, those that lie idle in the package's pool included."""
+
+    def settle(self) -> None:
+        """Wait for the queued work, and let go of what was held for it."""
 
     def release(self, limit: float) -> None:
         """Give the pool's idle memory back to the driver, if there is more of it than `limit`."""

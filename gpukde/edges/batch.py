@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,14 @@ from gpukde.inputs.arguments import read_data
 from gpukde.inputs.extras import needs
 from gpukde.inputs.options import Options, check_options
 from gpukde.statistics.fitting import Shape, check_shape
+from gpukde.statistics.group_grids import range_size, shared_grid
 from gpukde.statistics.grouping import Grouping
+from gpukde.statistics.groups import estimate_groups
 
 with needs("cli", "reading files"):
     import pyarrow as pa
 
-    from gpukde.edges.loading import Loaded, Wanted, load, point_columns, result_array
+    from gpukde.edges.loading import Chosen, Loaded, choose, load, matching, result_array
     from gpukde.edges.opening import files_of, open_source
     from gpukde.edges.outcomes import Outcome, unused_name
     from gpukde.edges.sources import PARQUET, Source
@@ -78,7 +81,7 @@ def _compute(
     (n, d), shape = points.shape, shape._replace(bw_factors=data.factors)
     settings = {**shape._asdict(), **options._asdict(), "weights": data.weights}
     spans, title = _for_each_axis(arguments.grid, d, "--grid"), "log_density" if log else "density"
-    names = points.names or ()
+    names, default = points.names or (), at is None and spans is None and not own_rows
     if data.groups is None:
         kde = gpukde.KDE(points, **settings)
         locations = points.values if own_rows else _grid(spans, kde.grid) if at is None else at
@@ -87,28 +90,22 @@ def _compute(
             kde.leave_one_out(log, out=out)
         else:
             (kde.logpdf if log else kde.pdf)(locations, out=out)
-        return Outcome(out, title, names, locations)
+        return Outcome(out, title, names, locations, estimate=(lambda _: kde) if default else None)
+    grouping = Grouping(read_data(points, data.weights), data.groups, shape, options)
     if own_rows:
-        grouping = Grouping(read_data(points, data.weights), data.groups, shape, options)
         grouping.at_own_points(arguments.leave_one_out, log, out := result_array((n,), scratch))
         grouping.warn()
         return Outcome(out, title, names, points.values)
     size, shared = None, None
     if at is None and d == 1 and (spans is None or len(spans[0]) == 1):
-        size = 256 if spans is None else spans[0][0]
+        size = range_size(grouping) if spans is None else spans[0][0]
     else:
-        # All the points together, with a rule that costs little, say what to cover.
-        pooled = {
-            **settings,
-            "adaptive": None,
-            "neighbors": None,
-            "bw": None if isinstance(shape.bw, str) else shape.bw,
-        }
-        shared = _grid(spans, lambda sizes: gpukde.KDE(points, **pooled).grid(sizes)) if at is None else at
+        shared = _grid(spans, lambda sizes: shared_grid(grouping, sizes)) if at is None else at
     each = (size,) if shared is None else shared.shape if isinstance(shared, gpukde.Grid) else (len(shared),)
     out = result_array((len(data.groups.labels), *each), scratch)
-    found = gpukde.evaluate_groups(points, data.groups, shared, size=size, log=log, out=out, **settings)
-    return Outcome(out, title, names, found.locations, (), found.labels, data.by)
+    found = estimate_groups(grouping, shared, size, log, out)
+    estimate = grouping.estimator if default else None
+    return Outcome(out, title, names, found.locations, (), found.labels, data.keys, estimate)
 
 
 def _check_whole_rows(sources: list[Source]) -> None:
@@ -119,11 +116,12 @@ def _check_whole_rows(sources: list[Source]) -> None:
             )
 
 
-def _matching(asked: Source, first: Source, columns: list[str]) -> Wanted:
+def _coordinates(asked: list[Source], first: Source, columns: Sequence[int]) -> Chosen:
     """The columns of the locations' file: by name, unless one side has none and the two are not laid out alike."""
-    alike = set(columns) <= set(asked.names) and (asked.is_named or asked.names == first.names)
-    positional = not (asked.is_named and first.is_named) and not alike and len(asked.names) == len(columns)
-    return Wanted(None if positional else columns)
+    (source,), names = asked, {first.names[k] for k in columns}
+    alike = names <= set(source.names) and (source.is_named or source.names == first.names)
+    positional = not (source.is_named and first.is_named) and not alike and len(source.names) == len(columns)
+    return choose(asked, None) if positional else Chosen(matching(first, columns, source))
 
 
 def evaluate(arguments: Namespace) -> int:
@@ -143,8 +141,8 @@ def evaluate(arguments: Namespace) -> int:
             _open(arguments.files, arguments, scratch),
             _open(names[len(arguments.files) :], arguments, scratch),
         )
-        wanted = Wanted(arguments.columns, arguments.weights, arguments.bw_factors, arguments.by)
-        columns = [sources[0].names[k] for k in point_columns(sources[0], wanted)]
+        chosen = choose(sources, arguments.columns, arguments.weights, arguments.bw_factors, arguments.by)
+        columns = chosen.points
         shape, options = _describe(arguments, len(columns))
         kept = sources if arguments.at_points or arguments.leave_one_out else asked
         _check_whole_rows(kept)
@@ -155,9 +153,9 @@ def evaluate(arguments: Namespace) -> int:
         stream = stack.enter_context(whole_file(arguments.output))
         drawing = stack.enter_context(whole_file(arguments.plot)) if arguments.plot else None
 
-        data, at = load(sources, wanted, options.nan_policy == "omit", options.progress, scratch), None
+        data, at = load(sources, chosen, options.nan_policy == "omit", options.progress, scratch), None
         if asked:
-            at = load(asked, _matching(asked[0], sources[0], columns), True, options.progress, scratch).points.values
+            at = load(asked, _coordinates(asked, sources[0], columns), True, options.progress, scratch).points.values
         if drawing and data.groups is not None and kept is not sources:
             picture.check_picture(kind, len(columns), len(data.groups.labels))
         outcome = _compute(data, at, arguments, shape, options, scratch)._replace(sources=kept)
@@ -166,7 +164,7 @@ def evaluate(arguments: Namespace) -> int:
         if suffix == ".npy":
             np.save(stream, outcome.values)
         elif suffix == ".npz":
-            np.savez(stream, allow_pickle=False, **outcome.arrays())
+            np.savez(stream, **outcome.arrays())
         else:
             write_table(stream, arguments.output, outcome.batches(typed=suffix in PARQUET))
     return 0
@@ -174,14 +172,9 @@ def evaluate(arguments: Namespace) -> int:
 
 def bandwidth(arguments: Namespace) -> int:
     with ExitStack() as stack:
-        scratch, wanted = _scratch(stack), Wanted(arguments.columns, arguments.weights)
-        data = load(
-            _open(arguments.files, arguments, scratch),
-            wanted,
-            arguments.nan_policy == "omit",
-            arguments.progress,
-            scratch,
-        )
+        sources = _open(arguments.files, arguments, scratch := _scratch(stack))
+        chosen = choose(sources, arguments.columns, arguments.weights)
+        data = load(sources, chosen, arguments.nan_policy == "omit", arguments.progress, scratch)
         names = list(data.points.names or ())
         options = {
             name: getattr(arguments, name) for name in ("sample_size", "nan_policy", "backend", "threads", "progress")

@@ -1,13 +1,12 @@
 """Reads any container of real numbers."""
 
-import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.records import DeviceView
-from gpukde.inputs.libraries import DASK, NUMPY, Library, from_protocol, is_dask, library_of
+from gpukde.inputs.libraries import DASK, NUMPY, Library, from_protocol, is_dask, is_instance, library_named, library_of
 from gpukde.inputs.numbers import check_dtype, real_array
 from gpukde.inputs.tables import CallersTable, DeviceTable, HostTable
 
@@ -15,7 +14,7 @@ from gpukde.inputs.tables import CallersTable, DeviceTable, HostTable
 class Array(NamedTuple):
     """A caller's values: a NumPy array, or with a `view`, their own array on a GPU. `names` are a frame's columns.
 
-    A `lazy` one holds a Dask array.
+    A `lazy` one holds a Dask array, which is not `ordered` if its rows went through a shuffle.
     """
 
     values: Any
@@ -23,6 +22,7 @@ class Array(NamedTuple):
     view: DeviceView | None = None
     names: tuple | None = None
     lazy: bool = False
+    ordered: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,16 +38,10 @@ class Array(NamedTuple):
         if self.lazy:
             from gpukde.inputs.partitions import DaskTable
 
-            return DaskTable(self.values, n, d)
+            return DaskTable(self.values, n, d, self.ordered)
         if self.view is None:
-            return HostTable(self.values.reshape(n, d), _is_mapped(self.values))
+            return HostTable(self.values.reshape(n, d))
         return DeviceTable(self.view, self.to_host, n, d)
-
-
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
 
 
 def _read_sequence(value: Any, name: str) -> NDArray:
@@ -67,7 +61,7 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     if isinstance(value, np.ndarray):
         return Array(real_array(value, name), NUMPY)
     if isinstance(value, Array):
-        return value._replace(values=real_array(value.values, name))
+        return value if value.lazy else value._replace(values=real_array(value.values, name))
     if isinstance(value, list | tuple | range | int | float | np.generic):
         return Array(real_array(_read_sequence(value, name), name), NUMPY)
     if value is None:
@@ -75,8 +69,7 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     if is_dask(value):
         from gpukde.inputs.partitions import read_partitions
 
-        values, library, names = read_partitions(value, name, columns)
-        return Array(values, library, names=names, lazy=True)
+        return read_partitions({name: value}, columns)[0]
     library = library_of(value)
     if library is NUMPY:
         from gpukde.inputs.frames import read_frame
@@ -90,6 +83,18 @@ def read(value: Any, name: str, columns: tuple | None = None) -> Array:
     view = library.view(value)
     check_dtype(view.dtype, name)
     return Array(value, library, view)
+
+
+def portable(value: Any) -> tuple[Any, str]:
+    """For a pickle: an array of any library as NumPy's, and that library's name. Other values stay as they are."""
+    library = DASK if is_instance(value, "dask.array", "Array") else library_of(value)
+    host = value if library is NUMPY else library.to_host(library.readable(value, "an array"))
+    return host, library.portable_name
+
+
+def restored(value: Any, library: str) -> Any:
+    """The inverse of `portable`."""
+    return value if library == "numpy" else library_named(library).from_host(np.array(value))
 
 
 def read_per_axis(value: Any, name: str, d: int, hint: str = "") -> NDArray:

@@ -44,12 +44,16 @@ class _DeviceSink:
         self._view = view
 
     def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
-        return backend.zeros((stop - start,))
+        if not self._view.is_plain:
+            return backend.zeros((stop - start,))
+        return backend.clear(cast(DeviceBackend, backend).read(self._view, start, stop))
 
     def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
-        cast(DeviceBackend, backend).write(self._view, start, workspace)
+        if not self._view.is_plain:
+            self.put(backend, start, workspace)
 
-    put = commit
+    def put(self, backend: Backend, start: int, values: Buffer) -> None:
+        cast(DeviceBackend, backend).write(self._view, start, values)
 
 
 def _overlap(out: Array, table: Any) -> bool:
@@ -96,6 +100,12 @@ class Result:
         self.nbytes = 8 * math.prod(shape) if out is None else 0
         if self._library is not DASK:
             self._check_room(host_memory())
+
+    @property
+    def dtype(self) -> str:
+        """The name of the type: that of `out`, or what the library makes of float64."""
+        like = self._library.from_host(np.zeros(1)) if self._out is None else self._out
+        return str(like.dtype).removeprefix("torch.")
 
     def _check_room(self, room: int) -> None:
         if self.nbytes > room:

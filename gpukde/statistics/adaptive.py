@@ -13,6 +13,7 @@ from gpukde.engine.tables import Table, scattered_rows
 from gpukde.inputs.tables import HostTable
 from gpukde.statistics.coarsening import Coarsening
 from gpukde.statistics.model import LARGEST_FACTOR, Model
+from gpukde.statistics.overflow import exp_in_range
 from gpukde.statistics.roots import solve
 
 _LIMIT = math.log(LARGEST_FACTOR)
@@ -42,7 +43,7 @@ def _log_sums(model: Model, x: NDArray, factors: NDArray) -> NDArray:
     return model.on_host(balloon_request(model, HostTable(x), factors))
 
 
-def _first_guess(model: Model, neighbors: float) -> float:
+def first_guess(model: Model, neighbors: float) -> float:
     """The log factor that would do if the points filled their quartiles evenly."""
     x, d = model.sample.rows().x, model.sample.points.d
     lower, upper = np.quantile(x[scattered_rows(len(x), 1024)], [0.25, 0.75], axis=0)
@@ -82,7 +83,7 @@ def _balloon_logs(model: Model, coarsening: Coarsening, x: NDArray, neighbors: f
 def balloon(model: Model, locations: Table, log: bool, out: NDArray) -> None:
     """Fill `out` with the estimate whose width at each location makes the kernel weights sum to `neighbors`."""
     assert model.neighbors is not None
-    domain, guess = model.sample.domain, _first_guess(model, model.neighbors)
+    domain, guess = model.sample.domain, first_guess(model, model.neighbors)
     coarsening = Coarsening(model, model.sample.points.total * model.neighbors / model.sample.points.n)
     for start in range(0, locations.n, _BATCH):
         x = locations.rows(registry.cpu(model.sample.threads), start, min(start + _BATCH, locations.n))
@@ -92,7 +93,6 @@ def balloon(model: Model, locations: Table, log: bool, out: NDArray) -> None:
         values = np.where(np.isnan(x).any(axis=1), np.nan, -np.inf)
         values[inside] = _balloon_logs(model, coarsening, x[inside], model.neighbors, guess)
         if not log:
-            with np.errstate(over="ignore"):
-                values = np.exp(values)
+            values = exp_in_range(values)
             values[values < LEAST_DENSITY] = 0
         out[start : start + len(x)] = values

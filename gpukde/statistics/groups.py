@@ -8,15 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.engine.tables import Table
-from gpukde.inputs.arguments import read_data, read_locations
+from gpukde.inputs.arguments import read_locations
+from gpukde.inputs.containers import portable, restored
 from gpukde.inputs.options import Options, check_options, flag, whole_number
 from gpukde.inputs.results import Result
-from gpukde.statistics.fitting import Shape
+from gpukde.saving import Saved
+from gpukde.statistics.fitting import Shape, read_rows
 from gpukde.statistics.grouping import Grouping
+from gpukde.statistics.overflow import fill_in_range
 
 
 @dataclass(frozen=True, eq=False)
-class GroupEstimates:
+class GroupEstimates(Saved):
     """What `evaluate_groups` returns. Each field but a shared `locations` has a row for each of the sorted `labels`.
 
     `counts` are the points that had weight. `bandwidths` is ``(g, d)`` of standard deviations, and `covariances` is
@@ -29,6 +32,15 @@ class GroupEstimates:
     bandwidths: NDArray
     covariances: NDArray
     locations: Any
+
+    __module__ = "gpukde"
+    _unsaved = "density", "locations"
+
+    def _to_state(self) -> dict[str, Any]:
+        return {name: portable(getattr(self, name)) for name in self._unsaved}
+
+    def _from_state(self, state: dict[str, Any]) -> None:
+        self._set_attributes({name: restored(*saved) for name, saved in state.items()})
 
 
 def evaluate_groups(
@@ -77,7 +89,13 @@ def evaluate_groups(
     """
     options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
     shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
-    options, data, log = check_options(options, settled=True), read_data(points, weights), flag(log, "log")
+    options, log = check_options(options, settled=True), flag(log, "log")
+    data, shape, (groups,) = read_rows(points, weights, shape, groups=groups)
+    return estimate_groups(Grouping(data, groups, shape, options), grid, size, log, out)
+
+
+def estimate_groups(grouping: Grouping, grid: Any, size: int | None, log: bool, out: Any) -> GroupEstimates:
+    data = grouping.data
     if (grid is None) == (size is None):
         raise ValueError("pass either grid, for locations that the groups share, or size, for each group's own range.")
     at: Table | int
@@ -87,12 +105,13 @@ def evaluate_groups(
         at, each, library = whole_number(size, "size"), (int(size),), None
         if data.table.d > 1 or size < 2:
             raise ValueError(f"size must be at least 2, and is for 1-D points. Otherwise pass grid.{data.hint}")
-    grouping = Grouping(data, groups, shape, options)
     count, ranges = len(grouping.labels), []
     result = Result((count, *each), library or data.library, out, (data.table, data.weights, at))
-    values = result.fill_on_host(
-        lambda flat: ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
-    )
+
+    def compute(flat: NDArray) -> None:
+        ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
+
+    values = result.fill_on_host(compute) if log else fill_in_range(result, compute, poles=grouping.has_poles)
     grouping.warn()
     std, correlations = grouping.widths
     with np.errstate(over="ignore"):

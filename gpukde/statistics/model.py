@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.records import DeviceView, Frame, Profile
 from gpukde.engine import dispatch
 from gpukde.engine.accuracy import make_frame
@@ -19,6 +20,7 @@ from gpukde.inputs.libraries import NUMPY
 from gpukde.inputs.results import Result
 from gpukde.statistics.bandwidth import Bandwidth
 from gpukde.statistics.kernels import scale_of
+from gpukde.statistics.overflow import in_range
 from gpukde.statistics.sample import Sample
 
 # The engine squares factors, and divides by them.
@@ -34,10 +36,20 @@ class Model(NamedTuple):
     frame: Frame
     log2_scale: float
     neighbors: float | None = None
+    # Where a compact kernel ends, if the caller gave that.
+    radius: NDArray | None = None
 
     @property
     def profile(self) -> Profile:
         return self.summand.profile
+
+    @property
+    def may_overflow(self) -> bool:
+        """False if no density comes near the limit of float32, which spares the usual call a look at its result."""
+        points = self.sample.points
+        # Weights are under 2 in their unit, and the margin covers that and the images.
+        log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.summand.factor_range[0])
+        return log2_peak > 100 or self.neighbors is not None
 
     def with_factors(self, factors: NDArray | None) -> "Model":
         """The same, with a factor on the width for each row of the points. Rows that do not count may have NaN."""
@@ -76,12 +88,17 @@ class Model(NamedTuple):
 
     def on_host(self, request: Request) -> NDArray:
         """The densities, or their logs, as a flat NumPy array."""
-        return self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
+        values = self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
+        return in_range(values) if self.may_overflow and not request.log else values
 
     def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], Kept]) -> list[Kept]:
         """See `run_moments`. If a GPU fails, batches come to `keep` again."""
+
+        def on_host(rows: slice, results: list[Array]) -> Kept:
+            return keep(rows, list(map(to_host, results)))
+
         return dispatch.fastest(
-            lambda backend: run_moments(request, backend, self.sample.options.progress, keep), request
+            lambda backend: run_moments(request, backend, self.sample.options.progress, on_host), request
         )
 
 
@@ -92,7 +109,7 @@ def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: N
     frame = make_frame(points.box, std, unmix, units) if radius is None else make_frame(points.box, radius, None, 1.0)
     weight = -math.log2(points.total) if sample.options.normalize else points.weight_exponent
     summand = PLAIN if profile == PLAIN.profile else Summand(profile)
-    return Model(sample, bandwidth, summand, frame, log2_height - log2_volume + weight)
+    return Model(sample, bandwidth, summand, frame, log2_height - log2_volume + weight, radius=radius)
 
 
 def single_axis_moments(axes: range | list[int], order: int) -> NDArray:

@@ -25,7 +25,11 @@ def _check_install() -> None:
         )
     if numba.config.ENABLE_CUDASIM:
         raise RuntimeError("NUMBA_ENABLE_CUDASIM is set, and the simulator cannot run CUDA C++; unset it")
-    if not hasattr(np, "row_stack") and tuple(map(int, numba_cuda.__version__.split(".")[:2])) <= (0, 30):
+    if (version := tuple(map(int, numba_cuda.__version__.split(".")[:2]))) < (0, 30):
+        raise RuntimeError(
+            f'numba-cuda {numba_cuda.__version__} is too old; pip install "numba-cuda>=0.30", or use CuPy'
+        )
+    if not hasattr(np, "row_stack") and version <= (0, 30):
         raise RuntimeError(
             f'numba-cuda {numba_cuda.__version__} fails under NumPy {np.__version__}; pip install "numpy<2.5"'
         )
@@ -74,7 +78,7 @@ def _current(context: Any) -> Iterator[None]:
 
 
 class NumbaRuntime:
-    name = "numba-cuda"
+    name, xp = "numba-cuda", np
 
     def __init__(self, device: int) -> None:
         _check_install()
@@ -85,6 +89,7 @@ class NumbaRuntime:
             self.total_memory = int(self._driver.cuMemGetInfo()[1])
         gpu = self._context.device
         self.description = f"{gpu.name}, numba-cuda {numba_cuda.__version__}"
+        self.float64_ratio = int(gpu.SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)
         self.processors, self._pool = int(gpu.MULTIPROCESSOR_COUNT), Pool(self._allocate_block)
 
     @contextmanager
@@ -119,6 +124,9 @@ class NumbaRuntime:
                 raise MemoryError(f"the GPU has no room for {size} more bytes") from error
             raise
         return int(memory.device_pointer_value), memory
+
+    def clear(self, pointer: int, size: int, stream: int) -> None:
+        self._driver.cuMemsetD8Async(pointer, 0, size, stream)
 
     def copy_in(self, pointer: int, array: NDArray, stream: int) -> None:
         self._driver.cuMemcpyHtoDAsync(pointer, array.ctypes.data, array.nbytes, stream)
