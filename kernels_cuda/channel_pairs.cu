@@ -2,7 +2,7 @@
 //
 // A warp takes GROUP targets. Its lanes first share out a tile's points, for their kernel values, and then the
 // channels, each of which multiplies those by the weights that it has there. Distances are in halvings, or bits.
-#include "careful.cuh"
+#include "fallback.cuh"
 #include "channels.cuh"
 
 #define GROUP 8

@@ -142,7 +142,7 @@ def test_out(backend, either_way, job, tmp_path):
 
 def test_device_weights_and_results_stay_there(gpu, either_way, monkeypatch, rng):
     arrays, points, weights = Arrays(gpu), rng.normal(size=(400, 2)), rng.random((400, 12)).astype(np.float32)
-    monkeypatch.setattr("gpukde.inputs.tables.DeviceTable._on_host", None)
+    monkeypatch.setattr("gpukde.interop.tables.DeviceTable._on_host", None)
     x = arrays.put(points)
     kde = gpukde.KDE(x, 0.4, weights=arrays.put(weights)[:, ::2], backend=gpu)
     for values in (kde.pdf(x[:50]), gpukde.evaluate(x, x[:50], 0.4, weights=arrays.put(weights)[:, ::2], backend=gpu)):

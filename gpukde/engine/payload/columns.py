@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import constants, registry
-from gpukde.backend.base import Backend
 from gpukde.backend.channels import Channels, SparseColumns
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 from gpukde.engine import tuning
 from gpukde.engine.tables import Table

@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from gpukde.backend.base import Backend
 from gpukde.backend.constants import CHANNEL_LANES, DECAY, TILE, UNITS
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget
-from gpukde.engine import candidates, tuning
-from gpukde.engine.costs import Probe, rates
+from gpukde.engine import tuning
 from gpukde.engine.job import Cloud, Job, Targets
-from gpukde.engine.lattice import LatticeMethod, longest_run
-from gpukde.engine.lattice_costs import LatticeCost
+from gpukde.engine.lattice.spline import Spline
+from gpukde.engine.lattice.sums import LatticeMethod, longest_run
+from gpukde.engine.lattice.window import Window
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import log2_floors
+from gpukde.engine.planner import candidates
+from gpukde.engine.planner.lattice_costs import LatticeCost
+from gpukde.engine.planner.pair_costs import Probe, rates
 from gpukde.engine.request import Request
-from gpukde.engine.spline import Spline
-from gpukde.engine.window import Window
 
 
 def channel_rates(backend: Backend) -> tuning.ChannelRates:

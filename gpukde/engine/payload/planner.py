@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukde.backend.base import Backend
 from gpukde.backend.constants import CHANNEL_LANES, TILE
+from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy, tuning
-from gpukde.engine.costs import probe, rates
+from gpukde.engine.cache import piece_rows
 from gpukde.engine.job import Cloud, Job, Targets
-from gpukde.engine.lattice_costs import LatticeCost
 from gpukde.engine.payload import costs
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_request
 from gpukde.engine.payload.stages import pair_rounding
-from gpukde.engine.planner import choose
+from gpukde.engine.planner.choice import choose
+from gpukde.engine.planner.lattice_costs import LatticeCost
+from gpukde.engine.planner.pair_costs import probe, rates
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
-from gpukde.engine.store import piece_rows
 from gpukde.engine.tables import scattered_rows
 
 # The heights of kernels that share a block are within 2 to this power of 1.

@@ -12,14 +12,15 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend
 from gpukde.backend.channels import Channels
 from gpukde.backend.constants import DECAY
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget, Buffer, Report
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
-from gpukde.engine.images import add_images
+from gpukde.engine.boundaries.images import add_images
 from gpukde.engine.job import Job, Targets, Totals
+from gpukde.engine.pairs.tiles import spatial_order
 from gpukde.engine.payload.columns import Block, Payload
 from gpukde.engine.payload.costs import channel_rates, image_bits, most_numbers
 from gpukde.engine.payload.planner import Sharing, choose_sharing
@@ -28,7 +29,6 @@ from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, 
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.run import Sink, run
-from gpukde.engine.tiles import spatial_order
 
 
 class ColumnSink(Protocol):

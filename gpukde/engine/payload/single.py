@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend
 from gpukde.backend.channels import SparseColumns
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 from gpukde.engine import accuracy
+from gpukde.engine.cache import piece_rows
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.request import Request
-from gpukde.engine.store import piece_rows
 from gpukde.engine.tables import Table
 
 

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.base import Backend
 from gpukde.backend.channels import ChannelCertificate, Channels
 from gpukde.backend.constants import DECAY, LATTICE_SHIFT, PAIR_BITS, PAIR_SHIFT, POSITIVE, TILE, UNITS
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer, Details, Mesh, Report, Tiles
-from gpukde.engine.bands import UNIT, Bands
-from gpukde.engine.details import source_details
 from gpukde.engine.job import Job, Targets
-from gpukde.engine.lattice import LatticeMethod, _longest_sum, _mesh
+from gpukde.engine.lattice.bands import UNIT, Bands
+from gpukde.engine.lattice.spline import taps
+from gpukde.engine.lattice.sums import LatticeMethod, _longest_sum, _mesh
+from gpukde.engine.pairs.details import source_details
+from gpukde.engine.pairs.tiles import localise, pack, spatial_order
 from gpukde.engine.payload.columns import Block
-from gpukde.engine.spline import taps
-from gpukde.engine.tiles import localise, pack, spatial_order
 
 
 class Allowance(NamedTuple):

@@ -1,0 +1,268 @@
+"""What a back end provides."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpukde.backend.arrays import Array
+from gpukde.backend.channels import ChannelOperations
+from gpukde.backend.records import (
+    Band,
+    BandFormula,
+    Budget,
+    Buffer,
+    Certificate,
+    Details,
+    DeviceView,
+    FastTiles,
+    Frame,
+    Mesh,
+    Profile,
+    Report,
+    SmallGroups,
+    Term,
+    Tiles,
+    Tree,
+)
+from gpukde.saving import read_format, stamped
+
+
+class BackendError(RuntimeError):
+    """A back end is missing or broken."""
+
+    __module__ = "gpukde"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, stamped(vars(self))
+
+    def __setstate__(self, saved: Any) -> None:
+        super().__setstate__(read_format(saved, type(self))[1])
+
+
+class Backend(ChannelOperations, Protocol):
+    """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
+
+    A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, for each part that the tiles are
+    split in. Moments start at zero.
+    """
+
+    name: str
+    # Equal for back ends that can use each other's buffers.
+    key: Hashable
+    description: str
+    # How many CPU cores it is worth, and how many it may use.
+    power: float
+    threads: int
+    # How many times as long float64 arithmetic takes as on a CPU or a data-centre GPU, beside float32.
+    float64_cost: float
+    # The bytes that this call may use.
+    room: int
+
+    @property
+    def device(self) -> int | None:
+        """The GPU's index, or None for the CPU."""
+
+    @property
+    def xp(self) -> Any:
+        """The array namespace: CuPy on its back end, and otherwise NumPy."""
+
+    def session(self) -> AbstractContextManager[None]:
+        """Every other operation runs inside this. It ends with all work done."""
+
+    def hold(self, buffers: object) -> None:
+        """Keep buffers alive until the work on them is done, though another thread may drop them from a cache."""
+
+    def synchronize(self) -> None: ...
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
+    def clear(self, buffer: Buffer) -> Buffer: ...
+    def download(self, buffer: Buffer) -> NDArray: ...
+
+    def upload(self, array: Array) -> Buffer:
+        """The values of an array of NumPy or CuPy, in place if they are here already."""
+
+    def array(self, values: Buffer | Array) -> Array:
+        """The values as an array of `xp`, in place if possible."""
+
+    def box(self, x: Buffer) -> NDArray | None:
+        """Each column's minimum and maximum as (2, d), or None if a value is not finite."""
+
+    def select(self, x: Buffer, w: Buffer | None, which: int) -> Buffer:
+        """The indices of the BAD rows, or of the good ones whose weight is POSITIVE or NEGATIVE."""
+
+    def take(self, x: Buffer, rows: Buffer) -> Buffer:
+        """Those rows of points or weights."""
+
+    def expand(self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: Buffer | int) -> Buffer:
+        """Nodes of a grid, counted from node `start`: so many, or those listed. Axis i fills `columns[i]`."""
+
+    def weight_sums(self, w: Buffer, scale: float) -> NDArray:
+        """Rows of (part of the sum of scale w, its remainder, part of the sum of its squares)."""
+
+    def outer_sums(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
+        """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
+
+    def order(self, x: Buffer, frame: Frame, guide: Tree) -> Buffer:
+        """The rows, sorted by their leaf, and then in space within runs of `ordered_run` rows."""
+
+    def ordered_run(self, d: int) -> int: ...
+
+    def whiten(
+        self,
+        x: Buffer,
+        w: Buffer | None,
+        order: Buffer | None,
+        frame: Frame,
+        weight_exponent: int,
+        gains: Buffer | None,
+        tiles: Tiles,
+    ) -> None:
+        """Fill `tiles`, with weights of |w| 2^(gain - weight_exponent). `gains` are in the order of the tiles."""
+
+    def localise(self, term: Term, tiles: Tiles, scales: Buffer | None, fast: FastTiles) -> None:
+        """Fill `fast`."""
+
+    def parts(self, term: Term | None, tiles: int, targets: int) -> int:
+        """How many parts keep the back end busy in the pair loop, or with no `term` in `careful`."""
+
+    def careful(
+        self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: Buffer, report: Report
+    ) -> None:
+        """Fill `state` with sums of every pair in careful arithmetic."""
+
+    def seed(
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        targets: Tiles,
+        details: Details | None,
+        budget: Budget,
+        share: float,
+        state: Buffer,
+    ) -> Buffer:
+        """Start `state`, with `share` of a near tile's sum and the floor as slack. Return those tiles' indices."""
+
+    def pairs(
+        self,
+        term: Term,
+        sources: Tiles,
+        fast: FastTiles,
+        targets: Tiles,
+        details: Details | None,
+        homes: Buffer,
+        tolerance: float,
+        prune: bool,
+        state: Buffer,
+        report: Report,
+    ) -> None:
+        """Sum the sources into a seeded `state`, off by at most its slack plus `tolerance` of the sum."""
+
+    def copies(self, nodes: int, n: int) -> int:
+        """How many copies of a lattice let `n` points be spread in parallel."""
+
+    def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
+        """Add scale |w| to the (copies, nodes) of a lattice, with the spline whose polynomials are `taps`."""
+
+    def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
+        """Add the copies to the lattice. With a `carry`, do so by Kahan's sum and clear them for more."""
+
+    def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
+        """The matrices of a value and its upper bound, from `size` nodes to (blocks, BAND) places given in nodes.
+
+        A row of `blocks` is that of a `Band`, and then the guard.
+        """
+
+    def band(self, lattice: Buffer, band: Band) -> Buffer:
+        """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
+
+    def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
+        """Read two lattices with a spline. Off the mesh, the first gives zero and the second infinity."""
+
+    def certify(
+        self,
+        values: Buffer,
+        uppers: Buffer | None,
+        certificate: Certificate,
+        own: Buffer | None,
+        failed: Buffer | None,
+        rows: Buffer | None,
+        sign: float,
+        sums: Buffer,
+        shifts: Buffer,
+    ) -> Buffer:
+        """Add sign times the values that pass, less `own`, to the totals at `rows`. Return the indices of the others.
+
+        Those are also marked in `failed`, and what is marked there fails. With no `uppers`, nothing else does.
+        """
+
+    def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
+        """Each row's cell, in C order. The outermost cells reach to infinity."""
+
+    def weigh_cells(self, cells: Buffer, w: Buffer | None, scale: float, size: int) -> NDArray:
+        """The sum of scale |w| in each of `size` cells, with at least 1e-300 for each row."""
+
+    def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
+        """The indices of the rows whose cell has a 1 in the bytes `wanted`."""
+
+    def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
+        """Those rows `among` some or all whose image is at a squared distance under their `room` from a box.
+
+        `image` stacks each axis's sign, offset, low end, high end and scale. Unless `joined`, the farthest axis counts.
+        """
+
+    def move(self, x: Buffer, among: Buffer, signs: NDArray, offsets: NDArray) -> Buffer:
+        """The images of some rows."""
+
+    def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
+        """Add the state's sums to the totals at `order`: every other one from `row` on, each times its `mix`.
+
+        A total is its sum over 2^shift.
+        """
+
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
+        """The flat totals of each group at each of its locations. If `single`, exponentials may be float32."""
+
+    def cumulate(
+        self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report
+    ) -> NDArray:
+        """For each row of `edges`, the sum over points of their weight times their mass between those edges.
+
+        `columns` is (tiles, d + 2, TILE): raw coordinates, weights and scales. `extents` is (tiles, 2 d + 1): where
+        a tile's kernels start and stop, and its weight. The rows of `layout` give each edge's axis, in order, its
+        sign, and 1 / reach. From a kernel's centre to u times its reach, its mass is the Chebyshev `series` in 2u - 1.
+        """
+
+    def finish(
+        self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool
+    ) -> None:
+        """Scale totals in place into densities, zero under `least`, or their logs. `x` are their locations."""
+
+
+class DeviceBackend(Backend, Protocol):
+    """A back end that can reach callers' arrays on its GPU. Positions count their elements in C order."""
+
+    total_memory: int
+
+    @property
+    def device(self) -> int: ...
+
+    def free_memory(self) -> int:
+        """The bytes that are free now, those that lie idle in the package's pool included."""
+
+    def settle(self) -> None:
+        """Wait for the queued work, and let go of what was held for it."""
+
+    def release(self, limit: float) -> None:
+        """Give the pool's idle memory back to the driver, if there is more of it than `limit`."""
+
+    def read(self, view: DeviceView, start: int, stop: int, copy: bool = False) -> Buffer:
+        """Those elements as float64: in place if they are so already, unless `copy`."""
+
+    def write(self, view: DeviceView, start: int, values: Buffer) -> None: ...
+
+    def fetch(self, buffer: Buffer) -> NDArray:
+        """`download`, outside any session."""
