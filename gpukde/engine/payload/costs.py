@@ -9,7 +9,7 @@ from gpukde.backend.constants import CHANNEL_LANES, DECAY, TILE, UNITS
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget
 from gpukde.engine import tuning
-from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.spline import Spline
 from gpukde.engine.lattice.sums import LatticeMethod, longest_run
 from gpukde.engine.lattice.window import Window
@@ -44,20 +44,20 @@ def image_bits(request: Request, payload: Payload, tolerance: float, by_lattice:
 
 def count_images(request: Request, payload: Payload, job: Job, by_lattice: bool) -> tuple[float, float]:
     """The most images of one location, and how many bandwidths from the points they may be."""
-    domain, summand = request.domain, request.summand
+    domain, spec = request.domain, request.spec
     if domain is None:
         return 1, 0
     bits = image_bits(request, payload, job.budget.tolerance, by_lattice)
-    bits += 10 - job.points.d * math.log2(summand.factor_range[0])
-    reach = math.sqrt(summand.squared_reach(bits)) * summand.factor_range[1] / UNITS
+    bits += 10 - job.points.d * math.log2(spec.factor_range[0])
+    reach = math.sqrt(spec.squared_reach(bits)) * spec.factor_range[1] / UNITS
     widths = np.hypot.reduce(np.abs(np.linalg.inv(job.to_bandwidths)), axis=1)
     return math.prod(domain.needed(k, job.points.box, reach * widths[k]) for k in domain.axes), reach
 
 
 def visited_by_channels(job: Job, m: int, seen: Probe) -> float:
     """How many points a location would visit in pruned pairs."""
-    n, d, profile = job.points.n, job.points.d, job.summand.profile
-    cut = math.sqrt(job.summand.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS
+    n, d, profile = job.points.n, job.points.d, job.spec.profile
+    cut = math.sqrt(job.spec.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS
     padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
     # All of a column's weight is held against each tile, so a tail is followed farther than for one column.
     farther = 1.5 ** (min(d, 4) / profile.a) if profile.family == DECAY else 1
@@ -72,7 +72,7 @@ def pair_time(job: Job, payload: Payload, width: int) -> float:
     width, fill = min(width, len(channels)), channels.mean() / n
     # The share of the tiles in which a channel has weights. A look at any other costs a twentieth as much.
     filled = float(np.minimum(channels * TILE / n, 1).mean()) + 0.05
-    term = rate.term * (job.points.d * (1 + job.frame.wide) + 8) * min(1, width * fill)
+    term = rate.term * (job.points.d * (1 + job.whitening.wide) + 8) * min(1, width * fill)
     return (term + width * (fill * rate.product + filled * rate.run / TILE)) / job.backend.power
 
 
@@ -81,16 +81,18 @@ def tail_time(job: Job, payload: Payload) -> float:
     return tuning.TAIL_TILES * TILE * pair_time(job, payload, tuning.LATTICE_WIDTH) * 3.5 ** (job.points.d - 2)
 
 
-def _menu(request: Request, payload: Payload, job: Job, cloud: Cloud, seen: Probe, gathers: bool) -> candidates.Splines:
+def _menu(
+    request: Request, payload: Payload, job: Job, point_set: PointSet, seen: Probe, gathers: bool
+) -> candidates.Splines:
     """The splines for a column that weighs as much as most, with the floor of the most demanding one."""
     weight = float(np.median(payload.sizes[payload.counts > 0]))
     floor = _least_floor(request, payload) + math.log2(weight) - 1.2 * job.has_images
-    job, peak = job._replace(budget=Budget(job.budget.tolerance, floor)), 1.5 * seen.peak * weight / cloud.weight
-    return candidates.splines(job, cloud._replace(weight=weight), seen._replace(peak=peak), gathers)
+    job, peak = job._replace(budget=Budget(job.budget.tolerance, floor)), 1.5 * seen.peak * weight / point_set.weight
+    return candidates.splines(job, point_set._replace(weight=weight), seen._replace(peak=peak), gathers)
 
 
 def shared_lattice_cost(
-    request: Request, payload: Payload, job: Job, cloud: Cloud, targets: Targets, seen: Probe
+    request: Request, payload: Payload, job: Job, point_set: PointSet, targets: Targets, seen: Probe
 ) -> tuple[LatticeCost, int] | None:
     """The best lattice with its time for one channel, and the most channels that fit. Arrays are (windows, splines)."""
     d, m, backend, run = job.points.d, request.locations.n, job.backend, longest_run(job.lattice_tolerance)
@@ -98,9 +100,9 @@ def shared_lattice_cost(
     counts = np.maximum(payload.positives, payload.negatives)
     if images > tuning.SHARED_IMAGES or counts.max() > run:
         return None
-    grid = targets.grid if d > 1 and job.frame.is_diagonal else None
+    grid = targets.grid if d > 1 and job.whitening.is_diagonal else None
     grid = None if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS else grid
-    menu = _menu(request, payload, job, cloud, seen, not grid)
+    menu = _menu(request, payload, job, point_set, seen, not grid)
     boxes = candidates.windows(job, seen, seen.middle, not grid, True)
     margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
     margin = np.where(margin > 0, np.maximum(margin, image_reach), margin)

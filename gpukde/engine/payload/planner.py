@@ -8,8 +8,8 @@ import numpy as np
 from gpukde.backend.constants import CHANNEL_LANES, TILE
 from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy, tuning
-from gpukde.engine.cache import piece_rows
-from gpukde.engine.job import Cloud, Job, Targets
+from gpukde.engine.cache import chunk_rows
+from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.payload import costs
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_request
@@ -56,8 +56,8 @@ def typical_column(payload: Payload) -> int:
     return int(np.where(counts, np.abs(counts - counts.mean()), np.inf).argmin())
 
 
-def _largest_cloud(request: Request, backend: Backend) -> Cloud:
-    return max(request.clouds(backend), key=lambda cloud: cloud.n)
+def _largest_point_set(request: Request, backend: Backend) -> PointSet:
+    return max(request.point_sets(backend), key=lambda point_set: point_set.n)
 
 
 def _time_alone(request: Request, payload: Payload, backend: Backend, targets: Targets) -> float:
@@ -67,7 +67,7 @@ def _time_alone(request: Request, payload: Payload, backend: Backend, targets: T
     time = payload.k * (rate.column + (scan + m * rate.value) / backend.power)
     if not own.points.n:
         return time
-    choice = choose(own.job(backend), _largest_cloud(own, backend), targets, m, request.method, first=True)
+    choice = choose(own.job(backend), _largest_point_set(own, backend), targets, m, request.method, first=True)
     return time + choice.nanoseconds * int(np.count_nonzero([payload.positives, payload.negatives]))
 
 
@@ -76,7 +76,7 @@ def _share_apart(request: Request, payload: Payload, backend: Backend, targets: 
     used, apart = np.flatnonzero(payload.counts), []
     for column in used[scattered_rows(len(used), min(1 + len(used) // 8, 4))].tolist():
         own = column_request(request, payload, backend, column)
-        seen = probe(own.job(backend), _largest_cloud(own, backend), targets)
+        seen = probe(own.job(backend), _largest_point_set(own, backend), targets)
         # A sample's points are a little farther away than all of them.
         apart.append(((seen.distances > certified + 2) & (seen.needed > 0)).mean() > tuning.MOST_REDONE)
     return float(np.mean(apart))
@@ -86,10 +86,10 @@ def _can_share(payload: Payload, job: Job) -> bool:
     points, tolerance = job.points, job.budget.tolerance
     return (
         bool((payload.fit & (payload.counts > 0)).any())
-        and points.table.n <= piece_rows(job.backend, points.d)
-        and points.d * max(abs(math.log2(factor)) for factor in job.summand.factor_range) <= _HEIGHTS
+        and points.table.n <= chunk_rows(job.backend, points.d)
+        and points.d * max(abs(math.log2(factor)) for factor in job.spec.factor_range) <= _HEIGHTS
         and pair_rounding(points.n) <= tolerance / 2
-        and job.frame.reach <= accuracy.tilted_limit(job.frame, tolerance)
+        and job.whitening.reach <= accuracy.tilted_limit(job.whitening, tolerance)
     )
 
 
@@ -101,7 +101,7 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
     if not _can_share(payload, job):
         return PayloadChoice(alone)
 
-    rate, latency, (cloud,) = costs.channel_rates(backend), rates(job).latency, request.clouds(backend)
+    rate, latency, (point_set,) = costs.channel_rates(backend), rates(job).latency, request.point_sets(backend)
     channels = payload.k + int(np.count_nonzero(payload.negatives))
     # What packing reads of one column, and so how many columns fit a block.
     read = max(payload.counts.mean() * 2, n / TILE) if payload.is_sparse else payload.table.n
@@ -112,7 +112,7 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
     width = min(tuning.PAIR_WIDTH, fitting, channels)
     blocks, pair = -(-channels // width), costs.pair_time(job, payload, width)
     is_long = n * m * blocks * pair > tuning.PROBE_LATENCIES * latency
-    seen = probe(job, cloud, targets) if is_long or request.method == "lattice" else None
+    seen = probe(job, point_set, targets) if is_long or request.method == "lattice" else None
     images, ways = costs.count_images(request, payload, job, False)[0], []
     if request.method != "lattice" and images <= tuning.SHARED_IMAGES:
         prune = {"direct": False, "pruned": True}.get(request.method, seen is not None)
@@ -120,8 +120,8 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
         each = max(m, rate.group * backend.power) * visited * pair * math.sqrt(images)
         ways.append(Sharing(common + blocks * (each + 4 * latency), min(tuning.PAIR_WIDTH, fitting), prune))
 
-    fits = request.method in ("auto", "lattice") and job.points.d <= LATTICE_DIMENSIONS and job.summand.fits_lattice
-    if seen and fits and (found := costs.shared_lattice_cost(request, payload, job, cloud, targets, seen)):
+    fits = request.method in ("auto", "lattice") and job.points.d <= LATTICE_DIMENSIONS and job.spec.fits_lattice
+    if seen and fits and (found := costs.shared_lattice_cost(request, payload, job, point_set, targets, seen)):
         lattice, width = found[0], min(found[1], fitting)
         blocks = -(-channels // width)
         time = common + blocks * (

@@ -85,13 +85,13 @@ class _Blocks:
         ordered = lattice.method.reader is not None if lattice and by_lattice else self._way.prune
         bits = image_bits(request, self._payload, job.budget.tolerance, by_lattice) if request.domain else 0.0
         # What lies beyond the images' reach takes a quarter of that floor, unless the kernel ends.
-        lost = -bits - 2 if request.domain and job.summand.profile.family == DECAY else -math.inf
+        lost = -bits - 2 if request.domain and job.spec.profile.family == DECAY else -math.inf
 
         def note(own: Job, some: Targets) -> None:
             if ordered and some is targets and job.at_points and some.size == job.points.n == job.points.table.n:
                 some = some.subset(self._sources.order)
             elif ordered:
-                some = some.subset(spatial_order(backend, some.x(), job.frame, self._sample_size))
+                some = some.subset(spatial_order(backend, some.x(), job.whitening, self._sample_size))
             share, floor = own.image.share if own.image else 0.0, np.array(own.budget.log2_floor + bits)
             visits.append((some, Allowance(own.budget.tolerance, share, floor, -math.inf if own.image else lost)))
 

@@ -9,7 +9,7 @@ from gpukde.backend.channels import SparseColumns
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 from gpukde.engine import accuracy
-from gpukde.engine.cache import piece_rows
+from gpukde.engine.cache import chunk_rows
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.request import Request
@@ -39,12 +39,12 @@ def log2_floors(request: Request, payload: Payload) -> NDArray:
 
 def _some_points(points: Points, backend: Backend, rows: NDArray) -> Buffer:
     """Those rows of their table, which are listed in rising order."""
-    table, step = points.table, piece_rows(backend, points.d)
+    table, step = points.table, chunk_rows(backend, points.d)
     if not len(rows):
         return backend.empty((0, points.d))
     if table.is_ready(backend) or table.n <= step:
         whole = partial(table.rows, backend, 0, table.n)
-        x = whole() if table.is_ready(backend) else points.store(backend).get(backend, "table", whole)
+        x = whole() if table.is_ready(backend) else points.cache(backend).get(backend, "table", whole)
         return backend.take(x, backend.upload(rows))
     parts = []
     for start in range(0, table.n, step):
@@ -55,19 +55,19 @@ def _some_points(points: Points, backend: Backend, rows: NDArray) -> Buffer:
 
 def column_request(request: Request, payload: Payload, backend: Backend, column: int) -> Request:
     """Of a sparse column, it has only the points that have a weight."""
-    table, summand, part = request.points.table, request.summand, payload.table.columns(column, column + 1)
+    table, spec, part = request.points.table, request.spec, payload.table.columns(column, column + 1)
     weights: Table
     if isinstance(part, SparseColumns):
         weights = BufferTable(backend.upload(part.values[:, None]))
         table = BufferTable(_some_points(request.points, backend, part.rows))
-        if summand.factors is not None:
-            summand = summand._replace(factors=summand.factors[part.rows])
+        if spec.factors is not None:
+            spec = spec._replace(factors=spec.factors[part.rows])
     else:
         weights = part
     return request._replace(
         points=Points(table, weights, backend),
         log2_scale=request.log2_scale + float(np.nan_to_num(payload.log2_scales[column])),
         lasting=False,
-        summand=summand,
+        spec=spec,
         payload=None,
     )

@@ -44,13 +44,13 @@ class Sources:
 
     def __init__(self, job: Job, sample_size: int) -> None:
         self._job, backend = job, job.backend
-        (self._piece,) = job.points.pieces(backend, POSITIVE)
-        self.order = spatial_order(backend, self._piece.x, job.frame, sample_size)
-        self.rows = self.order if self._piece.rows is None else backend.take(self._piece.rows, self.order)
+        (self._chunk,) = job.points.chunks(backend, POSITIVE)
+        self.order = spatial_order(backend, self._chunk.x, job.whitening, sample_size)
+        self.rows = self.order if self._chunk.rows is None else backend.take(self._chunk.rows, self.order)
 
     @cached_property
     def x(self) -> Buffer:
-        return self._job.backend.take(self._piece.x, self.order)
+        return self._job.backend.take(self._chunk.x, self.order)
 
     @cached_property
     def places(self) -> NDArray:
@@ -63,15 +63,15 @@ class Sources:
     def packed(self) -> tuple[Tiles, Buffer, Details]:
         """Their tiles, the heap of those tiles' boxes, and their widths."""
         job, backend = self._job, self._job.backend
-        own = source_details(job, self._piece, self.order)
-        tiles = pack(backend, self._piece.x, self.order, job.frame, None, 0, own.gains)
-        boxes = localise(backend, job.summand.term(job.points.d, "float64"), tiles, own.scales).boxes
+        own = source_details(job, self._chunk, self.order)
+        tiles = pack(backend, self._chunk.x, self.order, job.whitening, None, 0, own.gains)
+        boxes = localise(backend, job.spec.term(job.points.d, "float64"), tiles, own.scales).boxes
         nothing, no_rows = backend.empty((0,)), backend.empty((0,), np.int32)
         widths = (nothing, nothing.reshape(0, 2)) if own.scales is None else (own.scales, own.ranges)
         return (
             tiles,
             boxes,
-            Details(job.summand.profile, *widths, nothing, no_rows, nothing, no_rows.reshape(0, 0, 2), 0.0),
+            Details(job.spec.profile, *widths, nothing, no_rows, nothing, no_rows.reshape(0, 0, 2), 0.0),
         )
 
 
@@ -86,17 +86,17 @@ class SharedPairs:
     def __init__(self, job: Job, sources: Sources, block: Block, channels: Channels, prune: bool) -> None:
         self._job, self._sources, self.block, self._channels, self._prune = job, sources, block, channels, prune
         # The narrowest kernel is the highest.
-        self._gain = math.ceil(-job.points.d * math.log2(job.summand.factor_range[0]))
+        self._gain = math.ceil(-job.points.d * math.log2(job.spec.factor_range[0]))
         self.shift = float(PAIR_SHIFT - self._gain)
 
     def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
         job, block, backend = self._job, self.block, self._job.backend
         tiles, boxes, details = self._sources.packed
-        bits = PAIR_BITS - 1 - self._gain if job.summand.profile.family == DECAY else math.inf
+        bits = PAIR_BITS - 1 - self._gain if job.spec.profile.family == DECAY else math.inf
         certificate = allowance.certificate(job, block, self.shift, pair_rounding(tiles.size), bits)
         sources = tiles, boxes if self._prune else None, details, self.shift
         payload = self._channels, backend.upload(block.weights)
-        packed = pack(backend, targets.x(), None, job.frame)
+        packed = pack(backend, targets.x(), None, job.whitening)
         backend.pair_channels(*sources, packed, *payload, certificate, targets.rows, sums, report)
 
 
