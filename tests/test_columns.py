@@ -12,8 +12,11 @@ from scipy import sparse
 
 import gpukde
 from gpukde.engine import tuning
+from tests.mixture import Mixture
 from tests.reference import Reference, grid_rows
+from tests.test_against_r import PIMA
 from tests.test_column_accuracy import check, sharing  # noqa: F401
+from tests.test_files import run  # noqa: F401
 from tests.test_gpu import Arrays
 
 
@@ -171,8 +174,7 @@ def test_what_needs_one_column_says_so(job):
         "adaptive": lambda: gpukde.KDE(points, weights=weights, adaptive="abramson"),
         "evaluate_groups": lambda: gpukde.evaluate_groups(points, np.arange(300) % 2, at, weights=weights),
         "select_bandwidth": lambda: gpukde.select_bandwidth(points, weights=weights),
-        "plot": lambda: gpukde.plot.density(points, weights=weights),
-        "A plot": lambda: gpukde.plot.density(kde),
+        "a plot": lambda: gpukde.plot.density(points, weights=sparse.csr_array(weights)),
     }
     for name, call in calls.items():
         with pytest.raises(ValueError, match=f"{name} needs one weight for each point"):
@@ -246,3 +248,42 @@ def test_the_example():
     axis, counts = example["grid"].axes[0], example["counts"]
     masses = np.trapezoid(np.trapezoid(example["maps"], axis, axis=0), axis, axis=0)
     np.testing.assert_allclose(masses, counts.sum(axis=0), rtol=2e-5)
+
+
+def test_widths_for_each_point_go_by_classes_where_that_is_faster(monkeypatch, rng):
+    for name, value in {"COARSE_PAIRS": 0, "CLASS_START": 0, "CLASS_ROW": {1: 0.01}}.items():
+        monkeypatch.setattr(tuning, name, value)
+    points, at, weights = rng.normal(size=4000), rng.normal(size=3000), rng.poisson(1, (4000, 3)) * [1, 0, 1e-30]
+    options = {"bw_factors": rng.uniform(1, 2, 4000), "weights": sparse.csr_array(weights), "backend": "cpu"}
+    with pytest.warns(UserWarning, match="column 1 of weights"):
+        kde, plan = gpukde.KDE(points, 0.3, **options), gpukde.explain(points, at, 0.3, **options)
+    assert "regular nodes" in str(plan)
+    values = kde.pdf(at)[:50]
+    assert np.isnan(values[:, 1]).all()
+    for k in (0, 2):
+        Mixture(points, 0.3, weights=weights[:, k], bw_factors=options["bw_factors"]).at(at[:50]).check(values[:, k])
+
+
+def test_a_density_too_large_for_its_type_is_refused(job):
+    points, at, weights, _ = job
+    options = {"weights": weights * [1, 1, 1e60, 1, 1], "normalize": False}
+    Reference(points, at, 0.4, options["weights"][:, 2], False).check(gpukde.evaluate(points, at, 0.4, **options)[:, 2])
+    with pytest.raises(ValueError, match="too large for float32"):
+        gpukde.evaluate(points, at, 0.4, out=np.empty((40, 5), np.float32), **options)
+
+
+def test_the_command_line(run):  # noqa: F811
+    PIMA.to_csv("p.csv", index=False)
+    weights, axis = PIMA[["npreg", "age"]], np.linspace(50, 200, 4)
+    table = run("evaluate p.csv -c glu --weights npreg,age --grid 50:200:4").table
+    assert list(table) == ["glu", "density_npreg", "density_age"]
+    np.testing.assert_allclose(table.iloc[:, 1:], gpukde.evaluate(PIMA.glu, axis, weights=weights))
+    table = run("evaluate p.csv -c glu,bmi --weights npreg --weights age --at-points --log").table
+    assert list(table) == [*PIMA, "log_density_npreg", "log_density_age"]
+    both = PIMA[["glu", "bmi"]]
+    np.testing.assert_allclose(table.iloc[:, -2:], gpukde.evaluate(both, both, weights=weights, log=True))
+    run("evaluate p.csv -c glu,bmi --weights npreg,age --grid 3,4 -o out.npz")
+    with np.load("out.npz") as saved:
+        assert (saved["density"].shape, saved["weights"].tolist()) == ((3, 4, 2), ["npreg", "age"])
+    for words in ("evaluate --by type", "evaluate --leave-one-out", "evaluate --plot a.png", "bandwidth"):
+        assert "needs one weight for each row" in run(f"{words} p.csv -c glu --weights npreg,age", 1).err

@@ -72,7 +72,7 @@ REFUSALS = [
     ({"bw": [1, 2, 3]}, ValueError, "bw must be a number or have shape"),
     ({"bw": [[1, 0.5], [0, 1]]}, ValueError, "not symmetric"),
     ({"bw": [[1, 1], [1, 1]]}, ValueError, "not positive definite"),
-    ({"weights": np.ones((50, 2))}, ValueError, "weights must have shape \\(50,\\)"),
+    ({"weights": np.ones((2, 50))}, ValueError, "weights must have shape \\(50,\\)"),
     ({"weights": np.zeros(50)}, ValueError, "positive sum"),
     ({"weights": -np.ones(50)}, ValueError, "positive sum"),
     ({"weights": [1] * 49 + [np.nan]}, ValueError, "weights.*first is row 49"),

@@ -73,4 +73,13 @@ def test_every_kernel(gpu, monkeypatch, rng):
     np.testing.assert_allclose(gpukde.KDE(points, 0.1, backend=gpu).cdf(at[:5]), exact[:5], atol=1e-5)
     result = gpukde.evaluate_groups(points[:333], np.arange(333) % 3, at, weights=points[:333, 0], backend=gpu)
     Reference(points[:333:3], at, result.covariances[0], points[:333:3, 0]).check(result.density[0])
+
+    # Columns that share a lattice, read on a grid and off it, and redone by pairs and alone.
+    monkeypatch.setattr(tuning, "GPU_CHANNELS", tuning.GPU_CHANNELS._replace(column=1e15))
+    points, weights, grid = points[:333], rng.normal(1, 1, (333, 19)), gpukde.Grid(np.arange(7) / 6, np.arange(5) / 4)
+    at[0], at[1] = 4, 40
+    for locations, rows, w in ((grid, grid_rows(grid), weights), (at, at, np.abs(weights[:, :3]))):
+        log, options = locations is at, {"weights": arrays.put(w), "method": "lattice", "backend": gpu}
+        values = gpukde.evaluate(points, locations, 0.4, log=log, **options)
+        Reference(points, rows, 0.4, w[:, -1]).check(values[..., -1], log=log)
     assert launched == {name for _, name in kernels()}

@@ -59,7 +59,7 @@ def _rungs(model: Model, z: NDArray, widths: NDArray, locations: Table) -> list[
     return rungs
 
 
-def _linear_cost(d: int, rows: float, m: int) -> float:
+def linear_cost(d: int, rows: float, m: int) -> float:
     return tuning.CLASS_START + tuning.CLASS_ROW[d] * (rows + m / 4)
 
 
@@ -71,7 +71,7 @@ def _class_cost(rungs: Sequence[_Rung], step: float, m: int) -> float:
     if nodes > tuning.CLASS_NODES + tuning.COARSE_NODES * n:
         return math.inf
     pairs = sum(len(rung.rows) * min(nodes, (2 * tuning.CLASS_REACH * rung.width / step) ** d) for rung in rungs)
-    return _linear_cost(d, n + 3 * nodes, m) + tuning.CLASS_PAIR * pairs
+    return linear_cost(d, n + 3 * nodes, m) + tuning.CLASS_PAIR * pairs
 
 
 def _cheapest_runs(rungs: Sequence[_Rung], step: float, m: int) -> list[Sequence[_Rung]]:
@@ -97,7 +97,7 @@ def plan_classes(model: Model, request: Request) -> Classes | None:
     if sample.domain is not None and not model.whitening.is_diagonal:
         return None
     by_pairs = 1e9 * dispatch.fastest(partial(make_plan, request), request, dry=True).seconds
-    if by_pairs < 2 * _linear_cost(d, sample.points.n, m) or not keeps_digits(model, narrowest, rtol):
+    if by_pairs < 2 * linear_cost(d, sample.points.n, m) or not keeps_digits(model, narrowest, rtol):
         return None
     x, w, kept = sample.rows()
     z, widths = whitened(model, x, narrowest), factors[kept] / narrowest

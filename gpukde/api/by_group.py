@@ -43,6 +43,7 @@ class Grouping:
     """The rows that count, in the order of their `labels`. `rows` gives their places among the caller's rows."""
 
     def __init__(self, data: Data, groups: Any, shape: Shape, options: Options) -> None:
+        data.refuse_columns("evaluate_groups")
         self.data, self._shape, self._options, self._checked = data, shape, options, check_shape(shape, data, options)
         self.labels, codes = read_labels(groups, "groups", data.table.n)
         self._sample = survey(data, options._replace(normalize=False), self._checked.domain, False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.adaptive.class_columns import goes_by_classes
 from gpukde.adaptive.class_costs import plan_classes
 from gpukde.adaptive.widths import balloon_request
 from gpukde.api.fitting import Shape, fit, read_rows
@@ -75,8 +76,9 @@ def evaluate(
         Fill and return this instead of a new array.
     adjust : number
         Multiplies the width, however it was given.
-    weights : array, ``(n,)``
-        Of any scale, with a positive sum. Negative weights rule out `log`, `adaptive` and selectors.
+    weights : array, ``(n,)``; or array, data frame or SciPy sparse matrix, ``(n, k)``
+        Of any scale, with a positive sum. Negative weights rule out `log`, `adaptive` and selectors. With k columns,
+        the result is ``(..., k)``. One width serves them all, and a selector looks at the points without weights.
     normalize : bool
         With False, do not divide by the sum of the weights.
     kernel : str
@@ -111,7 +113,7 @@ def evaluate(
 
     Returns
     -------
-    array, ``(...)``
+    array, ``(...)``, or ``(..., k)`` for k columns of weights
         Float64, in the library and on the device of `grid`, or of `points` if `grid` is a list or a `Grid`.
 
     Examples
@@ -166,7 +168,10 @@ def explain(
     if model.neighbors is not None:
         request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)
     plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
-    if classes := plan_classes(model, request):
+    if goes_by_classes(model, request):
+        reason = "Widths: instead, each column goes through regular nodes of its own, which is faster."
+        return dataclasses.replace(plan, reasons=(*plan.reasons, reason))
+    if request.payload is None and (classes := plan_classes(model, request)):
         n = sum(len(rows) for rows, _ in classes.members)
         reason = f"Widths: {n:,} of the points go through regular nodes instead of pairs, which is faster."
         return dataclasses.replace(plan, reasons=(*plan.reasons, reason))

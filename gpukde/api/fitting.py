@@ -18,6 +18,7 @@ from gpukde.interop.domains import read_domain
 from gpukde.interop.libraries import DASK, is_dask
 from gpukde.interop.options import Options, choice, number
 from gpukde.model.bandwidth import Bandwidth, given_bandwidth
+from gpukde.model.columns import survey_columns, warn_of_empty_columns
 from gpukde.model.estimate import LARGEST_FACTOR, Model, make_model
 from gpukde.model.kernels import KERNELS, reach_of, scale_of
 from gpukde.model.sample import NoEstimateError, Sample, survey
@@ -59,6 +60,7 @@ def _check_combination(shape: Shape, data: Data, options: Options) -> None:
         raise ValueError(f"the {shape.kernel} kernel has no radius. Pass bw, or a compact kernel such as 'biweight'.")
     if shape.adaptive is not None:
         choice(shape.adaptive, "adaptive", ("abramson", "balloon"))
+        data.refuse_columns("adaptive", "One width serves every column: pass bw_factors, or one column at a time.")
         if shape.bw_factors is not None:
             raise ValueError("adaptive and bw_factors both set the widths. Pass only one of them.")
     if shape.neighbors is not None and shape.adaptive != "balloon":
@@ -158,6 +160,7 @@ def _in_memory(sample: Sample) -> Sample:
 def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     bw, profile, radius, domain = check_shape(shape, data, options)
     sample = survey(data, options, domain, lasting)
+    sample, payload = survey_columns(sample)
     if shape.adaptive == "abramson" and data.table.lazy:
         sample = _in_memory(sample)
     if shape.adaptive is not None:
@@ -173,4 +176,5 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     elif shape.bw_factors is not None:
         model = model.with_factors(read_factors(shape.bw_factors, sample))
     _check_images(model)
-    return model
+    warn_of_empty_columns(sample, payload)
+    return model.with_payload(payload)

@@ -85,7 +85,8 @@ class KDE(Saved):
 
     def __repr__(self) -> str:
         points = self._model.sample.points
-        return f"<KDE of {points.n:,} points in {points.d}-D, {self.bandwidth!r}>"
+        columns = "".join(f" with {k:,} column{'s' * (k > 1)} of weights" for k in self._data.each)
+        return f"<KDE of {points.n:,} points in {points.d}-D{columns}, {self.bandwidth!r}>"
 
     @property
     def _data(self) -> Data:
@@ -93,6 +94,7 @@ class KDE(Saved):
 
     def _mixture(self, member: str, drawable: bool = False) -> Model:
         """The model, for a member that needs one kernel for each point, or even a `drawable` distribution."""
+        self._data.refuse_columns(member, "With many columns of weights, a KDE gives pdf, logpdf and grid.")
         if self._model.neighbors is not None:
             raise ValueError(
                 f"{member} is not defined for adaptive='balloon', which gives only pdf and logpdf. "
@@ -158,7 +160,7 @@ class KDE(Saved):
         """
         self._model.sample.refuse_no_points("for a grid to cover. Make one with gpukde.Grid.")
         self._model.sample.check_unchanged()
-        return covering_grid(self._model, size, step)
+        return covering_grid(self._model._replace(payload=None), size, step)
 
     def _masses(self, member: str, low: Locations | None, high: Locations) -> Any:
         model, shape = self._mixture(member), high.shape

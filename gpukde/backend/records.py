@@ -242,6 +242,10 @@ class DeviceView(NamedTuple):
             for axis, (length, stride) in enumerate(steps)
         )
 
+    def columns(self, start: int, stop: int) -> "DeviceView":
+        """That slice of its last axis."""
+        return self._replace(pointer=self.pointer + start * self.strides[-1], shape=(*self.shape[:-1], stop - start))
+
     @property
     def addresses(self) -> tuple[int, int]:
         """Where its memory starts and stops."""

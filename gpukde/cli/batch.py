@@ -18,6 +18,7 @@ from gpukde.api.group_grids import range_size, shared_grid
 from gpukde.api.groups import estimate_groups
 from gpukde.backend import registry
 from gpukde.interop.arguments import read_data
+from gpukde.interop.containers import Array
 from gpukde.interop.extras import needs
 from gpukde.interop.options import Options, check_options
 
@@ -85,12 +86,14 @@ def _compute(
     if data.groups is None:
         kde = gpukde.KDE(points, **settings)
         locations = points.values if own_rows else _grid(spans, kde.grid) if at is None else at
-        out = result_array(locations.shape if isinstance(locations, gpukde.Grid) else (len(locations),), scratch)
+        weights = data.weights.names or () if isinstance(data.weights, Array) else ()
+        places = locations.shape if isinstance(locations, gpukde.Grid) else (len(locations),)
+        out = result_array((*places, len(weights)) if weights else places, scratch)
         if arguments.leave_one_out:
             kde.leave_one_out(log, out=out)
         else:
             (kde.logpdf if log else kde.pdf)(locations, out=out)
-        return Outcome(out, title, names, locations, estimate=(lambda _: kde) if default else None)
+        return Outcome(out, title, names, locations, estimate=(lambda _: kde) if default else None, weights=weights)
     grouping = Grouping(read_data(points, data.weights), data.groups, shape, options)
     if own_rows:
         grouping.at_own_points(arguments.leave_one_out, log, out := result_array((n,), scratch))
@@ -106,6 +109,11 @@ def _compute(
     found = estimate_groups(grouping, shared, size, log, out)
     estimate = grouping.estimator if default else None
     return Outcome(out, title, names, found.locations, (), found.labels, data.keys, estimate)
+
+
+def _refuse_several_weights(chosen: Chosen, what: str) -> None:
+    if len(chosen.weights) > 1:
+        raise ValueError(f"{what} needs one weight for each row, and --weights names {len(chosen.weights)} columns.")
 
 
 def _check_whole_rows(sources: list[Source]) -> None:
@@ -143,6 +151,9 @@ def evaluate(arguments: Namespace) -> int:
         )
         chosen = choose(sources, arguments.columns, arguments.weights, arguments.bw_factors, arguments.by)
         columns = chosen.points
+        for flag in ("by", "leave_one_out", "plot"):
+            if getattr(arguments, flag):
+                _refuse_several_weights(chosen, f"--{flag.replace('_', '-')}")
         shape, options = _describe(arguments, len(columns))
         kept = sources if arguments.at_points or arguments.leave_one_out else asked
         _check_whole_rows(kept)
@@ -174,6 +185,7 @@ def bandwidth(arguments: Namespace) -> int:
     with ExitStack() as stack:
         sources = _open(arguments.files, arguments, scratch := _scratch(stack))
         chosen = choose(sources, arguments.columns, arguments.weights)
+        _refuse_several_weights(chosen, "gpukde bandwidth")
         data = load(sources, chosen, arguments.nan_policy == "omit", arguments.progress, scratch)
         names = list(data.points.names or ())
         options = {

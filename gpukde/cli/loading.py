@@ -25,7 +25,7 @@ _HELD_BYTES = 1 << 26
 
 
 class Chosen(NamedTuple):
-    """Columns by their positions in a source. `weights` and `factors` have one or none."""
+    """Columns by their positions in a source. `factors` has one or none."""
 
     points: Sequence[int]
     weights: Sequence[int] = ()
@@ -37,7 +37,7 @@ class Loaded(NamedTuple):
     """`keys` has a name for each column that makes the `groups`, and each group's label in it."""
 
     points: Array
-    weights: NDArray | None = None
+    weights: NDArray | Array | None = None
     factors: NDArray | None = None
     groups: Coded | None = None
     keys: Sequence[tuple[str, NDArray]] = ()
@@ -77,14 +77,14 @@ def _find_columns(source: Source, lists: Sequence[str]) -> list[int]:
 def choose(
     sources: Sequence[Source],
     points: Sequence[str] | None,
-    weights: str | None = None,
+    weights: Sequence[str] | None = None,
     factors: str | None = None,
     by: Sequence[str] | None = None,
 ) -> Chosen:
     """From names as the user typed them, in the first source. No `points` means all that have no other use."""
     first = sources[0]
-    others = [[] if name is None else [find_column(first, name)] for name in (weights, factors)]
-    others.append(list(dict.fromkeys(_find_columns(first, by or ()))))
+    others = [list(dict.fromkeys(_find_columns(first, names or ()))) for names in (weights, by)]
+    others.insert(1, [] if factors is None else [find_column(first, factors)])
     if points is not None:
         return Chosen(_find_columns(first, points), *others)
     for source in sources:
@@ -193,16 +193,17 @@ def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, 
     extras, labels = [*chosen.weights, *chosen.factors], [_Labels() for _ in chosen.by]
     whole = len(sources) == 1 and names == tuple(first.names) and not extras and not labels
     if whole and isinstance(first, ArrayFile) and first.array.ndim == 2:
-        blocks = (first.array[start : start + BATCH_ROWS] for start in range(0, len(first.array), BATCH_ROWS))
-        if omit or first.array.dtype.kind != "f" or all(np.isfinite(block).all() for block in blocks):
+        parts = (first.array[start : start + BATCH_ROWS] for start in range(0, len(first.array), BATCH_ROWS))
+        if omit or first.array.dtype.kind != "f" or all(np.isfinite(block).all() for block in parts):
             return Loaded(Array(first.array, NUMPY, names=names))
     plans = [
         (source, matching(first, [*chosen.points, *extras], source), matching(first, chosen.by, source))
         for source in sources
     ]
-    block = np.empty((BATCH_ROWS, len(names)))
+    widths = len(names), len(chosen.weights), len(chosen.factors)
+    blocks = [np.empty((BATCH_ROWS, width)) for width in widths]
     with ExitStack() as stack:
-        files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(1 + len(extras))]
+        files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in widths]
         bar = stack.enter_context(
             tqdm(
                 desc="gpukde reads",
@@ -221,15 +222,16 @@ def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, 
                 for k, seen, column in zip(by, labels, cells, strict=True):
                     if (missing := seen.add(column)).any() and not omit:
                         _refuse_missing(source, [k], [np.where(missing, np.nan, 0)], done)
-                rows = block[: len(values[0])]
-                for k in range(len(names)):
-                    rows[:, k] = values[k]
-                for file, own in zip(files, [rows, *values[len(names) :]], strict=True):
-                    file.write(np.ascontiguousarray(own, np.float64).data)
-                done += len(rows)
-                bar.update(len(rows))
-        x, *others = (_mapped(file, 1 if k else len(names)) for k, file in enumerate(files))
-    weights, factors = (others.pop(0)[:, 0] if column else None for column in (chosen.weights, chosen.factors))
+                count, remaining = len(values[0]), iter(values)
+                for file, block in zip(files, blocks, strict=True):
+                    for k in range(block.shape[1]):
+                        block[:count, k] = next(remaining)
+                    file.write(block[:count].reshape(-1).data)
+                done += count
+                bar.update(count)
+        x, *others = map(_mapped, files, widths)
+    weights, factors = (own[:, 0] if own.shape[1] == 1 else None for own in others)
+    several = Array(others[0], NUMPY, names=tuple(first.names[k] for k in chosen.weights)) if widths[1] > 1 else None
     groups, keys = _groups([seen.coded() for seen in labels]) if labels else (None, [])
     named = [(first.names[k], key) for k, key in zip(chosen.by, keys, strict=True)]
-    return Loaded(Array(x, NUMPY, names=names), weights, factors, groups, named)
+    return Loaded(Array(x, NUMPY, names=names), several or weights, factors, groups, named)

@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     keys: Sequence[tuple[str, NDArray]] = ()
     # If the grid is the default one: a group's `KDE`, or None where it has none. A picture is drawn from that.
     estimate: Callable[[int], Any] | None = None
+    # The names of several columns of weights, for which the values then have a last axis.
+    weights: tuple = ()
 
     @property
     def by(self) -> str:
@@ -42,11 +44,18 @@ class Outcome(NamedTuple):
         return ", ".join(name for name, _ in self.keys)
 
     def _header(self, names: Sequence[str]) -> list[str]:
-        """With the keys before those names and the title after them, none taking another's name."""
+        """With the keys before those names and the titles after them, none taking another's name."""
         keys: list[str] = []
         for name, _ in self.keys:
             keys.append(unused_name(name, [*keys, *names]) if name in (*keys, *names) else name)
-        return [*keys, *names, unused_name(self.title, [*keys, *names])]
+        header = [*keys, *names]
+        for title in [f"{self.title}_{name}" for name in self.weights] or [self.title]:
+            header.append(unused_name(title, header))
+        return header
+
+    def _rows(self) -> NDArray:
+        """The values, with a column for each column of weights."""
+        return self.values.reshape(-1, len(self.weights) or 1)
 
     def _places(self, group: NDArray, start: int, stop: int) -> list[NDArray]:
         indices = np.arange(start, stop)
@@ -56,12 +65,12 @@ class Outcome(NamedTuple):
         return list(table.sample(indices - group * table.n).T)
 
     def _made_rows(self) -> Iterator[pa.RecordBatch]:
-        flat, keys = self.values.reshape(-1), [pa.array(key.tolist()) for _, key in self.keys]
+        flat, keys = self._rows(), [pa.array(key.tolist()) for _, key in self.keys]
         each = len(flat) // (1 if self.labels is None else len(self.labels) or 1) or 1
         for start in range(0, max(len(flat), 1), BATCH_ROWS):
             stop = min(start + BATCH_ROWS, len(flat))
             group = np.arange(start, stop) // each
-            columns = [*(key.take(group) for key in keys), *self._places(group, start, stop), flat[start:stop]]
+            columns = [*(key.take(group) for key in keys), *self._places(group, start, stop), *flat[start:stop].T]
             yield pa.record_batch(columns, self._header(self.names))
 
     def _source_rows(self, typed: bool) -> Iterator[pa.RecordBatch]:
@@ -73,7 +82,7 @@ class Outcome(NamedTuple):
             else []
         )
         types = [common_type(kinds) for kinds in zip(*(schema.types for schema in readers), strict=True)]
-        flat, done, header = self.values.reshape(-1), 0, self._header(names)
+        flat, done, header = self._rows(), 0, self._header(names)
         for labels in zip(*(key for _, key in self.keys), strict=True) if self.keys else [()]:
             for source, order in zip(self.sources, orders, strict=True):
                 for batch in source.records(typed):
@@ -82,7 +91,7 @@ class Outcome(NamedTuple):
                         columns[k] = converted(columns[k], kind, f"column {names[k]!r}")
                     keys = [pa.repeat(label, len(batch)) for label in labels]
                     values = flat[done : done + len(batch)]
-                    yield pa.record_batch([*keys, *columns, values], header)
+                    yield pa.record_batch([*keys, *columns, *values.T], header)
                     done += len(batch)
         if done != len(flat):
             raise ValueError("an input changed while it was being read.")
@@ -94,6 +103,8 @@ class Outcome(NamedTuple):
     def arrays(self) -> dict[str, Any]:
         """For an .npz file."""
         arrays = {self.title: self.values, "columns": np.array(self.names)}
+        if self.weights:
+            arrays["weights"] = np.array(self.weights)
         if self.labels is not None:
             keys = [np.array(key.tolist()) for _, key in self.keys]
             keys = [key.astype(str) if key.dtype == object or len(keys) > 1 else key for key in keys]

@@ -100,7 +100,8 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading")
     columns = "the points' columns, by name or by number from 1 (default: all others)"
     group.add_argument("-c", "--columns", action="append", metavar="X,Y", help=columns)
-    group.add_argument("--weights", metavar="COLUMN", help="a weight for each row")
+    weights = "a weight for each row; several columns give a density for each"
+    group.add_argument("--weights", action="append", metavar="A[,B]", help=weights)
     group.add_argument("--nan-policy", choices=("raise", "omit"), default="raise", help="for rows with missing values")
     group.add_argument(
         "--sep",

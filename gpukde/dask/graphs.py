@@ -11,16 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
+from gpukde.dask.columns import column_blocks, table_of
 from gpukde.dask.points import PartitionedPoints, Tally
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.boundaries.domain import Domain
+from gpukde.engine.payload.columns import Payload
+from gpukde.engine.points import Points
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import GridTable, Table
 from gpukde.interop.arguments import host_data
 from gpukde.interop.dask_tables import DaskTable, blocks_of, on_host
 from gpukde.interop.options import Options
 from gpukde.interop.tables import CallersTable, HostTable
+from gpukde.interop.weight_columns import WeightColumns
+from gpukde.model.columns import survey_columns
 from gpukde.model.estimate import Model
 from gpukde.model.sample import survey
 
@@ -38,6 +43,9 @@ class _Recipe(NamedTuple):
     domain: Domain | None
     log: bool
     weight_exponent: int
+    # Of many columns of weights: which ones, and what each adds to the scale.
+    columns: slice | None = None
+    log2_columns: NDArray | None = None
 
 
 class _Sum:
@@ -51,13 +59,24 @@ def _table(locations: Any) -> Table:
     return locations if isinstance(locations, GridTable) else HostTable(on_host(locations))
 
 
+def _tally(points: Points, weight_exponent: int, payload: Payload | None, columns: slice | None) -> Tally:
+    """Weights in those columns are counted with the points."""
+    tally = Tally.of(points, weight_exponent)
+    return tally if payload is None else tally._replace(n=tally.n + int(payload.counts[columns].sum()))
+
+
 def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> _Sum:
-    data = host_data(on_host(x), None if w is None else on_host(w))
+    data = host_data(on_host(x), None if w is None or recipe.columns else on_host(w))
+    if recipe.columns:
+        data = data._replace(weight_columns=WeightColumns(table_of(w, recipe.columns), None))
     sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
-    model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent)
+    sample, payload = survey_columns(sample)
+    if payload is not None and recipe.log2_columns is not None:
+        payload.log2_scales += recipe.log2_columns
+    model = model._replace(sample=sample, log2_scale=model.log2_scale + sample.points.weight_exponent, payload=payload)
     model = model.with_factors(None if factors is None else factors[:, 0])
     values = model.on_host(model.request(_table(locations), recipe.log))
-    return _Sum(values, Tally.of(sample.points, recipe.weight_exponent))
+    return _Sum(values, _tally(sample.points, recipe.weight_exponent, payload, slice(None)))
 
 
 def _add(log: bool, *parts: _Sum) -> _Sum:
@@ -75,8 +94,10 @@ def _finish(log: bool, surveyed: Tally, whole: _Sum) -> NDArray:
     return values
 
 
-def _task_sizes(model: Model, points: PartitionedPoints) -> list[int]:
+def _task_sizes(model: Model, points: Points) -> list[int]:
     """Where a lattice costs each task the same, small partitions are joined."""
+    if not isinstance(points, PartitionedPoints):
+        return [points.table.n]
     joins = model.spec.fits_lattice and points.d <= LATTICE_DIMENSIONS
     least, sizes = min(tuning.TASK_ROWS, points.table.n / tuning.LEAST_TASKS) if joins else 1, [0]
     for size in points.sizes:
@@ -86,7 +107,7 @@ def _task_sizes(model: Model, points: PartitionedPoints) -> list[int]:
     return sizes
 
 
-def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable[[Any], Any]:
+def _over_points(model: Model, points: Points, log: bool) -> Callable[..., Any]:
     import dask
 
     sample, sizes, lift = model.sample, _task_sizes(model, points), 0 if log else _LIFT
@@ -96,22 +117,27 @@ def _over_points(model: Model, points: PartitionedPoints, log: bool) -> Callable
     bare = model._replace(
         sample=None,  # type: ignore[arg-type]
         spec=model.spec._replace(factors=None),
+        payload=None,
         log2_scale=model.log2_scale - points.weight_exponent + lift,
     )
     options = options._replace(atol=options.atol * 2.0**lift / len(sizes))
     recipe = _Recipe(bare, options, sample.domain, log, points.weight_exponent)
-    finish = dask.delayed(partial(_finish, log, Tally.of(points, points.weight_exponent)), traverse=False)
     factors = None if model.spec.factors is None else HostTable(model.spec.factors[:, None])
-    blocks = blocks_of((points.table, points.weights, factors), sizes)
+    blocks, payload = column_blocks(points.table, sample.data.any_weights, [factors], sizes), model.payload
 
-    def at(locations: Any) -> Any:
+    def at(locations: Any, columns: slice | None = None) -> Any:
+        scales = None if payload is None else (payload.log2_scales - payload.exponents)[columns]
+        own, tally = (
+            recipe._replace(columns=columns, log2_columns=scales),
+            _tally(points, points.weight_exponent, payload, columns),
+        )
         # What is small goes inside the task. As a dependency, it would draw the task away from its points.
-        inside, given = ((recipe, locations), ()) if isinstance(locations, GridTable) else ((recipe,), (locations,))
+        inside, given = ((own, locations), ()) if isinstance(locations, GridTable) else ((own,), (locations,))
         task = dask.delayed(partial(_part, *inside), traverse=False)
-        parts = [task(*given, *own) for own in blocks]
+        parts = [task(*given, *block) for block in blocks]
         while len(parts) > 1:
             parts = [dask.delayed(_add)(log, *parts[k : k + _FAN_IN]) for k in range(0, len(parts), _FAN_IN)]
-        return finish(parts[0])
+        return dask.delayed(partial(_finish, log, tally), traverse=False)(parts[0])
 
     return at
 
@@ -141,13 +167,30 @@ def _location_blocks(table: Table) -> list[tuple[int, Any]]:
     return [(size, block) for size, (block,) in zip(sizes, blocks_of([table], sizes), strict=True)]
 
 
+def _lazy_columns(model: Model, k: int, table: Table, log: bool) -> Any:
+    """The columns are in blocks too, so that a task's result does not grow with their number."""
+    from dask import array
+
+    at, blocks = _over_points(model, model.sample.points, log), _location_blocks(table)
+    step = max(1, tuning.BATCH_NUMBERS // max(1, *(size for size, _ in blocks)))
+    spans = [slice(start, min(start + step, k)) for start in range(0, k, step)]
+    return array.block(
+        [
+            [array.from_delayed(at(block, own), (size, own.stop - own.start), np.float64) for own in spans]
+            for size, block in blocks
+        ]
+    )
+
+
 def lazy_density(model: Model, table: Table, log: bool, evaluate: FlatDensity) -> Any:
-    """A flat Dask array. `evaluate` does one block of locations, where the points are not in partitions."""
+    """A Dask array with a row for each location. `evaluate` does a block of them, where the points are not lazy."""
     import dask
     from dask import array
 
     sample = model.sample
-    sample.check_log(log)
+    model.check_log(log)
+    if model.payload is not None:
+        return _lazy_columns(model, model.payload.k, table, log)
     if isinstance(sample.points, PartitionedPoints) and model.neighbors is None:
         at = _over_points(model, sample.points, log)
     else:

@@ -71,10 +71,13 @@ def _automatic(request: Request, dry: bool) -> Backend:
     cpu = registry.cpu(request.threads)
     if request.views:
         return registry.any_gpu(request.threads, request.views) or cpu
-    if registry.driver_version() is None or request.points.n * request.locations.n <= tuning.GPU_LEAST_PAIRS:
+    values, weights = request.locations.n, 0
+    if request.payload is not None:
+        values, weights = values * request.payload.k, int(request.payload.counts.sum())
+    if registry.driver_version() is None or request.points.n * values <= tuning.GPU_LEAST_PAIRS:
         return cpu
     seconds = make_plan(request, cpu).seconds
-    moved = 8 * (request.points.n * request.points.d + request.locations.n)
+    moved = 8 * (request.points.n * request.points.d + weights + values)
     overhead = tuning.GPU_LATENCY + moved / tuning.GPU_BANDWIDTH
     if seconds <= overhead:
         return cpu

@@ -9,7 +9,7 @@ class Rates(NamedTuple):
     latency: float  # the fixed cost of a few operations, which no number of cores shortens
     pair: float  # a float32 pair, for each of d + 10
     float64: float  # how many times as long a float64 pair takes
-    fallback: float  # a fallback pair, for each of d + 12
+    fallback: float  # a pair in the float64 fallback, for each of d + 12
     pack: float  # one number into a tile
     order: float  # one row down a tree and into its place
     stencil: float  # working out a stencil, for each of order^3, in cache lines
@@ -142,7 +142,7 @@ MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
 LATER_GAIN = 0.7
 # Up to so many points, their cells are kept instead of being found twice.
 KEPT_CELLS = 1 << 27
-# PointSets of this size are culled between stages, on so many cells an axis, if at most this share of them stays.
+# Point sets of this size are culled between stages, on so many cells an axis, if at most this share of them stays.
 LEAST_CULLED, CULLING_CELLS, CULLED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8
 
 
@@ -178,6 +178,7 @@ CPU_CHANNELS = ChannelRates(
 GPU_CHANNELS = ChannelRates(
     column=5e5, redo=2e6, redone=600, entry=3, value=5, node=1.5, tap=0.15, term=0.08, product=0.15, run=0.5, group=64
 )
+CHANNEL_FLOAT64_SHARES = {"tap": 0.25, "term": 0.5, "product": 0.15}
 # One array of a block of columns holds at most so many weights, nodes or sums.
 BLOCK_ENTRIES = 1 << 24
 # The most channels that share a lattice, and pairs. A lattice too large for that many is so many times as slow.

@@ -13,6 +13,7 @@ from gpukde.interop.dask_alignment import unordered_error
 from gpukde.interop.grid import Grid
 from gpukde.interop.libraries import DASK, NUMPY, Library, is_dask
 from gpukde.interop.tables import CallersTable, HostTable
+from gpukde.interop.weight_columns import WeightColumns, listed, one_column_error, read_weights, weight_columns
 
 MOST_DIMENSIONS = 4096
 
@@ -25,10 +26,26 @@ class Data(NamedTuple):
     library: Library
     names: tuple | None
     flat: bool
+    # In place of `weights`, if they came as (n, k).
+    weight_columns: WeightColumns | None = None
+
+    @property
+    def any_weights(self) -> Any:
+        """The table of the weights, whatever their shape, or None."""
+        return self.weight_columns.table if self.weight_columns else self.weights
+
+    @property
+    def each(self) -> tuple[int, ...]:
+        """The shape of the density at one location."""
+        return (self.weight_columns.table.d,) if self.weight_columns else ()
+
+    def refuse_columns(self, what: str, *remedy: str) -> None:
+        if self.weight_columns:
+            raise one_column_error(what, (self.table.n, *self.each), *remedy)
 
     @property
     def views(self) -> tuple[DeviceView, ...]:
-        return self.table.views + (() if self.weights is None else self.weights.views)
+        return self.table.views + (() if self.any_weights is None else self.any_weights.views)
 
     @property
     def ordered(self) -> bool:
@@ -43,9 +60,8 @@ class Data(NamedTuple):
 
     def columns(self, axes: Iterable[int]) -> str:
         """The start of a sentence about some columns, up to its verb."""
-        names = [repr(self.names[axis]) if self.names else str(axis) for axis in axes]
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        return f"column {listed} of points is" if len(names) == 1 else f"columns {listed} of points are"
+        axes = list(axes)
+        return f"{listed(axes, self.names)} of points {'is' if len(axes) == 1 else 'are'}"
 
 
 class Locations(NamedTuple):
@@ -79,10 +95,16 @@ def read_data(points: Any, weights: Any) -> Data:
         return data
     if isinstance(weights, str):
         raise TypeError(f"weights must be the values, not a name: pass frame[{weights!r}], and leave it out of points.")
-    array = read(weights, "weights")
-    if array.shape != (n,):
-        raise ValueError(f"weights must have shape ({n},), one for each point, not {array.shape}.{data.hint}")
-    return data._replace(weights=array.table(n, 1))
+    given = read_weights(weights)
+    if given.shape == (n,):
+        return data._replace(weights=given.table(n, 1))
+    if len(given.shape) != 2 or given.shape[0] != n or not given.shape[1]:
+        hint = " Is it transposed?" if given.shape[1:] == (n,) else ""
+        raise ValueError(
+            f"weights must have shape ({n},), or ({n}, k) for k columns, because points has shape {array.shape}; "
+            f"it has shape {given.shape}.{data.hint or hint}"
+        )
+    return data._replace(weight_columns=weight_columns(given))
 
 
 def read_locations(grid: Any, data: Data, name: str = "grid", lazy: bool = False) -> Locations:

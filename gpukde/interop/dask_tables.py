@@ -107,6 +107,9 @@ class DaskTable:
     def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
         return self._collected.rows(backend, start, stop)
 
+    def columns(self, start: int, stop: int) -> HostTable:
+        return self._collected.columns(start, stop)
+
     def snapshot(self, backend: Backend) -> "DaskTable":
         return self
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.backend.memory import describe_bytes, host_memory
 from gpukde.backend.protocol import Backend, DeviceBackend
 from gpukde.backend.records import Buffer, DeviceView
@@ -23,7 +24,8 @@ class ResultTooLargeError(ValueError, MemoryError):
 
 class _HostSink:
     def __init__(self, array: NDArray) -> None:
-        self._flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        self._array = array
+        self._flat = array.reshape(-1) if array.flags.c_contiguous or array.ndim == 1 else array.flat
         self._in_place = array.flags.carray and array.dtype == np.float64
 
     def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
@@ -37,6 +39,21 @@ class _HostSink:
 
     def put(self, backend: Backend, start: int, values: Buffer) -> None:
         self._flat[start : start + len(values)] = backend.download(values)
+
+    def _rows(self) -> NDArray:
+        """With one axis for all the locations, if that needs no copy."""
+        return self._array.reshape(-1, self._array.shape[-1]) if self._array.flags.c_contiguous else self._array
+
+    def column(self, column: int) -> "_HostSink":
+        return _HostSink(self._rows()[..., column])
+
+    def put_block(self, backend: Backend, start: int, column: int, values: Buffer) -> None:
+        block, (m, width) = backend.download(values), values.shape
+        if (own := self._rows()[..., column : column + width]).ndim != 2:
+            own.flat[start * width : (start + m) * width] = block.reshape(-1)
+            return
+        own = own[start : start + m]
+        registry.host(backend).split(lambda first, last: np.copyto(own[first:last], block[first:last]), m, 5 + width)
 
 
 class _DeviceSink:
@@ -54,6 +71,13 @@ class _DeviceSink:
 
     def put(self, backend: Backend, start: int, values: Buffer) -> None:
         cast(DeviceBackend, backend).write(self._view, start, values)
+
+    def column(self, column: int) -> "_DeviceSink":
+        return _DeviceSink(self._view.columns(column, column + 1))
+
+    def put_block(self, backend: Backend, start: int, column: int, values: Buffer) -> None:
+        own = _DeviceSink(self._view.columns(column, column + values.shape[1]))
+        own.put(backend, start * values.shape[1], values.reshape(values.size))
 
 
 def _overlap(out: Array, table: Any) -> bool:
@@ -142,16 +166,19 @@ class Result:
         return self._deliver(array)
 
     def from_lazy(self, values: Any) -> Any:
-        """Return what the caller should get for a flat Dask array: that array, if theirs was one."""
+        """What the caller should get for a Dask array with a row for each location: that, if theirs was one."""
         if self._library is DASK:
             return values.reshape(self._shape)
 
         def compute(flat: NDArray) -> None:
-            ends = np.cumsum([0, *values.chunks[0]])
+            ends, width = np.cumsum([0, *values.chunks[0]]), math.prod(values.chunksize[1:])
             # A few blocks at a time, since only this process can write to a memory map.
-            firsts = ends[np.unique(ends // _LAZY_BATCH, return_index=True)[1]].tolist()
-            for start, stop in zip(firsts, [*firsts[1:], len(flat)], strict=True):
-                flat[start:stop] = values[start:stop].compute()
+            firsts = ends[np.unique(ends * width // _LAZY_BATCH, return_index=True)[1]].tolist()
+            out = flat.reshape(values.shape)
+            for start, stop in zip(firsts, [*firsts[1:], len(out)], strict=True):
+                for columns in np.ndindex(values.numblocks[1:]):
+                    own = (slice(start, stop), *(slice(k * width, (k + 1) * width) for k in columns))
+                    out[own] = values[own].compute()
 
         return self.fill_on_host(compute)
 

@@ -54,6 +54,9 @@ class HostTable:
         rows = self.array[start:stop]
         return backend.upload(rows if self._ready else np.array(rows, np.float64, order="C"))
 
+    def columns(self, start: int, stop: int) -> "HostTable":
+        return HostTable(self.array[:, start:stop])
+
     def snapshot(self, backend: Backend) -> "HostTable":
         """A copy, but a large memory map stays in its file."""
         if self.array.nbytes > COPIED_BYTES and _memory_map_of(self.array) is not None:
@@ -134,6 +137,10 @@ class DeviceTable:
             return self._on_host.rows(backend, start, stop)
         values = cast(DeviceBackend, backend).read(self.views[0], start * self.d, stop * self.d)
         return values.reshape(stop - start, self.d)
+
+    def columns(self, start: int, stop: int) -> "DeviceTable":
+        view = self.views[0].columns(start, stop)
+        return DeviceTable(view, lambda: self._on_host.array[:, start:stop], self.n, stop - start)
 
     def snapshot(self, backend: Backend) -> "HostTable | DeviceTable":
         if not reaches(backend, self.views[0].device):

@@ -13,6 +13,8 @@ from gpukde.backend.records import DeviceView, Profile, Whitening
 from gpukde.engine import dispatch
 from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
+from gpukde.engine.payload.columns import Payload
+from gpukde.engine.payload.run import run_payload
 from gpukde.engine.request import Request
 from gpukde.engine.run import Kept, run, run_moments
 from gpukde.engine.tables import Table
@@ -38,6 +40,8 @@ class Model(NamedTuple):
     neighbors: float | None = None
     # Where a compact kernel ends, if the caller gave that.
     radius: NDArray | None = None
+    # Many columns of weights, each of which adds a scale of its own. The sample then has no weights.
+    payload: Payload | None = None
 
     @property
     def profile(self) -> Profile:
@@ -49,6 +53,8 @@ class Model(NamedTuple):
         points = self.sample.points
         # Weights are under 2 in their unit, and the margin covers that and the images.
         log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.spec.factor_range[0])
+        if self.payload is not None:
+            log2_peak += np.nanmax(self.payload.log2_scales, initial=-np.inf)
         return log2_peak > 100 or self.neighbors is not None
 
     def with_factors(self, factors: NDArray | None) -> "Model":
@@ -58,12 +64,28 @@ class Model(NamedTuple):
         extremes = float(np.nanmin(factors)), float(np.nanmax(factors))
         return self._replace(spec=self.spec._replace(factors=factors, factor_range=extremes))
 
+    def with_payload(self, payload: Payload | None) -> "Model":
+        if payload is None:
+            return self
+        # Each column is normalised by its own sum, and not by the number of points.
+        count = math.log2(self.sample.points.total) if self.sample.options.normalize else 0.0
+        return self._replace(payload=payload, log2_scale=self.log2_scale + count)
+
+    def check_log(self, log: bool) -> None:
+        self.sample.check_log(log)
+        columns = self.sample.data.weight_columns
+        if log and columns and self.payload and self.payload.negatives.any():
+            raise ValueError(
+                f"some values in {columns.named(np.flatnonzero(self.payload.negatives))} are negative, so the density "
+                "may be too, and has no log. Use log=False."
+            )
+
     def request(
         self, locations: Table, log: bool, views: tuple[DeviceView, ...] = (), result_bytes: int = 0
     ) -> Request:
         """`views` are those of the caller's arrays on a GPU, other than the points."""
         sample = self.sample
-        sample.check_log(log)
+        self.check_log(log)
         return Request(
             sample.points,
             self.whitening,
@@ -80,15 +102,19 @@ class Model(NamedTuple):
             result_bytes,
             self.spec,
             sample.domain,
+            payload=self.payload,
         )
 
     def fill(self, request: Request, result: Result) -> Any:
-        progress = self.sample.options.progress
-        return dispatch.fastest(lambda backend: result.fill(backend, partial(run, request, backend, progress)), request)
+        progress, work = self.sample.options.progress, run if request.payload is None else run_payload
+        return dispatch.fastest(
+            lambda backend: result.fill(backend, partial(work, request, backend, progress)), request
+        )
 
     def on_host(self, request: Request) -> NDArray:
-        """The densities, or their logs, as a flat NumPy array."""
-        values = self.fill(request, Result((request.locations.n,), NUMPY, None, ()))
+        """The densities, or their logs, as a NumPy array with a row for each location."""
+        each = () if request.payload is None else (request.payload.k,)
+        values = self.fill(request, Result((request.locations.n, *each), NUMPY, None, ()))
         return in_range(values) if self.may_overflow and not request.log else values
 
     def moments(self, request: Request, keep: Callable[[slice, list[NDArray]], Kept]) -> list[Kept]:

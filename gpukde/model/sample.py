@@ -70,7 +70,7 @@ class Sample(NamedTuple):
 
     def check_unchanged(self) -> None:
         """What was prepared from a memory map must not be mixed with what the map holds later."""
-        for table in (self.data.table, self.data.weights):
+        for table in (self.data.table, self.data.any_weights):
             if isinstance(table, MappedTable):
                 table.check_unchanged()
 

@@ -9,9 +9,11 @@ from gpukde.backend import registry
 from gpukde.backend.notices import warn
 from gpukde.backend.protocol import BackendError
 from gpukde.engine.boundaries.domain import Domain
-from gpukde.interop.arguments import read_data
+from gpukde.interop.arguments import Data, read_data
 from gpukde.interop.libraries import library_named
 from gpukde.interop.options import Options
+from gpukde.interop.weight_columns import SparseWeights
+from gpukde.model.columns import survey_columns
 from gpukde.model.estimate import Model, make_model
 from gpukde.model.kernels import KERNELS
 from gpukde.model.sample import Sample, survey
@@ -31,7 +33,9 @@ def options_from_state(state: dict[str, Any]) -> Options:
 
 def _points_and_weights(sample: Sample) -> list[NDArray | None]:
     """On the host, as the caller gave them. A Dask graph would not outlast its files or its cluster."""
-    tables: tuple[Any, ...] = sample.data.table, sample.data.weights
+    tables: tuple[Any, ...] = sample.data.table, sample.data.any_weights
+    if isinstance(tables[1], SparseWeights):
+        tables = tables[0], None
     sample.check_unchanged()
     host = registry.cpu(sample.threads)
     arrays = [table and (table.array if table.lazy else table.rows(host, 0, table.n)) for table in tables]
@@ -44,13 +48,33 @@ def _points_and_weights(sample: Sample) -> list[NDArray | None]:
     return [None if array is None else on_host(array) for array in dask.compute(*arrays)]
 
 
+def _weights_state(data: Data, weights: NDArray | None) -> dict[str, Any]:
+    if (columns := data.weight_columns) is None:
+        return {"weights": None if weights is None else weights[:, 0]}
+    if not isinstance(columns.table, SparseWeights):
+        return {"weights": weights, "weight_names": columns.names}
+    # Plain arrays outlast SciPy's own pickles.
+    matrix = columns.table.matrix.tocsc()
+    return {"weights": {"shape": matrix.shape, "data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}}
+
+
+def _data_from_state(state: dict[str, Any]) -> Data:
+    if isinstance(weights := state["weights"], dict):
+        from scipy.sparse import csc_array
+
+        weights = csc_array((weights["data"], weights["indices"], weights["indptr"]), weights["shape"])
+    data = read_data(state["points"], weights)
+    columns = data.weight_columns and data.weight_columns._replace(names=state.get("weight_names"))
+    return data._replace(library=library_named(state["library"]), names=state["columns"], weight_columns=columns)
+
+
 def model_state(model: Model) -> dict[str, Any]:
     sample, data, domain = model.sample, model.sample.data, model.sample.domain
     points, weights = _points_and_weights(sample)
     assert points is not None
     return {
         "points": points[:, 0] if data.flat else points,
-        "weights": None if weights is None else weights[:, 0],
+        **_weights_state(data, weights),
         "columns": data.names,
         "library": data.library.portable_name,
         "kernel": next(name for name, profile in KERNELS.items() if profile == model.profile),
@@ -70,10 +94,12 @@ def _copy(array: NDArray | None) -> NDArray | None:
 
 
 def model_from_state(state: dict[str, Any]) -> Model:
-    data = read_data(state["points"], state["weights"])
-    data = data._replace(library=library_named(state["library"]), names=state["columns"])
+    data = _data_from_state(state)
     # The points are in their domain already, and a marginal's period starts where that of the whole estimate did.
     domain = state["domain"] and Domain(*(np.array(state["domain"][name]) for name in ("low", "high", "period")))
     sample = survey(data, options_from_state(state["options"]), None, lasting=True)._replace(domain=domain)
-    model = make_model(sample, state["bandwidth"], KERNELS[state["kernel"]], _copy(state["radius"]))
+    sample, payload = survey_columns(sample)
+    model = make_model(sample, state["bandwidth"], KERNELS[state["kernel"]], _copy(state["radius"])).with_payload(
+        payload
+    )
     return model.with_factors(_copy(state["bw_factors"]))._replace(neighbors=state["neighbors"])

@@ -13,6 +13,7 @@ from gpukde.interop.dask_alignment import collect
 from gpukde.interop.frames import as_frame
 from gpukde.interop.labels import read_labels
 from gpukde.interop.libraries import NUMPY
+from gpukde.interop.weight_columns import one_column_error, read_weights
 from gpukde.queries.footprint import Footprint, footprint_of
 from gpukde.queries.sampling import fold_into
 
@@ -85,6 +86,8 @@ class PictureData:
 
     def subjects(self, bw: Any) -> list[Subject]:
         options = self._options
+        if options["weights"] is not None and len(shape := read_weights(options["weights"]).shape) == 2:
+            raise one_column_error("a plot", shape)
         each = {name: _on_host(options[name], name) for name in _FOR_EACH_POINT if options[name] is not None}
         if wrong := [name for name, values in each.items() if values.shape != (len(self.x),)]:
             raise ValueError(f"{wrong[0]} must have shape ({len(self.x)},), one for each point.")

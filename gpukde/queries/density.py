@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.adaptive.class_columns import columns_by_classes, goes_by_classes
 from gpukde.adaptive.class_costs import plan_classes
 from gpukde.adaptive.classes import by_classes
 from gpukde.adaptive.widths import balloon
@@ -27,15 +28,17 @@ def warn_if_transposed(data: Data) -> None:
 def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
     """The locations, and a result with a value of shape `each` for every one."""
     locations = read_locations(grid, data, lazy=out is None and not each)
-    inputs = data.table, data.weights, locations.table
-    return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
+    inputs = data.table, data.any_weights, locations.table
+    return locations, Result(locations.shape + data.each + each, locations.library or data.library, out, inputs)
 
 
 def _fill(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
     if model.neighbors is not None:
         return result.fill_on_host(partial(balloon, model, table, log))
     request = model.request(table, log, views + result.views, result.nbytes)
-    if classes := plan_classes(model, request):
+    if goes_by_classes(model, request):
+        return result.fill_on_host(partial(columns_by_classes, model, request))
+    if model.payload is None and (classes := plan_classes(model, request)):
         return result.fill_on_host(partial(by_classes, model, request, classes))
     return model.fill(request, result)
 
@@ -46,7 +49,8 @@ def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: 
         return _fill(model, table, views, result, log)
 
     def compute(flat: NDArray) -> None:
-        _fill(model, table, views, Result(flat.shape, NUMPY, flat, ()), log)
+        values = flat.reshape(table.n, *model.sample.data.each)
+        _fill(model, table, views, Result(values.shape, NUMPY, values, ()), log)
 
     return fill_in_range(result, compute, poles=model.neighbors is not None)
 
@@ -64,7 +68,9 @@ def density(model: Model, locations: Locations, result: Result, log: bool) -> An
     model.sample.check_unchanged()
     values = lazy_density(model, locations.table, log, flat_density)
     if model.may_overflow and not log:
-        values = values.map_blocks(_block_in_range, result.dtype, model.neighbors is not None, meta=np.empty(0))
+        values = values.map_blocks(
+            _block_in_range, result.dtype, model.neighbors is not None, meta=np.empty((0,) * values.ndim)
+        )
     return result.from_lazy(values)
 
 

@@ -82,6 +82,7 @@ def select_bandwidth(
     """
     given = Options(normalize=False, nan_policy=nan_policy, backend=backend, threads=threads, progress=progress)  # type: ignore[arg-type]
     options, data = check_options(given), read_data(points, weights)
+    data.refuse_columns("select_bandwidth", "For a width that serves every column, leave weights out.")
     check_selector(selector, "selector", data)
     if sample_size is not None and not 1 < (sample_size := number(sample_size, "sample_size")) < math.inf:
         raise ValueError(f"sample_size must be over 1 and finite, not {sample_size}.")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.channels import ChannelCertificate, Channels, SparseColumns
 from gpukde.backend.constants import CHANNEL_LANES, TILE
-from gpukde.backend.cpu import channel_lattice, channel_pairs, channels, pool
+from gpukde.backend.cpu import channel_lattice, channel_pairs, channel_rows, pool
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, Host, read_only
 from gpukde.backend.cpu.lattice import spread
 from gpukde.backend.cpu.lowering import GROUP_BYTES
@@ -35,12 +35,12 @@ def _any_in_stencil(marks: NDArray, sizes: tuple[int, ...], order: int) -> NDArr
 
 class CpuChannels(Host):
     def survey_columns(self, x: NDArray, w: NDArray, scales: NDArray, tallies: NDArray) -> None:
-        add, n, parts = partial(channels.survey_dense, read_only(x), read_only(w), scales), len(x), len(tallies)
+        add, n, parts = partial(channel_rows.survey_dense, read_only(x), read_only(w), scales), len(x), len(tallies)
         pool.run(lambda k: add(n * k // parts, n * (k + 1) // parts, tallies[k]), range(parts), self.threads)
 
     def survey_sparse(self, w: SparseColumns, good: NDArray | None, scales: NDArray, tallies: NDArray) -> None:
         """As `survey_columns`, for one part. `good` marks the rows that count."""
-        add = partial(channels.survey_sparse, *w, _NO_MARKS if good is None else good, scales, tallies)
+        add = partial(channel_rows.survey_sparse, *w, _NO_MARKS if good is None else good, scales, tallies)
         self.split(add, len(scales), 50 + 3 * len(w.rows) / len(scales))
 
     def _no_channels(self, n: int, width: int, values: NDArray) -> Channels:
@@ -49,9 +49,9 @@ class CpuChannels(Host):
 
     def pack_channels(self, w: NDArray, rows: NDArray, columns: NDArray, scales: NDArray, values: NDArray) -> Channels:
         channels, inputs = self._no_channels(len(rows), len(columns), values), (read_only(w), rows, columns, scales)
-        self.split(partial(channels.mask_dense, *inputs, channels.masks), len(channels.masks), TILE * len(columns))
-        channels.count_entries(channels.masks, channels.offsets)
-        self.split(partial(channels.fill_dense, *inputs, tuple(channels)), len(channels.masks), TILE * len(columns))
+        self.split(partial(channel_rows.mask_dense, *inputs, channels.masks), len(channels.masks), TILE * len(columns))
+        channel_rows.count_entries(channels.masks, channels.offsets)
+        self.split(partial(channel_rows.fill_dense, *inputs, tuple(channels)), len(channels.masks), TILE * len(columns))
         return channels
 
     def pack_sparse(
@@ -59,11 +59,11 @@ class CpuChannels(Host):
     ) -> Channels:
         """As `pack_channels`. `places` has each row's place among the `n` in the tiles, or -1."""
         channels, nanoseconds = self._no_channels(n, len(columns), values), 10 + 3 * len(values) / len(columns)
-        pack = partial(channels.pack_sparse, tuple(w), places, columns, scales, tuple(channels))
+        pack = partial(channel_rows.pack_sparse, tuple(w), places, columns, scales, tuple(channels))
         # Eight masks share a cache line, so they belong to one task.
         spans = self._spans(len(columns), nanoseconds, CHANNEL_LANES)
         pool.run(lambda span: pack(False, *span), spans, self.threads)
-        channels.count_entries(channels.masks, channels.offsets)
+        channel_rows.count_entries(channels.masks, channels.offsets)
         pool.run(lambda span: pack(True, *span), spans, self.threads)
         return channels
 
@@ -155,12 +155,12 @@ class CpuChannels(Host):
 
         def work(start: int, stop: int, failures: NDArray) -> int:
             counts.append(own := np.zeros(len(factors), np.int64))
-            return channels.finish(*inputs, own, start, stop, failures)
+            return channel_rows.finish(*inputs, own, start, stop, failures)
 
         return self._collect(work, len(sums), len(factors) * (0.5 + 5 * log)), np.sum(counts, axis=0)
 
     def find_failures(self, results: NDArray, rows: NDArray, columns: NDArray) -> NDArray:
-        return self._collect(partial(channels.find_failures, results, rows, columns), len(rows), 5 + len(columns))
+        return self._collect(partial(channel_rows.find_failures, results, rows, columns), len(rows), 5 + len(columns))
 
     def put_column(self, results: NDArray, rows: NDArray | None, column: int, values: NDArray) -> None:
         results[slice(None) if rows is None else rows, column] = values

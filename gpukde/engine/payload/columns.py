@@ -92,8 +92,40 @@ class Block(NamedTuple):
     negatives: NDArray
 
 
-def column_scales(totals: NDArray, exponents: NDArray, normalize: bool) -> NDArray:
-    return -np.log2(np.where(totals > 0, totals, np.nan)) if normalize else exponents.astype(float)
+def _no_tallies(parts: int, k: int) -> NDArray:
+    tallies = np.zeros((parts, constants.TALLIES, k))
+    tallies[:, constants.LIGHTEST] = np.inf
+    return tallies
+
+
+def _tally_sparse(table: SparseTable, points: Table, backend: Backend, scales: NDArray, numbers: int) -> NDArray:
+    good, step = None, max(1, numbers // points.d)
+    for start in range(0, points.n, step):
+        x = points.rows(backend, start, min(start + step, points.n))
+        if backend.box(x) is None:
+            good = np.ones(points.n, np.uint8) if good is None else good
+            good[start + backend.download(backend.select(x, None, constants.BAD)).astype(np.int64)] = 0
+    parts, start = [], 0
+    while start < table.d:
+        stop = table.last_column(start, tuning.BLOCK_ENTRIES // 4)
+        parts.append(_no_tallies(1, stop - start))
+        registry.host(backend).survey_sparse(table.columns(start, stop), good, scales[start:stop], parts[-1][0])
+        start = stop
+    return np.concatenate(parts, axis=2)
+
+
+def tally_columns(table: Table | SparseTable, points: Table, backend: Backend, scales: NDArray) -> NDArray:
+    """The (parts, TALLIES, k) that `survey_columns` gives for all the rows."""
+    numbers = min(tuning.BLOCK_ENTRIES, backend.room // 64)
+    if isinstance(table, SparseTable):
+        return _tally_sparse(table, points, backend, scales, numbers)
+    threads = backend.threads if backend.device is None else tuning.SURVEY_THREADS // table.d
+    parts = max(1, min(threads, table.n // 256, table.n * table.d // (1 << 16)))
+    tallies, factors = backend.upload(_no_tallies(parts, table.d)), backend.upload(scales)
+    for start in range(0, table.n, step := max(1, numbers // (table.d + points.d))):
+        span = start, min(start + step, table.n)
+        backend.survey_columns(points.rows(backend, *span), table.rows(backend, *span), factors, tallies)
+    return backend.download(tallies)
 
 
 class Payload:
@@ -101,20 +133,17 @@ class Payload:
 
     Column j is in units of 2^exponents[j]. In those, `totals` are its sum, and `sizes` that of its magnitudes. Its
     results are 2^log2_scales[j] times its sums in those units: as it was given, or over its total if that is to
-    `normalize` it. Without a positive total, they are then NaN.
+    `normalize` it. Without a positive total, they are then NaN. `survey` is `tally_columns`, given its scales.
     """
 
-    def __init__(
-        self, table: DenseTable | SparseTable, points: Table, backend: Backend, normalize: bool = False
-    ) -> None:
+    def __init__(self, table: DenseTable | SparseTable, survey: Callable[[NDArray], NDArray], normalize: bool) -> None:
         self.table, self.k = table, table.d
-        survey = self._survey_sparse if self.is_sparse else self._survey_dense
         scales = np.ones(self.k)
-        tallies = survey(backend, points, scales)
+        tallies = survey(scales)
         heaviest = tallies[:, constants.HEAVIEST].max(axis=0)
         self.exponents = np.where(heaviest > 0, np.maximum(np.frexp(heaviest)[1] - 1, -1000), 0)
         if self.exponents.max() > _EXTREME:
-            tallies = survey(backend, points, scales := np.exp2(-np.maximum(self.exponents, 0.0)))
+            tallies = survey(scales := np.exp2(-np.maximum(self.exponents, 0.0)))
         counts = tallies[:, : constants.LIGHTEST].sum(axis=0).astype(np.int64)
         self.positives, self.negatives, self.bad = counts
         parts = tallies[:, [constants.WEIGHT_SUM, constants.WEIGHT_REMAINDER]].reshape(-1, self.k)
@@ -125,7 +154,9 @@ class Payload:
         self._shifts = np.where(heaviest > 0, self.exponents - np.frexp(lightest)[1] + 1, 0)
         # Which columns can be channels.
         self.fit = (self._shifts <= _WIDEST) & (np.abs(self.exponents) <= _EXTREME)
-        self.log2_scales = column_scales(self.totals, self.exponents, normalize)
+        self.log2_scales = (
+            -np.log2(np.where(self.totals > 0, self.totals, np.nan)) if normalize else 1.0 * self.exponents
+        )
 
     @property
     def is_sparse(self) -> bool:
@@ -134,38 +165,6 @@ class Payload:
     @property
     def counts(self) -> NDArray:
         return self.positives + self.negatives
-
-    def _tallies(self, parts: int) -> NDArray:
-        tallies = np.zeros((parts, constants.TALLIES, self.k))
-        tallies[:, constants.LIGHTEST] = np.inf
-        return tallies
-
-    def _survey_dense(self, backend: Backend, points: Table, scales: NDArray) -> NDArray:
-        table: Any = self.table
-        threads = backend.threads if backend.device is None else tuning.SURVEY_THREADS // self.k
-        parts = max(1, min(threads, table.n // 256, table.n * self.k // (1 << 16)))
-        tallies, factors = backend.upload(self._tallies(parts)), backend.upload(scales)
-        step = max(1, min(tuning.BLOCK_ENTRIES, backend.room // 64) // (self.k + points.d))
-        for start in range(0, table.n, step):
-            span = start, min(start + step, table.n)
-            backend.survey_columns(points.rows(backend, *span), table.rows(backend, *span), factors, tallies)
-        return backend.download(tallies)
-
-    def _survey_sparse(self, backend: Backend, points: Table, scales: NDArray) -> NDArray:
-        table: Any = self.table
-        good, step = None, max(1, min(tuning.BLOCK_ENTRIES, backend.room // 64) // points.d)
-        for start in range(0, points.n, step):
-            x = points.rows(backend, start, min(start + step, points.n))
-            if backend.box(x) is None:
-                good = np.ones(points.n, np.uint8) if good is None else good
-                good[start + backend.download(backend.select(x, None, constants.BAD)).astype(np.int64)] = 0
-        tallies, start = self._tallies(1), 0
-        while start < self.k:
-            own = slice(start, start := table.last_column(start, tuning.BLOCK_ENTRIES))
-            part = tallies[0, :, own].copy()
-            registry.host(backend).survey_sparse(table.columns(own.start, own.stop), good, scales[own], part)
-            tallies[0, :, own] = part
-        return tallies
 
     def block(self, start: int, width: int, entries: int) -> Block:
         """The columns from `start` on that fit so many channels and entries, or else one of them."""

@@ -22,7 +22,10 @@ from gpukde.engine.request import Request
 
 
 def channel_rates(backend: Backend) -> tuning.ChannelRates:
-    return tuning.CPU_CHANNELS if backend.device is None else tuning.GPU_CHANNELS
+    if backend.device is None:
+        return tuning.CPU_CHANNELS
+    rate, shares = tuning.GPU_CHANNELS, tuning.CHANNEL_FLOAT64_SHARES.items()
+    return rate._replace(**{name: getattr(rate, name) * max(1, share * backend.float64_cost) for name, share in shares})
 
 
 def most_numbers(backend: Backend) -> int:

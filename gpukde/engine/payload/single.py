@@ -13,7 +13,6 @@ from gpukde.engine.cache import chunk_rows
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.request import Request
-from gpukde.engine.tables import Table
 
 
 class BufferTable:
@@ -53,21 +52,18 @@ def _some_points(points: Points, backend: Backend, rows: NDArray) -> Buffer:
     return backend.upload(np.concatenate(parts))
 
 
+def column_points(points: Points, payload: Payload, backend: Backend, column: int) -> tuple[Points, NDArray | None]:
+    """The points with one column's weights. A sparse column has only the rows that it stores, which are listed too."""
+    part = payload.table.columns(column, column + 1)
+    if not isinstance(part, SparseColumns):
+        return Points(points.table, part, backend), None
+    table, weights = _some_points(points, backend, part.rows), backend.upload(part.values[:, None])
+    return Points(BufferTable(table), BufferTable(weights), backend), part.rows
+
+
 def column_request(request: Request, payload: Payload, backend: Backend, column: int) -> Request:
-    """Of a sparse column, it has only the points that have a weight."""
-    table, spec, part = request.points.table, request.spec, payload.table.columns(column, column + 1)
-    weights: Table
-    if isinstance(part, SparseColumns):
-        weights = BufferTable(backend.upload(part.values[:, None]))
-        table = BufferTable(_some_points(request.points, backend, part.rows))
-        if spec.factors is not None:
-            spec = spec._replace(factors=spec.factors[part.rows])
-    else:
-        weights = part
-    return request._replace(
-        points=Points(table, weights, backend),
-        log2_scale=request.log2_scale + float(np.nan_to_num(payload.log2_scales[column])),
-        lasting=False,
-        spec=spec,
-        payload=None,
-    )
+    (points, rows), spec = column_points(request.points, payload, backend, column), request.spec
+    if rows is not None and spec.factors is not None:
+        spec = spec._replace(factors=spec.factors[rows])
+    log2_scale = request.log2_scale + float(np.nan_to_num(payload.log2_scales[column]))
+    return request._replace(points=points, log2_scale=log2_scale, lasting=False, spec=spec, payload=None)

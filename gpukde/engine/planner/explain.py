@@ -1,13 +1,18 @@
 """Describes what a job would do."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpukde.backend.memory import describe_bytes
 from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy
 from gpukde.engine.cache import chunk_rows, location_bytes, point_bytes
+from gpukde.engine.payload.columns import Payload
+from gpukde.engine.payload.costs import most_numbers
+from gpukde.engine.payload.planner import choose_sharing, typical_column
+from gpukde.engine.payload.single import column_request
 from gpukde.engine.planner.choice import Choice, choose
+from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.saving import Saved
 
@@ -50,6 +55,14 @@ def _why_backend(request: Request, backend: Backend) -> str:
     return f"Back end: {backend.name} ({backend.description}), because {why}."
 
 
+def _describe_lattice(lattice: LatticeCost) -> str:
+    order, step = lattice.method.spline
+    return (
+        f"Lattice: {lattice.nodes:,.0f} nodes, {step:.2g} bandwidths apart, with a spline of order {order}. It "
+        f"certifies values to about {lattice.certified:.0f} bandwidths from the points; the others are redone."
+    )
+
+
 def _why_method(request: Request, choice: Choice) -> list[str]:
     pairs, lattice, by_lattice = choice
     times = f"pairs would take about {_time(pairs.total)}"
@@ -61,11 +74,7 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
         times += f", and lattices stop at {LATTICE_DIMENSIONS} dimensions"
     lines = [f"Method: {'' if request.method == 'auto' else f'{request.method} was asked for; '}{times}."]
     if lattice is not None and by_lattice:
-        order, step = lattice.method.spline
-        lines.append(
-            f"Lattice: {lattice.nodes:,.0f} nodes, {step:.2g} bandwidths apart, with a spline of order {order}. It "
-            f"certifies values to about {lattice.certified:.0f} bandwidths from the points; the others are redone."
-        )
+        lines.append(_describe_lattice(lattice))
     elif pairs.method.sweeps:
         lines.append("Precision: in 1-D, running float64 sums over the sorted points stand in for the pairs.")
     elif pairs.method.term is None:
@@ -75,6 +84,28 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
     else:
         lines.append("Precision: float64 tiles, because float32 would have to redo too many of them.")
     return lines
+
+
+def _plan_columns(request: Request, payload: Payload, backend: Backend, reasons: list[str]) -> Plan:
+    choice, n, d = choose_sharing(request, payload, backend), request.points.n, request.points.d
+    times = [f"one by one they would take about {_time(choice.alone)}"]
+    times += [f"sharing {'a lattice' if way.lattice else 'pairs'} {_time(way.time)}" for way in choice.ways]
+    if (way := choice.shared) is None:
+        one = make_plan(column_request(request, payload, backend, typical_column(payload)), backend)
+        reasons += [f"Weights: {payload.k:,} columns are summed one by one; {', '.join(times)}. For a typical one:"]
+        return replace(one, seconds=choice.alone / 1e9, reasons=(*reasons, *one.reasons[len(reasons) - 1 :]))
+    size = min(way.width, payload.k)
+    reasons.append(
+        f"Weights: {payload.k:,} columns share {'a lattice' if way.lattice else 'pairs'}, up to {size} at a time; "
+        f"{', '.join(times)}. Values that this cannot certify are redone for their own columns."
+    )
+    if way.lattice:
+        reasons.append(_describe_lattice(way.lattice))
+    arrays = [request.locations.n, payload.counts.mean() * 2 if payload.is_sparse else 2 * n]
+    arrays += [way.lattice.nodes] * 4 if way.lattice else []
+    memory = request.result_bytes + n * point_bytes(d) + 8 * sum(min(size * k, most_numbers(backend)) for k in arrays)
+    method = "lattice" if way.lattice else "pruned" if way.prune else "direct"
+    return Plan(backend.name, method, "float64", math.ceil(memory), way.time / 1e9, tuple(reasons))
 
 
 def make_plan(request: Request, backend: Backend) -> Plan:
@@ -94,6 +125,8 @@ def make_plan(request: Request, backend: Backend) -> Plan:
             0.0,
             (*reasons, "There is nothing to sum."),
         )
+    if request.payload is not None:
+        return _plan_columns(request, request.payload, backend, reasons)
     job, (_, targets) = request.job(backend), next(request.batches(backend))
     point_set = max(request.point_sets(backend), key=lambda point_set: point_set.n)
     choice = choose(job, point_set, targets, m, request.method, first=True)
