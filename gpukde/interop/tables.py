@@ -146,5 +146,5 @@ class DeviceTable:
         if not reaches(backend, self.views[0].device):
             return self._on_host
         copy = cast(DeviceBackend, backend).read(self.views[0], 0, self.n * self.d, copy=True)
-        view = interface_view(copy, backend.device)
+        view = interface_view(copy.reshape(self.n, self.d), backend.device)
         return DeviceTable(view, partial(cast(DeviceBackend, backend).fetch, copy), self.n, self.d)
