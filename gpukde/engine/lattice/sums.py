@@ -18,6 +18,7 @@ from gpukde.engine.lattice.bands import UNIT, Bands
 from gpukde.engine.lattice.spline import Spline, taps
 from gpukde.engine.lattice.window import Window
 from gpukde.engine.pairs.details import own_terms
+from gpukde.engine.tables import GridTable
 
 
 class LatticeMethod(NamedTuple):
@@ -40,14 +41,14 @@ def longest_run(tolerance: float) -> int:
     return int(tolerance / UNIT / 3)
 
 
-def _longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:
+def longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:
     """How many roundings one term can go through."""
     return (
         min(n, longest_run(job.lattice_tolerance)) + job.points.d * (2 * reach / spline.step + 4 * spline.order) + 100
     )
 
 
-def _mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
+def lattice_mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
     order, step = method.spline
     guard = order * method.guarded
     low, high = np.array(method.window.low)[list(axes)], np.array(method.window.high)[list(axes)]
@@ -55,6 +56,24 @@ def _mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
     sizes = np.floor((high - low) / step).astype(int) + 2 * guard + order + 1
     transform = np.vstack([method.window.anchor, guard + 0.5 - low / step, job.to_bandwidths[list(axes)] / step])
     return Mesh(transform, tuple(sizes.tolist()), guard)
+
+
+def grid_places(method: LatticeMethod, mesh: Mesh, grid: GridTable) -> list[NDArray]:
+    """Where a grid's axes lie among the nodes, on a mesh whose axes are in the grid's order."""
+    # A stencil is centred so many nodes past its position.
+    (anchor, offset, *matrix), centre = mesh.transform, method.spline.order / 2 - 1
+    with np.errstate(over="ignore"):
+        return [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(grid.columns)]
+
+
+def second_lattice(method: LatticeMethod, mesh: Mesh) -> tuple[Mesh, list[NDArray]]:
+    """The mesh that the reader gathers from, and where its nodes lie among those of the first."""
+    (order, step), reader, (anchor, offset, *matrix) = method.spline, method.reader, mesh.transform
+    assert reader is not None
+    ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
+    sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
+    places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + (order / 2 - 1) for size in sizes]
+    return Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes), places
 
 
 def _spread(job: Job, point_set: PointSet, mesh: Mesh, order: int, report: Report) -> Buffer:
@@ -94,7 +113,7 @@ def _blurs(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tupl
         if job.spec.slopes:
             axis = axes.index(orders.index(1))
             # The rounding of each of the three products.
-            rounding = 3 * UNIT * _longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
+            rounding = 3 * UNIT * longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
             values[axis], uppers[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
             excess, credit = product(uppers), product(values)
             job.backend.add_copies(credit.reshape(1, len(credit)), excess, None)
@@ -106,12 +125,11 @@ def _read(job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets
 
     A slope that is not for a log comes without the plain sums.
     """
-    (order, step), reader, moments = method.spline, method.reader, job.spec.moments
+    order, reader, moments = method.spline.order, method.reader, job.spec.moments
     grid = None if reader else targets.grid
     axes = grid.columns if grid else tuple(range(job.points.d))
-    mesh = _mesh(job, method, axes)
+    mesh = lattice_mesh(job, method, axes)
     details = method.spline, method.window, method.guarded, axes, job.budget.tolerance, job.lattice_tolerance
-    anchor, offset, *matrix = mesh.transform
 
     def blur(places: list[NDArray]) -> Iterator[Buffer]:
         lattice = job.prepared(point_set.key, details, partial(_spread, job, point_set, mesh, order, report))
@@ -120,18 +138,11 @@ def _read(job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets
         bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
         return _blurs(job, bands, mesh, lattice, axes)
 
-    # A stencil is centred so many nodes past its position.
-    centre = order / 2 - 1
     if grid:
-        with np.errstate(over="ignore"):
-            places = [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)]
-            return list(blur(places))
+        return list(blur(grid_places(method, mesh, grid)))
 
     assert reader is not None
-    ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
-    sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
-    wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
-    places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
+    wider, places = second_lattice(method, mesh)
     if job.cache is None:
         # Two at a time, so that many moments take no more memory than one.
         blurred = blur(places)
@@ -176,7 +187,7 @@ def add_lattice(
     backend, d, (tolerance, log2_floor), slopes = job.backend, job.points.d, job.budget, job.spec.slopes
     results, shift = _read(job, method, point_set, targets, report), float(d * LATTICE_SHIFT)
     # Every sum has terms of one sign, so its relative rounding is at most UNIT for each term.
-    rounding = UNIT * _longest_sum(job, point_set.n, method.spline, method.reach)
+    rounding = UNIT * longest_sum(job, point_set.n, method.spline, method.reach)
     # What the bands cut off, and what underflows.
     lost = 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + point_set.n * 2.0 ** (shift - 1060)
     floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * (method.reach**2 if slopes else 1)

@@ -10,14 +10,12 @@ from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
-from gpukde.engine.lattice.spline import Spline
-from gpukde.engine.lattice.sums import LatticeMethod, longest_run
-from gpukde.engine.lattice.window import Window
+from gpukde.engine.lattice.sums import longest_run
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import log2_floors
 from gpukde.engine.planner import candidates
-from gpukde.engine.planner.lattice_costs import LatticeCost
-from gpukde.engine.planner.pair_costs import Probe, rates
+from gpukde.engine.planner.lattice_costs import LatticeCost, method_of
+from gpukde.engine.planner.pair_costs import Probe, rates, visited_points
 from gpukde.engine.request import Request
 
 
@@ -60,12 +58,9 @@ def count_images(request: Request, payload: Payload, job: Job, by_lattice: bool)
 def visited_by_channels(job: Job, m: int, seen: Probe) -> float:
     """How many points a location would visit in pruned pairs."""
     n, d, profile = job.points.n, job.points.d, job.spec.profile
-    cut = math.sqrt(job.spec.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS
-    padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
     # All of a column's weight is held against each tile, so a tail is followed farther than for one column.
     farther = 1.5 ** (min(d, 4) / profile.a) if profile.family == DECAY else 1
-    needed = seen.needed * farther * (1 + min(padding / cut, 1)) ** min(d, 3)
-    return float(np.minimum(needed + (2 + 2 ** min(d, 4)) * TILE, n).mean())
+    return float(visited_points(job, n, m, seen._replace(needed=seen.needed * farther + 1)).mean())
 
 
 def pair_time(job: Job, payload: Payload, width: int) -> float:
@@ -134,13 +129,6 @@ def shared_lattice_cost(
     box, best = np.unravel_index(times.argmin(), times.shape)
     if times[box, best] == np.inf:
         return None
-    method = LatticeMethod(
-        Spline(int(menu.order[best]), float(menu.step[best])),
-        Window(*(tuple(values.tolist()) for values in (seen.middle, boxes.low[box], boxes.high[box]))),
-        bool(boxes.guarded[box]),
-        float(menu.reach[best]),
-        None if grid else Spline(int(menu.reader_order[best]), float(menu.reader_step[best])),
-        float(margin[box, best]),
-    )
+    method = method_of(seen.middle, boxes, box, menu, best, margin, not grid)
     cost = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(times[box, best]))
     return cost, int(min(fitting[box, best], tuning.LATTICE_WIDTH))

@@ -15,7 +15,7 @@ from gpukde.backend.records import Buffer, Details, Mesh, Report, Tiles
 from gpukde.engine.job import Job, Targets
 from gpukde.engine.lattice.bands import UNIT, Bands
 from gpukde.engine.lattice.spline import taps
-from gpukde.engine.lattice.sums import LatticeMethod, _longest_sum, _mesh
+from gpukde.engine.lattice.sums import LatticeMethod, grid_places, lattice_mesh, longest_sum, second_lattice
 from gpukde.engine.pairs.details import source_details
 from gpukde.engine.pairs.tiles import localise, pack, spatial_order
 from gpukde.engine.payload.columns import Block
@@ -150,25 +150,17 @@ class SharedLattice:
 
     def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
         job, method, block, d = self._job, self._method, self.block, self._job.points.d
-        (order, step), reader = method.spline, method.reader
-        grid = None if reader else targets.grid
+        reader, grid = method.reader, None if method.reader else targets.grid
         axes = grid.columns if grid else tuple(range(d))
-        mesh, centre = _mesh(job, method, axes), order / 2 - 1
-        anchor, offset, *matrix = mesh.transform
+        mesh = lattice_mesh(job, method, axes)
         if grid:
-            with np.errstate(over="ignore"):
-                places = [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(axes)]
-            at, (value, upper) = None, self._blur(mesh, axes, places)
+            at, (value, upper) = None, self._blur(mesh, axes, grid_places(method, mesh, grid))
         else:
             assert reader is not None
-            ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
-            sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
-            wider = Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes)
-            if not self._blurred:
-                places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + centre for size in sizes]
-                self._blurred = self._blur(mesh, axes, places)
+            wider, places = second_lattice(method, mesh)
+            self._blurred = self._blurred or self._blur(mesh, axes, places)
             at, (value, upper) = (targets.x(), wider, taps(reader.order)), self._blurred
-        rounding = UNIT * _longest_sum(job, int(block.counts.max()), method.spline, method.reach)
+        rounding = UNIT * longest_sum(job, int(block.counts.max()), method.spline, method.reach)
         bits = min((method.reach * UNITS) ** 2 - math.log2(3 * d), 1060) - 1
         certificate = allowance.certificate(job, block, self.shift, rounding, bits)
         job.backend.gather_channels(at, value, upper, certificate, targets.rows, sums)

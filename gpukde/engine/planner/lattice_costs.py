@@ -71,6 +71,20 @@ def _build(
     return nodes, work / job.backend.power + on_host, 8 * (nodes + (held + 1) * largest + _results(job) * entries)
 
 
+def method_of(
+    anchor: NDArray, boxes: Windows, box: np.intp, menu: Splines, best: np.intp, margin: NDArray, gathers: bool
+) -> LatticeMethod:
+    """One of the candidates."""
+    return LatticeMethod(
+        Spline(int(menu.order[best]), float(menu.step[best])),
+        Window(*(tuple(values.tolist()) for values in (anchor, boxes.low[box], boxes.high[box]))),
+        bool(boxes.guarded[box]),
+        float(menu.reach[best]),
+        Spline(int(menu.reader_order[best]), float(menu.reader_step[best])) if gathers else None,
+        float(margin[box, best]),
+    )
+
+
 def lattice_cost(
     job: Job, point_set: PointSet, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool, forced: bool
 ) -> LatticeCost | None:
@@ -127,13 +141,6 @@ def lattice_cost(
     box, best = np.unravel_index(score.argmin(), score.shape)
     if score[box, best] == np.inf:
         return None
-    method = LatticeMethod(
-        Spline(int(menu.order[best]), float(menu.step[best])),
-        Window(*(tuple(values.tolist()) for values in (anchor, boxes.low[box], boxes.high[box]))),
-        bool(boxes.guarded[box]),
-        float(menu.reach[best]),
-        None if grid else Spline(int(menu.reader_order[best]), float(menu.reader_step[best])),
-        float(margin[box, best]),
-    )
+    method = method_of(anchor, boxes, box, menu, best, margin, not grid)
     total = (fixed + m * read)[box, best]
     return LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))

@@ -107,6 +107,15 @@ class PairCost(NamedTuple):
     total: float
 
 
+def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:
+    """How many points pruned pairs visit for each sampled location: whole tiles, for whole groups of locations."""
+    d, cut = job.points.d, math.sqrt(_margin(job))
+    padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
+    return np.minimum(
+        seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0), n
+    )
+
+
 def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) -> PairCost:
     """The best way to sum `n` points at `m` locations by pairs. `prune` of None leaves that open."""
     d, rate, power = job.points.d, rates(job), job.backend.power
@@ -122,12 +131,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
 
     visited: NDArray | float = float(n)
     if seen is not None and prune is not False:
-        # Whole tiles are visited, by whole groups of locations.
-        cut = math.sqrt(_margin(job))
-        padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
-        visited = np.minimum(
-            seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0), n
-        )
+        visited = visited_points(job, n, m, seen)
     typical = float(np.mean(visited))
     if prune is None:
         prune = not spec.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
