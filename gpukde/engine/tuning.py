@@ -179,8 +179,8 @@ GPU_CHANNELS = ChannelRates(
     column=5e5, redo=2e6, redone=600, entry=3, value=5, node=1.5, tap=0.15, term=0.08, product=0.15, run=0.5, group=64
 )
 CHANNEL_FLOAT64_SHARES = {"tap": 0.25, "term": 0.5, "product": 0.15}
-# One array of a block of columns holds at most so many weights, nodes or sums.
-BLOCK_ENTRIES = 1 << 24
+# One array of a block of columns holds at most so many weights, nodes or sums. A sparse weight counts as several.
+BLOCK_ENTRIES, SPARSE_COST = 1 << 24, 4
 # The most channels that share a lattice, and pairs. A lattice too large for that many is so many times as slow.
 LATTICE_WIDTH, PAIR_WIDTH, NARROW_COST = 32, 512, 1.5
 # Sharing must promise to take under this share of the time of single columns, since its gain is less sure.

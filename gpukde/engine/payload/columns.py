@@ -32,7 +32,7 @@ class SparseTable:
         if matrix.format == "csc":
             self._ends = matrix.indptr.astype(np.int64)
         else:
-            columns, step = matrix.indices if matrix.format == "csr" else matrix.col, tuning.BLOCK_ENTRIES
+            columns, step = matrix.indices if matrix.format == "csr" else matrix.col, tuning.BLOCK_ENTRIES // 4 + 1
             counts = np.zeros(self.d, np.int64)
             for start in range(0, matrix.nnz, step):
                 counts += np.bincount(columns[start : min(start + step, matrix.nnz)], minlength=self.d)
@@ -63,7 +63,7 @@ class SparseTable:
         first, last, part = self._held
         if not first <= start < stop <= last:
             # Any slice of rows' formats passes over the whole matrix, so a large one is kept for the next calls.
-            first, last = start, max(stop, self.last_column(start, tuning.BLOCK_ENTRIES))
+            first, last = start, max(stop, self.last_column(start, tuning.BLOCK_ENTRIES / 2))
             self._held = 0, 0, None
             self._held = first, last, (part := self._slice(first, last))
         starts = part.indptr[start - first : stop - first + 1].astype(np.int64)
@@ -107,7 +107,7 @@ def _tally_sparse(table: SparseTable, points: Table, backend: Backend, scales: N
             good[start + backend.download(backend.select(x, None, constants.BAD)).astype(np.int64)] = 0
     parts, start = [], 0
     while start < table.d:
-        stop = table.last_column(start, tuning.BLOCK_ENTRIES // 4)
+        stop = table.last_column(start, tuning.BLOCK_ENTRIES / tuning.SPARSE_COST)
         parts.append(_no_tallies(1, stop - start))
         registry.host(backend).survey_sparse(table.columns(start, stop), good, scales[start:stop], parts[-1][0])
         start = stop
@@ -169,7 +169,9 @@ class Payload:
     def block(self, start: int, width: int, entries: int) -> Block:
         """The columns from `start` on that fit so many channels and entries, or else one of them."""
         if isinstance(self.table, SparseTable):
-            stop = min(start + width, self.table.last_column(start, entries))
+            # Each tile has a mask for each channel, however sparse that is.
+            width = max(1, min(width, entries * constants.TILE // tuning.SPARSE_COST // max(self.table.n, 1)))
+            stop = min(start + width, self.table.last_column(start, entries / tuning.SPARSE_COST))
         else:
             stop = min(start + width, start + max(1, entries // max(self.table.n, 1)), self.k)
         signed = (self.negatives[start:stop] > 0) & self.fit[start:stop]

@@ -104,7 +104,7 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
     rate, latency, (point_set,) = costs.channel_rates(backend), rates(job).latency, request.point_sets(backend)
     channels = payload.k + int(np.count_nonzero(payload.negatives))
     # What packing reads of one column, and so how many columns fit a block.
-    read = max(payload.counts.mean() * 2, n / TILE) if payload.is_sparse else payload.table.n
+    read = tuning.SPARSE_COST * max(payload.counts.mean(), n / TILE) if payload.is_sparse else payload.table.n
     fitting = max(int(most // read), 1)
     common = ((n + m) * 2 * rates(job).order + channels * (read * rate.entry + m * rate.value)) / backend.power
     common += 40 * latency

@@ -109,7 +109,7 @@ class _Blocks:
         width = max(min(self._way.width, 2 * self._payload.k), tuning.LATTICE_WIDTH)
         batches = self._request.batches(self._backend, max(1, most // width))
         fresh = ((start, self._prepare(targets, by_lattice)) for start, targets in batches)
-        if self._request.locations.n > most // (2 * self._job.points.d + 4):
+        if self._request.locations.n > most // (2 * self._job.points.d + 4) // (8 if self._request.domain else 1):
             return fresh
         self._batches = self._batches or list(fresh)
         return iter(self._batches)
