@@ -105,6 +105,15 @@ def corner_table(results):
     return table(["Slow corner", "Time", "Plain density", "Takes"], rows)
 
 
+def column_table(results):
+    rows = [
+        [job, duration(ours), duration(loop), marked(f"{loop / ours:.1f}x", round(loop / ours, 1) >= 1)]
+        for job, result in named(results, "columns: ").items()
+        for ours, loop in [(result["gpukde"]["seconds"], result["a loop"]["seconds"])]
+    ]
+    return table(["Columns of weights, at the points", "One call", "A loop", "Gain (goal: 1x)"], rows)
+
+
 def planner_text(results):
     ratios = {
         job: result["auto"]["seconds"] / min(own["seconds"] for own in result.values())
@@ -146,6 +155,10 @@ def memory_tables(results):
         table(
             ["1e7 points at 1e5 locations", "Time", "Memory (goal: under 1 GB)"],
             sizes("1e7 points at 1e5 locations", '`method="{}"`', goals.MOST_BYTES),
+        ),
+        table(
+            ["20,000 sparse columns, 1e5 points at 1,000 locations", "Time", "Memory (goal: under 1 GB)"],
+            sizes("20,000 sparse columns at 1,000 locations", '`method="{}"`', goals.MOST_BYTES),
         ),
         table(
             ["The command, 2e8 points → 1,024²", "Time", "Memory (goal: under 600 MB)"],
@@ -193,6 +206,7 @@ def main(path):
             error_table(results),
             cliff_table(results),
             corner_table(results),
+            column_table(results),
             planner_text(results),
         ]
         replace_section("AVX-512" if avx512 else "AVX2", [heading, *parts, *memory_tables(results)])

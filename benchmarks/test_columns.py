@@ -86,7 +86,7 @@ def test_onto_a_grid(measure, who):
     job, axis, weights = "500 columns → 512²", np.linspace(-5, 5, 512), counts(points, 500, 0.1)
     grid, atol = gpukde.Grid(axis, axis), 0.0
     if who == "binning":
-        measure(job, who, lambda: bin_and_blur(points, axis, bw, weights), warm=False)
+        measure(job, who, lambda: bin_and_blur(points, axis, bw, weights))
         return
     if who == "error of binning":
         # The least of some columns' worst errors.

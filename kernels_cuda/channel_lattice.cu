@@ -4,8 +4,7 @@
 #include "mesh.cuh"
 
 #define MOST_ORDER 12
-// The outputs of one thread in a band.
-#define OUTPUTS 8
+#define OUTPUTS THREAD_OUTPUTS
 
 // The nodes around one position, as if the mesh had three axes. Those that it lacks come first, and have one tap.
 struct Stencil {

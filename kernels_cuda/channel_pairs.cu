@@ -5,7 +5,7 @@
 #include "fallback.cuh"
 #include "channels.cuh"
 
-#define GROUP 8
+#define GROUP WARP_TARGETS
 #define EACH_TARGET _Pragma("unroll") for (int t = 0; t < GROUP; t++)
 #define EACH_CHANNEL for (i64 channel = lane_index(); channel < width; channel += WARP)
 

@@ -6,8 +6,6 @@ typedef unsigned long long Mask;
 
 // What stands in for a sum that is not certified.
 #define FAILED __longlong_as_double(0x7ff8000000000000LL)
-// The launcher's blocks have so many warps.
-#define BLOCK_WARPS 4
 
 INLINE int count_bits(Mask mask) { return __popc((unsigned)mask) + __popc((unsigned)(mask >> 32)); }
 

@@ -153,6 +153,15 @@ def test_device_weights_and_results_stay_there(gpu, either_way, monkeypatch, rng
         check([Reference(points, points[:50], 0.4, column) for column in weights.T[::2]], arrays.get(values))
 
 
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_a_gpu_with_little_memory(emulator, sharing, rng, container):  # noqa: F811
+    emulator.capacity = 1 << 19
+    points, weights = rng.normal(size=(300, 1)), rng.poisson(0.2, (300, 400))
+    values = gpukde.evaluate(points, points[:200], 0.4, weights=container(weights), backend="cupy")
+    check([Reference(points, points[:200], 0.4, column) for column in weights.T[::57]], values[:, ::57])
+    assert sharing["pairs"] + sharing["lattice"] > 20
+
+
 @pytest.mark.parametrize("container", [np.array, sparse.csr_array])
 def test_an_estimator_keeps_its_weights_and_pickles(job, container):
     points, at, weights, references = job

@@ -47,6 +47,8 @@ LATTICE_SHIFT = 200
 CHANNEL_LANES, PAIR_SHIFT, PAIR_BITS = 8, 90, 1100
 # Pairs with channels visit the tiles within so many halvings first, then those within twice as many, and so on.
 FIRST_BITS = 24
+# On a GPU, with channels: the targets of a warp in the pair loop, a thread's outputs in a band, and a block's warps.
+WARP_TARGETS, THREAD_OUTPUTS, BLOCK_WARPS = 8, 8, 4
 # Rows of a survey of columns: counts of weights, the least and largest size, their sum, and the sum of their sizes.
 POSITIVES, NEGATIVES, BAD_WEIGHTS, LIGHTEST, HEAVIEST, WEIGHT_SUM, WEIGHT_REMAINDER, WEIGHT_SIZES, TALLIES = range(9)
 

@@ -186,7 +186,7 @@ LATTICE_WIDTH, PAIR_WIDTH, NARROW_COST = 32, 512, 1.5
 # Sharing must promise to take under this share of the time of single columns, since its gain is less sure.
 SHARED_GAIN = 0.8
 # Threads that survey dense columns on a GPU.
-SURVEY_THREADS = 1 << 13
+SURVEY_THREADS = 1 << 14
 # A shared lattice certifies values at least so many bandwidths from the points. Beyond, pairs visit so many tiles.
 SHARED_DISTANCE, TAIL_TILES = 3.5, 60
 # Columns share a stage if a location has at most so many images. Those serve sums down to so many halvings under

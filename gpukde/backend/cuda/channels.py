@@ -6,16 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.channels import ChannelCertificate, Channels
-from gpukde.backend.constants import TILE
+from gpukde.backend.constants import BLOCK_WARPS, THREAD_OUTPUTS, TILE, WARP_TARGETS
 from gpukde.backend.cuda.lattice import CudaLattice
 from gpukde.backend.cuda.source import WARP, Program
 from gpukde.backend.records import Band, Buffer, Details, Mesh, Report, Tiles
 
 _COLUMNS, _LATTICE, _PAIRS = map(Program, ("channels.cu", "channel_lattice.cu", "channel_pairs.cu"))
-# The targets of one warp in the pair loop, and the outputs of one thread in a band.
-_GROUP, _OUTPUTS = 8, 8
-# Float64 instructions for each multiprocessor in one launch: about 50 ms on a workstation card.
-_LAUNCH_WORK = 3e8
+_BLOCK = BLOCK_WARPS * WARP
+# A launch of the pair loop has at least so many warps for each multiprocessor.
+_LEAST_WARPS = 16
 
 
 def _warps(width: int) -> int:
@@ -24,6 +23,8 @@ def _warps(width: int) -> int:
 
 
 class CudaChannels(CudaLattice):
+    _float64_work: float
+
     def survey_columns(self, x: Buffer, w: Buffer, scales: Buffer, tallies: Buffer) -> None:
         parts, _, k = tallies.shape
         self.launch(_COLUMNS, "kde_survey_columns", parts * k, x, *x.shape, w, k, scales, parts, tallies)
@@ -40,11 +41,13 @@ class CudaChannels(CudaLattice):
     ) -> None:
         width, (layout, weights) = channels.masks.shape[1], self._mesh(mesh, taps)
         inputs = x, *x.shape, layout, mesh.guard, weights, len(taps), *channels, width
-        self.launch(_LATTICE, "kde_spread_channels", len(x) * _warps(width) * WARP, *inputs, self.clear(lattice))
+        self.launch(
+            _LATTICE, "kde_spread_channels", len(x) * _warps(width) * WARP, *inputs, self.clear(lattice), block=_BLOCK
+        )
 
     def band_channels(self, lattice: Buffer, band: Band, out: Buffer) -> None:
         outer, _, inner = lattice.shape
-        threads = outer * -(-band.outputs // _OUTPUTS) * inner
+        threads = outer * -(-band.outputs // THREAD_OUTPUTS) * inner
         inputs = lattice, *lattice.shape, band.blocks, band.matrix, band.outputs
         self.launch(_LATTICE, "kde_band_channels", threads, *inputs, out)
 
@@ -64,7 +67,7 @@ class CudaChannels(CudaLattice):
             return
         x, mesh, taps = at
         inputs = x, *x.shape, *self._mesh(mesh, taps), len(taps)
-        self.launch(_LATTICE, "kde_gather_channels", len(x) * _warps(width) * WARP, *inputs, *common)
+        self.launch(_LATTICE, "kde_gather_channels", len(x) * _warps(width) * WARP, *inputs, *common, block=_BLOCK)
 
     def pair_channels(
         self,
@@ -85,15 +88,16 @@ class CudaChannels(CudaLattice):
         kernel = *details.profile, details.source_scales, details.scale_ranges, shift
         inputs = *exact, *kernel, boxes, 0 if boxes is None else len(boxes), *channels, weights, width, *certificate
         work = sources.size * (2 * d + 30) + 2 * len(channels.values)
-        step = max(16, int(_LAUNCH_WORK / work / _GROUP)) * self._runtime.processors * _GROUP
+        warps = int(self._float64_work / (work * WARP_TARGETS))
+        step = max(warps, _LEAST_WARPS * self._runtime.processors) * WARP_TARGETS
         for start in range(0, m, step):
             if start:
                 self.synchronize()
                 report(start / m)
-            groups = -(-min(step, m - start) // _GROUP)
-            scratch = self.zeros((groups, _GROUP + 1, width))
+            groups = -(-min(step, m - start) // WARP_TARGETS)
+            scratch = self.zeros((groups, WARP_TARGETS + 1, width))
             span = start, min(start + step, m)
-            self.launch(_PAIRS, "kde_pair_channels", groups * WARP, *inputs, *span, scratch, rows, sums)
+            self.launch(_PAIRS, "kde_pair_channels", groups * WARP, *inputs, *span, scratch, rows, sums, block=_BLOCK)
 
     def finish_channels(
         self,

@@ -120,7 +120,9 @@ def shared_lattice_cost(
     tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) * (0.3 if targets.grid else 0.01) * 3.5 ** (d - 2)
     uncovered = np.maximum((~boxes.covered).mean(axis=1), 1 - boxes.held)[:, None]
     left = m * np.minimum(tails + 3 * uncovered, 1) * tail_time(job, payload) / tuning.LATTICE_WIDTH
-    fitting = most_numbers(backend) / np.maximum(largest * (1 if grid else 2), 2 * nodes) // CHANNEL_LANES * CHANNEL_LANES
+    fitting = (
+        most_numbers(backend) / np.maximum(largest * (1 if grid else 2), 2 * nodes) // CHANNEL_LANES * CHANNEL_LANES
+    )
     times = (spread + read * math.sqrt(images)) / backend.power + left
     times *= np.where(fitting < tuning.LATTICE_WIDTH, tuning.NARROW_COST, 1)
     # A band's own rounding must fit the tolerance too.

@@ -36,6 +36,12 @@ class Sharing(NamedTuple):
     lattice: LatticeCost | None = None
     tail: float = math.inf
 
+    def sample_size(self, job: Job, rows: int) -> int:
+        """For the tree that orders so many rows. Only pruned pairs need more than an order that pleases a cache."""
+        if (run := job.backend.ordered_run(job.points.d)) > TILE:
+            return max(2 * tuning.SAMPLE_LEAF * rows // run, TILE)
+        return tuning.SAMPLE_SIZES[0 if self.prune and not self.lattice else -1]
+
 
 class PayloadChoice(NamedTuple):
     """The time of the columns one by one, and the ways of sharing that apply."""
@@ -118,7 +124,9 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
         prune = {"direct": False, "pruned": True}.get(request.method, seen is not None)
         visited = costs.visited_by_channels(job, min(m, most // width), seen) if prune and seen else n
         each = max(m, rate.group * backend.power) * visited * pair * math.sqrt(images)
-        ways.append(Sharing(common + blocks * (each + 4 * latency), min(tuning.PAIR_WIDTH, fitting), prune))
+        on_host = prune and backend.ordered_run(job.points.d) <= TILE
+        trees = on_host * tuning.TREE * (n + m) / min(2, backend.threads)
+        ways.append(Sharing(common + trees + blocks * (each + 4 * latency), min(tuning.PAIR_WIDTH, fitting), prune))
 
     fits = request.method in ("auto", "lattice") and job.points.d <= LATTICE_DIMENSIONS and job.spec.fits_lattice
     if seen and fits and (found := costs.shared_lattice_cost(request, payload, job, point_set, targets, seen)):

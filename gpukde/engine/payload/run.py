@@ -75,9 +75,7 @@ class _Blocks:
         self._request, self._payload, self._backend, self._way = request, payload, backend, way
         self._job, self._workspace = request.job(backend), Workspace(backend)
         self._log2_scales, self._log2_floors = payload.log2_scales + request.log2_scale, log2_floors(request, payload)
-        # Pairs need compact tiles. For a lattice, the order only has to please a cache.
-        self._sample_size = tuning.SAMPLE_SIZES[-1 if way.lattice else 0]
-        self._sources = Sources(self._job, self._sample_size)
+        self._sources = Sources(self._job, way.sample_size(self._job, request.points.n))
         self._batches: list[tuple[int, _Locations]] = []
 
     def _prepare(self, targets: Targets, by_lattice: bool) -> _Locations:
@@ -91,7 +89,9 @@ class _Blocks:
             if ordered and some is targets and job.at_points and some.size == job.points.n == job.points.table.n:
                 some = some.subset(self._sources.order)
             elif ordered:
-                some = some.subset(spatial_order(backend, some.x(), job.whitening, self._sample_size))
+                some = some.subset(
+                    spatial_order(backend, some.x(), job.whitening, self._way.sample_size(job, some.size))
+                )
             share, floor = own.image.share if own.image else 0.0, np.array(own.budget.log2_floor + bits)
             visits.append((some, Allowance(own.budget.tolerance, share, floor, -math.inf if own.image else lost)))
 

@@ -90,13 +90,14 @@ def _plan_columns(request: Request, payload: Payload, backend: Backend, reasons:
     choice, n, d = choose_sharing(request, payload, backend), request.points.n, request.points.d
     times = [f"one by one they would take about {_time(choice.alone)}"]
     times += [f"sharing {'a lattice' if way.lattice else 'pairs'} {_time(way.time)}" for way in choice.ways]
+    count = f"{payload.k:,} column{'s' * (payload.k > 1)}"
     if (way := choice.shared) is None:
         one = make_plan(column_request(request, payload, backend, typical_column(payload)), backend)
-        reasons += [f"Weights: {payload.k:,} columns are summed one by one; {', '.join(times)}. For a typical one:"]
+        reasons.append(f"Weights: {count}, to be summed one by one; {', '.join(times)}. For a typical one:")
         return replace(one, seconds=choice.alone / 1e9, reasons=(*reasons, *one.reasons[len(reasons) - 1 :]))
     size = min(way.width, payload.k)
     reasons.append(
-        f"Weights: {payload.k:,} columns share {'a lattice' if way.lattice else 'pairs'}, up to {size} at a time; "
+        f"Weights: {count}, to share {'a lattice' if way.lattice else 'pairs'}, up to {size} at a time; "
         f"{', '.join(times)}. Values that this cannot certify are redone for their own columns."
     )
     if way.lattice:
