@@ -8,7 +8,7 @@ from gpukde.backend import registry
 from gpukde.backend.notices import warn
 from gpukde.backend.protocol import Backend
 from gpukde.engine import dispatch
-from gpukde.engine.payload.columns import Payload, tally_columns
+from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_points
 from gpukde.interop.weight_columns import WeightColumns
 from gpukde.model.sample import NoEstimateError, Sample
@@ -37,7 +37,7 @@ def survey_columns(sample: Sample) -> tuple[Sample, Payload | None]:
     def work(backend: Backend) -> Payload:
         table = columns.table.snapshot(backend) if sample.lasting else columns.table
         if not data.table.lazy:
-            return Payload(table, partial(tally_columns, table, data.table, backend), options.normalize)
+            return Payload.of(table, data.table, backend, options.normalize)
         from gpukde.dask.columns import tally_partitions
 
         return Payload(table, partial(tally_partitions, table, data.table), options.normalize)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -157,6 +158,11 @@ class Payload:
         self.log2_scales = (
             -np.log2(np.where(self.totals > 0, self.totals, np.nan)) if normalize else 1.0 * self.exponents
         )
+
+    @classmethod
+    def of(cls, table: DenseTable | SparseTable, points: Table, backend: Backend, normalize: bool = False) -> "Payload":
+        """With a row for each row of the points."""
+        return cls(table, partial(tally_columns, table, points, backend), normalize)
 
     @property
     def is_sparse(self) -> bool:
