@@ -375,3 +375,20 @@ def test_a_signal_while_it_writes(tmp_path, number):
             time.sleep(0.01)
         process.send_signal(number)
         assert_stopped(process, tmp_path, 128 + number, "stopped.")
+
+
+def test_bandwidth_with_a_wall(run, rng):
+    np.save("waits.npy", waits := rng.exponential(size=1000))
+    found = run("bandwidth waits.npy --selector sj --bounds 0:").table.bw[0]
+    assert found == pytest.approx(gpukde.select_bandwidth(waits, "sj", bounds=(0, None)).std[0])
+
+
+def test_spaces_around_a_label_do_not_make_another_group(run, tmp_path):
+    (tmp_path / "spaced.csv").write_text(lines("x, g", "1, a", "2,a", "3,a ", "4, b c", "6, b c"))
+    assert run("evaluate spaced.csv --by g --bw 1 --grid 2").table.g.tolist() == ["a", "a", "b c", "b c"]
+
+
+def test_a_large_file_is_not_read_for_checksums(run, monkeypatch, rng):
+    monkeypatch.delattr("gpukde.interop.tables.MappedTable._read_checksums")
+    np.save("large.npy", rng.normal(size=(2_200_000, 1)))
+    assert run("evaluate large.npy --grid 0:1:2").table.density[0] == pytest.approx(0.399, 0.02)

@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 import gpukde
 from gpukde.api.by_group import Grouping
-from gpukde.api.fitting import Shape, check_shape
+from gpukde.api.fitting import Shape, check_shape, fit
 from gpukde.api.group_grids import range_size, shared_grid
 from gpukde.api.groups import estimate_groups
+from gpukde.api.kde import estimator_of
 from gpukde.backend import registry
 from gpukde.interop.arguments import read_data
 from gpukde.interop.extras import needs
 from gpukde.interop.options import Options, check_options
+from gpukde.queries.density import warn_if_transposed
 
 with needs("cli", "reading files"):
     import pyarrow as pa
@@ -79,11 +81,13 @@ def _compute(
 ) -> Outcome:
     points, log, own_rows = data.points, arguments.log, arguments.at_points or arguments.leave_one_out
     (n, d), shape = points.shape, shape._replace(bw_factors=data.factors)
-    settings = {**shape._asdict(), **options._asdict(), "weights": data.weights}
     spans, title = _for_each_axis(arguments.grid, d, "--grid"), "log_density" if log else "density"
     names, default = points.names or (), at is None and spans is None and not own_rows
+    rows = read_data(points, data.weights)
     if data.groups is None:
-        kde = gpukde.KDE(points, **settings)
+        # A lasting estimate would read a large memory map once more for each call, to see whether it has changed.
+        kde = estimator_of(fit(rows, shape, options, lasting=False))
+        warn_if_transposed(rows)
         locations = points.values if own_rows else _grid(spans, kde.grid) if at is None else at
         out = result_array(locations.shape if isinstance(locations, gpukde.Grid) else (len(locations),), scratch)
         if arguments.leave_one_out:
@@ -91,7 +95,7 @@ def _compute(
         else:
             (kde.logpdf if log else kde.pdf)(locations, out=out)
         return Outcome(out, title, names, locations, estimate=(lambda _: kde) if default else None)
-    grouping = Grouping(read_data(points, data.weights), data.groups, shape, options)
+    grouping = Grouping(rows, data.groups, shape, options)
     if own_rows:
         grouping.at_own_points(arguments.leave_one_out, log, out := result_array((n,), scratch))
         grouping.warn()
@@ -179,8 +183,9 @@ def bandwidth(arguments: Namespace) -> int:
         options = {
             name: getattr(arguments, name) for name in ("sample_size", "nan_policy", "backend", "threads", "progress")
         }
-        period = _for_each_axis(arguments.period, len(names), "--period")
-        found = gpukde.select_bandwidth(data.points, arguments.selector, weights=data.weights, period=period, **options)
+        for name in ("bounds", "period"):
+            options[name] = _for_each_axis(getattr(arguments, name), len(names), f"--{name}")
+        found = gpukde.select_bandwidth(data.points, arguments.selector, weights=data.weights, **options)
     table = {"column": names, "bw": found.std}
     if found.tilt is not None:
         for name, row in zip(names, found.covariance, strict=True):

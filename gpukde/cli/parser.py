@@ -128,7 +128,10 @@ def _add_running(parser: argparse.ArgumentParser, exact: bool) -> None:
     group.add_argument("--progress", action=argparse.BooleanOptionalAction, default=True, help="show it on a terminal")
 
 
-def _add_period(group: Any) -> None:
+def _add_domain(group: Any) -> None:
+    group.add_argument(
+        "--bounds", **_each("LOW:HIGH", _walls), metavar="LOW:HIGH[,...]", help="walls; leave an open end empty"
+    )
     group.add_argument(
         "--period",
         **_each("a number or none", _optional),
@@ -145,10 +148,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--adjust", type=float, default=1.0, help="multiplies the width")
     group.add_argument("--kernel", choices=KERNELS, default="gaussian", metavar="NAME", help=", ".join(KERNELS))
     group.add_argument("--radius", **_each("a number", float), help="a compact kernel's reach, in place of --bw")
-    group.add_argument(
-        "--bounds", **_each("LOW:HIGH", _walls), metavar="LOW:HIGH[,...]", help="walls; leave an open end empty"
-    )
-    _add_period(group)
+    _add_domain(group)
     group.add_argument("--adaptive", choices=("abramson", "balloon"))
     group.add_argument("--neighbors", type=float, help="for a balloon (default: the root of the number of rows)")
     group.add_argument("--bw-factors", metavar="COLUMN", help="a factor on the width for each row")
@@ -190,7 +190,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_input(choosing)
     choosing.add_argument("--selector", choices=SELECTORS, default="scott")
     choosing.add_argument("--sample-size", type=float, help="for weights that are counts, their sum")
-    _add_period(choosing)
+    _add_domain(choosing)
     _add_running(choosing, exact=False)
     demo = commands.add_parser("demo", help="a million points on the best back end, checked, timed and drawn")
     demo.add_argument("-n", "--points", type=int, default=1_000_000, help="how many points (default: a million)")

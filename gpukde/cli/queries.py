@@ -61,7 +61,7 @@ class Query(Source):
     def numbers(self, columns: Sequence[int], labels: Sequence[int]) -> Iterator[tuple[list[NDArray], list]]:
         parsed = ", ".join(f"{self._number(k)} AS n{k}" for k in set(columns))
         wrong = [f"CASE WHEN n{k} IS NULL AND upper(trim(c{k})) NOT IN {MISSING} THEN c{k} END" for k in columns]
-        selected = [*(f"n{k}" for k in columns), *wrong, *(f"c{k}" for k in labels)]
+        selected = [*(f"n{k}" for k in columns), *wrong, *(f"trim(c{k})" for k in labels)]
         done = 0
         for batch in self._stream(f"SELECT {', '.join(selected)} FROM (SELECT *, {parsed} FROM {self.relation})"):
             bad = [
