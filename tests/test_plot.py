@@ -146,3 +146,23 @@ def test_diabetes(tmp_path, monkeypatch):
     bayes, conditional = (line.get_ydata() for line in run_example("diabetes.py", tmp_path, monkeypatch)["right"].lines)
     assert np.abs(np.diff(conditional, 2)).sum() < np.abs(np.diff(bayes, 2)).sum() / 2
     assert (tmp_path / "diabetes.png").exists()
+
+
+@pytest.mark.parametrize("far", [1e4, 999_999, -3.4e38])
+def test_a_histogram_does_not_flatten_a_curve_that_a_far_value_widens(ax, rng, far):
+    plot.density(np.append(rng.normal(size=1000), far), ax=ax)
+    assert ax.lines[0].get_ydata().max() > ax.get_ylim()[1] / 3
+
+
+def test_counts_get_a_bar_each(ax, rng):
+    counts = rng.poisson(0.3, 20_000)
+    heights, edges, _ = plot.density(counts, "sj", ax=ax).patches[0].get_data()
+    np.testing.assert_allclose(edges, np.arange(counts.max() + 2) - 0.5)
+    np.testing.assert_allclose(heights, np.bincount(counts) / len(counts))
+
+
+def test_a_point_out_of_view_does_not_take_up_the_colour_scale(ax, rng):
+    points = rng.normal(size=(300, 2))
+    plot.scatter(np.vstack([points, [9999, 0]]), 0.3, weights=np.append(np.ones(300), 0), log=True, ax=ax)
+    logs = gpukde.evaluate(points, points, 0.3, log=True)
+    np.testing.assert_allclose(ax.collections[0].get_clim(), [logs.min(), logs.max()], atol=1e-4)

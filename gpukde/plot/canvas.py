@@ -138,25 +138,26 @@ def curve(ax: Axes, mesh: Mesh, z: NDArray, **style: Any) -> Line2D:
     return ax.plot(*mesh.ordered(z), **style)[0]
 
 
-def frame_bulk(ax: Axes, x: NDArray) -> None:
-    """Zoom in on the rows if far outliers would squeeze them together, and say how many are then out of view."""
-    x = x[np.isfinite(x).all(axis=1)]
-    if not len(x):
-        return
-    window = footprint_of_rows(x, None, np.ones(x.shape[1])).bulk(_MARGIN, MOST_FILLED)
+def frame_bulk(ax: Axes, x: NDArray) -> NDArray:
+    """Zoom in on the rows if far outliers would squeeze them together, and say how many are then out of view.
+
+    Return which rows are in view.
+    """
+    if not (finite := np.isfinite(x).all(axis=1)).any():
+        return finite
+    window = footprint_of_rows(x[finite], None, np.ones(x.shape[1])).bulk(_MARGIN, MOST_FILLED)
     low, high = window.ends + np.outer([-0.05, 0.05], window.spans)
-    if (outside := (x < low) | (x > high)).any():
+    if (outside := ((x < low) | (x > high)) & finite[:, None]).any():
         for k in np.flatnonzero(outside.any(axis=0)):
             (ax.set_xlim, ax.set_ylim)[k](low[k], high[k])
         count = np.count_nonzero(outside.any(axis=1))
         note(ax, f"{count:,} far {'point is' if count == 1 else 'points are'} out of view")
+    return finite & ~outside.any(axis=1)
 
 
 def coloured_dots(ax: Axes, x: NDArray, values: NDArray, area: float | None = None, cmap: Any = None) -> ScalarMappable:
-    """Rows of two columns, with the highest values on top. Infinite values take the ends of the colour scale."""
-    if len(finite := values[np.isfinite(values)]):
+    """Rows of two columns, with the highest values on top. The colour scale spans the finite values in view."""
+    if len(finite := values[frame_bulk(ax, x) & np.isfinite(values)]):
         values = values.clip(finite.min(), finite.max())
     order, size = values.argsort(), np.clip(500 / np.sqrt(len(x) + 1), 1, 25) if area is None else area
-    dots = ax.scatter(x[order, 0], x[order, 1], size, values[order], cmap=cmap, linewidths=0, rasterized=len(x) > 5000)
-    frame_bulk(ax, x)
-    return dots
+    return ax.scatter(x[order, 0], x[order, 1], size, values[order], cmap=cmap, linewidths=0, rasterized=len(x) > 5000)

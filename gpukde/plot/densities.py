@@ -18,19 +18,31 @@ from gpukde.plot.mesh import Mesh, picture_window, read_mesh
 from gpukde.plot.subjects import PictureData, Subject
 from gpukde.queries.footprint import Window
 
+# A kernel this many times as wide as the range of its points leaves their bars too thin to see.
+_TOO_WIDE = 4
+
+
+def _default_bins(values: NDArray, width: float) -> tuple[int, tuple[float, float]]:
+    """Their number and range. Bars much narrower than the kernel, or than rounding, would tower over the curve."""
+    low, high = values.min(), values.max()
+    if width > _TOO_WIDE * (high - low):
+        return 1, ((low + high) / 2 - width, (low + high) / 2 + width)
+    bins = int(np.clip(math.ceil(1.5 * (high - low) / width), 12, min(max(len(values) // 4, 12), 200)))
+    distinct = np.unique(values[:: len(values) // 10_000 + 1])
+    if 1 < len(distinct) <= min(bins, len(values) / 2) and (step := np.diff(distinct).min()) * bins > high - low:
+        return round((high - low) / step) + 1, (low - step / 2, high + step / 2)
+    return bins, (low, high)
+
 
 def _histogram(ax: Axes, subject: Subject, ends: NDArray, bins: Any, colour: Any) -> None:
     values, normalize = subject.x[:, 0], subject.kde._model.sample.options.normalize
     shown = values[(ends[0] <= values) & (values <= ends[1]) & (subject.weights is None or subject.weights != 0)]
     if not len(shown):
         return
+    span = shown.min(), shown.max()
     if bins is True:
-        bins = int(
-            np.clip(
-                math.ceil(1.5 * np.ptp(shown) / subject.kde.bandwidth.std[0]), 12, min(max(len(shown) // 4, 12), 200)
-            )
-        )
-    masses, edges = np.histogram(values, bins, (shown.min(), shown.max()), weights=subject.weights)
+        bins, span = _default_bins(shown, subject.kde.bandwidth.std[0])
+    masses, edges = np.histogram(values, bins, span, weights=subject.weights)
     total = (len(values) if subject.weights is None else subject.weights.sum()) if normalize else 1
     ax.stairs(masses / total / np.diff(edges), edges, fill=True, color=colour, alpha=0.2, linewidth=0)
 
