@@ -6,7 +6,6 @@ The Makefile runs this file before anything is installed, so it imports only the
 import ctypes
 import functools
 import re
-import subprocess
 import sys
 
 # CUDA 13 compiles for this compute capability and later ones.
@@ -26,6 +25,8 @@ def driver_version() -> int | None:
 
 
 def _nvidia_smi(*arguments: str) -> str:
+    import subprocess
+
     try:
         return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
