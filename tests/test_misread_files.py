@@ -259,7 +259,7 @@ def test_a_flag_for_each_column_may_be_repeated(run):
 @pytest.mark.parametrize(
     "words",
     [
-        "evaluate --weights a --weights b",
+        "evaluate --bw-factors a --bw-factors b",
         "evaluate --at a.csv --at b.csv",
         "evaluate -o a.csv --output b.csv",
         "evaluate --bw 1 --bw 2",
