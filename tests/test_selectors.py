@@ -130,8 +130,11 @@ def test_isj_falls_back_with_a_warning():
 
 @pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
 def test_ties_do_not_collapse_cross_validation(rng, selector):
-    with pytest.raises(ValueError, match="column 0 of points is so full of ties"):
-        select_bandwidth(rng.normal(size=300).repeat(3), selector)
+    points = rng.normal(size=2000)
+    once, thrice = (select_bandwidth(points.repeat(copies), selector).std for copies in (1, 3))
+    assert thrice == pytest.approx(once * 3**-0.2, rel=1e-3)
+    chain, log_prices = points.repeat(rng.geometric(0.25, 2000)), np.log1p(rng.lognormal(4, 1, 20_000).round())
+    assert all(0.05 < select_bandwidth(tied, selector).std[0] < 0.5 for tied in (chain, log_prices))
     assert select_bandwidth([0, 1, 2] * 40, selector).std == pytest.approx(0.5)
     assert select_bandwidth(rng.normal(0, 10, 400).round(), selector).std > 1.5
 

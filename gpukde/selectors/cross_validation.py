@@ -17,6 +17,8 @@ from gpukde.selectors.preparation import Prepared
 _SCAN_RTOL, _DESCENT_RTOL = 1e-4, 1e-7
 # Up to so many points, the search is finer and goes on for longer.
 _FEW = 5000
+# With a larger share of distinct rows, repeats hardly move the best width.
+_MOST_DISTINCT = 0.8
 _NARROWEST = math.log(1e-14)
 
 
@@ -150,7 +152,20 @@ def _descend(
     return widths
 
 
+def _with_repeats_merged(points: Prepared) -> Prepared:
+    """Where many rows repeat that are not evenly rounded, a row is left out together with all its copies."""
+    if not ((points.floor > 0) & ~points.rounded).any():
+        return points
+    problem, (x, rows) = points.problem, np.unique(points.x, axis=0, return_inverse=True)
+    if not x.shape[1] < len(x) < _MOST_DISTINCT * (problem.size if problem.given else len(points.x)):
+        return points
+    shares = np.bincount(rows.ravel(), points.shares)
+    sample = points.sample.with_rows(x, shares, points.sample.domain)
+    return points._replace(problem=problem._replace(given=False), sample=sample, x=x, shares=shares)
+
+
 def cross_validate(points: Prepared) -> Bandwidth:
+    points = _with_repeats_merged(points)
     problem, criteria, (first, last), d = points.problem, _Criteria(points), points.sample.points.box, len(points.cap)
     judge = criteria.likelihood if problem.selector == "cv-ml" else criteria.squares
     lower = np.log(np.maximum(points.floor, 1e-15)).clip(_NARROWEST)
