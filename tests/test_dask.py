@@ -265,6 +265,9 @@ UNMATCHED = {
     "locations and out": lambda m, local: gpukde.evaluate(local.x, m.x.values, out=np.empty(len(local))),
     "predictions": lambda m, local: gpukde.KDEClassifier().fit(local[["x"]], local.label).predict(m[["x"]]),
     "leaving out": lambda m, local: gpukde.KDE(m.x, 1).leave_one_out(),
+    "leaving out after saving": lambda m, local: reloaded(gpukde.KDE(m.x, 1)).leave_one_out(),
+    "leaving out of a marginal": lambda m, local: gpukde.KDE(m[["x", "y"]], 1).marginal(0).leave_one_out(),
+    "leaving out with adaptive widths": lambda m, local: gpukde.KDE(m.x, 1, adaptive="abramson").leave_one_out(),
 }
 
 

@@ -19,13 +19,17 @@ MOST_DIMENSIONS = 4096
 
 
 class Data(NamedTuple):
-    """The points and their weights. `names` are the columns of a data frame, and `flat` points came as (n,)."""
+    """The points and their weights. `names` are the columns of a data frame, and `flat` points came as (n,).
+
+    Rows that went through a Dask shuffle are not `ordered`: the caller cannot tell which is which.
+    """
 
     table: CallersTable
     weights: CallersTable | None
     library: Library
     names: tuple | None
     flat: bool
+    ordered: bool = True
     # In place of `weights`, if they came as (n, k).
     weight_columns: WeightColumns | None = None
 
@@ -46,11 +50,6 @@ class Data(NamedTuple):
     @property
     def views(self) -> tuple[DeviceView, ...]:
         return self.table.views + (() if self.any_weights is None else self.any_weights.views)
-
-    @property
-    def ordered(self) -> bool:
-        """Whether the rows have a fixed order, which those of a Dask shuffle do not."""
-        return getattr(self.table, "ordered", True)
 
     @property
     def hint(self) -> str:
@@ -88,7 +87,7 @@ def read_data(points: Any, weights: Any) -> Data:
     if len(array.shape) not in (1, 2) or array.shape[1:] == (0,):
         raise ValueError(f"points must have shape (n, d), or (n,) in 1-D, not {array.shape}.")
     n, d = (*array.shape, 1)[:2]
-    data = Data(array.table(n, d), None, array.library, array.names, len(array.shape) == 1)
+    data = Data(array.table(n, d), None, array.library, array.names, len(array.shape) == 1, array.ordered)
     if d > MOST_DIMENSIONS:
         raise ValueError(f"points has {d} dimensions, and the limit is {MOST_DIMENSIONS}.{data.hint}")
     if weights is None:

@@ -76,6 +76,7 @@ def model_state(model: Model) -> dict[str, Any]:
         "points": points[:, 0] if data.flat else points,
         **_weights_state(data, weights),
         "columns": data.names,
+        "ordered": data.ordered,
         "library": data.library.portable_name,
         "kernel": next(name for name, profile in KERNELS.items() if profile == model.profile),
         # Both have `adjust` in them already.
@@ -94,7 +95,7 @@ def _copy(array: NDArray | None) -> NDArray | None:
 
 
 def model_from_state(state: dict[str, Any]) -> Model:
-    data = _data_from_state(state)
+    data = _data_from_state(state)._replace(ordered=state.get("ordered", True))
     # The points are in their domain already, and a marginal's period starts where that of the whole estimate did.
     domain = state["domain"] and Domain(*(np.array(state["domain"][name]) for name in ("low", "high", "period")))
     sample = survey(data, options_from_state(state["options"]), None, lasting=True)._replace(domain=domain)

@@ -42,7 +42,7 @@ def marginal(model: Model, axes: Any) -> Model:
         columns[~np.isfinite(x).all(axis=1)] = np.nan
     names = data.names and tuple(data.names[k] for k in chosen)
     weights = None if (given := sample.given_weights()) is None else HostTable(given[:, None].copy())
-    own = Data(HostTable(np.ascontiguousarray(columns)), weights, data.library, names, len(chosen) == 1)
+    own = Data(HostTable(np.ascontiguousarray(columns)), weights, data.library, names, len(chosen) == 1, data.ordered)
     domain = sample.domain and Domain(*(field[chosen] for field in sample.domain))
     fewer = survey(own, sample.options, None, False)._replace(
         domain=domain if domain and domain.axes else None, lasting=True
