@@ -89,13 +89,13 @@ class PartitionedPoints(Points):
         """Make the tables collect their rows in one run of the graph, and check them against the survey."""
         table, weights, exponent = cast(DaskTable, self.table), self.weights, self.weight_exponent
         lazy, at_hand = (weights.array, None) if isinstance(weights, DaskTable) else (None, weights)
-        tally, arrays = Tally.of(self, exponent), (table.array, lazy)
+        tally, arrays, ordered = Tally.of(self, exponent), (table.array, lazy), table.ordered
 
         @cache
         def fetch() -> tuple[NDArray, Any]:
             import dask
 
-            x, w = dask.compute(*arrays)
+            x, w = dask.compute(*arrays, optimize_graph=ordered)
             w = w if at_hand is None else at_hand.rows(registry.cpu(1), 0, at_hand.n)
             if w is not None and len(w) != len(x):
                 raise changed_error()

@@ -45,7 +45,8 @@ def _points_and_weights(sample: Sample) -> list[NDArray | None]:
 
     from gpukde.interop.dask_tables import on_host
 
-    return [None if array is None else on_host(array) for array in dask.compute(*arrays)]
+    collected = dask.compute(*arrays, optimize_graph=sample.data.ordered)
+    return [None if array is None else on_host(array) for array in collected]
 
 
 def _weights_state(data: Data, weights: NDArray | None) -> dict[str, Any]:
