@@ -143,6 +143,16 @@ def test_widths_for_each_point_go_through_nodes(gpu, arrays, rng, options):
 
 
 @pytest.mark.usefixtures("nodes_pay")
+@pytest.mark.parametrize("unit", [1, 1e-40], ids=["plain", "near overflow"])
+def test_columns_with_a_width_for_each_point(gpu, arrays, rng, unit):
+    points, at = unit * rng.normal(size=2000), unit * np.linspace(-4, 4, 2000)
+    options = {"weights": rng.exponential(size=(2000, 2)), "bw_factors": rng.uniform(1, 3, 2000)}
+    device, host = both(gpu, arrays, points, 0.2 * unit, **options)
+    assert "each column" in gpukde.explain(arrays.put(points), at, 0.2 * unit, backend=gpu, **options).reasons[-1]
+    assert_close(arrays.get(device.pdf(arrays.put(at))), host.pdf(at))
+
+
+@pytest.mark.usefixtures("nodes_pay")
 @pytest.mark.parametrize(("d", "options"), [(1, {}), (2, {"bounds": WALLS, "adjust": 1.5})])
 def test_balloons(gpu, arrays, rng, d, options):
     (points, weights), at = untidy(rng, 1200 // d**2, d), 2 * rng.normal(size=(60, d))
@@ -174,6 +184,12 @@ def test_selectors_match_the_cpu(gpu, arrays, rng, selector, d, kind):
     expected = gpukde.select_bandwidth(points, selector, backend="cpu", **options)
     found = gpukde.select_bandwidth(arrays.put(points), selector, backend=gpu, **options)
     assert_close(found.covariance, expected.covariance, rtol=1e-4, atol=1e-9)
+
+
+def test_cross_validation_merges_repeated_rows(gpu, arrays, rng):
+    points = rng.normal(size=(90, 2))[rng.integers(90, size=300)]
+    found = gpukde.select_bandwidth(arrays.put(points), "cv-ml", backend=gpu)
+    assert_close(found.std, gpukde.select_bandwidth(points, "cv-ml", backend="cpu").std, rtol=1e-4)
 
 
 def test_default_grids_leave_out_the_same_outliers(gpu, arrays, rng):

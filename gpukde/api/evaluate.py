@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.adaptive.class_columns import goes_by_classes
 from gpukde.adaptive.class_costs import may_have_classes, plan_classes
 from gpukde.adaptive.widths import balloon_request
 from gpukde.api.fitting import Shape, fit, read_rows
@@ -76,8 +77,9 @@ def evaluate(
         Fill and return this instead of a new array.
     adjust : number
         Multiplies the width, however it was given.
-    weights : array, ``(n,)``
-        Of any scale, with a positive sum. Negative weights rule out `log`, `adaptive` and selectors.
+    weights : array, ``(n,)``; or array, data frame or SciPy sparse matrix, ``(n, k)``
+        Of any scale, with a positive sum. Negative weights rule out `log`, `adaptive` and selectors. With k columns,
+        the result is ``(..., k)``. One width serves them all, and a selector looks at the points without weights.
     normalize : bool
         With False, do not divide by the sum of the weights.
     kernel : str
@@ -112,7 +114,7 @@ def evaluate(
 
     Returns
     -------
-    array, ``(...)``
+    array, ``(...)``, or ``(..., k)`` for k columns of weights
         Float64, in the library and on the device of `grid`, or of `points` if `grid` is a list or a `Grid`.
 
     Examples
@@ -126,10 +128,14 @@ def evaluate(
     return density(*_one_call(points, weights, grid, out, shape, options), log)
 
 
-def _in_classes(request: Request, model: Model) -> int:
-    """How many of the points go through nodes."""
-    classes = plan_classes(model, request)
-    return sum(len(rows) for rows, _ in classes.members) if classes else 0
+def _by_nodes(request: Request, model: Model) -> str | None:
+    """The reason to give, if widths for each point go through nodes."""
+    if goes_by_classes(model, request):
+        return "Widths: instead, each column goes through regular nodes of its own, which is faster."
+    if request.payload is None and (classes := plan_classes(model, request)):
+        n = sum(len(rows) for rows, _ in classes.members)
+        return f"Widths: {n:,} of the points go through regular nodes instead of pairs, which is faster."
+    return None
 
 
 def explain(
@@ -173,7 +179,7 @@ def explain(
     if model.neighbors is not None:
         request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)
     plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
-    if may_have_classes(model, locations.table) and (n := model.resident(partial(_in_classes, request), request.views)):
-        reason = f"Widths: {n:,} of the points go through regular nodes instead of pairs, which is faster."
+    nodes = may_have_classes(model, locations.table)
+    if nodes and (reason := model.resident(partial(_by_nodes, request), request.views)):
         return dataclasses.replace(plan, reasons=(*plan.reasons, reason))
     return plan

@@ -19,6 +19,7 @@ from gpukde.interop.domains import read_domain
 from gpukde.interop.libraries import DASK, is_dask
 from gpukde.interop.options import Options, choice, number
 from gpukde.model.bandwidth import Bandwidth, given_bandwidth
+from gpukde.model.columns import survey_columns, warn_of_empty_columns
 from gpukde.model.estimate import LARGEST_FACTOR, Model, make_model
 from gpukde.model.kernels import KERNELS, reach_of, scale_of
 from gpukde.model.reductions import extremes
@@ -61,6 +62,7 @@ def _check_combination(shape: Shape, data: Data, options: Options) -> None:
         raise ValueError(f"the {shape.kernel} kernel has no radius. Pass bw, or a compact kernel such as 'biweight'.")
     if shape.adaptive is not None:
         choice(shape.adaptive, "adaptive", ("abramson", "balloon"))
+        data.refuse_columns("adaptive", "One width serves every column: pass bw_factors, or one column at a time.")
         if shape.bw_factors is not None:
             raise ValueError("adaptive and bw_factors both set the widths. Pass only one of them.")
     if shape.neighbors is not None and shape.adaptive != "balloon":
@@ -160,6 +162,7 @@ def _in_memory(sample: Sample) -> Sample:
 def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     bw, profile, radius, domain = check_shape(shape, data, options)
     sample = survey(data, options, domain, lasting)
+    sample, payload = survey_columns(sample)
     if shape.adaptive == "abramson" and data.table.lazy:
         sample = _in_memory(sample)
     if shape.adaptive is not None:
@@ -172,10 +175,14 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     if shape.adaptive == "abramson" and sample.points.n:
         _check_images(model)
         model = model.with_factors_from(lambda fixed: _capped(fixed, abramson_factors(fixed)))
+    elif shape.bw_factors is not None and payload is not None:
+        # A column's rows, and so its factors, are picked on the host.
+        model = model.with_factors(read_factors(shape.bw_factors, sample))
     elif shape.bw_factors is not None:
         given = read(shape.bw_factors, "bw_factors")
         # The factors go where the points are.
         views = (given.view,) if given.view and sample.views else ()
         model = model.with_factors_from(lambda fixed: read_factors(given, fixed.sample), views)
     _check_images(model)
-    return model
+    warn_of_empty_columns(sample, payload)
+    return model.with_payload(payload)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpukde.backend.arrays import Array
+from gpukde.backend.channels import ChannelOperations
 from gpukde.backend.records import (
     Band,
     BandFormula,
@@ -41,7 +42,7 @@ class BackendError(RuntimeError):
         super().__setstate__(read_format(saved, type(self))[1])
 
 
-class Backend(Protocol):
+class Backend(ChannelOperations, Protocol):
     """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
 
     A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, for each part that the tiles are

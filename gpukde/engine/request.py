@@ -14,6 +14,7 @@ from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.cache import Cache, batch_rows
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
+from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.tables import GridTable, Table, as_grid
 
@@ -45,6 +46,8 @@ class Request(NamedTuple):
     log2_factors: Array | None = None
     # Names the whitening, where lasting points have several.
     tag: Hashable = None
+    # Columns of weights for points that have none. Each gives a column of results.
+    payload: Payload | None = None
 
     @property
     def tolerances(self) -> tuple[float, float]:
@@ -92,9 +95,9 @@ class Request(NamedTuple):
             for sign, n in points.counts.items()
         ]
 
-    def batches(self, backend: Backend) -> Iterator[tuple[int, Targets]]:
-        """Each batch of locations, and where it starts."""
-        table, step = self.locations, batch_rows(backend, self.points.d)
+    def batches(self, backend: Backend, most: int = 1 << 62) -> Iterator[tuple[int, Targets]]:
+        """Each batch of at `most` so many locations, and where it starts."""
+        table, step = self.locations, min(most, batch_rows(backend, self.points.d))
         # On a GPU, gathering costs less than the look would.
         if table.n >= tuning.LEAST_MESHGRID and backend.device is None and table.is_ready(backend):
             table = as_grid(table.rows(backend, 0, table.n)) or table

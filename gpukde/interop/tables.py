@@ -55,6 +55,9 @@ class HostTable:
         rows = self.array[start:stop]
         return backend.upload(rows if self._ready else np.array(rows, np.float64, order="C"))
 
+    def columns(self, start: int, stop: int) -> "HostTable":
+        return HostTable(self.array[:, start:stop])
+
     def snapshot(self, backend: Backend) -> "HostTable":
         """A copy, but a large memory map stays in its file."""
         if self.array.nbytes > COPIED_BYTES and _memory_map_of(self.array) is not None:
@@ -136,11 +139,15 @@ class DeviceTable:
         values = cast(DeviceBackend, backend).read(self.views[0], start * self.d, stop * self.d)
         return values.reshape(stop - start, self.d)
 
+    def columns(self, start: int, stop: int) -> "DeviceTable":
+        view = self.views[0].columns(start, stop)
+        return DeviceTable(view, lambda: self._on_host.array[:, start:stop], self.n, stop - start)
+
     def snapshot(self, backend: Backend) -> "HostTable | DeviceTable":
         if not reaches(backend, self.views[0].device):
             return self._on_host
         copy = cast(DeviceBackend, backend).read(self.views[0], 0, self.n * self.d, copy=True)
-        view = interface_view(copy, backend.device)
+        view = interface_view(copy.reshape(self.n, self.d), backend.device)
         return DeviceTable(view, partial(cast(DeviceBackend, backend).fetch, copy), self.n, self.d)
 
 

@@ -48,6 +48,20 @@ def values_at_shares(values: Array, shares: NDArray, w: Array | None) -> NDArray
     return to_host(values[order[totals.searchsorted(xp.asarray(shares) * totals[-1]).clip(0, last)]])
 
 
+def distinct_rows(x: Array) -> tuple[Array, Array]:
+    """In order, and each row's place among them."""
+    xp = namespace(x)
+    if xp is np:
+        distinct, places = np.unique(x, axis=0, return_inverse=True)
+        return distinct, places.ravel()
+    # CuPy's unique compares rows one pair at a time in Python.
+    order = xp.lexsort(xp.ascontiguousarray(x.T[::-1]))
+    ranked, firsts, places = x.take(order, axis=0), xp.ones(len(x), bool), xp.empty(len(x), np.int64)
+    firsts[1:] = (ranked[1:] != ranked[:-1]).any(axis=1)
+    places[order] = firsts.cumsum() - 1
+    return ranked[firsts], places
+
+
 def sums_by_key(keys: Array, values: Array, size: int) -> Array:
     """The sum of the values for each of `size` keys."""
     xp = namespace(values)

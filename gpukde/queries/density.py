@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.adaptive.class_columns import columns_by_classes, goes_by_classes
 from gpukde.adaptive.class_costs import may_have_classes, plan_classes
 from gpukde.adaptive.classes import by_classes
 from gpukde.adaptive.widths import balloon
@@ -28,25 +29,34 @@ def warn_if_transposed(data: Data) -> None:
 def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
     """The locations, and a result with a value of shape `each` for every one."""
     locations = read_locations(grid, data, lazy=out is None and not each)
-    inputs = data.table, data.weights, locations.table
-    return locations, Result(locations.shape + each, locations.library or data.library, out, inputs)
+    inputs = data.table, data.any_weights, locations.table
+    return locations, Result(locations.shape + data.each + each, locations.library or data.library, out, inputs)
 
 
-def _fill(table: Table, views: tuple[DeviceView, ...], log: bool, model: Model, out: Array) -> None:
+def _fill(table: Table, views: tuple[DeviceView, ...], result: Result, log: bool, model: Model) -> Any:
+    gpu = model.sample.gpu
     if model.neighbors is not None:
-        balloon(model, table, log, out)
-    elif classes := plan_classes(model, request := model.request(table, log, views)):
-        by_classes(model, request, classes, out)
-    else:
-        model.fill_array(request, out)
+        return result.fill_array(gpu, partial(balloon, model, table, log))
+    request = model.request(table, log, views + result.views, result.nbytes)
+    if goes_by_classes(model, request):
+        return result.fill_array(gpu, partial(columns_by_classes, model, request))
+    if model.payload is None and (classes := plan_classes(model, request)):
+        return result.fill_array(gpu, partial(by_classes, model, request, classes))
+    return model.fill(request, result)
 
 
 def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
     model.sample.check_unchanged()
-    overflow = DENSITY if model.may_overflow and not log else None
-    if overflow or model.neighbors is not None or may_have_classes(model, table):
-        return model.answer(result, partial(_fill, table, views + result.views, log), views, overflow)
-    return model.fill(model.request(table, log, views + result.views, result.nbytes), result)
+    if model.may_overflow and not log:
+
+        def compute(model: Model, flat: Array) -> None:
+            values = flat.reshape(table.n, *model.sample.data.each)
+            _fill(table, views, Result(values.shape, NUMPY, values, ()), log, model)
+
+        return model.answer(result, compute, views, DENSITY)
+    if model.neighbors is None and not may_have_classes(model, table):
+        return _fill(table, views, result, log, model)
+    return model.resident(partial(_fill, table, views, result, log), views + result.views)
 
 
 def _block_in_range(block: NDArray, dtype: str, poles: bool) -> NDArray:
@@ -62,7 +72,9 @@ def density(model: Model, locations: Locations, result: Result, log: bool) -> An
     model.sample.check_unchanged()
     values = lazy_density(model, locations.table, log, flat_density)
     if model.may_overflow and not log:
-        values = values.map_blocks(_block_in_range, result.dtype, model.neighbors is not None, meta=np.empty(0))
+        values = values.map_blocks(
+            _block_in_range, result.dtype, model.neighbors is not None, meta=np.empty((0,) * values.ndim)
+        )
     return result.from_lazy(values)
 
 

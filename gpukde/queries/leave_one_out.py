@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 from gpukde.backend.arrays import Array
+from gpukde.interop.libraries import NUMPY
+from gpukde.interop.results import Result
 from gpukde.model.estimate import Model
 
 
@@ -38,6 +40,6 @@ def leave_one_out(log: bool, model: Model, out: Array) -> None:
             undefined |= others <= 0
             logs = math.log2(points.total) - xp.log2(xp.where(undefined, points.total, others))
             request = request._replace(log2_factors=logs)
-    model.fill_array(request, out)
+    model.fill(request, Result(out.shape, NUMPY, out, ()))
     if undefined is not None:
         xp.copyto(out, np.nan, where=undefined)

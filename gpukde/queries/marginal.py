@@ -36,7 +36,7 @@ def _columns(sample: Sample, chosen: list[int]) -> Data:
         xp.copyto(columns, np.nan, where=~xp.isfinite(x).all(axis=1)[:, None])
     names = data.names and tuple(data.names[k] for k in chosen)
     weights = None if (given := sample.given_weights()) is None else table_of(given[:, None].copy())
-    return Data(table_of(columns), weights, data.library, names, len(chosen) == 1)
+    return Data(table_of(columns), weights, data.library, names, len(chosen) == 1, data.ordered)
 
 
 def marginal(model: Model, axes: Any) -> Model:

@@ -30,7 +30,7 @@ _OF_ANYTHING = """
 # So many of their first arguments must be on the GPU.
 _OF_ARRAYS = {
     1: """all any argmax argmin argsort ascontiguousarray broadcast_to count_nonzero cumsum diff empty_like flip
-        full_like max mean median min nan_to_num ones_like pad prod ptp roll round sort std sum tile var where
+        full_like lexsort max mean median min nan_to_num ones_like pad prod ptp roll round sort std sum tile var where
         zeros_like""",
     2: "dot matmul outer searchsorted take_along_axis vdot",
 }

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import TILE
 from gpukde.backend.cpu import cumulative, fallback, packing, pairs, pool, rows, seeds, small_groups, tree
+from gpukde.backend.cpu.channel_tasks import CpuChannels
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only, weights_or_empty
 from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
@@ -32,7 +33,7 @@ def _fallback_time(targets: Tiles, details: Details | None) -> float:
     return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
 
 
-class CpuBackend(CpuLattice, HostTasks):
+class CpuBackend(CpuLattice, CpuChannels, HostTasks):
     def box(self, x: NDArray) -> NDArray | None:
         x = read_only(x)
 

@@ -1,0 +1,223 @@
+"""Runs a request with a payload: block by block over its columns, and batch by batch over the locations.
+
+A block's channels share one stage. What its certificate leaves is redone for each column: after a lattice by shared
+pairs, and last by that column's own request.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.channels import Channels
+from gpukde.backend.constants import DECAY
+from gpukde.backend.protocol import Backend
+from gpukde.backend.records import Budget, Buffer, Report
+from gpukde.engine import tuning
+from gpukde.engine.accuracy import LEAST_DENSITY
+from gpukde.engine.boundaries.images import add_images
+from gpukde.engine.job import Job, Targets, Totals
+from gpukde.engine.pairs.tiles import spatial_order
+from gpukde.engine.payload.columns import Block, Payload
+from gpukde.engine.payload.costs import channel_rates, image_bits, most_numbers
+from gpukde.engine.payload.planner import Sharing, choose_sharing
+from gpukde.engine.payload.single import BufferTable, column_request, log2_floors
+from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, Sources, Workspace
+from gpukde.engine.progress import Progress, stretch
+from gpukde.engine.request import Request
+from gpukde.engine.run import Sink, run
+
+
+class ColumnSink(Protocol):
+    """Where a result of (locations, columns) goes."""
+
+    def column(self, column: int) -> Sink: ...
+
+    def put_block(self, backend: Backend, start: int, column: int, values: Buffer) -> None:
+        """Keep (locations, columns) of results, from that location and that column on."""
+
+
+class _Patch(NamedTuple):
+    """A sink for some `rows` of one column of a block's results."""
+
+    results: Buffer
+    rows: Buffer
+    column: int
+
+    def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
+        return backend.zeros((stop - start,))
+
+    def put(self, backend: Backend, start: int, values: Buffer) -> None:
+        backend.put_column(self.results, self.rows[start : start + len(values)], self.column, values)
+
+    def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
+        self.put(backend, start, workspace)
+
+
+class _Locations(NamedTuple):
+    """Targets, made ready for every block. `visits` holds them, in order and inside any walls, and then their images.
+
+    The floors of those allowances are the log2 of their shares of a channel's floor.
+    """
+
+    targets: Targets
+    visits: list[tuple[Targets, Allowance]]
+    outside: Buffer | None
+
+
+class _Blocks:
+    """Sums blocks of one request's columns, each on a shared stage."""
+
+    def __init__(self, request: Request, payload: Payload, backend: Backend, way: Sharing) -> None:
+        self._request, self._payload, self._backend, self._way = request, payload, backend, way
+        self._job, self._workspace = request.job(backend), Workspace(backend)
+        self._log2_scales, self._log2_floors = payload.log2_scales + request.log2_scale, log2_floors(request, payload)
+        self._sources = Sources(self._job, way.sample_size(self._job, request.points.n))
+        self._batches: list[tuple[int, _Locations]] = []
+
+    def _prepare(self, targets: Targets, by_lattice: bool) -> _Locations:
+        request, job, backend, lattice, visits = self._request, self._job, self._backend, self._way.lattice, []
+        ordered = lattice.method.reader is not None if lattice and by_lattice else self._way.prune
+        bits = image_bits(request, self._payload, job.budget.tolerance, by_lattice) if request.domain else 0.0
+        # What lies beyond the images' reach takes a quarter of that floor, unless the kernel ends.
+        lost = -bits - 2 if request.domain and job.spec.profile.family == DECAY else -math.inf
+
+        def note(own: Job, some: Targets) -> None:
+            if ordered and some is targets and job.at_points and some.size == job.points.n == job.points.table.n:
+                some = some.subset(self._sources.order)
+            elif ordered:
+                some = some.subset(
+                    spatial_order(backend, some.x(), job.whitening, self._way.sample_size(job, some.size))
+                )
+            share, floor = own.image.share if own.image else 0.0, np.array(own.budget.log2_floor + bits)
+            visits.append((some, Allowance(own.budget.tolerance, share, floor, -math.inf if own.image else lost)))
+
+        # The images are those that a sum of zero would need, for points of weight 1 and this floor.
+        job = job._replace(budget=Budget(job.budget.tolerance, -bits))
+        if request.domain is None:
+            note(job, targets)
+            return _Locations(targets, visits, None)
+        nothing = backend.zeros((targets.size,))
+        outside = add_images(job, request.domain, 0.0, targets, [Totals(nothing, nothing)], note)
+        return _Locations(targets, visits, None if outside is None else backend.upload(outside.astype(np.uint8)))
+
+    def _each_batch(self) -> Iterator[tuple[int, _Locations]]:
+        most, by_lattice = most_numbers(self._backend), self._way.lattice is not None
+        width = max(min(self._way.width, 2 * self._payload.k), tuning.LATTICE_WIDTH)
+        batches = self._request.batches(self._backend, max(1, most // width))
+        fresh = ((start, self._prepare(targets, by_lattice)) for start, targets in batches)
+        if self._request.locations.n > most // (2 * self._job.points.d + 4) // (8 if self._request.domain else 1):
+            return fresh
+        self._batches = self._batches or list(fresh)
+        return iter(self._batches)
+
+    def _sum(
+        self,
+        stage: SharedLattice | SharedPairs,
+        at: _Locations,
+        sums: Buffer,
+        rows: Buffer | None,
+        results: Buffer,
+        report: Report,
+    ) -> tuple[Buffer, NDArray]:
+        """Work in `sums`, and finish into those `rows` of the results. Return what `finish_channels` does."""
+        block, log, count = stage.block, self._request.log, len(at.visits)
+        floors = self._log2_floors[block.start + block.columns] + block.shifts
+        for index, (targets, allowance) in enumerate(at.visits):
+            own = allowance._replace(log2_floors=allowance.log2_floors + floors)
+            stage.add(targets, own, sums, stretch(report, index / count, (index + 1) / count))
+        scales = self._log2_scales[block.start : block.stop]
+        # The shifts are whole numbers, which are kept apart so that they cost no digits.
+        shifts = block.shifts[: len(scales)] + stage.shift
+        with np.errstate(over="ignore"):
+            factors = (scales - shifts) * math.log(2) if log else np.exp2(scales / 2) * np.exp2(-shifts / 2)
+        places = None if at.targets.grid else at.targets.x(), at.outside, rows
+        return self._backend.finish_channels(sums, block.negatives, factors, LEAST_DENSITY, log, *places, results)
+
+    def _redo_together(
+        self, block: Block, channels: Channels, left: NDArray, targets: Targets, rows: Buffer, results: Buffer
+    ) -> tuple[Buffer, NDArray]:
+        # Channels that have nothing left weigh nothing here, so that no tile is visited for them.
+        needy = block._replace(weights=block.weights * np.isin(block.columns, left))
+        pairs = SharedPairs(self._job, self._sources, needy, channels, True)
+        at = self._prepare(Targets(self._backend, targets.subset(rows).x()), False)
+        sums = self._backend.empty((len(rows), len(block.columns)))
+        return self._sum(pairs, at, sums, rows, results, lambda done: None)
+
+    def _redo_alone(self, column: int, targets: Targets, patch: _Patch) -> None:
+        request, (rtol, atol) = self._request, self._request.tolerances
+        own = column_request(request, self._payload, self._backend, column)
+        own = own._replace(locations=BufferTable(targets.subset(patch.rows).x()), rtol=rtol, atol=atol)
+        run(own._replace(method="auto" if own.method == "lattice" else own.method), self._backend, False, patch)
+
+    def add(self, block: Block, sink: ColumnSink, report: Report) -> NDArray:
+        """Put the block in the sink. Return which of its columns are still to be summed, as a whole and alone."""
+        payload, backend, way, sources, room = self._payload, self._backend, self._way, self._sources, self._workspace
+        places = sources.places if payload.is_sparse else None
+        channels = payload.channels(backend, block, sources.rows, places, partial(room.get, "weights"))
+        stage: SharedLattice | SharedPairs = (
+            SharedLattice(self._job, sources, block, channels, way.lattice.method, room)
+            if way.lattice
+            else SharedPairs(self._job, sources, block, channels, way.prune)
+        )
+        m, width, size = self._request.locations.n, len(block.columns), block.stop - block.start
+        alone, failed, rate = ~payload.fit[block.start : block.stop], np.zeros(size), channel_rates(backend)
+        # A column that is NaN for want of weight has nothing to redo.
+        weighs = ~np.isnan(payload.log2_scales[block.start : block.stop])
+        for start, at in self._each_batch():
+            targets, progress = at.targets, stretch(report, start / m, (start + at.targets.size) / m)
+            sums = room.get("sums", targets.size, width)
+            results = sums if size == width else room.get("results", targets.size, size)
+            failures, counts = self._sum(stage, at, sums, None, results, progress)
+            failed += counts * weighs
+            alone |= failed > tuning.MOST_REDONE * m
+            if alone.all():
+                break
+            left = np.flatnonzero(counts * (weighs & ~alone)).astype(np.int32)
+            if len(left) and way.tail < math.inf:
+                rows = backend.find_failures(results, failures, left)
+                if len(rows) * way.tail < len(left) * rate.redo + counts[left].sum() * rate.redone / backend.power:
+                    failures, counts = self._redo_together(block, channels, left, targets, rows, results)
+                    left = left[counts[left] > 0]
+            for place in left.tolist():
+                rows = backend.find_failures(results, failures, np.array([place], np.int32))
+                self._redo_alone(block.start + place, targets, _Patch(results, rows, place))
+            sink.put_block(backend, start, block.start, results)
+        return alone
+
+
+def _add_column(request: Request, payload: Payload, backend: Backend, column: int, sink: Sink) -> None:
+    if not math.isnan(payload.log2_scales[column]):
+        run(column_request(request, payload, backend, column), backend, False, sink)
+        return
+    m = request.locations.n
+    for start in range(0, m, step := most_numbers(backend)):
+        sink.put(backend, start, backend.upload(np.full(min(step, m - start), np.nan)))
+
+
+def run_payload(request: Request, backend: Backend, show_progress: bool, sink: ColumnSink) -> None:
+    """Put each column's densities, or their logs, in the sink. Each is as accurate as that column's own request."""
+    payload = request.payload
+    assert payload is not None
+    if not request.locations.n:
+        return
+    way = choose_sharing(request, payload, backend).shared
+    blocks = way and _Blocks(request, payload, backend, way)
+    # After a block that gained nothing by sharing, ever more of the next ones do not try.
+    start, rest, pause = 0, 0, 0
+    with Progress(show_progress) as progress:
+        while start < payload.k:
+            block = payload.block(start, way.width if way else 1, most_numbers(backend))
+            report = stretch(progress, start / payload.k, block.stop / payload.k)
+            if blocks and not rest:
+                alone = blocks.add(block, sink, report)
+                rest = pause = 2 * pause + 1 if alone.mean() > tuning.MOST_ALONE else 0
+            else:
+                alone, rest = np.ones(block.stop - start, bool), max(rest - 1, 0)
+            for place in np.flatnonzero(alone).tolist():
+                _add_column(request, payload, backend, start + place, sink.column(start + place))
+                report((place + 1) / len(alone))
+            start = block.stop
