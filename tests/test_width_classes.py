@@ -24,7 +24,7 @@ def classes(monkeypatch):
 
     monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
     monkeypatch.setattr(tuning, "CLASS_NODES", 2e5)
-    monkeypatch.setattr(class_costs, "_linear_cost", lambda d, rows, m: -1e12)
+    monkeypatch.setattr(class_costs, "linear_cost", lambda d, rows, m: -1e12)
     monkeypatch.setattr(density, "by_classes", spy)
     return recorded
 
