@@ -240,12 +240,15 @@ def test_a_selectors_trials_send_back_only_their_means(emulator, monkeypatch, rn
 
 
 def test_an_estimator_keeps_no_back_end_and_derived_ones_outlive_it(emulator, rng):
-    points = rng.normal(size=(300, 2))
+    def back_ends():
+        gc.collect()
+        return sum(type(thing) is CudaBackend for thing in gc.get_objects())
+
+    points, before = rng.normal(size=(300, 2)), back_ends()
     kde = gpukde.KDE(cupy.asarray(points), adaptive="abramson", period=[3, None])
     part = kde.marginal(0)
     del kde
-    gc.collect()
-    assert not any(type(thing) is CudaBackend for thing in gc.get_objects())
+    assert back_ends() <= before
     expected = gpukde.KDE(points, adaptive="abramson", period=[3, None], backend="cpu").marginal(0)
     assert_close(part.pdf(points[:, 0]), expected.pdf(points[:, 0]))
 
