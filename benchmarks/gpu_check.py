@@ -66,6 +66,8 @@ def main():
         for path in sorted(ROOT.glob("tests/test_*.py"))
         if re.search(r"\((.*, )?(backend|gpu)[,)]", path.read_text("utf-8"))
     ]
+    # Those that hand over device arrays go first, in case time runs out.
+    files.sort(key=lambda path: not re.search(r"\(gpu[,)]", path.read_text("utf-8")))
     command = [*PYTEST, "--continue-on-collection-errors", *files]
     # Most of their time goes on the host, in compiling and in the reference sums.
     if importlib.util.find_spec("xdist") and (workers := min(6, (os.cpu_count() or 1) * 3 // 8)) > 1:
