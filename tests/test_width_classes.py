@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gpukde
-from gpukde.adaptive import class_costs
 from gpukde.engine import tuning
+from gpukde.engine.planner import routes
 from gpukde.queries import density
 from tests import shapes
 from tests.mixture import Mixture
@@ -24,7 +24,7 @@ def classes(monkeypatch):
 
     monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
     monkeypatch.setattr(tuning, "CLASS_NODES", 2e5)
-    monkeypatch.setattr(class_costs, "linear_cost", lambda d, rows, m: -1e12)
+    monkeypatch.setattr(routes, "class_cost", lambda d, rows, m, speed: -1e12)
     monkeypatch.setattr(density, "by_classes", spy)
     return recorded
 
@@ -99,5 +99,6 @@ def test_extreme_factors_missing_rows_and_far_locations(classes, rng, scale):
 @pytest.mark.parametrize("options", [{"method": "pruned"}, {"kernel": "biweight"}, {"rtol": 1e-12}])
 def test_what_keeps_to_pairs(options):
     case, at = prepared(shapes.clusters, 1)
-    plans = (gpukde.explain(case.points, at, case.bw, bw_factors=factors_for(case), **own) for own in ({}, options))
+    plans = [gpukde.explain(case.points, at, case.bw, bw_factors=factors_for(case), **own) for own in ({}, options)]
+    assert [plan.method == "lattice" for plan in plans] == [True, False]
     assert ["regular nodes" in str(plan) for plan in plans] == [True, False]

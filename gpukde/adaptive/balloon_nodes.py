@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gpukde.adaptive.nodes import gaussians, keeps_digits, node_grid, node_masses, node_step, nodes_serve, whitened
 from gpukde.backend.arrays import Array
-from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_RTOL
+from gpukde.engine.planner import routes
 from gpukde.model.estimate import Model
 
 # Shares of the tolerance: for the nodes' weights, and for each of three things that are left out.
@@ -48,7 +48,7 @@ class Coarsening:
         left_out = self._level * rtol * _LEFT_OUT
         step = width * node_step(self._d, rtol)
         grid = node_grid(z, step, width, left_out / model.sample.points.total)
-        if grid.n > tuning.COARSE_NODES * len(z):
+        if grid.n > routes.most_balloon_nodes(len(z)):
             return None
         first = gaussians(model.sample.with_rows(z, w, normalize=False, rtol=rtol * _WEIGHTS), width)
         x, masses = node_masses(first, grid, step, left_out)
@@ -66,7 +66,7 @@ class Coarsening:
         for octave in map(int, xp.unique(octaves).tolist()[::-1]) if self._applies else ():
             rows, width = xp.flatnonzero(left & (octaves >= octave)), 2.0**octave
             if octave not in self._nodes:
-                if len(rows) * n < tuning.COARSE_PAIRS + tuning.COARSE_ROW * n:
+                if not routes.balloon_nodes_pay(model.sample.backend, n, len(rows)):
                     continue
                 self._nodes[octave] = self._make_nodes(width)
             if (nodes := self._nodes[octave]) is None:

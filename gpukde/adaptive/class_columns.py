@@ -1,19 +1,17 @@
 """Many columns of weights with a width for each point, where a column is faster through its own classes of widths."""
 
-from functools import partial
 from typing import cast
 
 import numpy as np
 
-from gpukde.adaptive.class_costs import linear_cost, plan_classes
 from gpukde.adaptive.classes import by_classes
 from gpukde.adaptive.nodes import nodes_serve
+from gpukde.adaptive.rungs import plan_classes, time_without_classes
 from gpukde.backend import registry
 from gpukde.backend.arrays import Array
-from gpukde.engine import tuning
-from gpukde.engine.payload.planner import typical_column
 from gpukde.engine.payload.single import column_request
-from gpukde.engine.planner.explain import make_plan
+from gpukde.engine.planner import routes
+from gpukde.engine.planner.payload_choice import typical_column
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table
 from gpukde.model.estimate import Model
@@ -30,16 +28,18 @@ def _column(model: Model, request: Request, column: int) -> tuple[Model, Request
     return model, model.request(request.locations, request.log)
 
 
-def goes_by_classes(model: Model, request: Request) -> bool:
+def columns_time(model: Model, request: Request) -> float | None:
+    """The nanoseconds of `columns_by_classes`, if that is the fastest way."""
     payload, m = request.payload, request.locations.n
     if payload is None or model.spec.factors is None or not nodes_serve(model):
-        return False
-    if payload.counts.mean() * m < tuning.COARSE_PAIRS:
-        return False
+        return None
+    if not routes.nodes_may_pay(payload.counts.mean(), m):
+        return None
     if (classes := plan_classes(*_column(model, request, typical_column(payload)))) is None:
-        return False
-    each = sum(linear_cost(request.points.d, 4 * len(rows), m) for rows, _ in classes.members)
-    return each * payload.k < 1e9 * model.sample.fastest(partial(make_plan, request), request, dry=True).seconds
+        return None
+    together, speed = time_without_classes(model, request)
+    each = sum(routes.class_cost(request.points.d, 4 * len(rows), m, speed) for rows, _ in classes.members)
+    return each * payload.k if each * payload.k < together else None
 
 
 def columns_by_classes(model: Model, request: Request, flat: Array) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpukde.adaptive.class_costs import Classes
 from gpukde.adaptive.nodes import gaussians, node_grid, node_masses, node_step, whitened
+from gpukde.adaptive.rungs import Classes
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import UNITS
 from gpukde.engine import tuning
@@ -41,7 +41,7 @@ def _peak(domain: Domain | None, d: int, width: float) -> float:
 
 def _parts(sample: Sample, domain: Domain | None, classes: Classes, floor: float) -> Iterator[Model]:
     """Models whose sum is the whitened density, with errors of at most `floor` besides the tolerance."""
-    (z, w, widths, rtol, members), d, xp = classes, sample.points.d, sample.xp
+    (z, w, widths, rtol, members, _), d, xp = classes, sample.points.d, sample.xp
     atol, left = floor / (4 * len(members) + 1), xp.ones(len(z), bool)
 
     def weighted(x: Array, w: Array | None, domain: Domain | None, share: float) -> Sample:

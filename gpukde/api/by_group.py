@@ -12,8 +12,9 @@ from gpukde.api.fitting import Shape, check_shape, fit, read_factors
 from gpukde.api.kde import KDE, estimator_of
 from gpukde.backend import registry
 from gpukde.backend.notices import warn
-from gpukde.engine import accuracy, dispatch, tuning
+from gpukde.engine import accuracy
 from gpukde.engine.pairs.small_groups import GroupJob, run_groups
+from gpukde.engine.planner import routes
 from gpukde.engine.progress import Progress
 from gpukde.engine.tables import Table
 from gpukde.interop.arguments import Data
@@ -22,7 +23,7 @@ from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options
 from gpukde.interop.tables import HostTable
 from gpukde.model.bandwidth import Bandwidth
-from gpukde.model.estimate import Model, make_model
+from gpukde.model.estimate import Model
 from gpukde.model.kernels import scale_of
 from gpukde.model.sample import NoEstimateError, survey
 from gpukde.queries.default_grid import warn_of_fill_values, window_for
@@ -146,7 +147,8 @@ class Grouping:
         """The groups that can be one job, and their widths and tilts."""
         bw, d, filled = self._checked.bw, self.data.table.d, np.flatnonzero(self.counts)
         plain = self._checked.domain is None and self._shape.adaptive is None and self._factors is None
-        if not (plain and len(filled) and self._options.method in ("auto", "direct") and d <= tuning.GROUP_DIMENSIONS):
+        small = routes.groups_together(runs.counts, m, d)
+        if not (plain and small.any() and self._options.method in ("auto", "direct")):
             return filled[:0], np.empty((0, d)), None
         if isinstance(bw, Bandwidth):
             std = np.tile(bw.std, (len(filled), 1))
@@ -154,7 +156,6 @@ class Grouping:
         else:
             std, tilts = grouped_rule(bw, runs) if bw in FACTORS else (np.full((len(filled), d), np.nan), None)
         std *= self._options.adjust
-        small = (runs.counts <= tuning.GROUP_ROWS) & (runs.counts * m <= tuning.GROUP_PAIRS)
         small &= ((std > 1e-100) & (std < 1e100)).all(axis=1)
         if runs.w is not None:
             # Weights that underflow, and a sum that cancels, are left to the estimator, which takes them exactly.
@@ -227,14 +228,12 @@ class Grouping:
         self._sample.check_log(log)
         size, host, job = locations if isinstance(locations, int) else None, registry.cpu(self._sample.threads), None
         at = np.full((len(out), size or 0, 1), np.nan)
-        if 0 < out.shape[1] <= tuning.GROUP_PAIRS:
+        if out.shape[1] and routes.groups_together(self.counts, out.shape[1], self.data.table.d)[self.counts > 0].any():
             at = at if isinstance(locations, int) else locations.rows(host, 0, locations.n)[None]
             job = self._job(at, size, log)
         if job is not None:
-            # The cost of all these pairs, as the planner knows it.
-            whole = make_model(self._sample, Bandwidth(np.abs(self._sample.points.box).max(axis=0) + 1), job.profile)
-            like = whole.request(HostTable(np.broadcast_to(self._x[0], job.locations.shape[1:])), False)
-            dispatch.fastest(partial(run_groups, job, self._options.progress, out), like._replace(method="direct"))
+            action = partial(run_groups, job, self._options.progress, out)
+            self._sample.fastest_at_pairs(action, len(self._x), job.locations.shape[1])
             if size is None and len(odd := np.flatnonzero(~np.isfinite(at[0]).all(axis=1))):
                 out[:, odd] = np.where(np.isnan(at[0, odd]).any(axis=1), np.nan, -math.inf if log else 0)
         others = np.delete(np.arange(len(out)), [] if job is None else job.rows).tolist()

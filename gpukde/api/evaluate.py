@@ -1,17 +1,16 @@
 """The one call that builds an estimate and evaluates it, and its plan."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpukde.adaptive.class_columns import goes_by_classes
-from gpukde.adaptive.class_costs import may_have_classes, plan_classes
+from gpukde.adaptive.class_columns import columns_time
+from gpukde.adaptive.rungs import may_have_classes, plan_classes
 from gpukde.adaptive.widths import balloon_request
 from gpukde.api.fitting import Shape, fit, read_rows
 from gpukde.engine import dispatch
-from gpukde.engine.planner.explain import Plan, make_plan
+from gpukde.engine.planner.explain import Plan, make_plan, through_nodes
 from gpukde.engine.request import Request
 from gpukde.interop.arguments import Locations
 from gpukde.interop.options import Options, check_options, flag
@@ -128,14 +127,14 @@ def evaluate(
     return density(*_one_call(points, weights, grid, out, shape, options), log)
 
 
-def _by_nodes(request: Request, model: Model) -> str | None:
-    """The reason to give, if widths for each point go through nodes."""
-    if goes_by_classes(model, request):
-        return "Widths: instead, each column goes through regular nodes of its own, which is faster."
+def _with_nodes(plan: Plan, request: Request, model: Model) -> Plan:
+    """The plan as it is if widths for each point go through nodes, and else as it was."""
+    if (nanoseconds := columns_time(model, request)) is not None:
+        return through_nodes(plan, nanoseconds, "each column goes")
     if request.payload is None and (classes := plan_classes(model, request)):
         n = sum(len(rows) for rows, _ in classes.members)
-        return f"Widths: {n:,} of the points go through regular nodes instead of pairs, which is faster."
-    return None
+        return through_nodes(plan, classes.nanoseconds, f"{n:,} of the points go")
+    return plan
 
 
 def explain(
@@ -179,7 +178,6 @@ def explain(
     if model.neighbors is not None:
         request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)
     plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
-    nodes = may_have_classes(model, locations.table)
-    if nodes and (reason := model.resident(partial(_by_nodes, request), request.views)):
-        return dataclasses.replace(plan, reasons=(*plan.reasons, reason))
+    if may_have_classes(model, locations.table):
+        return model.resident(partial(_with_nodes, plan, request), request.views)
     return plan

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from gpukde.backend import registry
 from gpukde.backend.memory import describe_bytes
@@ -66,37 +66,58 @@ def beside_data(action: Callable[[Backend], Value], name: str, threads: int, vie
     return action(registry.cpu(threads))
 
 
-def _automatic(request: Request, dry: bool) -> Backend:
+class _Work(NamedTuple):
+    """A job of `n` points with so many `weights`, and `m` locations with so many `values`, in `d` dimensions."""
+
+    n: int
+    weights: int
+    m: int
+    values: int
+    d: int
+    seconds_on: Callable[[Backend], float]
+
+
+def _for_host_data(work: _Work, threads: int, dry: bool) -> Backend:
     global _regret
-    cpu = registry.cpu(request.threads)
-    if request.views:
-        return registry.any_gpu(request.threads, request.views) or cpu
-    values, weights = request.locations.n, 0
-    if request.payload is not None:
-        values, weights = values * request.payload.k, int(request.payload.counts.sum())
-    if registry.driver_version() is None or request.points.n * values <= tuning.GPU_LEAST_PAIRS:
+    cpu = registry.cpu(threads)
+    if registry.driver_version() is None or work.n * work.values <= tuning.GPU_LEAST_PAIRS:
         return cpu
-    seconds = make_plan(request, cpu).seconds
-    moved = 8 * (request.points.n * request.points.d + weights + values)
-    overhead = tuning.GPU_LATENCY + moved / tuning.GPU_BANDWIDTH
+    seconds = work.seconds_on(cpu)
+    overhead = tuning.GPU_LATENCY + 8 * (work.n * work.d + work.weights + work.values) / tuning.GPU_BANDWIDTH
     if seconds <= overhead:
         return cpu
     if not registry.gpu_started() and _regret + seconds - overhead < tuning.GPU_START:
         _regret += 0 if dry else seconds - overhead
         return cpu
-    gpu = registry.any_gpu(request.threads)
+    gpu = registry.any_gpu(threads)
     return gpu if gpu and overhead + seconds * cpu.power / gpu.power < seconds else cpu
+
+
+def _run(
+    action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView], work: _Work, dry: bool
+) -> Value:
+    backend: Backend
+    if name != "auto":
+        backend = registry.cpu(threads) if name == "cpu" else registry.gpu(name, threads, views)
+    elif views:
+        backend = registry.any_gpu(threads, views) or registry.cpu(threads)
+    else:
+        backend = _for_host_data(work, threads, dry)
+    size = 4 * (work.n * cache.point_bytes(work.d) + work.m * cache.location_bytes(work.d))
+    return _attempt(action, backend, name != "auto", size)
 
 
 def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = False) -> Value:
     """Run `action` on the back end that the request names, or on the fastest. A `dry` run costs no time."""
-    backend: Backend
-    if request.backend == "auto":
-        backend = _automatic(request, dry)
-    elif request.backend == "cpu":
-        backend = registry.cpu(request.threads)
-    else:
-        backend = registry.gpu(request.backend, request.threads, request.views)
-    d = request.points.d
-    size = 4 * (request.points.n * cache.point_bytes(d) + request.locations.n * cache.location_bytes(d))
-    return _attempt(action, backend, request.backend != "auto", size)
+    points, m, payload = request.points, request.locations.n, request.payload
+    weights, values = (0, m) if payload is None else (int(payload.counts.sum()), m * payload.k)
+    work = _Work(points.n, weights, m, values, points.d, lambda backend: make_plan(request, backend).seconds)
+    return _run(action, request.backend, request.threads, request.views, work, dry)
+
+
+def fastest_at_pairs(
+    action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView], n: int, m: int, d: int
+) -> Value:
+    """The same for an action that takes every pair of `n` points and `m` locations in float64."""
+    work = _Work(n, 0, m, m, d, lambda cpu: n * m * (d + 12) * tuning.CPU.fallback / cpu.power / 1e9)
+    return _run(action, name, threads, views, work, False)

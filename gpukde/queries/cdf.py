@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.constants import DECAY, NEGATIVE
 from gpukde.backend.records import GAUSSIAN
-from gpukde.engine import tuning
 from gpukde.engine.boundaries.domain import Domain, wrap
 from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, as_columns, mass_tiles
+from gpukde.engine.planner import routes
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import Table
-from gpukde.interop.tables import HostTable, table_of
+from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model, make_model
 from gpukde.model.kernels import mass_series, reach_of
@@ -127,24 +127,20 @@ class Distribution:
         (n, d), method, corners = self._x.shape, self._sample.options.method, math.prod(self._count)
         if self._model.profile != GAUSSIAN or d > LATTICE_DIMENSIONS or method not in ("auto", "lattice"):
             return None
-        direct = math.inf if method == "lattice" else n * m * tuning.MASS_PAIR * d
-        least = tuning.MASS_TABLE + tuning.MASS_ROW * (n + m * corners / 2**d)
-        if direct < least:
+        most_nodes = routes.most_table_nodes(self._sample.backend, n, d, m, corners, forced=method == "lattice")
+        if most_nodes < 0:
             return None
         tolerance = max(self._tolerance / 2 / corners, 4e-13)
         table = CumulativeTable(self._model, self._x, self._w, self._factors, tolerance)
-        fits = table.nodes <= tuning.MASS_NODES + n
-        return table if fits and least + 2 * tuning.MASS_ROW * table.nodes <= direct else None
+        return table if table.nodes <= most_nodes else None
 
     def _untilted(self, edges: Sequence[Edges], m: int) -> Array:
         sample, xp = self._sample, self._xp
         if table := self._table:
             corners = _corners(xp, self._nonzero(edges, False), m)
             return sum((sign * table(places) for sign, places in corners), xp.zeros(m))
-        # This request only says how large the job is.
-        like = self._model.request(HostTable(np.broadcast_to(sample.points.box[0], (m, len(edges)))), False)
         action = partial(add_masses, self._tiles, edges, m, sample.options.progress)
-        return sample.array(sample.fastest(action, like._replace(method="direct")))
+        return sample.array(sample.fastest_at_pairs(action, len(self._x), m))
 
     def _tilt(self, edges: Sequence[Edges], m: int, tilt: NDArray) -> Array:
         """What a correlation adds in 2-D: by Plackett's identity, the density at the corners, integrated over it."""

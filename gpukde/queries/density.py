@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.adaptive.class_columns import columns_by_classes, goes_by_classes
-from gpukde.adaptive.class_costs import may_have_classes, plan_classes
+from gpukde.adaptive.class_columns import columns_by_classes, columns_time
 from gpukde.adaptive.classes import by_classes
+from gpukde.adaptive.rungs import may_have_classes, plan_classes
 from gpukde.adaptive.widths import balloon
 from gpukde.backend.arrays import Array
 from gpukde.backend.notices import warn
@@ -38,7 +38,7 @@ def _fill(table: Table, views: tuple[DeviceView, ...], result: Result, log: bool
     if model.neighbors is not None:
         return result.fill_array(gpu, partial(balloon, model, table, log))
     request = model.request(table, log, views + result.views, result.nbytes)
-    if goes_by_classes(model, request):
+    if columns_time(model, request) is not None:
         return result.fill_array(gpu, partial(columns_by_classes, model, request))
     if model.payload is None and (classes := plan_classes(model, request)):
         return result.fill_array(gpu, partial(by_classes, model, request, classes))

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import DECAY, UNITS
-from gpukde.engine import tuning
 from gpukde.engine.kernel_spec import Moments
-from gpukde.engine.request import LATTICE_DIMENSIONS, Request
+from gpukde.engine.planner import routes
+from gpukde.engine.request import Request
 from gpukde.model.estimate import Model, single_axis_moments
 from gpukde.model.sample import Sample
 
@@ -19,8 +19,7 @@ def _requests(request: Request) -> Iterator[Request]:
     tilted = not whitening.is_diagonal
     lengths = np.hypot.reduce(np.abs(whitening.matrix), axis=0) if tilted else whitening.matrix[:, 0]
     log2_scales = np.log2(lengths / UNITS)
-    large = request.method == "auto" and request.points.n * request.locations.n > tuning.LEAST_SLOPE_LATTICE
-    if not (spec.is_gaussian and d <= LATTICE_DIMENSIONS and (large or request.method == "lattice")):
+    if not routes.slopes_by_axis(request):
         mix = (whitening.matrix / lengths).T if tilted else None
         moments = Moments(single_axis_moments(range(d), 1), log2_scales, tuple(range(d)), mix)
         yield request._replace(spec=spec._replace(moments=moments))

@@ -22,10 +22,10 @@ from gpukde.engine.boundaries.images import add_images
 from gpukde.engine.job import Job, Targets, Totals
 from gpukde.engine.pairs.tiles import spatial_order
 from gpukde.engine.payload.columns import Block, Payload
-from gpukde.engine.payload.costs import channel_rates, image_bits, most_numbers
-from gpukde.engine.payload.planner import Sharing, choose_sharing
 from gpukde.engine.payload.single import BufferTable, column_request, log2_floors
 from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, Sources, Workspace
+from gpukde.engine.planner.payload_choice import Sharing, choose_sharing
+from gpukde.engine.planner.payload_costs import channel_rates, image_bits, most_numbers
 from gpukde.engine.progress import Progress, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.run import Sink, run

@@ -8,11 +8,11 @@ from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy
 from gpukde.engine.cache import chunk_rows, location_bytes, point_bytes
 from gpukde.engine.payload.columns import Payload
-from gpukde.engine.payload.costs import most_numbers
-from gpukde.engine.payload.planner import choose_sharing, typical_column
 from gpukde.engine.payload.single import column_request
 from gpukde.engine.planner.choice import Choice, choose
 from gpukde.engine.planner.lattice_costs import LatticeCost
+from gpukde.engine.planner.payload_choice import choose_sharing, typical_column
+from gpukde.engine.planner.payload_costs import most_numbers
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.saving import Saved
 
@@ -107,6 +107,16 @@ def _plan_columns(request: Request, payload: Payload, backend: Backend, reasons:
     memory = request.result_bytes + n * point_bytes(d) + 8 * sum(min(size * k, most_numbers(backend)) for k in arrays)
     method = "lattice" if way.lattice else "pruned" if way.prune else "direct"
     return Plan(backend.name, method, "float64", math.ceil(memory), way.time / 1e9, tuple(reasons))
+
+
+def through_nodes(plan: Plan, nanoseconds: float, who_goes: str) -> Plan:
+    """A plan for points with widths of their own, changed to the route that takes them through regular nodes."""
+    reason = (
+        f"Widths: {who_goes} through regular nodes, which lattices then sum. That takes about {_time(nanoseconds)}, "
+        f"and {_time(1e9 * plan.seconds)} without nodes."
+    )
+    shared = tuple(line for line in plan.reasons if line.startswith(("Job", "Back end", "Images")))
+    return replace(plan, method="lattice", precision="float64", seconds=nanoseconds / 1e9, reasons=(*shared, reason))
 
 
 def make_plan(request: Request, backend: Backend) -> Plan:

@@ -10,10 +10,10 @@ from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy, tuning
 from gpukde.engine.cache import chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets
-from gpukde.engine.payload import costs
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_request
 from gpukde.engine.payload.stages import pair_rounding
+from gpukde.engine.planner import payload_costs
 from gpukde.engine.planner.choice import choose
 from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.pair_costs import probe, rates
@@ -67,7 +67,7 @@ def _largest_point_set(request: Request, backend: Backend) -> PointSet:
 
 
 def _time_alone(request: Request, payload: Payload, backend: Backend, targets: Targets) -> float:
-    m, rate = request.locations.n, costs.channel_rates(backend)
+    m, rate = request.locations.n, payload_costs.channel_rates(backend)
     own = column_request(request, payload, backend, typical_column(payload))
     scan = 0 if payload.is_sparse else 4 * payload.table.n * rate.entry
     time = payload.k * (rate.column + (scan + m * rate.value) / backend.power)
@@ -101,13 +101,13 @@ def _can_share(payload: Payload, job: Job) -> bool:
 
 def choose_sharing(request: Request, payload: Payload, backend: Backend) -> PayloadChoice:
     """For a request with at least one location."""
-    job, m, n, most = request.job(backend), request.locations.n, request.points.n, costs.most_numbers(backend)
+    job, m, n, most = request.job(backend), request.locations.n, request.points.n, payload_costs.most_numbers(backend)
     _, targets = next(request.batches(backend, most // tuning.LATTICE_WIDTH))
     alone = _time_alone(request, payload, backend, targets)
     if not _can_share(payload, job):
         return PayloadChoice(alone)
 
-    rate, latency, (point_set,) = costs.channel_rates(backend), rates(job).latency, request.point_sets(backend)
+    rate, latency, (point_set,) = payload_costs.channel_rates(backend), rates(job).latency, request.point_sets(backend)
     channels = payload.k + int(np.count_nonzero(payload.negatives))
     # What packing reads of one column, and so how many columns fit a block.
     read = tuning.SPARSE_COST * max(payload.counts.mean(), n / TILE) if payload.is_sparse else payload.table.n
@@ -116,20 +116,20 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
     common += 40 * latency
 
     width = min(tuning.PAIR_WIDTH, fitting, channels)
-    blocks, pair = -(-channels // width), costs.pair_time(job, payload, width)
+    blocks, pair = -(-channels // width), payload_costs.pair_time(job, payload, width)
     is_long = n * m * blocks * pair > tuning.PROBE_LATENCIES * latency
     seen = probe(job, point_set, targets) if is_long or request.method == "lattice" else None
-    images, ways = costs.count_images(request, payload, job, False)[0], []
+    images, ways = payload_costs.count_images(request, payload, job, False)[0], []
     if request.method != "lattice" and images <= tuning.SHARED_IMAGES:
         prune = {"direct": False, "pruned": True}.get(request.method, seen is not None)
-        visited = costs.visited_by_channels(job, min(m, most // width), seen) if prune and seen else n
+        visited = payload_costs.visited_by_channels(job, min(m, most // width), seen) if prune and seen else n
         each = max(m, rate.group * backend.power) * visited * pair * math.sqrt(images)
         on_host = prune and backend.ordered_run(job.points.d) <= TILE
         trees = on_host * tuning.TREE * (n + m) / min(2, backend.threads)
         ways.append(Sharing(common + trees + blocks * (each + 4 * latency), min(tuning.PAIR_WIDTH, fitting), prune))
 
     fits = request.method in ("auto", "lattice") and job.points.d <= LATTICE_DIMENSIONS and job.spec.fits_lattice
-    if seen and fits and (found := costs.shared_lattice_cost(request, payload, job, point_set, targets, seen)):
+    if seen and fits and (found := payload_costs.shared_lattice_cost(request, payload, job, point_set, targets, seen)):
         lattice, width = found[0], min(found[1], fitting)
         blocks = -(-channels // width)
         time = common + blocks * (
@@ -137,6 +137,6 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
         )
         if time < alone and blocks <= tuning.FEW_BLOCKS and lattice.certified < tuning.SHARED_FAR:
             time += alone * _share_apart(request, payload, backend, targets, lattice.certified)
-        tail = costs.tail_time(job, payload) if images <= tuning.SHARED_IMAGES else math.inf
+        tail = payload_costs.tail_time(job, payload) if images <= tuning.SHARED_IMAGES else math.inf
         ways.append(Sharing(time, width, True, lattice, tail))
     return PayloadChoice(alone, tuple(ways))
