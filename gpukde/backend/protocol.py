@@ -228,7 +228,7 @@ class Backend(ChannelOperations, Protocol):
 
     def cumulate(
         self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report
-    ) -> NDArray:
+    ) -> Array:
         """For each row of `edges`, the sum over points of their weight times their mass between those edges.
 
         `columns` is (tiles, d + 2, TILE): raw coordinates, weights and scales. `extents` is (tiles, 2 d + 1): where

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array
 from gpukde.backend.constants import SUM, TILE
 from gpukde.backend.cuda.channels import CudaChannels
 from gpukde.backend.cuda.runtime import Runtime
@@ -255,7 +256,7 @@ class CudaBackend(CudaChannels):
 
     def cumulate(
         self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report
-    ) -> NDArray:
+    ) -> Array:
         (tiles, rows, _), (m, count), sums = columns.shape, edges.shape, []
         tables = self.upload(layout), self.upload(series), len(series)
         step = max(1, int(self._float64_work / (2 * len(series) * count * TILE * tiles)))
@@ -264,9 +265,11 @@ class CudaBackend(CudaChannels):
             out = self.empty((self.parts(None, tiles, len(some)), len(some)))
             inputs = columns, extents, tiles, rows - 2, some, *some.shape, *tables
             self.launch(_CUMULATIVE, "kde_cumulate", out.size * WARP, *inputs, len(out), out)
-            sums.append(self.download(out).sum(axis=0))
+            sums.append(self.array(out).sum(axis=0))
+            if start + step < m:
+                self.synchronize()
             report((start + len(some)) / m)
-        return np.concatenate(sums)
+        return self.xp.concatenate(sums)
 
     def finish(
         self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool
