@@ -70,8 +70,8 @@ def _rungs(model: Model, z: Array, widths: Array, locations: Table) -> list[Rung
 
 
 def may_have_classes(model: Model, locations: Table) -> bool:
-    large = routes.nodes_may_pay(model.sample.points.n, locations.n)
-    return model.spec.factors is not None and large and nodes_serve(model)
+    varied = model.spec.factors is not None
+    return varied and routes.nodes_may_pay(model.sample.points.n, locations.n) and nodes_serve(model)
 
 
 def time_without_classes(model: Model, request: Request) -> tuple[float, float]:

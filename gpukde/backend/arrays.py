@@ -17,4 +17,4 @@ def namespace(array: object) -> Any:
 
 
 def to_host(array: Array) -> NDArray:
-    return array if namespace(array) is np else array.get()
+    return array if type(array) is np.ndarray or namespace(array) is np else array.get()

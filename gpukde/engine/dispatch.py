@@ -41,14 +41,13 @@ def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, 
 
 def _attempt(action: Callable[[Backend], Value], backend: Backend, named: bool, size: int = 0) -> Value:
     """The CPU takes over from a GPU that fails, unless that is `named`. The job would like `size` bytes."""
-    if backend.device is not None:
-        least_room = max(tuning.LEAST_ROOM, 0 if named else min(size, tuning.USEFUL_ROOM))
-        try:
-            return _in_free_memory(action, cast(DeviceBackend, backend), least_room)
-        except (MemoryError, BackendError) as error:
-            if named or isinstance(error, ValueError):
-                raise
-            registry.report_failure(backend.name, error)
+    least_room = max(tuning.LEAST_ROOM, 0 if named else min(size, tuning.USEFUL_ROOM))
+    try:
+        return _in_free_memory(action, cast(DeviceBackend, backend), least_room)
+    except (MemoryError, BackendError) as error:
+        if named or isinstance(error, ValueError):
+            raise
+        registry.report_failure(backend.name, error)
     return action(registry.host(backend))
 
 
@@ -103,6 +102,8 @@ def _run(
         backend = registry.any_gpu(threads, views) or registry.cpu(threads)
     else:
         backend = _for_host_data(work, threads, dry)
+    if backend.device is None:
+        return action(backend)
     size = 4 * (work.n * cache.point_bytes(work.d) + work.m * cache.location_bytes(work.d))
     return _attempt(action, backend, name != "auto", size)
 

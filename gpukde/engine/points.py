@@ -45,6 +45,9 @@ class Points:
     `total` and `squares` are the sums of the weights and their squares, in units of 2^weight_exponent.
     """
 
+    # On the CPU, whose chunks keep their size: those that only point into the caller's arrays.
+    _in_place: list[Chunk] | None = None
+
     def __init__(self, table: Table, weights: Table | None, backend: Backend) -> None:
         self.table, self.weights, self.d = table, weights, table.d
         self.bad_rows, self.first_bad_row = 0, table.n
@@ -52,7 +55,7 @@ class Points:
         self._clean = True
         self.counts = {POSITIVE: table.n}
         if not self._survey(backend):
-            self._clean = False
+            self._clean, self._in_place = False, None
             self._caches.clear()
             self._count_rows(backend)
             self._survey(backend)
@@ -64,7 +67,7 @@ class Points:
             self.total, self.squares = math.fsum(parts[:, :2].flat), math.fsum(parts[:, 2])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_caches": {}}
+        return {**self.__dict__, "_caches": {}, "_in_place": None}
 
     @property
     def weight_scale(self) -> float:
@@ -90,9 +93,13 @@ class Points:
 
     def chunks(self, backend: Backend, sign: int) -> Iterable[Chunk]:
         """The points whose weights have this sign."""
+        if backend.device is None and self._in_place is not None:
+            return self._in_place
         spans = self._spans(backend)
         if self._clean and self.table.is_ready(backend) and (not self.weights or self.weights.is_ready(backend)):
-            return [self._load(backend, span, sign) for span in spans]
+            chunks = [self._load(backend, span, sign) for span in spans]
+            self._in_place = chunks if backend.device is None else self._in_place
+            return chunks
         cache = self.cache(backend)
         if backend.device is None and len(spans) > 1:
             # Converting again is cheap, and keeping would pull all of a memory map into memory.

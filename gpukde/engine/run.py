@@ -168,9 +168,12 @@ def run_moments(
         for start, targets in request.batches(backend):
             plain, *others = sums.batch(start, targets, backend.zeros((targets.size,)))
             x = None if targets.grid else targets.x()
-            others = [_ratios(backend, total, plain) for total in others] if log else others
-            for total, scale in zip(others, moments.log2_scales.tolist(), strict=True):
-                backend.finish(*total, x, scale + (not log) * request.log2_scale, (not log) * LEAST_DENSITY, False)
+            for index, scale in enumerate(moments.log2_scales.tolist()):
+                if log:
+                    others[index] = _ratios(backend, others[index], plain)
+                    backend.finish(*others[index], None, scale, 0.0, False)
+                else:
+                    backend.finish(*others[index], x, request.log2_scale + scale, LEAST_DENSITY, False)
             backend.finish(*plain, x, request.log2_scale, LEAST_DENSITY, log)
             results = [backend.array(total.sums) for total in (plain, *others)]
             if log and backend.box(plain.sums.reshape(targets.size, 1)) is None:

@@ -38,6 +38,8 @@ def _fill(table: Table, views: tuple[DeviceView, ...], result: Result, log: bool
     if model.neighbors is not None:
         return result.fill_array(gpu, partial(balloon, model, table, log))
     request = model.request(table, log, views + result.views, result.nbytes)
+    if model.spec.factors is None:
+        return model.fill(request, result)
     if columns_time(model, request) is not None:
         return result.fill_array(gpu, partial(columns_by_classes, model, request))
     if model.payload is None and (classes := plan_classes(model, request)):
