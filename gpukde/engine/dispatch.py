@@ -110,6 +110,8 @@ def _run(
 
 def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = False) -> Value:
     """Run `action` on the back end that the request names, or on the fastest. A `dry` run costs no time."""
+    if request.backend == "cpu" or (request.backend == "auto" and registry.driver_version() is None):
+        return action(registry.cpu(request.threads))
     points, m, payload = request.points, request.locations.n, request.payload
     weights, values = (0, m) if payload is None else (int(payload.counts.sum()), m * payload.k)
     work = _Work(points.n, weights, m, values, points.d, lambda backend: make_plan(request, backend).seconds)

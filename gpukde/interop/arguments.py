@@ -49,7 +49,8 @@ class Data(NamedTuple):
 
     @property
     def views(self) -> tuple[DeviceView, ...]:
-        return self.table.views + (() if self.any_weights is None else self.any_weights.views)
+        weights = self.any_weights
+        return self.table.views + (() if weights is None else weights.views)
 
     @property
     def hint(self) -> str:

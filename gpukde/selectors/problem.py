@@ -1,7 +1,6 @@
 """What every selector starts from: the points' effective size and spread, and the error for data that have none."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -59,19 +58,17 @@ def _collinear_axes(correlation: NDArray, noise: float) -> list[int]:
 def checked_size(selector: str, sample: Sample, sample_size: float | None) -> float:
     """The number of observations, if they are enough for a selector."""
     points, data, d = sample.points, sample.data, sample.points.d
-    refuse = partial(failure, selector, data=data)
     if NEGATIVE in points.counts:
-        raise refuse("some weights are negative")
+        raise failure(selector, "some weights are negative", data)
     if not points.n:
-        raise refuse("there are no points with any weight")
+        raise failure(selector, "there are no points with any weight", data)
     if points.n <= d:
         kind = "constant" if points.n < 2 else "collinear"
-        raise refuse(
-            f"{data.columns(range(d))} {kind}, since a selector in {d}-D needs {d + 1} points and has {points.n}"
-        )
+        cause = f"{data.columns(range(d))} {kind}, since a selector in {d}-D needs {d + 1} points and has {points.n}"
+        raise failure(selector, cause, data)
     size = sample_size or points.total**2 / points.squares
     if size < 1 + 1e-12:
-        raise refuse("one point has all the weight")
+        raise failure(selector, "one point has all the weight", data)
     return size
 
 
