@@ -1,6 +1,6 @@
 """What a GPU job costs the host, measured without a GPU. Run: python -m benchmarks.host_share [--points N] [WORD ...]
 
-The emulator poses as an H100, and its own time is taken out. So "host ms" is a floor under the job's time on any GPU.
+The emulator poses as an H100, and its own time is taken out. "host ms" is what is left, which no GPU would shorten.
 The points start on the device. Jobs that are mostly pairs would take minutes, and are left out.
 """
 
