@@ -191,7 +191,7 @@ def test_what_needs_one_column_says_so(job):
 
 
 def test_explain_names_the_way(rng):
-    points, weights = rng.normal(size=(30_000, 8)), sparse.random_array((30_000, 64), density=0.1, rng=rng)
+    points, weights = rng.normal(size=(30_000, 8)), sparse.random_array((30_000, 64), density=0.1, random_state=rng)
     options = {"backend": "cpu", "threads": 1}
     plan = gpukde.explain(points[:, :2], points[:, :2], weights=weights, **options)
     assert (plan.method, "64 columns" in str(plan), "share a lattice" in str(plan)) == ("lattice", True, True)
@@ -212,7 +212,7 @@ def test_columns_that_a_lattice_cannot_serve_stop_sharing(sharing, monkeypatch, 
 @pytest.mark.parametrize("container", [sparse.csr_array, sparse.csc_array, sparse.coo_array])
 def test_workspace_does_not_grow_with_the_columns(monkeypatch, rng, container):
     monkeypatch.setattr(tuning, "BLOCK_ENTRIES", 1 << 15)
-    points, few, peaks = rng.normal(size=(4000, 2)), sparse.random_array((4000, 200), density=0.1, rng=rng), []
+    points, few, peaks = rng.normal(size=(4000, 2)), sparse.random_array((4000, 200), density=0.1, random_state=rng), []
     for weights in (few, few, sparse.hstack([few] * 10)):
         given, out = container(weights), np.empty((30, weights.shape[1]))
         tracemalloc.start()
