@@ -2,8 +2,10 @@
 
 import hashlib
 import pickle
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,18 @@ from numba.core.runtime import rtsys
 
 # No fastmath: compensated sums and tests for NaN must mean what they say.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_PACKAGES = ("gpukde.backend", "gpukde.backend.cpu")
 
 
-def _sources_digest() -> str:
-    folder = Path(__file__).parent
-    files = [*sorted(folder.glob("*.py")), folder.parent / "constants.py"]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
-
-
-_DIGEST = _sources_digest()
+@cache
+def _digest(module: str) -> str:
+    """Of a module's source, and that of the back end's modules which it imports."""
+    path = Path(__file__).parents[3].joinpath(*module.split("."))
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text("utf-8")
+    imported = []
+    for parent, names in re.findall(r"^from (gpukde\.backend\S*) import (\([^)]*|.*)", source, re.MULTILINE):
+        imported += [f"{parent}.{name}" for name in re.findall(r"\w+", names)] if parent in _PACKAGES else [parent]
+    return hashlib.sha256("".join([source, *map(_digest, imported)]).encode()).hexdigest()[:10]
 
 
 class _LoadingContext:
@@ -66,7 +71,7 @@ class _CheckedFiles(IndexDataCacheFile):
 class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, _DIGEST)
+        self._cache_file = _CheckedFiles(self._cache_path, self._impl.filename_base, _digest(function.__module__))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         return super().load_overload(sig, _LoadingContext(target_context))
@@ -80,7 +85,7 @@ class _Cache(FunctionCache):
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, and cache on disk where a folder is writable."""
     # Numba only watches a kernel's own file. The name keys the cache, so it carries the callees' digest.
-    function.__qualname__ += f"_{_DIGEST}"
+    function.__qualname__ += f"_{_digest(function.__module__)}"
     compiled: Any = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):
         compiled._cache = _Cache(function)
