@@ -9,16 +9,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpukde.backend.arrays import Array
 from gpukde.backend.channels import ChannelOperations
+from gpukde.backend.lattice import LatticeKernels
 from gpukde.backend.records import (
-    Band,
-    BandFormula,
     Budget,
     Buffer,
-    Certificate,
     Details,
     DeviceView,
     FastTiles,
-    Mesh,
     Profile,
     Report,
     SmallGroups,
@@ -42,7 +39,7 @@ class BackendError(RuntimeError):
         super().__setstate__(read_format(saved, type(self))[1])
 
 
-class Backend(ChannelOperations, Protocol):
+class Backend(LatticeKernels, ChannelOperations, Protocol):
     """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
 
     A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, for each part that the tiles are
@@ -160,53 +157,6 @@ class Backend(ChannelOperations, Protocol):
         report: Report,
     ) -> None:
         """Sum the sources into a seeded `state`, off by at most its slack plus `tolerance` of the sum."""
-
-    def copies(self, nodes: int, n: int) -> int:
-        """How many copies of a lattice let `n` points be spread in parallel."""
-
-    def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
-        """Add scale |w| to the (copies, nodes) of a lattice, with the spline whose polynomials are `taps`."""
-
-    def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
-        """Add the copies to the lattice. With a `carry`, do so by Kahan's sum and clear them for more."""
-
-    def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
-        """The matrices of a value and its upper bound, from `size` nodes to (blocks, BAND) places given in nodes.
-
-        A row of `blocks` is that of a `Band`, and then the guard.
-        """
-
-    def band(self, lattice: Buffer, band: Band) -> Buffer:
-        """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
-
-    def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
-        """Read two lattices with a spline. Off the mesh, the first gives zero and the second infinity."""
-
-    def certify(
-        self,
-        values: Buffer,
-        uppers: Buffer | None,
-        certificate: Certificate,
-        own: Buffer | None,
-        failed: Buffer | None,
-        rows: Buffer | None,
-        sign: float,
-        sums: Buffer,
-        shifts: Buffer,
-    ) -> Buffer:
-        """Add sign times the values that pass, less `own`, to the totals at `rows`. Return the indices of the others.
-
-        Those are also marked in `failed`, and what is marked there fails. With no `uppers`, nothing else does.
-        """
-
-    def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
-        """Each row's cell, in C order. The outermost cells reach to infinity."""
-
-    def weigh_cells(self, cells: Buffer, w: Buffer | None, scale: float, size: int) -> NDArray:
-        """The sum of scale |w| in each of `size` cells, with at least 1e-300 for each row."""
-
-    def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
-        """The indices of the rows whose cell has a 1 in the bytes `wanted`."""
 
     def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
         """Those rows `among` some or all whose image is at a squared distance under their `room` from a box.

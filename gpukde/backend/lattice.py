@@ -1,0 +1,56 @@
+"""What a back end provides for the lattice method."""
+
+from typing import Protocol
+
+from numpy.typing import NDArray
+
+from gpukde.backend.records import Band, BandFormula, Buffer, Certificate, Mesh
+
+
+class LatticeKernels(Protocol):
+    def copies(self, nodes: int, n: int) -> int:
+        """How many copies of a lattice let `n` points be spread in parallel."""
+
+    def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
+        """Add scale |w| to the (copies, nodes) of a lattice, with the spline whose polynomials are `taps`."""
+
+    def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
+        """Add the copies to the lattice. With a `carry`, do so by Kahan's sum and clear them for more."""
+
+    def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
+        """The matrices of a value and its upper bound, from `size` nodes to (blocks, BAND) places given in nodes.
+
+        A row of `blocks` is that of a `Band`, and then the guard.
+        """
+
+    def band(self, lattice: Buffer, band: Band) -> Buffer:
+        """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
+
+    def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
+        """Read two lattices with a spline. Off the mesh, the first gives zero and the second infinity."""
+
+    def certify(
+        self,
+        values: Buffer,
+        uppers: Buffer | None,
+        certificate: Certificate,
+        own: Buffer | None,
+        failed: Buffer | None,
+        rows: Buffer | None,
+        sign: float,
+        sums: Buffer,
+        shifts: Buffer,
+    ) -> Buffer:
+        """Add sign times the values that pass, less `own`, to the totals at `rows`. Return the indices of the others.
+
+        Those are also marked in `failed`, and what is marked there fails. With no `uppers`, nothing else does.
+        """
+
+    def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
+        """Each row's cell, in C order. The outermost cells reach to infinity."""
+
+    def weigh_cells(self, cells: Buffer, w: Buffer | None, scale: float, size: int) -> NDArray:
+        """The sum of scale |w| in each of `size` cells, with at least 1e-300 for each row."""
+
+    def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
+        """The indices of the rows whose cell has a 1 in the bytes `wanted`."""
