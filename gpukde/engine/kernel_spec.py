@@ -34,6 +34,7 @@ class KernelSpec(NamedTuple):
 
     A point's term is divided by its factor^d. If it `skips`, location i leaves out row i of the points.
     With more locations than rows, the rows come round again. `gpukde.backend.records.Details` defines `caps`.
+    `log2_weights`, none of them over 0, scale each row's weight by more than float64 could hold.
     """
 
     profile: Profile = GAUSSIAN
@@ -44,6 +45,7 @@ class KernelSpec(NamedTuple):
     skips: bool = False
     moments: Moments | None = None
     caps: NDArray | None = None
+    log2_weights: Array | None = None
 
     @property
     def scaling(self) -> int:
@@ -51,17 +53,22 @@ class KernelSpec(NamedTuple):
 
     @property
     def is_gaussian(self) -> bool:
-        """Whether the terms are Gaussians of one width."""
-        return self.profile == GAUSSIAN and self.scaling == UNSCALED and self.caps is None
+        """Whether the terms are Gaussians of one width, with ordinary weights."""
+        return self.profile == GAUSSIAN and self.scaling == UNSCALED and self.caps is None and self.log2_weights is None
 
     @property
     def is_plain(self) -> bool:
         return self is PLAIN or (self.is_gaussian and not self.skips and self.moments is None)
 
     @property
+    def is_by_row(self) -> bool:
+        """Whether a term depends on which row of the points it comes from."""
+        return self.skips or self.factors is not None or self.log2_weights is not None
+
+    @property
     def is_fallback(self) -> bool:
         """Whether pairs need the float64 fallback throughout."""
-        return self.moments is not None or self.caps is not None
+        return self.moments is not None or self.caps is not None or self.log2_weights is not None
 
     @property
     def slopes(self) -> tuple[int, ...]:

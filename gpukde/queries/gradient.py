@@ -53,8 +53,8 @@ def _refuse_lost_slopes(sample: Sample, request: Request, rows: slice, slopes: A
         )
 
 
-def gradient(request: Request, model: Model, flat: Array) -> None:
-    """Fill `flat` with a row of d slopes for each location."""
+def gradient(request: Request, model: Model, flat: Array, logs: Array | None = None) -> None:
+    """Fill `flat` with a row of d slopes for each location. Those of a log can leave the log densities in `logs`."""
     everywhere = request.log and model.profile.family == DECAY and request.points.n
     out = flat.reshape(request.locations.n, request.points.d)
     for along in _requests(request):
@@ -62,6 +62,8 @@ def gradient(request: Request, model: Model, flat: Array) -> None:
         def keep(rows: slice, results: list[Array], axes: tuple[int, ...] = along.spec.slopes) -> None:
             for k, values in zip(axes, results[1:], strict=True):
                 out[rows, k] = values
+            if logs is not None:
+                logs[rows] = results[0]
             if everywhere:
                 _refuse_lost_slopes(model.sample, request, rows, results[1])
 

@@ -33,20 +33,24 @@ def _heap_of_ranges(tiles: Array) -> Array:
 
 def source_details(job: Job, chunk: Chunk, order: Buffer | None) -> SourceDetails:
     backend, spec, places, n = job.backend, job.spec, None, len(chunk.x)
-    if spec.factors is None and not spec.skips:
+    if not spec.is_by_row:
         return SourceDetails()
     xp, rows = backend.xp, listed_rows(backend, chunk.rows, n)
     rows, span = rows if order is None else rows[backend.array(order)], n if chunk.rows is None else int(rows.max()) + 1
     if spec.skips:
         places = xp.full(span, -1, np.int32)
         places[rows] = xp.arange(n, dtype=np.int32)
-    if spec.factors is None:
-        return SourceDetails(places)
-    factors = backend.array(spec.factors[chunk.start : chunk.start + span]).take(rows)
+    gains, factors = (
+        None if values is None else backend.array(values[chunk.start : chunk.start + span]).take(rows)
+        for values in (spec.log2_weights, spec.factors)
+    )
+    if factors is None:
+        return SourceDetails(places, None if gains is None else backend.upload(gains))
     scales = xp.empty(n + -n % TILE)
     scales[:n] = 1 / (factors * factors)
     scales[n:] = scales[n - 1]
-    buffers = -job.points.d * xp.log2(factors), scales, _heap_of_ranges(scales.reshape(-1, TILE))
+    gains = (0.0 if gains is None else gains) - job.points.d * xp.log2(factors)
+    buffers = gains, scales, _heap_of_ranges(scales.reshape(-1, TILE))
     return SourceDetails(places, *map(backend.upload, buffers))
 
 

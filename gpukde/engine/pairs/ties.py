@@ -49,7 +49,7 @@ def _merged_chunk(job: Job, point_set: PointSet) -> Chunk | None:
 
 def merge_ties(job: Job, point_set: PointSet, nanoseconds: float) -> PointSet | None:
     """A smaller point set with the same sums, if that should shorten pairs that would take so long."""
-    if job.spec.skips or job.spec.factors is not None or job.points.weight_exponent > _HEAVIEST:
+    if job.spec.is_by_row or job.points.weight_exponent > _HEAVIEST:
         return None
     if nanoseconds < tuning.TIES_GAIN * tuning.TIES_ROW * (point_set.n + 8 * tuning.TIES_SAMPLE):
         return None
