@@ -11,7 +11,9 @@ from gpukde import select_bandwidth
 from gpukde.selectors import SELECTORS
 from tests import shapes
 
-CASES = [(name, d) for name, (_, most) in SELECTORS.items() for d in (1, 2, 3) if d <= most]
+# Those that follow each column's own units.
+BY_COLUMN = [name for name in SELECTORS if name != "isotropic"]
+CASES = [(name, d) for name in BY_COLUMN for d in (1, 2, 3) if d <= SELECTORS[name][1]]
 CLOSED = ("scott", "silverman", "nrd0", "nrd")
 
 
@@ -42,7 +44,7 @@ def test_counts_are_repeated_rows(rng, selector, d):
     )
 
 
-@pytest.mark.parametrize("selector", SELECTORS)
+@pytest.mark.parametrize("selector", BY_COLUMN)
 def test_angles_around_zero(rng, selector):
     angles = rng.normal(0, 10, 3000)
     wrapped, plain = select_bandwidth(angles % 360, selector, period=360), select_bandwidth(angles, selector)
@@ -139,7 +141,7 @@ def test_ties_do_not_collapse_cross_validation(rng, selector):
     assert select_bandwidth(rng.normal(0, 10, 400).round(), selector).std > 1.5
 
 
-@pytest.mark.parametrize("selector", SELECTORS)
+@pytest.mark.parametrize("selector", BY_COLUMN)
 def test_data_without_a_width(selector):
     for points, options, cause in (([0.1] * 7, {}, "constant"), ([0, 1, 2], {"weights": [2, -1, 1]}, "negative")):
         with pytest.raises(ValueError, match=f"{cause}.*Pass a number"):

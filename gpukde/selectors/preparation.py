@@ -75,7 +75,7 @@ def _screened(selector: str, sample: Sample, sample_size: float | None) -> tuple
     return problem._replace(given=sample_size is not None), columns
 
 
-def _caps(domain: Domain) -> NDArray:
+def widest_kernels(domain: Domain) -> NDArray:
     """A kernel of half a period, or half the distance between two walls, is as good as flat.
 
     With many such axes it has to be narrower, or the estimate would need too many images.
@@ -87,7 +87,7 @@ def _caps(domain: Domain) -> NDArray:
 
 
 @np.errstate(over="ignore")
-def _standard_domain(domain: Domain | None, origin: NDArray, std: NDArray) -> Domain:
+def standard_domain(domain: Domain | None, origin: NDArray, std: NDArray) -> Domain:
     if domain is None:
         return Domain(np.full(len(std), -np.inf), np.full(len(std), np.inf), np.zeros(len(std)))
     period = domain.period / std
@@ -95,7 +95,7 @@ def _standard_domain(domain: Domain | None, origin: NDArray, std: NDArray) -> Do
     return Domain(np.where(period > 0, 0, low), np.where(period > 0, period, high), period)
 
 
-def _with_walls_that_matter(domain: Domain, box: NDArray) -> Domain:
+def with_walls_that_matter(domain: Domain, box: NDArray) -> Domain:
     """No kernel reaches a wall that is farther from the points than they are spread out."""
     (first, last), wraps = box, domain.period > 0
     near = np.array([first - domain.low, domain.high - last]) < last - first
@@ -115,13 +115,21 @@ def prepare(selector: str, sample: Sample, sample_size: float | None) -> Prepare
         cells = (x * 32 + 128).clip(0, 255).astype(np.uint16)
         order = (cells[:, 0] << 8 | cells[:, 1]).argsort(kind="stable")
         x, w = x.take(order, axis=0), None if w is None else w[order]
-    whole = _standard_domain(sample.domain, origin, std)
-    domain = _with_walls_that_matter(whole, (problem.sample.points.box - origin) / std)
+    whole = standard_domain(sample.domain, origin, std)
+    domain = with_walls_that_matter(whole, (problem.sample.points.box - origin) / std)
     standard = sample.with_rows(x, w, domain if domain.axes else None, normalize=True, atol=0.0, method="auto")
     spacing, rounded, local_scale = map(np.array, zip(*(column[:3] for column in columns), strict=True))
     # Under half of the spacing of rounded values, a kernel sees only its ties.
     floor = spacing / 2 / std
     shares = xp.full(len(x), 1 / len(x)) if w is None else w / w.sum()
     return Prepared(
-        problem, standard, x, shares, domain, floor, np.maximum(_caps(whole), floor), rounded, local_scale / std
+        problem,
+        standard,
+        x,
+        shares,
+        domain,
+        floor,
+        np.maximum(widest_kernels(whole), floor),
+        rounded,
+        local_scale / std,
     )

@@ -55,13 +55,17 @@ def _collinear_axes(correlation: NDArray, noise: float) -> list[int]:
     return np.flatnonzero(shares > 1e-6 * shares.max()).tolist()
 
 
+def check_weights(selector: str, sample: Sample) -> None:
+    if NEGATIVE in sample.points.counts:
+        raise failure(selector, "some weights are negative", sample.data)
+    if not sample.points.n:
+        raise failure(selector, "there are no points with any weight", sample.data)
+
+
 def checked_size(selector: str, sample: Sample, sample_size: float | None) -> float:
     """The number of observations, if they are enough for a selector."""
     points, data, d = sample.points, sample.data, sample.points.d
-    if NEGATIVE in points.counts:
-        raise failure(selector, "some weights are negative", data)
-    if not points.n:
-        raise failure(selector, "there are no points with any weight", data)
+    check_weights(selector, sample)
     if points.n <= d:
         kind = "constant" if points.n < 2 else "collinear"
         cause = f"{data.columns(range(d))} {kind}, since a selector in {d}-D needs {d + 1} points and has {points.n}"
