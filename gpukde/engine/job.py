@@ -1,5 +1,6 @@
 """The records that the methods share while they work on one job."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from gpukde.backend.arrays import Array
 from gpukde.backend.constants import UNITS
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget, Buffer, Whitening
+from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.cache import Cache
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
 from gpukde.engine.points import Chunk, Points
@@ -82,8 +84,9 @@ class Image(NamedTuple):
 class Job(NamedTuple):
     """The work on the batch of locations from `start` on. There is a `cache` if what is prepared can serve twice.
 
-    `tag` tells the whitenings apart that share a cache. If it `has_images`, they will follow the locations themselves.
-    `at_points` says whether the locations are the table of points.
+    `tag` tells the whitenings apart that share a cache. `at_points` says if the locations are the table of points.
+    Images beyond `walls` are still to be added: a lattice folds them into its bands. Otherwise, if it `has_images`,
+    they come as targets of their own.
     """
 
     backend: Backend
@@ -98,11 +101,20 @@ class Job(NamedTuple):
     at_points: bool = False
     start: int = 0
     image: Image | None = None
+    walls: Domain | None = None
 
     @property
     def lattice_tolerance(self) -> float:
         """The error beside the plain sum that a lattice must reach. A slope is judged by a smaller sum."""
         return self.budget.tolerance / (30 if self.spec.slopes else 1)
+
+    @property
+    def image_gain(self) -> float:
+        """With their images, the points lose as much to a lattice's cut-offs as if they were so many times as heavy."""
+        if self.walls is None:
+            return 1.0
+        lengths = (self.walls.length(k) * float(self.to_bandwidths[k, k]) for k in self.walls.axes)
+        return 2 * math.prod(2 + math.sqrt(2 * math.pi) / length for length in lengths)
 
     def sign(self, point_set: PointSet, output: int) -> float:
         """The sign with which a point set's moment counts."""
