@@ -12,11 +12,12 @@ from gpukde.model.sample import Sample, survey
 from gpukde.selectors import rules
 from gpukde.selectors.cross_validation import cross_validate
 from gpukde.selectors.diffusion import improved_sheather_jones
+from gpukde.selectors.isotropic import isotropic_width
 from gpukde.selectors.plug_in import duong_hazelton, sheather_jones
 from gpukde.selectors.preparation import Prepared, prepare
 from gpukde.selectors.problem import pose
 
-# Each with the most dimensions that it works in. The rules of thumb need no search, and take the points as they are.
+# Each with the most dimensions that it works in. Those without a function take points that have not been screened.
 SELECTORS: dict[str, tuple[Callable[[Prepared], Bandwidth] | None, int]] = {
     "scott": (None, MOST_DIMENSIONS),
     "silverman": (None, MOST_DIMENSIONS),
@@ -27,6 +28,7 @@ SELECTORS: dict[str, tuple[Callable[[Prepared], Bandwidth] | None, int]] = {
     "plugin": (duong_hazelton, 4),
     "cv-ml": (cross_validate, MOST_DIMENSIONS),
     "cv-ls": (cross_validate, MOST_DIMENSIONS),
+    "isotropic": (None, MOST_DIMENSIONS),
 }
 
 
@@ -41,6 +43,8 @@ def check_selector(selector: Any, name: str, data: Data) -> str:
 
 def select(sample: Sample, selector: str, sample_size: float | None = None) -> Bandwidth:
     def work(sample: Sample) -> Bandwidth:
+        if selector == "isotropic":
+            return isotropic_width(sample, sample_size)
         if (search := SELECTORS[selector][0]) is None:
             return rules.rule_of_thumb(pose(selector, sample, sample_size))
         points = prepare(selector, sample, sample_size)
@@ -71,7 +75,8 @@ def select_bandwidth(
         "isj" is that of Botev, Grotowski and Kroese (2010), in 1-D and 2-D. "plugin" is the full matrix of Duong
         and Hazelton (2003), up to 4-D. "cv-ml" and "cv-ls" cross-validate one width per axis, by likelihood or by
         least squares. These last five leave out outliers and point masses, allow for `bounds`, and keep to at least
-        half of a rounded column's spacing.
+        half of a rounded column's spacing. "isotropic" is one width for every axis, by leave-one-out likelihood. It
+        is for embeddings and pixels, and accepts constant columns and duplicate rows.
     sample_size : number
         How many observations the points stand for. The default is the effective size of the weights; if they are
         counts, pass their sum.
