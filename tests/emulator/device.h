@@ -162,6 +162,8 @@ static int __ffs(int bits) { return __builtin_ffs(bits); }
 static double __dadd_rn(double a, double b) { return a + b; }
 static double __dmul_rn(double a, double b) { return a * b; }
 static double __longlong_as_double(long long bits) { return std::bit_cast<double>(bits); }
+static float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
+static int __float_as_int(float x) { return std::bit_cast<int>(x); }
 static int __double2hiint(double x) { return (int)(std::bit_cast<uint64_t>(x) >> 32); }
 static int __double2loint(double x) { return (int)std::bit_cast<uint64_t>(x); }
 static double __hiloint2double(int high, int low) {
