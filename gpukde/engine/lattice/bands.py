@@ -41,7 +41,7 @@ def _blocks(
 class Bands:
     """From one `axis` of a mesh to places that are `nodes` along it, for a lattice that `splines` spread and gather.
 
-    The mesh's points lie within the raw `extent` of its anchor.
+    The mesh's points lie within the raw `extent` of its anchor. The places may be one of so many `images`.
     """
 
     def __init__(
@@ -53,17 +53,21 @@ class Bands:
         axis: int,
         extent: NDArray,
         nodes: NDArray,
+        images: int = 0,
     ) -> None:
         self._backend, self.splines, self.reach, self._outputs = backend, splines, reach, len(nodes)
         step, self._size = splines[0].step, mesh.sizes[axis]
         # A guard's points lie up to here, plus the half stencil by which a reader looks around.
         self._edge = sum(s.order / 2 * s.step / step for s in splines) + mesh.guard if mesh.guard else 0.0
+        regular = len(splines) > 1 and not images
         blocks, self._filled, self._places = _blocks(
-            np.clip(nodes, -1e15, 1e15), reach / step, self._size, mesh.guard, self._edge, len(splines) > 1
+            np.clip(nodes, -1e15, 1e15), reach / step, self._size, mesh.guard, self._edge, regular
         )
         self._blocks = backend.upload(blocks)
         # A position's rounding grows with the raw distances that go into it.
         self._blur = 4 * UNIT * (np.abs(mesh.transform[2 + axis]).dot(extent) + self._size + 2 * reach / step) * step
+        # An image's position holds a wall's twice over, and adding up the images rounds once for each.
+        self._blur += bool(images) * 3 * self._blur + images * UNIT
         self._hermites: dict[int, Band] = {}
 
     def _fill(self, value: NDArray, odd: bool, error: NDArray, weight: NDArray) -> list[Band]:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import LATTICE_SHIFT, UNITS
-from gpukde.backend.records import Band, Buffer, Certificate, Mesh, Report
+from gpukde.backend.records import Buffer, Certificate, Mesh, Report
 from gpukde.engine import tuning
+from gpukde.engine.boundaries.bands import FoldedBand, FoldedBands
 from gpukde.engine.job import Job, PointSet, Targets, Totals
-from gpukde.engine.lattice.bands import UNIT, Bands
+from gpukde.engine.lattice.bands import UNIT
 from gpukde.engine.lattice.spline import Spline, taps
 from gpukde.engine.lattice.window import Window
 from gpukde.engine.pairs.details import own_terms
@@ -95,13 +96,13 @@ def _spread(job: Job, point_set: PointSet, mesh: Mesh, order: int, report: Repor
     return lattice
 
 
-def _blurs(job: Job, bands: list[Bands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> Iterator[Buffer]:
+def _blurs(job: Job, bands: list[FoldedBands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> Iterator[Buffer]:
     """The results of `_read`, at every combination of the bands' places."""
 
-    def product(chain: list[Band]) -> Buffer:
+    def product(chain: list[FoldedBand]) -> Buffer:
         result = lattice
         for size, band in zip(mesh.sizes, chain, strict=True):
-            result = job.backend.band(result.reshape(size, result.size // size), band)
+            result = band.apply(job.backend, partial(job.backend.band, result.reshape(size, result.size // size)))
         return result.reshape(result.size)
 
     moments = job.spec.moments
@@ -135,7 +136,7 @@ def _read(job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets
         lattice = job.prepared(point_set.key, details, partial(_spread, job, point_set, mesh, order, report))
         splines = (method.spline, reader) if reader else (method.spline,)
         extent = method.window.raw_extent(job)
-        bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
+        bands = [FoldedBands(job, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
         return _blurs(job, bands, mesh, lattice, axes)
 
     if grid:
@@ -147,7 +148,7 @@ def _read(job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets
         # Two at a time, so that many moments take no more memory than one.
         blurred = blur(places)
     else:
-        outputs = moments and (moments.hermites.tobytes(), job.log)
+        outputs = moments and (moments.hermites.tobytes(), moments.axes, job.log), job.walls is None
         blurred = iter(job.prepared(point_set.key, (method, details, outputs), lambda: list(blur(places))))
     gather = partial(job.backend.gather, targets.x(), wider, taps(reader.order))
     results: list[Buffer] = []
@@ -190,7 +191,7 @@ def add_lattice(
     rounding = UNIT * longest_sum(job, point_set.n, method.spline, method.reach)
     # What the bands cut off, and what underflows.
     lost = 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + point_set.n * 2.0 ** (shift - 1060)
-    floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * (method.reach**2 if slopes else 1)
+    floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * job.image_gain * (method.reach**2 if slopes else 1)
     plain = Certificate(tolerance, rounding, floor, job.image.share if job.image else 0.0, shift, False)
     signed, own = plain._replace(signed=True), _own(job, point_set, targets, shift)
     failed = backend.zeros((targets.size,), np.int32) if len(results) > 2 else None

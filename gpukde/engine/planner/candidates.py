@@ -65,7 +65,7 @@ def splines(job: Job, point_set: PointSet, seen: Probe, gathers: bool) -> Spline
     # An error that is under the floor at the peak is under it everywhere.
     certified = np.where(bulk_error * 1.2 * seen.peak <= 2**log2_floor, _LONGEST_REACH, certified)
     # Bands reach until all that they cut off is small beside a certified value, or beside the floor.
-    lost = math.log(24 * d * point_set.weight * (1000 if job.spec.slopes else 1))
+    lost = math.log(24 * d * point_set.weight * job.image_gain * (1000 if job.spec.slopes else 1))
     to_floor = math.sqrt(2 * max(lost - log2_floor * math.log(2), 8))
     reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(to_floor, _LONGEST_REACH))
     valid = reach * reader_step <= spline.MOST_PHASE
