@@ -7,6 +7,8 @@ with needs("plot", "gpukde.plot"):
 
 from gpukde.plot.animation import animate
 from gpukde.plot.densities import density, scatter
+from gpukde.plot.marginals import corner
 from gpukde.plot.posteriors import posterior
+from gpukde.plot.violin import violins
 
-__all__ = ["animate", "density", "posterior", "scatter"]
+__all__ = ["animate", "corner", "density", "posterior", "scatter", "violins"]

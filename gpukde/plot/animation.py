@@ -14,7 +14,7 @@ from gpukde.api.evaluate import evaluate
 from gpukde.interop.containers import Array
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import whole_number
-from gpukde.plot import canvas
+from gpukde.plot import canvas, palette
 from gpukde.plot.mesh import read_mesh
 from gpukde.plot.subjects import PictureData
 
@@ -44,15 +44,23 @@ def animate(
 
     Each frame adds one kernel, or with more points than `frames`, as many as it takes. The last frame is the estimate.
     A `path` that ends in .gif or .mp4 saves it; the latter needs ffmpeg. `bw` and `options` are those of `KDE`.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> film = animate([0, 1, 3], bw=1, ax=Figure().subplots())
+    >>> "<img" in film.to_jshtml()
+    True
     """
     writer = None if path is None else _writer(Path(path))
     if whole_number(frames, "frames") < 1 or whole_number(fps, "fps") < 1:
         raise ValueError(f"frames and fps must be at least 1, not {frames} and {fps}.")
     if options.get("adaptive") == "balloon":
         raise ValueError("a balloon estimate is not a sum of kernels, so animate cannot build it up.")
-    data = PictureData(points, None, options, (1, 2), "animate")
-    (subject,), ax = data.subjects(bw), canvas.axes_or_current(ax)
-    (_, kde, x, weights, kept), mesh = subject, read_mesh(grid, [subject.footprint()], light=True)
+    data = PictureData(points, {"bw": bw, **options})
+    data.need_columns("animate", (1, 2))
+    (subject,), ax = data.subjects(), canvas.axes_or_current(ax)
+    kde, (x, weights, kept), mesh = subject.kde, subject.rows(), read_mesh(grid, [subject.footprint()], light=True)
     weights = np.ones(len(x)) if weights is None else weights
     weights = weights / weights.sum() if options.get("normalize", True) else weights
     factors = None if kde.bw_factors is None else kde.bw_factors[kept]
@@ -65,14 +73,14 @@ def animate(
         return evaluate(Array(x[rows], NUMPY, names=data.columns), mesh.locations, kde.bandwidth, **{**shape, **own})
 
     sums, flat = np.cumsum([added(frame).astype(np.float32) for frame in range(len(ends) - 1)], axis=0), x.shape[1] == 1
-    colour, limits = canvas.next_colour(ax), {"vmin": min(0, sums.min()), "vmax": sums.max()}
+    colour, limits = palette.next_look(ax).colour, {"vmin": min(0, sums.min()), "vmax": sums.max()}
     if flat:
         total = canvas.curve(ax, mesh, sums[-1], color=colour)
-        newest = canvas.curve(ax, mesh, sums[0], color=canvas.next_colour(ax))
+        newest = canvas.curve(ax, mesh, sums[0], color=palette.next_look(ax).colour)
         (dots,) = ax.plot([], [], "|", color=colour, markersize=14, alpha=0.6)
         ax.set_ylim(limits["vmin"] * 1.05, limits["vmax"] * 1.05)
     else:
-        heat = canvas.HeatMap(ax, mesh, sums[-1], cmap="Blues", **limits)
+        heat = canvas.HeatMap(ax, mesh, sums[-1], cmap=palette.colour_map(None, "Blues"), **limits)
         (dots,) = ax.plot([], [], ".", color="black", markersize=3)
     count = ax.text(0.98, 0.97, "", ha="right", va="top", transform=ax.transAxes)
     canvas.label(ax, data.names[0], "density" if flat else data.names[1])

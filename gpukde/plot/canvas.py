@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cbook import normalize_kwargs
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection, PathCollection
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from numpy.typing import NDArray
@@ -20,6 +25,11 @@ _DOTS = 300
 _UNREMARKED = 0.015
 # Single points are out of view if they lie so many times the range of the others beyond them.
 _MARGIN = 3
+# The entries in one column of a legend.
+_ROWS = 12
+# The signs that each of Matplotlib's typesetters would not draw as they are.
+_MARKUP = {"parse_math": "$", "usetex": '$_\\^{}%&#~<>|"'}
+_NAMES: WeakKeyDictionary[Artist, str] = WeakKeyDictionary()
 
 
 def axes_or_current(ax: Axes | None) -> Axes:
@@ -30,49 +40,77 @@ def axes_or_current(ax: Axes | None) -> Axes:
     return pyplot.gca()
 
 
+def as_written(words: str) -> dict[str, Any]:
+    """The properties that keep `words` literal. Harmless words get none, and so follow the user's style."""
+    return {name: False for name, signs in _MARKUP.items() if any(sign in words for sign in signs)}
+
+
 def literal(text: Text, words: Any) -> None:
-    text.set(text=str(words), parse_math=False, usetex=False)
+    text.set(text=str(words), **as_written(str(words)))
 
 
 def label(ax: Axes, across: Any, up: Any) -> None:
     """Label the axes that have no label yet."""
     for axis, words in ((ax.xaxis, across), (ax.yaxis, up)):
         if words is not None and not axis.get_label_text():
-            axis.set_label_text(" ")
-            literal(axis.label, words)
+            axis.set_label_text(str(words), **as_written(str(words)))
 
 
-def legend(ax: Axes, handles: Sequence[Artist], names: Sequence[Any], title: Any = None) -> None:
+def name(ax: Axes, artist: Line2D, *parts: Any) -> None:
+    """Give it an entry in the axes' legends. Its label is escaped, for the user's own call of `legend`."""
+    if artist.axes is None:
+        ax.add_line(artist)
+    _NAMES[artist] = words = ": ".join(str(part) for part in parts if part is not None)
+    artist.set_label(" " * words.startswith("_") + words.replace("$", r"\$"))
+
+
+def legend(ax: Axes, handles: Sequence[Artist], names: Sequence[Any], title: Any = None, **place: Any) -> Legend:
     # Matplotlib would hide a name that starts with an underscore.
-    box = ax.legend(handles, ["name"] * len(handles), title=None if title is None else "title")
-    for text, name in zip(box.get_texts(), names, strict=True):
-        literal(text, name)
+    box = ax.legend(handles, ["name"] * len(handles), title=None if title is None else "title", **place)
+    for text, words in zip(box.get_texts(), names, strict=True):
+        literal(text, words)
     if title is not None:
         literal(box.get_title(), title)
+    return box
 
 
-def colour_bar(ax: Axes, colours: ScalarMappable, words: Any) -> None:
-    literal(ax.figure.colorbar(colours, ax=ax, label="label").long_axis.label, words)
+def legend_of_all(ax: Axes, title: Any = None, more: Sequence[Artist] = (), **place: Any) -> Legend:
+    """For everything on the axes that has a label, and some `more`. The user's own artists keep their mathematics."""
+    if title is None and (earlier := ax.get_legend()) is not None:
+        title = earlier.get_title().get_text() or None
+    handles, labels = ax.get_legend_handles_labels()
+    names = [*(_NAMES.get(handle, "") for handle in handles), *(artist.get_label() for artist in more)]
+    box = legend(ax, [*handles, *more], names, title, ncols=-(-len(names) // _ROWS), **place)
+    for text, handle, words in zip(box.get_texts(), handles, labels, strict=False):
+        if handle not in _NAMES:
+            text.set_text(words)
+    return box
 
 
-def next_colour(ax: Axes) -> Any:
-    """Take the next colour of the axes' cycle."""
-    (line,) = ax.plot([], [])
-    line.remove()
-    return line.get_color()
+def colour_bar(ax: Axes, colours: ScalarMappable, words: Any, **style: Any) -> None:
+    literal(ax.figure.colorbar(colours, ax=ax, label="label", **style).long_axis.label, words)
 
 
-def rug(ax: Axes, values: NDArray, colour: Any, ends: NDArray) -> None:
-    """A tick for each value between `ends`. Ticks that would cover each other are drawn once."""
-    values = values[(ends.min() <= values) & (values <= ends.max())]
+def _dots_along(axis: Axis, values: NDArray, dots: int) -> NDArray:
+    """Which of so many dots each value falls on, if the values span the axis."""
+    places = axis.get_transform().transform(values.ravel()).reshape(values.shape)
+    return ((places - places.min()) * (dots / (np.ptp(places) or 1))).astype(np.intp)
+
+
+def rug(ax: Axes, values: NDArray, colour: Any) -> None:
+    """A tick for each value. Ticks that would cover each other are drawn once."""
     pixels = np.full(4001, np.nan)
-    pixels[((values - ends.min()) * (4000 / (np.ptp(ends) or 1))).astype(np.int64)] = values
+    if len(values):
+        pixels[_dots_along(ax.xaxis, values, 4000)] = values
     ticks = pixels[~np.isnan(pixels)]
-    ax.vlines(ticks, 0, 0.035, colors=[colour], linewidths=0.8, alpha=0.6, transform=ax.get_xaxis_transform())
+    lines = np.stack([np.column_stack([ticks, np.full(len(ticks), up)]) for up in (0, 0.035)], axis=1)
+    ticks = LineCollection(lines, colors=[colour], linewidths=0.8, alpha=0.6, transform=ax.get_xaxis_transform())
+    ax.add_collection(ticks, autolim=False)
 
 
 def note(ax: Axes, words: str) -> None:
-    ax.annotate(words, (0, 1), (3, -3), "axes fraction", "offset points", va="top", size="x-small", color="dimgrey")
+    style = {"va": "top", "size": "x-small", "alpha": 0.65, **as_written(words)}
+    ax.annotate(words, (0, 1), (3, -3), "axes fraction", "offset points", **style)
 
 
 def note_left_out(ax: Axes, window: Window) -> None:
@@ -80,9 +118,9 @@ def note_left_out(ax: Axes, window: Window) -> None:
         note(ax, f"{window.left_out:.0%} of the weight lies far outside")
 
 
-def _specks(x: NDArray, y: NDArray, z: NDArray) -> NDArray:
+def _specks(ax: Axes, x: NDArray, y: NDArray, z: NDArray) -> NDArray:
     """The flat indices of peaks that are too narrow for a pixel: each stands out among many nodes in one dot."""
-    across, up = (((axis - axis.min()) * (_DOTS / (np.ptp(axis) or 1))).astype(np.intp) for axis in (x, y))
+    across, up = _dots_along(ax.xaxis, x, _DOTS), _dots_along(ax.yaxis, y, _DOTS)
     dots, z = (across * (_DOTS + 1) + up).ravel(), np.where(np.isfinite(z), z, 0).ravel()
     counts, tops = np.bincount(dots), np.zeros(dots.max() + 1)
     np.maximum.at(tops, dots, z)
@@ -117,7 +155,7 @@ class HeatMap:
         else:
             self.colours = ax.pcolormesh(x, y, z, shading="nearest", rasterized=True, **style)
             x, y = np.meshgrid(x, y)
-        nodes = _specks(x, y, z) if marks is None else [np.hypot(x - u, y - v).argmin() for u, v in marks]
+        nodes = _specks(ax, x, y, z) if marks is None else [np.hypot(x - u, y - v).argmin() for u, v in marks]
         self._mesh, self._nodes, self._dots = mesh, np.unravel_index(np.array(nodes, np.intp), x.shape), None
         if len(nodes):
             scale: dict[str, Any] = {"cmap": self.colours.cmap, "norm": self.colours.norm} if z.ndim == 2 else {}
@@ -155,9 +193,10 @@ def frame_bulk(ax: Axes, x: NDArray) -> NDArray:
     return finite & ~outside.any(axis=1)
 
 
-def coloured_dots(ax: Axes, x: NDArray, values: NDArray, area: float | None = None, cmap: Any = None) -> ScalarMappable:
+def coloured_dots(ax: Axes, x: NDArray, values: NDArray, area: Any = None, **style: Any) -> ScalarMappable:
     """Rows of two columns, with the highest values on top. The colour scale spans the finite values in view."""
     if len(finite := values[frame_bulk(ax, x) & np.isfinite(values)]):
         values = values.clip(finite.min(), finite.max())
     order, size = values.argsort(), np.clip(500 / np.sqrt(len(x) + 1), 1, 25) if area is None else area
-    return ax.scatter(x[order, 0], x[order, 1], size, values[order], cmap=cmap, linewidths=0, rasterized=len(x) > 5000)
+    style = {"linewidth": 0, "rasterized": len(x) > 5000} | normalize_kwargs(style, PathCollection)
+    return ax.scatter(x[order, 0], x[order, 1], size, values[order], **style)

@@ -1,162 +1,130 @@
 """Curves, heat maps, contours and coloured points."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
 from gpukde.interop.containers import read_probabilities
-from gpukde.interop.grid import Grid
-from gpukde.interop.options import choice
-from gpukde.plot import canvas
-from gpukde.plot.mesh import Mesh, picture_window, read_mesh
-from gpukde.plot.subjects import PictureData, Subject
-from gpukde.queries.footprint import Window
-
-# A kernel this many times as wide as the range of its points leaves their bars too thin to see.
-_TOO_WIDE = 4
+from gpukde.interop.options import choice, flag
+from gpukde.plot import canvas, palette
+from gpukde.plot.layers import Style, draw_estimates
+from gpukde.plot.subjects import PictureData, split_keywords
 
 
-def _default_bins(values: NDArray, width: float) -> tuple[int, tuple[float, float]]:
-    """Their number and range. Bars much narrower than the kernel, or than rounding, would tower over the curve."""
-    low, high = values.min(), values.max()
-    if width > _TOO_WIDE * (high - low):
-        return 1, ((low + high) / 2 - width, (low + high) / 2 + width)
-    bins = int(np.clip(math.ceil(1.5 * (high - low) / width), 12, min(max(len(values) // 4, 12), 200)))
-    distinct = np.unique(values[:: len(values) // 10_000 + 1])
-    if 1 < len(distinct) <= min(bins, len(values) / 2) and (step := np.diff(distinct).min()) * bins > high - low:
-        return round((high - low) / step) + 1, (low - step / 2, high + step / 2)
-    return bins, (low, high)
+def read_shares(levels: Any) -> NDArray:
+    if not len(shares := read_probabilities(levels, "levels").ravel()):
+        raise ValueError("levels is empty. Leave it out, or pass shares such as [0.68, 0.95].")
+    return shares
 
 
-def _histogram(ax: Axes, subject: Subject, ends: NDArray, bins: Any, colour: Any) -> None:
-    values, normalize = subject.x[:, 0], subject.kde._model.sample.options.normalize
-    shown = values[(ends[0] <= values) & (values <= ends[1]) & (subject.weights is None or subject.weights != 0)]
-    if not len(shown):
-        return
-    span = shown.min(), shown.max()
-    if bins is True:
-        bins, span = _default_bins(shown, subject.kde.bandwidth.std[0])
-    masses, edges = np.histogram(values, bins, span, weights=subject.weights)
-    total = (len(values) if subject.weights is None else subject.weights.sum()) if normalize else 1
-    ax.stairs(masses / total / np.diff(edges), edges, fill=True, color=colour, alpha=0.2, linewidth=0)
+def _columns(x: Any, y: Any) -> list[tuple[str, Any]]:
+    if x is None and y is not None:
+        raise ValueError("y is the second of two columns. Pass x too, or for a curve only x.")
+    return [(name, column) for name, column in (("x", x), ("y", y)) if column is not None]
 
 
-def _contours(ax: Axes, subject: Subject, mesh: Mesh, z: NDArray, shares: NDArray, colour: Any) -> None:
-    heights, first = np.unique(subject.kde.levels(shares), return_index=True)
-    lines = ax.contour(*mesh.ordered(z), heights, colors=[colour], linewidths=np.linspace(1, 1.8, len(heights)))
-    names = {height: f"{100 * share:.4g}%" for height, share in zip(heights, shares[first], strict=True)}
-    # A gap for its label would take much of a small or thin contour away.
-    for text in ax.clabel(lines, fmt=names, fontsize="x-small", inline=False):
-        text.set_path_effects([withStroke(linewidth=3, foreground=ax.get_facecolor())])
-    if not mesh.even:
-        canvas.mark_specks(ax, lines.allsegs[0], mesh.window, colour)
-        lines.sticky_edges.x.clear()
-        lines.sticky_edges.y.clear()
-
-
-class Style(NamedTuple):
-    """The options of `density`. `shares` are those of the contours, if there are any."""
-
-    heat: bool = True
-    shares: NDArray | None = None
-    rug: bool = False
-    histogram: Any = False
-    color: Any = None
-    cmap: Any = "Blues"
-    colorbar: bool = True
-
-
-def _curve(ax: Axes, subject: Subject, mesh: Mesh, z: NDArray, style: Style, colour: Any) -> None:
-    if style.histogram is not False and style.histogram is not None:
-        _histogram(ax, subject, mesh.window.ends[:, 0], style.histogram, colour)
-    canvas.curve(ax, mesh, z, color=colour).sticky_edges.y.append(0)
-    if style.rug:
-        canvas.rug(ax, subject.x[:, 0], colour, mesh.window.ends[:, 0])
-
-
-def _map(ax: Axes, subject: Subject, mesh: Mesh, z: NDArray, style: Style, colour: Any) -> None:
-    if style.heat:
-        colours = canvas.HeatMap(ax, mesh, z, cmap=style.cmap, vmin=min(0, np.nanmin(z))).colours
-        if style.colorbar:
-            canvas.colour_bar(ax, colours, "density")
-    if style.shares is not None:
-        _contours(ax, subject, mesh, z, style.shares, colour)
-    if style.rug:
-        low, high = mesh.window.ends
-        shown = subject.x[((low <= subject.x) & (subject.x <= high)).all(axis=1)]
-        ax.plot(*shown.T, ".", color=colour, markersize=3, alpha=0.6)
-
-
-def draw_estimates(
-    ax: Axes, subjects: Sequence[Subject], grid: Any, style: Style, window: Window | None = None
-) -> list[Line2D]:
-    """Draw each on a mesh that resolves it, in one window. Return their keys for a legend."""
-    footprints, keys = [subject.footprint() for subject in subjects], []
-    window = None if isinstance(grid, Grid) else window or picture_window(footprints)
-    for subject, footprint in zip(subjects, footprints, strict=True):
-        mesh, flat = read_mesh(grid, [footprint], window), footprint.box.shape[1] == 1
-        if (colour := style.color) is None:
-            colour = canvas.next_colour(ax) if flat or not style.heat else "black"
-        (_curve if flat else _map)(ax, subject, mesh, subject.kde.pdf(mesh.locations), style, colour)
-        keys.append(Line2D([], [], color=colour))
-    canvas.note_left_out(ax, mesh.window)
-    return keys
+def _is_heat(kind: str | None, classes: bool, levels: bool, fill: bool, log: bool, label: bool) -> bool:
+    """Whether 2-D points get a heat map, after a check that every option has an effect on the picture."""
+    usual = "heat" if log or not (classes or levels or fill or label) else "contour"
+    heat = choice(kind or usual, "kind", ("heat", "contour")) == "heat"
+    if heat and classes:
+        raise ValueError("a heat map cannot show several classes. Use kind='contour', or draw each on its own axes.")
+    if heat and (fill or (label and not levels)):
+        raise ValueError(f"{'fill' if fill else 'label'} is for curves and contours, and this is a heat map.")
+    if log and not heat:
+        raise ValueError("log is for curves and heat maps. Contours hold the same shares on any scale.")
+    return heat
 
 
 def density(
     points: Any,
     bw: Any = None,
     *,
-    ax: Axes | None = None,
+    x: Any = None,
+    y: Any = None,
     by: Any = None,
+    weights: Any = None,
+    ax: Axes | None = None,
     kind: str | None = None,
     levels: Sequence[float] | None = None,
+    fill: bool = False,
+    log: bool = False,
+    band: float | bool | None = None,
+    label: Any = None,
     grid: Any = None,
     rug: bool | None = None,
-    histogram: Any = True,
+    histogram: Any = None,
     color: Any = None,
-    cmap: Any = "Blues",
+    cmap: Any = None,
     colorbar: bool = True,
-    **options: Any,
+    **keywords: Any,
 ) -> Axes:
-    """Draw the estimate of 1-D or 2-D `points`, and return the axes. `bw` and `options` are those of `KDE`.
+    """Draw the density of one column as a curve, or of two columns as a heat map or as contours.
 
     Parameters
     ----------
-    by : a class for each point, or the name of such a column of `points`
-        Draw one estimate for each class, each with its own bandwidth and a mass of 1.
+    points : array or data frame
+    bw : see `evaluate`
+    x, y : names or positions of columns
+        The default is every column that `by` and `weights` do not name.
+    by, weights : a value for each point, or the name of such a column
+        Each class of `by` gets an estimate with its own bandwidth and a mass of 1.
+    ax : Matplotlib's `Axes`
+        The default is the current one.
     kind : "heat" or "contour"
-        In 2-D. The default is a heat map, or contours if there are classes or `levels`.
+        In 2-D. The default is a heat map, or contours if there is a `by`, `levels`, `fill` or `label`.
     levels : shares of the mass
-        What the contours hold. The default is 50%, 80% and 95%. With ``kind="heat"``, they are drawn on the map.
+        In 2-D, what the contours hold: by default 50%, 80% and 95%. In 1-D, shade the regions that hold them.
+    fill : bool
+        Shade the area under a curve, or inside the contours.
+    log : bool
+        Show the density on a log scale: the vertical axis of a curve, or the colours of a heat map.
+    band : a confidence level such as 0.95
+        In 1-D, draw `KDE.band` around each curve.
+    label : str
+        An entry in the legend.
     grid : `Grid`, or its size
-    rug : bool
-        Mark the points. The default is to do so in 1-D.
-    histogram : bool, or NumPy's `bins`
-        In 1-D, draw one behind the curve.
+    rug, histogram : bool, and for a histogram also NumPy's `bins`
+        Mark the points, and in 1-D draw bars behind the curve. A curve has both unless something else is shaded.
+    color : one colour, or a list or mapping with one for each class
+    cmap, colorbar
+        A heat map's colour map, and whether it gets a colour bar.
+    **keywords
+        The options of `KDE`. Any others style the curve, the contours or the heat map, as `linewidth` does.
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> ax = density([1, 2, 2.5, 4], fill=True, label="trial", linestyle="--", ax=Figure().subplots())
+    >>> ax.get_ylabel(), ax.get_legend().get_texts()[0].get_text()
+    ('density', 'trial')
     """
-    data = PictureData(points, by, options, (1, 2), "density")
-    flat = data.x.shape[1] == 1
-    if flat and (kind is not None or levels is not None):
-        raise ValueError("kind and levels are for 2-D points, and these have one column.")
-    kind = choice(kind or ("heat" if by is None and levels is None else "contour"), "kind", ("heat", "contour"))
-    if kind == "heat" and by is not None:
-        raise ValueError("a heat map cannot show several classes. Use kind='contour', or draw each on its own axes.")
-    shares = read_probabilities((0.5, 0.8, 0.95) if levels is None else levels, "levels").ravel()
-    if not len(shares):
-        raise ValueError("levels is empty. Leave it out, or pass shares such as [0.68, 0.95].")
-    subjects, ax = data.subjects(bw), canvas.axes_or_current(ax)
-    contours, rug = shares if kind == "contour" or levels is not None else None, flat if rug is None else rug
-    keys = draw_estimates(ax, subjects, grid, Style(kind == "heat", contours, rug, histogram, color, cmap, colorbar))
+    (options, artist), fill, log = split_keywords(keywords), flag(fill, "fill"), flag(log, "log")
+    data = PictureData(points, {"bw": bw, "weights": weights, **options}, by, _columns(x, y))
+    data.need_columns("density", (1, 2), "Pick them with x and y")
+    flat, band = data.x.shape[1] == 1, 0.95 if band is True else None if band is False else band
+    if flat and kind is not None:
+        raise ValueError("kind is for 2-D points, and these have one column.")
+    if not flat and band is not None:
+        raise ValueError("band is for a curve, and these points have two columns.")
+    heat = not flat and _is_heat(kind, by is not None, levels is not None, fill, log, label is not None)
+    shares = None if levels is None and (flat or heat) else read_shares((0.5, 0.8, 0.95) if levels is None else levels)
+    bare = flat and not (fill or band is not None or levels is not None)
+    rug, histogram = bare if rug is None else rug, bare if histogram is None else histogram
+    style = Style(heat, shares, rug, histogram, fill, log, band, artist.pop("c", color), cmap, colorbar, artist=artist)
+    subjects, ax = data.subjects(), canvas.axes_or_current(ax)
+    keys = draw_estimates(ax, subjects, grid, style)
     canvas.label(ax, data.names[0], "density" if flat else data.names[1])
-    if by is not None:
-        canvas.legend(ax, keys, [subject.name for subject in subjects], data.by_name)
+    if by is not None or label is not None:
+        for key, subject in zip(keys, subjects, strict=True):
+            canvas.name(ax, key, label, subject.name)
+        canvas.legend_of_all(ax, data.by_name)
     return ax
 
 
@@ -164,21 +132,45 @@ def scatter(
     points: Any,
     bw: Any = None,
     *,
+    x: Any = None,
+    y: Any = None,
     ax: Axes | None = None,
     log: bool = False,
     s: float | None = None,
-    cmap: Any = "viridis",
+    cmap: Any = None,
     colorbar: bool = True,
-    **options: Any,
+    **keywords: Any,
 ) -> Axes:
-    """Draw 2-D `points` in the colours of their density, with the densest on top, and return the axes.
+    """Draw 2-D points in the colours of their density, with the densest on top.
 
-    With `log`, colours follow the log density. `s` is the markers' area. `bw` and `options` are those of `KDE`.
+    Parameters
+    ----------
+    log : bool
+        Colour by the log of the density.
+    s : number
+        The markers' area. The default shrinks as the points grow in number.
+    **keywords
+        The options of `KDE`. Any others style the markers. The remaining parameters are those of `density`.
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> ax = scatter([[0, 0], [0, 1], [5, 5]], bw=1, ax=Figure().subplots())
+    >>> ax.collections[0].get_offsets()[0].tolist()
+    [5.0, 5.0]
     """
-    data = PictureData(points, None, options, (2,), "scatter")
-    ((_, kde, x, *_),), ax = data.subjects(bw), canvas.axes_or_current(ax)
-    dots = canvas.coloured_dots(ax, x, kde.logpdf(x) if log else kde.pdf(x), s, cmap)
+    options, artist = split_keywords(keywords)
+    data = PictureData(points, {"bw": bw, **options}, None, _columns(x, y))
+    data.need_columns("scatter", (2,), "Pick them with x and y")
+    (subject,), ax = data.subjects(), canvas.axes_or_current(ax)
+    at = subject.rows().x
+    values = subject.kde.logpdf(at) if log else subject.kde.pdf(at)
+    dots = canvas.coloured_dots(ax, at, values, s, cmap=palette.colour_map(cmap, "viridis"), **artist)
     if colorbar:
         canvas.colour_bar(ax, dots, "log density" if log else "density")
-    canvas.label(ax, *data.names[:2])
+    canvas.label(ax, *data.names)
     return ax

@@ -18,6 +18,9 @@ _SIZES = {1: (512, 8192, 65536), 2: (160, 512, 1024)}
 _RATE, _LEAST_RATE = 3, 1.5
 # Outliers lie this share of the range of the other points beyond them.
 _MARGIN = 0.25
+# A heat map zooms in if that makes its core this many times as large, and leaves out no more than this weight.
+_ZOOM, _MOST_IN_TAILS = 3, 0.25
+_HEAVY, _LIGHT = 0.015, 0.003
 _LEAST_DRAWS = 4096
 
 
@@ -27,6 +30,10 @@ class Mesh(NamedTuple):
     locations: Any
     window: Window
     even: bool = True
+
+    def covers(self, x: NDArray) -> NDArray:
+        """Which rows lie in the window."""
+        return ((self.window.ends[0] <= x) & (x <= self.window.ends[1])).all(axis=1)
 
     def ordered(self, z: NDArray) -> tuple[NDArray, ...]:
         """The coordinates and the values `z`, in Matplotlib's layout and with each axis in rising order."""
@@ -48,9 +55,47 @@ def mesh_of(grid: Grid) -> Mesh:
     )
 
 
-def picture_window(footprints: Sequence[Footprint]) -> Window:
-    """It covers the estimates, but not far outliers or fill values."""
-    return union([footprint.bulk(_MARGIN, MOST_FILLED) for footprint in footprints])
+def _narrowed(footprint: Footprint, window: Window, ends: NDArray) -> Window:
+    """The part of the window within these ends, on the axes that do not wrap."""
+    x, shares, _ = footprint.sketch()
+    straight = True if footprint.domain is None else footprint.domain.period == 0
+    ends = np.where(straight, ends.clip(*window.ends), window.ends)
+    return Window(ends, float(shares[(((x < ends[0]) | (x > ends[1])) & straight).any(axis=1)].sum()))
+
+
+def _quantiles(footprint: Footprint, shares: list[float]) -> NDArray:
+    sketch = footprint.sketch()
+    return np.quantile(sketch.x, shares, 0, method="inverted_cdf", weights=sketch.shares)
+
+
+def _core(footprint: Footprint, window: Window) -> Window:
+    """Without tails that are too thin to show in a heat map, if they take up most of the window.
+
+    Each axis is cut into cells as long as the middle half of the points. The heavy cells are kept, and so are light
+    ones that stand out from the tail before them, as a cluster does.
+    """
+    (x, shares, _), (low, middle, high) = footprint.sketch(), _quantiles(footprint, [0.25, 0.5, 0.75])
+    sizes, ends = high - low + footprint.bandwidth.std, window.ends.copy()
+    for k in np.flatnonzero(window.spans > _ZOOM * sizes):
+        cells, places, counts = np.unique(np.round((x[:, k] - middle[k]) / sizes[k]), False, True, True)
+        masses, inner = np.bincount(places, shares), cells - 2 * np.sign(cells)
+        before = np.where(np.isin(inner, cells), np.interp(inner, cells, masses), 0)
+        kept = cells[(cells == 0) | (masses > _HEAVY) | ((masses > np.maximum(_LIGHT, 3 * before)) & (counts > 4))]
+        ends[:, k] = middle[k] + kept[[0, -1]] * sizes[k] + np.array([-0.5, 0.5]) * (sizes[k] + footprint.padding[k])
+    core = _narrowed(footprint, window, ends)
+    return core if (window.spans > _ZOOM * core.spans).any() and core.left_out < _MOST_IN_TAILS else window
+
+
+def picture_window(footprints: Sequence[Footprint], core: bool = False) -> Window:
+    """It covers the estimates, but not far outliers or fill values, nor for their `core` thin tails."""
+    windows = [footprint.bulk(_MARGIN, MOST_FILLED) for footprint in footprints]
+    return union(list(map(_core, footprints, windows)) if core else windows)
+
+
+def central_window(footprint: Footprint, tail: float) -> Window:
+    """Without that share of the points at each end, or the faint rims of the kernels."""
+    ends = _quantiles(footprint, [tail, 1 - tail]) + np.outer([-0.7, 0.7], footprint.padding)
+    return _narrowed(footprint, picture_window([footprint]), ends)
 
 
 class _Kernels(NamedTuple):

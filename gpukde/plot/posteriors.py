@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cbook import normalize_kwargs
 from matplotlib.colors import to_rgb
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from gpukde.interop.grid import Grid
 from gpukde.interop.options import whole_number
-from gpukde.plot import canvas
+from gpukde.plot import canvas, palette
 from gpukde.plot.mesh import mesh_of, picture_mesh, picture_window
 
 
@@ -26,6 +28,14 @@ def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: 
         The default covers the data, but not far outliers.
     classes : list
         Those to draw. The default is the second of two classes, and otherwise all of them.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from gpukde import KDEClassifier
+    >>> model = KDEClassifier(bw=1).fit([[0], [1], [3], [4]], ["no", "no", "yes", "yes"])
+    >>> posterior(model, ax=Figure().subplots()).get_ylabel()
+    'probability of yes'
     """
     if not hasattr(model, "predict_proba") or not hasattr(model, "_footprints"):
         raise TypeError(f"model must be a fitted KDEClassifier or a ConditionalKDE, not {type(model).__name__}.")
@@ -57,13 +67,17 @@ def posterior(model: Any, *, ax: Axes | None = None, grid: Any = None, classes: 
     marks = [np.median(each.sketch().x, axis=0) for each in narrow]
     keys: list[Any]
     if len(grid.axes) == 1:
-        keys = [canvas.curve(ax, mesh, curve, **style) for curve in chances.T]
+        style = normalize_kwargs(style, Line2D)
+        keys = [
+            canvas.curve(ax, mesh, curve, **{"linestyle": look.dashes, **style, "color": look.colour})
+            for curve, look in zip(chances.T, palette.looks(ax, drawn, style.get("color")), strict=True)
+        ]
         ax.set_ylim(-0.02, 1.02)
     elif len(drawn) == 1:
         style = {"cmap": "RdBu_r", "vmin": 0, "vmax": 1, **style}
         canvas.colour_bar(ax, canvas.HeatMap(ax, mesh, chances[..., 0], marks, **style).colours, title)
     else:
-        colours = np.array([to_rgb(canvas.next_colour(ax)) for _ in drawn])
+        colours = np.array([to_rgb(look.colour) for look in palette.looks(ax, drawn)])
         shades = 1 - (1 - colours[chances.argmax(axis=2)]) * chances.max(axis=2, keepdims=True).clip(0, 1) ** 2
         canvas.HeatMap(ax, mesh, shades, marks, **style)
         keys = [Patch(color=colour) for colour in colours]

@@ -1,12 +1,17 @@
-"""What a picture shows: points on the host, their names, and an estimate for each class."""
+"""What a picture shows: the chosen columns on the host, their names, and an estimate for each class."""
 
-from collections.abc import Iterator
+import copy
+import inspect
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.api.kde import KDE
+from gpukde.backend import registry
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.interop.containers import Array, read
 from gpukde.interop.dask_alignment import collect
@@ -14,96 +19,193 @@ from gpukde.interop.frames import as_frame
 from gpukde.interop.labels import read_labels
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.weight_columns import one_column_error, read_weights
+from gpukde.model.bandwidth import Bandwidth, given_bandwidth
+from gpukde.model.sample import NoEstimateError
 from gpukde.queries.footprint import Footprint, footprint_of
 from gpukde.queries.sampling import fold_into
 
 _FOR_EACH_POINT = "weights", "bw_factors"
+_FOR_EACH_COLUMN = "bw", "radius", "bounds", "period", "transform", "truths"
+_OF_THE_ESTIMATE = frozenset(inspect.signature(KDE).parameters)
+
+
+class Rows(NamedTuple):
+    """The complete rows, which `kept` marks among all. Rows that weigh nothing are among them."""
+
+    x: NDArray
+    weights: NDArray | None
+    kept: NDArray
 
 
 class Subject(NamedTuple):
-    """The estimate of one class, whose `name` may be None, and its complete rows, which `rows` marks among all.
-
-    Rows that weigh nothing are among them.
-    """
+    """The estimate of one class, whose `name` may be None."""
 
     name: Any
     kde: KDE
-    x: NDArray = np.empty((0, 2))
-    weights: NDArray | None = None
-    rows: NDArray | slice = slice(None)
 
     def footprint(self) -> Footprint:
         self.kde._model.sample.refuse_no_points("to draw.")
         return footprint_of(self.kde._model)
 
+    def rows(self) -> Rows:
+        sample = self.kde._model.sample
+        x, weights, domain = sample.all_rows()[0], sample.given_weights(), sample.domain
+        kept = np.isfinite(x).all(axis=1) & (weights is None or np.isfinite(weights))
+        x = x[kept].astype(np.float64, copy=False)
+        if domain is not None:
+            # Only periods: a row that weighs nothing may lie beyond a wall.
+            low, high = np.where(domain.period > 0, [domain.low, domain.high], [[-np.inf], [np.inf]])
+            fold_into(Domain(low, high, domain.period), x)
+        return Rows(x, None if weights is None else weights[kept], kept)
 
-def _on_host(value: Any, name: str) -> NDArray:
-    return np.asarray(read(value, name).to_host(), np.float64)
+
+def split_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that `KDE` takes, and the others, which are for Matplotlib."""
+    options = {name: value for name, value in keywords.items() if name in _OF_THE_ESTIMATE}
+    return options, {name: value for name, value in keywords.items() if name not in options}
+
+
+def _key(column: Any, keys: Sequence, what: str) -> Any:
+    """A column's name, from that or from its position."""
+    if isinstance(column, str | numbers.Real | tuple) and column in keys:
+        return column
+    if isinstance(column, numbers.Integral) and -len(keys) <= int(column) < len(keys):
+        return keys[int(column)]
+    shown = repr(column) if np.ndim(column) == 0 else f"a {type(column).__name__}"
+    raise ValueError(f"{what} must be a column of points, by name or by position, not {shown}. It has {list(keys)}.")
+
+
+def _rekeyed(value: Any, name: str, keys: Sequence, chosen: Sequence, named: bool) -> Any:
+    """A mapping from any of the `keys`, for the `chosen` ones alone. Unless they are `named`, they are renumbered."""
+    if not isinstance(value, Mapping):
+        return value
+    if unknown := [key for key in value if key not in keys]:
+        raise ValueError(f"{name} names {unknown}, but the columns of points are {list(keys)}.")
+    return {key if named else k: value[key] for k, key in enumerate(chosen) if key in value} or None
+
+
+def _categories(series: Any) -> list:
+    """In their own order, if a column has a list of them. Polars shares its plain categories between columns."""
+    dtype = getattr(series, "dtype", None)
+    listed = dtype == nw.Enum or (dtype == nw.Categorical and series.implementation.is_pandas_like())
+    return series.cat.get_categories().to_list() if listed else []
 
 
 class PictureData:
-    """The `points` of a picture in one of these `dimensions`, and their classes: `by` holds them, or names a column.
+    """The points `x` of a picture, class after class, and the `options` of their `KDE`, among which is `bw`.
 
-    `options` are those of `KDE`.
+    `by`, `weights` and `bw_factors` may name columns. `columns` lists those to draw, each after its argument's name.
+    The default is all that are left. `classes` has the rows of each class, which may be none.
     """
 
     def __init__(
-        self, points: Any, by: Any, options: dict[str, Any], dimensions: tuple[int, ...], picture: str
+        self, points: Any, options: dict[str, Any], by: Any = None, columns: Sequence[tuple[str, Any]] = ()
     ) -> None:
-        points, by, *each = collect(points=points, by=by, **{name: options.get(name) for name in _FOR_EACH_POINT})
-        self._options = options | dict(zip(_FOR_EACH_POINT, each, strict=True))
-        frame, self.by_name, self._labels = as_frame(points), None, None
-        if isinstance(by, str):
-            if by not in getattr(frame, "columns", ()):
-                raise ValueError(f"by={by!r} must be a column of points, or else a class for each point.")
-            points, by = frame.drop(by).to_native(), frame.get_column(by).to_native()
-        array = read(points, "points")
-        x = np.asarray(array.to_host(), np.float64)
-        self.x = x[:, None] if x.ndim == 1 else x
-        if self.x.ndim != 2 or self.x.shape[1] not in dimensions:
-            raise ValueError(
-                f"{picture} draws points of {' or '.join(map(str, dimensions))} columns, not of shape {x.shape}. "
-                "Pick the columns to draw, or are they transposed?"
-            )
-        self.columns = array.names
-        self.names = array.names or (getattr(frame, "name", None) or None, None)
-        if by is not None:
-            self.by_name, self._labels = getattr(as_frame(by), "name", None) or None, read_labels(by, "by", len(x))
+        each = {"by": by} | {name: options.get(name) for name in _FOR_EACH_POINT}
+        points, *values = collect(points=points, **each)
+        each, self.options = dict(zip(each, values, strict=True)), dict(options)
+        self._read_points(points, each, columns)
+        if each["weights"] is not None and len(shape := read_weights(each["weights"]).shape) == 2:
+            raise one_column_error("a plot", shape)
+        for name in _FOR_EACH_POINT:
+            if each[name] is not None:
+                self.options[name] = np.asarray(read(each[name], name).to_host(), np.float64)
+                if self.options[name].shape != (len(self.x),):
+                    raise ValueError(f"{name} must have shape ({len(self.x)},), one for each point.")
+        self.by_name = getattr(as_frame(each["by"]), "name", None) or None
+        self.classes: dict[Any, slice] = {None: slice(0, len(self.x))} if by is None else self._sort(each["by"])
 
-    def _classes(self, omit: bool) -> Iterator[tuple[Any, NDArray | slice]]:
-        if self._labels is None:
-            yield None, slice(None)
-            return
-        labels, codes = self._labels
-        if codes.min(initial=0) < 0 and not omit:
-            raise ValueError(f"by is missing in row {codes.argmin()}. Pass nan_policy='omit' to leave such rows out.")
-        if len(bad := np.flatnonzero(~np.isfinite(self.x).all(axis=1))) and not omit:
-            raise ValueError(f"points is missing in row {bad[0]}. Pass nan_policy='omit' to leave such rows out.")
+    def _read_points(self, points: Any, each: dict[str, Any], columns: Sequence[tuple[str, Any]]) -> None:
+        """Also replace the names in `each` by their columns."""
+        frame = as_frame(points)
+        keys, taken = list(getattr(frame, "columns", ())), []
+        for name, value in each.items():
+            if isinstance(value, str):
+                if value not in keys:
+                    raise ValueError(f"{name}={value!r} must be a column of points, or else a value for each point.")
+                each[name], taken = frame.get_column(value).to_native(), [*taken, value]
+        chosen = [_key(column, keys, what) for what, column in columns if keys] or [k for k in keys if k not in taken]
+        if len(set(chosen)) < len(chosen):
+            raise ValueError(f"the columns to draw must differ, and are {chosen}.")
+        array = read(points, "points", tuple(chosen) if keys else None)
+        x = np.asarray(array.to_host(), np.float64)
+        x, self.columns = x[:, None] if x.ndim == 1 else x, array.names
+        if x.ndim != 2:
+            raise ValueError(f"points must have shape (n, columns) or (n,), not {x.shape}.")
+        if not keys:
+            keys = list(range(x.shape[1]))
+            chosen = [_key(column, keys, what) for what, column in columns] or keys
+            x = x[:, chosen] if columns else x
+        self.x, self.names = x, self.columns or (getattr(frame, "name", None) or None,) * x.shape[1]
+        for name in self.options.keys() & _FOR_EACH_COLUMN:
+            self.options[name] = _rekeyed(self.options[name], name, keys, chosen, bool(self.columns))
+
+    def _sort(self, by: Any) -> dict[Any, slice]:
+        labels, codes = read_labels(by, "by", len(self.x))
+        if self.options.get("nan_policy") != "omit":
+            for name, bad in ("by", codes < 0), ("points", ~np.isfinite(self.x)):
+                if bad.any():
+                    row = np.argwhere(bad)[0, 0]
+                    raise ValueError(f"{name} is missing in row {row}. Pass nan_policy='omit' to leave such rows out.")
         if not len(labels):
             raise ValueError("by has no class for any point.")
-        for code, name in enumerate(labels.astype(str) if labels.dtype.kind in "Mm" else labels.tolist()):
-            yield name, codes == code
+        counts, order = registry.cpu(1).sort_by_key(codes, len(labels))
+        if order is not None:
+            self.x = self.x.take(order, axis=0)
+            self.options |= {name: values[order] for name, values in self._for_each_point().items()}
+        names, ends = (labels.astype(str) if labels.dtype.kind in "Mm" else labels).tolist(), counts.cumsum().tolist()
+        found = dict(zip(names, map(slice, [0, *ends], ends), strict=False))
+        listed = dict.fromkeys(_categories(as_frame(by)), slice(0, 0))
+        return listed | found if found.keys() <= listed.keys() else found
 
-    def subjects(self, bw: Any) -> list[Subject]:
-        options = self._options
-        if options["weights"] is not None and len(shape := read_weights(options["weights"]).shape) == 2:
-            raise one_column_error("a plot", shape)
-        each = {name: _on_host(options[name], name) for name in _FOR_EACH_POINT if options[name] is not None}
-        if wrong := [name for name, values in each.items() if values.shape != (len(self.x),)]:
-            raise ValueError(f"{wrong[0]} must have shape ({len(self.x)},), one for each point.")
-        subjects = []
-        for name, rows in self._classes(options.get("nan_policy") == "omit"):
-            x, own = self.x[rows], {option: values[rows] for option, values in each.items()}
-            try:
-                kde = KDE(Array(x, NUMPY, names=self.columns), bw, **{**options, **own})
-            except ValueError as error:
-                raise (error if name is None else ValueError(f"for class {name!r}: {error}")) from None
-            weights, domain = own.get("weights"), kde._model.sample.domain
-            good = np.asarray(np.isfinite(x).all(axis=1) & (weights is None or np.isfinite(weights)))
-            x = x[good]
-            if domain is not None:
-                # Only periods: a row that weighs nothing may lie beyond a wall.
-                low, high = np.where(domain.period > 0, [domain.low, domain.high], [[-np.inf], [np.inf]])
-                fold_into(Domain(low, high, domain.period), x)
-            subjects.append(Subject(name, kde, x, None if weights is None else weights[good], good))
-        return subjects
+    def _for_each_point(self) -> dict[str, NDArray]:
+        return {name: self.options[name] for name in _FOR_EACH_POINT if self.options.get(name) is not None}
+
+    def need_columns(self, picture: str, counts: tuple[int, ...], advice: str = "Pick the columns to draw") -> None:
+        if self.x.shape[1] not in counts:
+            raise ValueError(
+                f"{picture} draws points of {' or '.join(map(str, counts))} column{'s' * (counts != (1,))}, not of "
+                f"shape {self.x.shape}. {advice}, or are they transposed?"
+            )
+
+    def _picked(self, name: str, axes: list[int]) -> Any:
+        """An option for some of the columns."""
+        value, d = self.options[name], self.x.shape[1]
+        if isinstance(value, Mapping):
+            keys = self.columns or range(d)
+            return _rekeyed(value, name, keys, [keys[k] for k in axes], bool(self.columns))
+        if isinstance(value, Bandwidth) or (name == "bw" and np.ndim(value) == 2):
+            return given_bandwidth(value, d, "").marginal(axes)
+        if d == 1 or not (isinstance(value, list | tuple) or np.ndim(value)):
+            return value
+        if len(value) != d:
+            raise ValueError(f"{name} must have one entry for each of the {d} columns, or map their names to entries.")
+        return [list(value)[k] for k in axes]
+
+    def only(self, axes: list[int]) -> "PictureData":
+        """Some of the columns, by position."""
+        fewer = copy.copy(self)
+        fewer.x, fewer.names = np.column_stack([self.x[:, k] for k in axes]), tuple(self.names[k] for k in axes)
+        fewer.columns = self.columns and fewer.names
+        fewer.options = self.options | {
+            name: self._picked(name, axes) for name in self.options.keys() & _FOR_EACH_COLUMN
+        }
+        return fewer
+
+    def arguments(self, rows: NDArray | slice) -> dict[str, Any]:
+        """Those of `KDE`, for some rows."""
+        points = Array(self.x[rows], NUMPY, names=self.columns)
+        return (
+            self.options | {name: values[rows] for name, values in self._for_each_point().items()} | {"points": points}
+        )
+
+    def subject(self, name: Any, **changes: Any) -> Subject:
+        try:
+            return Subject(name, KDE(**self.arguments(self.classes[name]) | changes))
+        except ValueError as error:
+            kind = NoEstimateError if isinstance(error, NoEstimateError) else ValueError
+            raise (error if name is None else kind(f"for class {name!r}: {error}")) from None
+
+    def subjects(self) -> list[Subject]:
+        """A category that no row has is left out."""
+        return [self.subject(name) for name, rows in self.classes.items() if name is None or rows.stop]

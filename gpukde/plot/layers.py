@@ -1,0 +1,202 @@
+"""Draws estimates on axes: the one path that `density`, `corner` and the command line share."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cbook import normalize_kwargs
+from matplotlib.collections import Collection
+from matplotlib.colors import LogNorm, to_rgba
+from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
+from numpy.typing import NDArray
+
+from gpukde.interop.grid import Grid
+from gpukde.plot import canvas, palette
+from gpukde.plot.mesh import Mesh, picture_window, read_mesh
+from gpukde.plot.palette import Look
+from gpukde.plot.subjects import Subject
+from gpukde.queries.footprint import Window
+
+# A kernel this many times as wide as the range of its points leaves their bars too thin to see.
+_TOO_WIDE = 4
+# A log scale ends at this share of the peak.
+_LOG_FLOOR = 1e-6
+_PALE = 0.25
+
+
+class Style(NamedTuple):
+    """The options of `density`. Regions hold the `shares`, and `artist` has Matplotlib's keywords."""
+
+    heat: bool = True
+    shares: NDArray | None = None
+    rug: bool = False
+    histogram: Any = False
+    fill: bool = False
+    log: bool = False
+    band: float | None = None
+    color: Any = None
+    cmap: Any = None
+    colorbar: bool = True
+    # Whether contours say what they hold, and the picture what it leaves out.
+    remarks: bool = True
+    artist: Mapping[str, Any] = {}
+
+
+class Layer(NamedTuple):
+    """The values `z` of one estimate on its mesh."""
+
+    subject: Subject
+    mesh: Mesh
+    z: NDArray
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def region_shades(colour: Any, count: int) -> list:
+    """From the outermost region inwards."""
+    return [to_rgba(colour, 0.6 * ((k + 1) / count) ** 1.3 if count > 1 else 0.35) for k in range(count)]
+
+
+def _default_bins(values: NDArray, width: float) -> tuple[int, tuple[float, float]]:
+    """Their number and range. Bars much narrower than the kernel, or than rounding, would tower over the curve."""
+    low, high = values.min(), values.max()
+    if width > _TOO_WIDE * (high - low):
+        return 1, ((low + high) / 2 - width, (low + high) / 2 + width)
+    bins = int(np.clip(math.ceil(1.5 * (high - low) / width), 12, min(max(len(values) // 4, 12), 200)))
+    distinct = np.unique(values[:: len(values) // 10_000 + 1])
+    if 1 < len(distinct) <= min(bins, len(values) / 2) and (step := np.diff(distinct).min()) * bins > high - low:
+        return round((high - low) / step) + 1, (low - step / 2, high + step / 2)
+    return bins, (low, high)
+
+
+def _histogram(ax: Axes, layer: Layer, bins: Any, colour: Any) -> None:
+    (x, weights, _), model = layer.subject.rows(), layer.subject.kde._model
+    if not len(shown := x[layer.mesh.covers(x) & (weights is None or weights != 0), 0]):
+        return
+    span = shown.min(), shown.max()
+    if bins is True:
+        bins, span = _default_bins(shown, model.bandwidth.std[0])
+    masses, edges = np.histogram(x[:, 0], bins, span, weights=weights)
+    total = (len(x) if weights is None else weights.sum()) if model.sample.options.normalize else 1
+    ax.stairs(masses / total / np.diff(edges), edges, fill=True, color=colour, alpha=0.2, linewidth=0)
+
+
+def _marked_points(layer: Layer) -> NDArray:
+    x = layer.subject.rows().x
+    return x[layer.mesh.covers(x)]
+
+
+def _shade_regions(ax: Axes, x: NDArray, y: NDArray, levels: NDArray, colour: Any) -> None:
+    """Under the parts of a curve that lie between each of the rising `levels` and the next."""
+    for level in levels:
+        k = np.flatnonzero((y[:-1] >= level) != (y[1:] >= level))
+        crossings = x[k] + (level - y[k]) / (y[k + 1] - y[k]) * (x[k + 1] - x[k])
+        x, y = np.insert(x, k + 1, crossings), np.insert(y, k + 1, level)
+    for low, high, shade in zip(levels, [*levels[1:], np.inf], region_shades(colour, len(levels)), strict=True):
+        ax.fill_between(x, y, where=(low <= y) & (y <= high), color=shade, linewidth=0)
+
+
+def _curve(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
+    (subject, mesh, z), (x, y) = layer, layer.mesh.ordered(layer.z)
+    keywords = {"color": look.colour, "linestyle": look.dashes} | normalize_kwargs(dict(style.artist), Line2D)
+    (line,) = ax.plot(x, y, **keywords)
+    line.sticky_edges.y.append(0)
+    colour = line.get_color()
+    if style.histogram is not False:
+        _histogram(ax, layer, style.histogram, colour)
+    if style.shares is not None:
+        _shade_regions(ax, x, y, np.unique(subject.kde.levels(style.shares)), colour)
+    elif style.fill:
+        ax.fill_between(x, y, color=colour, alpha=keywords.get("alpha") or _PALE, linewidth=0)
+    if style.band is not None:
+        low, high = (mesh.ordered(end)[1] for end in subject.kde.band(mesh.locations, style.band, rng=0))
+        ax.fill_between(x, low, high, color=colour, alpha=0.3, linewidth=0)
+    if style.rug:
+        canvas.rug(ax, _marked_points(layer)[:, 0], colour)
+    if style.log:
+        # The far tails would take up all the room.
+        tops = [np.nanmax(each.get_ydata(orig=False), initial=0) for each in ax.lines]
+        ax.set(yscale="log", ylim=(max(np.nanmin(z), _LOG_FLOOR * min(filter(None, tops))), 2 * max(tops)))
+    return line
+
+
+def _heat(ax: Axes, layer: Layer, style: Style) -> None:
+    z, keywords = layer.z, dict(style.artist)
+    cmap, least, most = palette.colour_map(style.cmap, "Blues"), np.nanmin(z), np.nanmax(z)
+    if style.log:
+        keywords["norm"] = LogNorm(keywords.pop("vmin", max(least, _LOG_FLOOR * most)), keywords.pop("vmax", most))
+        cmap = cmap.with_extremes(bad=cmap.get_under())
+    elif "norm" not in keywords:
+        keywords.setdefault("vmin", min(0, least))
+    colours = canvas.HeatMap(ax, layer.mesh, z, cmap=cmap, **keywords).colours
+    if style.colorbar:
+        canvas.colour_bar(ax, colours, "density", extend="min" if style.log else None)
+
+
+def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look) -> Line2D:
+    """Return a line that stands for them in a legend, which cannot show contours."""
+    (subject, mesh, z), keywords = layer, {} if style.heat else normalize_kwargs(dict(style.artist), Collection)
+    (heights, first), colour = np.unique(subject.kde.levels(shares), return_index=True), look.colour
+    widths = keywords.pop("linewidth", np.linspace(1, 1 if style.fill else 1.8, len(heights)))
+    dashes, nodes = keywords.pop("linestyle", look.dashes), mesh.ordered(z)
+    if style.fill:
+        shades = region_shades(colour, len(heights))
+        top = np.nextafter(max(np.nanmax(z), heights[-1]), np.inf)
+        regions = ax.contourf(*nodes, [*heights, top], colors=shades, **keywords)
+        regions.sticky_edges.x.clear()
+        regions.sticky_edges.y.clear()
+    lines = ax.contour(*nodes, heights, colors=[colour], linewidths=widths, **keywords)
+    lines.set_linestyle(dashes)
+    if style.remarks:
+        names = dict(zip(heights, map(percent, shares[first]), strict=True))
+        # A gap for its label would take much of a small or thin contour away.
+        for text in ax.clabel(lines, fmt=names, fontsize="x-small", inline=False):
+            text.set(path_effects=[withStroke(linewidth=3, foreground=ax.get_facecolor())], usetex=False)
+        # A legend looks for a place that is free of lines, and does not see contours.
+        ax.add_artist(Line2D(*lines.get_paths()[0].vertices.T, visible=False))
+    if not mesh.even:
+        canvas.mark_specks(ax, lines.allsegs[0], mesh.window, colour)
+        lines.sticky_edges.x.clear()
+        lines.sticky_edges.y.clear()
+    return Line2D([], [], color=colour, linestyle=dashes[0] if isinstance(dashes, list) else dashes)
+
+
+def _map(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
+    key = Line2D([], [], color=look.colour)
+    if style.heat:
+        _heat(ax, layer, style)
+    if style.shares is not None:
+        key = _contours(ax, layer, style, style.shares, look)
+    if style.rug:
+        ax.plot(*_marked_points(layer).T, ".", color=look.colour, markersize=3, alpha=0.6)
+    return key
+
+
+def draw_estimates(
+    ax: Axes,
+    subjects: Sequence[Subject],
+    grid: Any,
+    style: Style,
+    window: Window | None = None,
+    looks: Sequence[Look] | None = None,
+) -> list[Line2D]:
+    """Draw each on a mesh that resolves it, in one window. Return their keys for a legend."""
+    footprints, keys = [subject.footprint() for subject in subjects], []
+    flat = footprints[0].box.shape[1] == 1
+    heat = style.heat and not flat
+    subjects[0].kde._model.check_log(style.log)
+    if window is None and not isinstance(grid, Grid):
+        window = picture_window(footprints, core=heat and style.shares is None and not style.log)
+    color = "black" if heat and style.color is None else style.color
+    looks = looks or palette.looks(ax, [subject.name for subject in subjects], color)
+    for subject, footprint, look in zip(subjects, footprints, looks, strict=True):
+        mesh = read_mesh(grid, [footprint], window)
+        keys.append((_curve if flat else _map)(ax, Layer(subject, mesh, subject.kde.pdf(mesh.locations)), style, look))
+    if style.remarks:
+        canvas.note_left_out(ax, mesh.window)
+    return keys
