@@ -25,7 +25,7 @@ def fold_into(domain: Domain, x: Array) -> None:
             values[beyond] = domain.bring_in(k, values[beyond], ends).clip(low, high)
 
 
-def _generator(xp: Any, rng: np.random.Generator) -> Any:
+def generator_for(xp: Any, rng: np.random.Generator) -> Any:
     """The caller's generator, or one on the GPU that it seeds. Of CuPy's kinds, Philox is the quickest to start."""
     return rng if xp is np else xp.random.default_rng(xp.random.Philox4x3210(int(rng.integers(1 << 63))))
 
@@ -50,7 +50,7 @@ def _around(model: Model, shares: Array, generator: Any) -> Array:
 def draws(rng: np.random.Generator, model: Model, flat: Array) -> None:
     """Fill `flat` with a row of d numbers for each draw."""
     if size := len(flat) // model.sample.points.d:
-        generator = _generator(model.sample.xp, rng)
+        generator = generator_for(model.sample.xp, rng)
         flat[:] = _around(model, generator.random(size), generator).ravel()
 
 
@@ -60,7 +60,7 @@ def log_levels(model: Model, probabilities: NDArray) -> NDArray:
 
     def ranked_logs(model: Model) -> NDArray:
         xp = model.sample.xp
-        generator = _generator(xp, np.random.default_rng(0))
+        generator = generator_for(xp, np.random.default_rng(0))
         places = _around(model, (xp.arange(_LEVEL_DRAWS) + generator.random(_LEVEL_DRAWS)) / _LEVEL_DRAWS, generator)
         return to_host(xp.sort(flat_density(model, table_of(places), True))[ranks])
 
