@@ -1,6 +1,7 @@
 """Densities, gradients and leaving one out, for every kernel and option, where the fast paths run."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -16,15 +17,15 @@ N, M = 2500, 150
 
 
 def check_members(case, at, backend, members="density gradient others", rtols=(1e-5,), method="auto", **options):
-    """`options` are those that shape the estimate."""
+    """`options` are those that shape the estimate. `method` may name several."""
     options, cells = {"weights": case.weights, **options}, options.pop("cells", 3)
     options.pop("cells", None)
     mixture, rows = Mixture(case.points, case.bw, cells=cells, **options), np.arange(0, len(case.points), 17)
     judge = mixture.at(grid_rows(at) if isinstance(at, gpukde.Grid) else at, "gradient" in members)
     others = mixture.at(case.points[rows], own=rows) if "others" in members else None
     signed = options["weights"] is not None and options["weights"].min() < 0
-    for rtol in rtols:
-        kde = gpukde.KDE(case.points, case.bw, rtol=rtol, method=method, backend=backend, **options)
+    for rtol, way in itertools.product(rtols, method.split()):
+        kde = gpukde.KDE(case.points, case.bw, rtol=rtol, method=way, backend=backend, **options)
         for log in (False,) if signed else (False, True):
             if "density" in members:
                 judge.check(kde.logpdf(at) if log else kde.pdf(at), rtol, log=log)
@@ -97,8 +98,7 @@ def test_awkward_data(backend, shape, kernel):
 @pytest.mark.parametrize("kernel", ["gaussian", "triangular"])
 def test_factors(backend, kernel, d):
     case, at = prepared(shapes.heavy_tails, d)
-    for method in ("direct", "pruned"):
-        check_members(case, at, backend, "density gradient", method=method, kernel=kernel, bw_factors=factors_for(case))
+    check_members(case, at, backend, "density gradient", method="direct pruned", kernel=kernel, bw_factors=factors_for(case))
     extreme = factors_for(case) ** 12
     check_members(case, at, backend, "density", method="pruned", kernel=kernel, bw_factors=extreme)
 
@@ -145,11 +145,10 @@ DOMAINS = {
 
 
 @pytest.mark.usefixtures("small_lattices")
-@pytest.mark.parametrize("method", ["pruned", "lattice"])
 @pytest.mark.parametrize("bw", [0.02, 0.2, [[0.004, -0.003], [-0.003, 0.005]]])
 @pytest.mark.parametrize("domain", DOMAINS)
-def test_walls_and_periods(backend, rng, domain, bw, method):
-    n = N if backend == "cpu" else 500
+def test_walls_and_periods(backend, rng, domain, bw):
+    n, method = N if backend == "cpu" else 500, "pruned lattice"
     case = shapes.Case(rng.beta([0.7, 2], [3, 0.8], (n, 2)), bw, None, rng.random(n))
     at = np.vstack([rng.uniform(-0.1, 1.1, (40, 2)), [[0, 0], [1, 0], [1, 1]]])
     members = "density gradient" + " others" * (backend == "cpu" and np.ndim(bw) == 2)

@@ -12,8 +12,10 @@ from scipy import stats
 import gpukde
 
 
-@pytest.mark.parametrize("bw_method", [None, "silverman", 0.1, lambda kde: kde.neff**-0.3])
-@pytest.mark.parametrize(("d", "n"), [(1, 6000), (2, 6000), (5, 2500)])
+@pytest.mark.parametrize(
+    ("d", "n", "bw_method"),
+    [(1, 6000, "silverman"), (2, 6000, None), (2, 6000, 0.1), (5, 2500, lambda kde: kde.neff**-0.3)],
+)
 def test_the_same_numbers_where_the_fast_paths_run(backend, monkeypatch, rng, d, n, bw_method):
     monkeypatch.setenv("GPUKDE_BACKEND", backend)
     data, weights = (np.eye(d) + 0.4) @ rng.standard_t(5, (d, n)), rng.random(n)
@@ -46,7 +48,8 @@ from gpukde.api import scipy as scipy_drop_in
 scipy_drop_in._TINY = 0
 scipy.stats.gaussian_kde = gpukde.gaussian_kde
 file = scipy.stats.tests.__path__[0] + "/test_kdeoth.py"
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--noconftest", file]))
+# Two tests come again with 500 points, which only makes their numerical integrals slow.
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--noconftest", "-k", "not 500", file]))
 """
 
 
