@@ -196,13 +196,13 @@ def test_each_class_is_screened(rng):
 
 @pytest.mark.parametrize("selector", ["sj", "plugin", "cv-ml", "cv-ls"])
 def test_trials_run_where_the_points_are(emulator, monkeypatch, rng, selector):
-    points, devices, run_moments = np.append(rng.normal(size=100), 9999), set(), gpukde.model.estimate.run_moments
+    points, devices, kernel_sum = np.append(rng.normal(size=100), 9999), set(), gpukde.model.estimate.kernel_sum
 
     def spy(request, backend, *rest):
         devices.add(backend.name)
-        return run_moments(request, backend, *rest)
+        return kernel_sum(request, backend, *rest)
 
     expected = width(points, selector, backend="cpu")
-    monkeypatch.setattr("gpukde.model.estimate.run_moments", spy)
+    monkeypatch.setattr("gpukde.model.estimate.kernel_sum", spy)
     assert width(cupy.asarray(points), selector) == pytest.approx(expected, rel=1e-4)
     assert devices == {"cupy"}

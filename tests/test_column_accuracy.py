@@ -31,7 +31,7 @@ def sharing(monkeypatch):
 
     count(stages.SharedLattice, "add", "lattice")
     count(stages.SharedPairs, "add", "pairs")
-    count(run, "run", "single")
+    count(run, "sum_batches", "single")
     return counts
 
 
@@ -127,7 +127,8 @@ def test_walls_and_periods(backend, monkeypatch, sharing, rng, kernel, method, d
     judges = [Mixture(points, 0.15, weights=column, **options).at(grid_rows(grid)) for column in weights.T]
     for at in (grid, grid_rows(grid)):
         check_both_scales(judges, points, at, 0.15, weights, method=method, backend=backend, **options)
-    assert sharing["lattice" if method == "lattice" else "pairs"] > 4
+    # Pairs take a pass for each image, and a lattice takes one in all.
+    assert sharing["lattice"] == 4 if method == "lattice" else sharing["pairs"] > 4
 
 
 @pytest.mark.parametrize("method", ["pruned", "lattice"])

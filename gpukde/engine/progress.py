@@ -9,6 +9,10 @@ from gpukde.backend.records import Report
 DELAY = 2.0
 
 
+def silent(done: float) -> None:
+    """A report that nobody hears."""
+
+
 def stretch(report: Report, start: float, stop: float) -> Report:
     """Report a step that spans `start` to `stop` of the whole."""
     return lambda done: report(start + done * (stop - start))

@@ -66,6 +66,7 @@ class Request(NamedTuple):
         whitening = accuracy.fit_whitening(
             self.whitening, rtol, spec.profile == GAUSSIAN and not (spec.scaling or spec.slopes)
         )
+        folds = whitening.is_diagonal and spec.fits_lattice and not spec.skips and points.d <= LATTICE_DIMENSIONS
         has_images, kept = self.domain is not None, points.cache(backend) if self.lasting else None
         if kept is None and (has_images or self.locations.n > batch_rows(backend, points.d)):
             kept = Cache(tuning.CACHE_SHARE)
@@ -78,8 +79,9 @@ class Request(NamedTuple):
             spec,
             self.log,
             self.tag,
-            has_images,
+            has_images and not folds,
             self.locations is points.table,
+            walls=self.domain if folds else None,
         )
 
     def point_sets(self, backend: Backend) -> list[PointSet]:

@@ -1,9 +1,9 @@
-"""Runs a job: batch by batch over the locations, and for each sign of weight over the points."""
+"""Sums one column of weights: batch by batch over the locations, for each sign, and stage by stage."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer, Report
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
-from gpukde.engine.boundaries.images import add_images
+from gpukde.engine.boundaries.domain import Domain
+from gpukde.engine.boundaries.images import add_images, fold_targets
 from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.culling import cull
 from gpukde.engine.lattice.sums import add_lattice
@@ -23,10 +24,8 @@ from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.sweep import add_sweep
 from gpukde.engine.pairs.ties import merge_ties
 from gpukde.engine.planner.choice import Choice, choose
-from gpukde.engine.progress import Progress, stretch
+from gpukde.engine.progress import stretch
 from gpukde.engine.request import Request
-
-Kept = TypeVar("Kept")
 
 
 class Sink(Protocol):
@@ -35,38 +34,11 @@ class Sink(Protocol):
     def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
         """Zeroed float64 in which to work out those results."""
 
-    def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
-        """Keep what the workspace holds."""
+    def commit(self, backend: Backend, start: int, workspace: Buffer, *moments: Buffer) -> None:
+        """Keep what the workspace holds, and the request's moments if it has any."""
 
     def put(self, backend: Backend, start: int, values: Buffer) -> None:
         """Keep results that were worked out elsewhere."""
-
-
-def _add_point_set(
-    job: Job, point_set: PointSet, targets: Targets, totals: Sequence[Totals], choice: Choice, report: Report
-) -> None:
-    """Lattices for as long as they pay, each on what the last one left, and then pairs."""
-    for stage in itertools.count(1):
-        if choice.lattice is None or not choice.by_lattice:
-            if choice.pairs.method.prune and (merged := merge_ties(job, point_set, choice.pairs.total)):
-                point_set, choice = merged, choose(job, merged, targets, targets.size, "pruned", first=False)
-            if choice.pairs.method.sweeps:
-                add_sweep(job, point_set, targets, totals, report)
-            else:
-                add_pairs(job, choice.pairs.method, point_set, targets, totals, report)
-            return
-        lattice = choice.lattice.method
-        failures = add_lattice(job, lattice, point_set, targets, totals, stretch(report, 0, 0.7))
-        if len(failures) == 0:
-            return
-        stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size
-        targets, report = targets.subset(failures), stretch(report, 0.7, 1)
-        if point_set.n >= tuning.LEAST_CULLED:
-            job, point_set = cull(job, point_set, lattice.window, targets)
-            if point_set.n == 0:
-                return
-        method = "pruned" if stalled or stage == tuning.MOST_LATTICES else "auto"
-        choice = choose(job, point_set, targets, targets.size, method, first=False)
 
 
 def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
@@ -80,19 +52,68 @@ def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
         )
 
 
-class _Sums:
-    """Adds up one request, a batch of locations at a time."""
+class _Batch:
+    """Adds up the totals at some locations: those of the plain sum, in the zeros `sums`, and those of each moment."""
 
-    def __init__(self, request: Request, backend: Backend, progress: Report) -> None:
-        self._request, self._progress = request, progress
-        self._job, self._point_sets = request.job(backend), request.point_sets(backend)
-        # Once a point set is on a lattice, later batches and images read the same one.
-        self._lattices: dict[int, Choice] = {}
+    def __init__(self, request: Request, job: Job, size: int, sums: Buffer, lattices: dict[int, Choice]) -> None:
+        self._request, self._job, self._lattices, zeros = request, job, lattices, partial(job.backend.zeros, (size,))
+        self._point_sets, moments = request.point_sets(job.backend), request.spec.moments
+        self._totals = [
+            Totals(sums, zeros()),
+            *(Totals(zeros(), zeros()) for _ in (moments.hermites if moments else ())),
+        ]
+        self._outside: Array | None = None
 
-    def _add(self, job: Job, targets: Targets, totals: Sequence[Totals], report: Report) -> None:
+    def _with_images(
+        self, job: Job, domain: Domain | None, targets: Targets, add: Callable[[Job, Targets], None]
+    ) -> None:
+        if domain is None:
+            add(job, targets)
+            return
+        weight = math.log2(sum(point_set.weight for point_set in self._point_sets))
+        add_images(job, domain, weight, targets, self._outside, self._totals, add)
+
+    def _add_pairs(self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report) -> None:
+        if choice.pairs.method.prune and (merged := merge_ties(job, point_set, choice.pairs.total)):
+            point_set, choice = merged, choose(job, merged, targets, targets.size, "pruned", first=False)
+        if choice.pairs.method.sweeps:
+            add_sweep(job, point_set, targets, self._totals, report)
+        else:
+            add_pairs(job, choice.pairs.method, point_set, targets, self._totals, report)
+
+    def _add_stages(
+        self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report, stage: int = 1
+    ) -> None:
+        """Lattices for as long as they pay, each on what the last one left, and then pairs."""
+        lattice, method = choice.lattice.method if choice.lattice and choice.by_lattice else None, self._request.method
+        if lattice is None and job.walls is None:
+            self._add_pairs(job, point_set, targets, choice, report)
+            return
+        if lattice is not None:
+            failures = add_lattice(job, lattice, point_set, targets, self._totals, stretch(report, 0, 0.7))
+            if len(failures) == 0:
+                return
+            stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size
+            method = "pruned" if stalled or stage == tuning.MOST_LATTICES else "auto"
+            targets, report = targets.subset(failures), stretch(report, 0.7, 1)
+
+        def add_rest(job: Job, left: Targets) -> None:
+            points = point_set
+            if lattice is not None and points.n >= tuning.LEAST_CULLED:
+                job, points = cull(job, points, lattice.window, left)
+            if points.n:
+                planned = lattice is None and left is targets
+                following = choice if planned else choose(job, points, left, left.size, method, first=False)
+                self._add_stages(job, points, left, following, report, stage + 1)
+
+        self._with_images(job, job.walls, targets, add_rest)
+
+    def _add_point_sets(self, report: Report, job: Job, targets: Targets) -> None:
         request, done = self._request, 0.0
         if job.whitening.reach > (limit := tilted_limit(job.whitening, job.budget.tolerance)):
             _refuse_far_locations(job, targets, limit)
+        if job.has_images:
+            report = stretch(report, 0.7 * bool(job.image), 0.7)
         for point_set in self._point_sets:
             choice = self._lattices.get(point_set.sign)
             if choice is None:
@@ -101,82 +122,63 @@ class _Sums:
             if choice.by_lattice:
                 self._lattices[point_set.sign] = choice
             share = point_set.n / request.points.n
-            _add_point_set(job, point_set, targets, totals, choice, stretch(report, done, done + share))
+            self._add_stages(job, point_set, targets, choice, stretch(report, done, done + share))
             done += share
 
-    def batch(self, start: int, targets: Targets, sums: Buffer) -> list[Totals]:
-        """The totals of the plain sum, which are worked out in the zeros `sums`, and those of each moment."""
-        request, job = self._request, self._job._replace(start=start) if start else self._job
-        backend, size, m, moments = job.backend, targets.size, request.locations.n, request.spec.moments
-        totals, outside = [Totals(sums, backend.zeros((size,)))], None
-        if moments is not None:
-            totals += [Totals(backend.zeros((size,)), backend.zeros((size,))) for _ in moments.hermites]
-        report = stretch(self._progress, start / m, (start + size) / m)
-        if request.domain is None or not self._point_sets:
-            self._add(job, targets, totals, report)
-        else:
-
-            def add(job: Job, targets: Targets) -> None:
-                self._add(job, targets, totals, stretch(report, 0.7 * bool(job.image), 0.7))
-
-            weight = math.log2(sum(point_set.weight for point_set in self._point_sets))
-            outside = add_images(job, request.domain, weight, targets, totals, add)
-        if outside is None and request.log2_factors is None:
-            return totals
-        factors = 0.0 if request.log2_factors is None else backend.array(request.log2_factors[start : start + size])
-        scales = factors if outside is None else backend.xp.where(outside, -np.inf, factors)
-        return [Totals(own, backend.upload(backend.array(shifts) - scales)) for own, shifts in totals]
+    def totals(self, targets: Targets, report: Report) -> list[Totals]:
+        request, job, backend = self._request, self._job, self._job.backend
+        if self._point_sets:
+            if request.domain is not None:
+                targets, self._outside = fold_targets(job, request.domain, targets)
+            self._with_images(
+                job, request.domain if job.has_images else None, targets, partial(self._add_point_sets, report)
+            )
+        if self._outside is None and request.log2_factors is None:
+            return self._totals
+        rows = slice(job.start, job.start + targets.size)
+        factors = 0.0 if request.log2_factors is None else backend.array(request.log2_factors[rows])
+        scales = factors if self._outside is None else backend.xp.where(self._outside, -np.inf, factors)
+        return [Totals(sums, backend.upload(backend.array(shifts) - scales)) for sums, shifts in self._totals]
 
 
-def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
-    """Put the densities, or their logs, in the sink."""
+def _finish_moment(
+    request: Request, backend: Backend, x: Buffer | None, moment: Totals, scale: float, plain: Totals
+) -> Buffer:
+    if not request.log:
+        backend.finish(*moment, x, request.log2_scale + scale, LEAST_DENSITY, False)
+        return moment.sums
+    sums, shifts = map(backend.array, moment)
+    with np.errstate(all="ignore"):
+        sums /= backend.array(plain.sums)
+        shifts -= backend.array(plain.shifts)
+    ratios = backend.upload(sums)
+    backend.finish(ratios, backend.upload(shifts), None, scale, 0.0, False)
+    return ratios
+
+
+def sum_batches(request: Request, backend: Backend, sink: Sink, report: Report) -> None:
+    """`kernel_sum`, for a request without a payload."""
+    m, moments = request.locations.n, request.spec.moments
     if is_tiny(request):
-        x = request.locations.rows(backend, 0, request.locations.n)
+        x = request.locations.rows(backend, 0, m)
         sums, shifts = sum_tiny(request, backend, x)
         backend.finish(sums, shifts, x, request.log2_scale, LEAST_DENSITY, request.log)
         sink.put(backend, 0, sums)
         return
-    with Progress(show_progress) as progress:
-        sums = _Sums(request, backend, progress)
-        for start, targets in request.batches(backend):
-            (totals,) = sums.batch(start, targets, sink.workspace(backend, start, start + targets.size))
-            x = None if targets.grid else targets.x()
-            backend.finish(*totals, x, request.log2_scale, LEAST_DENSITY, request.log)
-            sink.commit(backend, start, totals.sums)
-
-
-def _ratios(backend: Backend, total: Totals, by: Totals) -> Totals:
-    sums, shifts = map(backend.array, total)
-    with np.errstate(all="ignore"):
-        sums /= backend.array(by.sums)
-        shifts -= backend.array(by.shifts)
-    return Totals(backend.upload(sums), backend.upload(shifts))
-
-
-def run_moments(
-    request: Request, backend: Backend, show_progress: bool, keep: Callable[[slice, list[Array]], Kept]
-) -> list[Kept]:
-    """Return what `keep` makes of each batch's rows and, as the back end's arrays, its densities and each moment.
-
-    With `log`, those are the log densities, and the moments over the densities. Without it, the densities that come
-    with a gradient mean nothing.
-    """
-    kept, moments, log = [], request.spec.moments, request.log
-    assert moments is not None
-    with Progress(show_progress) as progress:
-        sums = _Sums(request, backend, progress)
-        for start, targets in request.batches(backend):
-            plain, *others = sums.batch(start, targets, backend.zeros((targets.size,)))
-            x = None if targets.grid else targets.x()
-            for index, scale in enumerate(moments.log2_scales.tolist()):
-                if log:
-                    others[index] = _ratios(backend, others[index], plain)
-                    backend.finish(*others[index], None, scale, 0.0, False)
-                else:
-                    backend.finish(*others[index], x, request.log2_scale + scale, LEAST_DENSITY, False)
-            backend.finish(*plain, x, request.log2_scale, LEAST_DENSITY, log)
-            results = [backend.array(total.sums) for total in (plain, *others)]
-            if log and backend.box(plain.sums.reshape(targets.size, 1)) is None:
-                results[1:] = (backend.xp.where(backend.xp.isfinite(results[0]), own, np.nan) for own in results[1:])
-            kept.append(keep(slice(start, start + targets.size), results))
-    return kept
+    # Once a point set is on a lattice, later batches and images read the same one.
+    job, lattices = request.job(backend), dict[int, Choice]()
+    for start, targets in request.batches(backend):
+        stop = start + targets.size
+        batch = _Batch(request, job._replace(start=start), targets.size, sink.workspace(backend, start, stop), lattices)
+        plain, *others = batch.totals(targets, stretch(report, start / m, stop / m))
+        x, scales = None if targets.grid else targets.x(), moments.log2_scales.tolist() if moments else ()
+        results = [_finish_moment(request, backend, x, *each, plain) for each in zip(others, scales, strict=True)]
+        backend.finish(*plain, x, request.log2_scale, LEAST_DENSITY, request.log)
+        if (
+            results
+            and request.log
+            and (backend.xp is not np or backend.box(plain.sums.reshape(targets.size, 1)) is None)
+        ):
+            defined = backend.xp.isfinite(backend.array(plain.sums))
+            results = [backend.upload(backend.xp.where(defined, backend.array(each), np.nan)) for each in results]
+        sink.commit(backend, start, plain.sums, *results)

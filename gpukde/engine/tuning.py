@@ -189,9 +189,9 @@ SHARED_GAIN = 0.8
 SURVEY_THREADS = 1 << 14
 # A shared lattice certifies values at least so many bandwidths from the points. Beyond, pairs visit so many tiles.
 SHARED_DISTANCE, TAIL_TILES = 3.5, 60
-# Columns share a stage if a location has at most so many images. Those serve sums down to so many halvings under
-# all of a column's weight at a peak, on a lattice and by pairs.
-SHARED_IMAGES, LATTICE_DEPTH, PAIR_DEPTH = 64, 24, 48
+# Columns share pairs if a location has at most so many images. Those serve sums down to so many halvings under
+# all of a column's weight at a peak.
+SHARED_IMAGES, PAIR_DEPTH = 64, 48
 # A column is summed anew if over this share of its values fail. If over that share of a block is, sharing pauses.
 MOST_REDONE, MOST_ALONE = 0.3, 0.75
 # With so few blocks, a failed one costs enough to look at some columns first, unless a lattice certifies that far.

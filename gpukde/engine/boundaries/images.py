@@ -8,7 +8,7 @@ from operator import or_
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.arrays import Array, to_host
+from gpukde.backend.arrays import Array
 from gpukde.backend.constants import LEAST_SLOPE
 from gpukde.backend.records import GAUSSIAN, Budget, Buffer
 from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain, too_many_images
@@ -21,36 +21,38 @@ _SHARE = 1 / 8
 _LIST_BITS = 13
 
 
-def _fold(job: Job, domain: Domain, targets: Targets) -> tuple[Targets, Array | None, bool]:
-    """The targets inside the domain, which of them came from beyond a wall, and whether all are finite."""
-    backend, box, grid = job.backend, job.points.box, targets.grid
+def fold_targets(job: Job, domain: Domain, targets: Targets) -> tuple[Targets, Array | None]:
+    """The targets inside the domain, and if some may have come from beyond a wall, which of them did."""
+    backend, points, grid = job.backend, job.points, targets.grid
     if grid:
         axes, marks = zip(
-            *(domain.fold(k, axis, box) for k, axis in zip(grid.columns, grid.axes, strict=True)), strict=True
+            *(domain.fold(k, axis, points.box) for k, axis in zip(grid.columns, grid.axes, strict=True)), strict=True
         )
         spread_out = map(backend.array, np.meshgrid(*marks, indexing="ij", sparse=True))
         beyond = reduce(or_, spread_out).ravel() if any(map(np.any, marks)) else None
-        return Targets(backend, GridTable(axes, grid.columns)), beyond, True
-    ends = backend.box(targets.x())
-    moved = [k for k in domain.axes if ends is None or (domain.fold(k, ends[:, k], box)[0] != ends[:, k]).any()]
+        return Targets(backend, GridTable(axes, grid.columns)), beyond
+    if job.at_points and points.n == points.table.n:
+        return targets, None
+    # On a GPU, folding them all costs less than waiting for a look at them.
+    ends = backend.box(targets.x()) if backend.xp is np else None
+    moved = [k for k in domain.axes if ends is None or (domain.fold(k, ends[:, k], points.box)[0] != ends[:, k]).any()]
     if not moved:
-        return targets, None, ends is not None
+        return targets, None
     x, outside = backend.array(targets.x()).copy(), backend.xp.zeros(targets.size, bool)
     for k in moved:
-        x[:, k], marked = domain.fold(k, x[:, k], box)
+        x[:, k], marked = domain.fold(k, x[:, k], points.box)
         outside |= marked
-    walled = any(not domain.period[k] for k in moved)
-    return Targets(backend, backend.upload(x)), outside if walled else None, ends is not None
+    return Targets(backend, backend.upload(x)), outside if any(not domain.period[k] for k in moved) else None
 
 
-def _spare_bits(job: Job, totals: Sequence[Totals], weight: float) -> Array:
+def _spare_bits(job: Job, totals: Sequence[Totals], rows: Array | slice, weight: float) -> Array:
     """For each location, how many halvings make the points' whole `weight` as small as the images' share."""
     backend, xp, spec, (tolerance, log2_floor) = job.backend, job.backend.xp, job.spec, job.budget
 
     def size(total: Totals) -> Array:
         with np.errstate(divide="ignore"):
-            logs = xp.log2(xp.abs(backend.array(total.sums)))
-        return xp.subtract(logs, backend.array(total.shifts), out=logs)
+            logs = xp.log2(xp.abs(backend.array(total.sums)[rows]))
+        return xp.subtract(logs, backend.array(total.shifts)[rows], out=logs)
 
     least = reduce(xp.minimum, map(size, totals[1:])) if spec.slopes else size(totals[0])
     if spec.slopes and job.log:
@@ -103,39 +105,24 @@ def _needed(
     raise too_many_images()
 
 
-def _image_targets(job: Job, targets: Targets, signs: NDArray, offsets: NDArray, rows: Buffer) -> Targets:
-    backend, xp, grid = job.backend, job.backend.xp, targets.grid
-    if grid is None:
-        return Targets(backend, backend.move(targets.x(), rows, signs, offsets), rows)
-    # The image of a part of a grid is a grid, which a lattice may have been made for.
-    listed, stride, nodes, axes = backend.array(rows), grid.n, xp.zeros((), np.int32), []
-    for k, axis in zip(grid.columns, grid.axes, strict=True):
-        stride, used = stride // len(axis), xp.zeros(len(axis), bool)
-        used[listed // stride % len(axis)] = True
-        kept = np.flatnonzero(to_host(used))
-        axes.append(signs[k] * axis[kept] + offsets[k])
-        nodes = nodes[..., None] + backend.array((kept * stride).astype(np.int32))
-    return Targets(backend, GridTable(tuple(axes), grid.columns), backend.upload(nodes.ravel()))
-
-
 def add_images(
     job: Job,
     domain: Domain,
     log2_weight: float,
     targets: Targets,
+    outside: Array | None,
     totals: Sequence[Totals],
     add: Callable[[Job, Targets], None],
-) -> Array | None:
-    """Call `add` for the targets and for their images. Return which targets lie beyond a wall, if any do."""
-    (tolerance, log2_floor), spec, matrix = job.budget, job.spec, job.whitening.matrix
-    targets, outside, finite = _fold(job, domain, targets)
-    own = Budget(tolerance * (1 - 2 * _SHARE), log2_floor - 1)
-    add(job._replace(budget=own), targets)
+) -> None:
+    """Call `add` for targets that `fold_targets` gave, or for some of them, and then for their images."""
+    backend, xp, (tolerance, log2_floor), spec = job.backend, job.backend.xp, job.budget, job.spec
+    job, matrix, kept = job._replace(walls=None), job.whitening.matrix, tolerance * (1 - 2 * _SHARE)
+    add(job._replace(budget=Budget(kept, log2_floor - 1)), targets)
 
-    backend, xp = job.backend, job.backend.xp
-    bits, idle = _spare_bits(job, totals, log2_weight), outside
-    if not finite:
-        idle = ~xp.isfinite(backend.array(targets.x())).all(axis=1) | (outside is not None and outside)
+    in_batch = slice(None) if targets.rows is None else backend.array(targets.rows)
+    bits, idle = _spare_bits(job, totals, in_batch, log2_weight), None if outside is None else outside[in_batch]
+    if targets.grid is None and (xp is not np or backend.box(targets.x()) is None):
+        idle = ~xp.isfinite(backend.array(targets.x())).all(axis=1) | (idle is not None and idle)
     if idle is not None:
         bits = xp.where(idle, -np.inf, bits)
     widths = 1 / matrix[:, 0] if job.whitening.is_diagonal else np.hypot.reduce(np.abs(np.linalg.inv(matrix)), axis=1)
@@ -149,8 +136,8 @@ def add_images(
     if idle is not None:
         room = xp.where(idle, 0.0, room)
 
-    job = job._replace(budget=Budget(own.tolerance, log2_floor + math.log2(_SHARE / count)))
+    job = job._replace(budget=Budget(kept, log2_floor + math.log2(_SHARE / count)))
     for signs, offsets, rows in _needed(job, lists, widths, targets.x(), backend.upload(room)):
-        image = Image(signs, tolerance * _SHARE / count)
-        add(job._replace(image=image), _image_targets(job, targets, signs, offsets, rows))
-    return outside
+        moved = backend.move(targets.x(), rows, signs, offsets)
+        rows = rows if targets.rows is None else backend.take(targets.rows, rows)
+        add(job._replace(image=Image(signs, tolerance * _SHARE / count)), Targets(backend, moved, rows))

@@ -18,7 +18,7 @@ from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget, Buffer, Report
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
-from gpukde.engine.boundaries.images import add_images
+from gpukde.engine.boundaries.images import add_images, fold_targets
 from gpukde.engine.job import Job, Targets, Totals
 from gpukde.engine.pairs.tiles import spatial_order
 from gpukde.engine.payload.columns import Block, Payload
@@ -26,9 +26,9 @@ from gpukde.engine.payload.single import BufferTable, column_request, log2_floor
 from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, Sources, Workspace
 from gpukde.engine.planner.payload_choice import Sharing, choose_sharing
 from gpukde.engine.planner.payload_costs import channel_rates, image_bits, most_numbers
-from gpukde.engine.progress import Progress, stretch
+from gpukde.engine.progress import silent, stretch
 from gpukde.engine.request import Request
-from gpukde.engine.run import Sink, run
+from gpukde.engine.run import Sink, sum_batches
 
 
 class ColumnSink(Protocol):
@@ -53,7 +53,7 @@ class _Patch(NamedTuple):
     def put(self, backend: Backend, start: int, values: Buffer) -> None:
         backend.put_column(self.results, self.rows[start : start + len(values)], self.column, values)
 
-    def commit(self, backend: Backend, start: int, workspace: Buffer) -> None:
+    def commit(self, backend: Backend, start: int, workspace: Buffer, *moments: Buffer) -> None:
         self.put(backend, start, workspace)
 
 
@@ -81,9 +81,13 @@ class _Blocks:
     def _prepare(self, targets: Targets, by_lattice: bool) -> _Locations:
         request, job, backend, lattice, visits = self._request, self._job, self._backend, self._way.lattice, []
         ordered = lattice.method.reader is not None if lattice and by_lattice else self._way.prune
-        bits = image_bits(request, self._payload, job.budget.tolerance, by_lattice) if request.domain else 0.0
+        domain = request.domain
+        inside, outside = (targets, None) if domain is None else fold_targets(job, domain, targets)
+        # A lattice adds the images by itself.
+        domain = None if by_lattice else domain
+        bits = image_bits(request, self._payload, job.budget.tolerance) if domain else 0.0
         # What lies beyond the images' reach takes a quarter of that floor, unless the kernel ends.
-        lost = -bits - 2 if request.domain and job.spec.profile.family == DECAY else -math.inf
+        lost = -bits - 2 if domain and job.spec.profile.family == DECAY else -math.inf
 
         def note(own: Job, some: Targets) -> None:
             if ordered and some is targets and job.at_points and some.size == job.points.n == job.points.table.n:
@@ -97,11 +101,11 @@ class _Blocks:
 
         # The images are those that a sum of zero would need, for points of weight 1 and this floor.
         job = job._replace(budget=Budget(job.budget.tolerance, -bits))
-        if request.domain is None:
-            note(job, targets)
-            return _Locations(targets, visits, None)
-        nothing = backend.zeros((targets.size,))
-        outside = add_images(job, request.domain, 0.0, targets, [Totals(nothing, nothing)], note)
+        if domain is None:
+            note(job, inside)
+        else:
+            nothing = backend.zeros((targets.size,))
+            add_images(job, domain, 0.0, inside, outside, [Totals(nothing, nothing)], note)
         return _Locations(targets, visits, None if outside is None else backend.upload(outside.astype(np.uint8)))
 
     def _each_batch(self) -> Iterator[tuple[int, _Locations]]:
@@ -109,7 +113,9 @@ class _Blocks:
         width = max(min(self._way.width, 2 * self._payload.k), tuning.LATTICE_WIDTH)
         batches = self._request.batches(self._backend, max(1, most // width))
         fresh = ((start, self._prepare(targets, by_lattice)) for start, targets in batches)
-        if self._request.locations.n > most // (2 * self._job.points.d + 4) // (8 if self._request.domain else 1):
+        if self._request.locations.n > most // (2 * self._job.points.d + 4) // (
+            8 if self._request.domain and not by_lattice else 1
+        ):
             return fresh
         self._batches = self._batches or list(fresh)
         return iter(self._batches)
@@ -145,13 +151,15 @@ class _Blocks:
         pairs = SharedPairs(self._job, self._sources, needy, channels, True)
         at = self._prepare(Targets(self._backend, targets.subset(rows).x()), False)
         sums = self._backend.empty((len(rows), len(block.columns)))
-        return self._sum(pairs, at, sums, rows, results, lambda done: None)
+        return self._sum(pairs, at, sums, rows, results, silent)
 
     def _redo_alone(self, column: int, targets: Targets, patch: _Patch) -> None:
         request, (rtol, atol) = self._request, self._request.tolerances
         own = column_request(request, self._payload, self._backend, column)
         own = own._replace(locations=BufferTable(targets.subset(patch.rows).x()), rtol=rtol, atol=atol)
-        run(own._replace(method="auto" if own.method == "lattice" else own.method), self._backend, False, patch)
+        sum_batches(
+            own._replace(method="auto" if own.method == "lattice" else own.method), self._backend, patch, silent
+        )
 
     def add(self, block: Block, sink: ColumnSink, report: Report) -> NDArray:
         """Put the block in the sink. Return which of its columns are still to be summed, as a whole and alone."""
@@ -191,33 +199,30 @@ class _Blocks:
 
 def _add_column(request: Request, payload: Payload, backend: Backend, column: int, sink: Sink) -> None:
     if not math.isnan(payload.log2_scales[column]):
-        run(column_request(request, payload, backend, column), backend, False, sink)
+        sum_batches(column_request(request, payload, backend, column), backend, sink, silent)
         return
     m = request.locations.n
     for start in range(0, m, step := most_numbers(backend)):
         sink.put(backend, start, backend.upload(np.full(min(step, m - start), np.nan)))
 
 
-def run_payload(request: Request, backend: Backend, show_progress: bool, sink: ColumnSink) -> None:
-    """Put each column's densities, or their logs, in the sink. Each is as accurate as that column's own request."""
-    payload = request.payload
-    assert payload is not None
+def sum_blocks(request: Request, payload: Payload, backend: Backend, sink: ColumnSink, progress: Report) -> None:
+    """`kernel_sum`, for a request with a payload. Each column is as accurate as its own request would be."""
     if not request.locations.n:
         return
     way = choose_sharing(request, payload, backend).shared
     blocks = way and _Blocks(request, payload, backend, way)
     # After a block that gained nothing by sharing, ever more of the next ones do not try.
     start, rest, pause = 0, 0, 0
-    with Progress(show_progress) as progress:
-        while start < payload.k:
-            block = payload.block(start, way.width if way else 1, most_numbers(backend))
-            report = stretch(progress, start / payload.k, block.stop / payload.k)
-            if blocks and not rest:
-                alone = blocks.add(block, sink, report)
-                rest = pause = 2 * pause + 1 if alone.mean() > tuning.MOST_ALONE else 0
-            else:
-                alone, rest = np.ones(block.stop - start, bool), max(rest - 1, 0)
-            for place in np.flatnonzero(alone).tolist():
-                _add_column(request, payload, backend, start + place, sink.column(start + place))
-                report((place + 1) / len(alone))
-            start = block.stop
+    while start < payload.k:
+        block = payload.block(start, way.width if way else 1, most_numbers(backend))
+        report = stretch(progress, start / payload.k, block.stop / payload.k)
+        if blocks and not rest:
+            alone = blocks.add(block, sink, report)
+            rest = pause = 2 * pause + 1 if alone.mean() > tuning.MOST_ALONE else 0
+        else:
+            alone, rest = np.ones(block.stop - start, bool), max(rest - 1, 0)
+        for place in np.flatnonzero(alone).tolist():
+            _add_column(request, payload, backend, start + place, sink.column(start + place))
+            report((place + 1) / len(alone))
+        start = block.stop

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from gpukde.backend.channels import ChannelCertificate, Channels
 from gpukde.backend.constants import DECAY, LATTICE_SHIFT, PAIR_BITS, PAIR_SHIFT, POSITIVE, TILE, UNITS
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Buffer, Details, Mesh, Report, Tiles
+from gpukde.backend.records import Band, Buffer, Details, Mesh, Report, Tiles
+from gpukde.engine.boundaries.bands import FoldedBands
 from gpukde.engine.job import Job, Targets
-from gpukde.engine.lattice.bands import UNIT, Bands
+from gpukde.engine.lattice.bands import UNIT
 from gpukde.engine.lattice.spline import taps
 from gpukde.engine.lattice.sums import LatticeMethod, grid_places, lattice_mesh, longest_sum, second_lattice
 from gpukde.engine.pairs.details import source_details
@@ -127,6 +128,12 @@ class SharedLattice:
         self._blurred: list[Buffer] = []
         self.shift = float(job.points.d * LATTICE_SHIFT)
 
+    def _product(self, layers: Buffer, name: Hashable, main: Band, band: Band) -> Buffer:
+        """It goes to the workspace of that `name`, unless the band is that of an image."""
+        out = self._workspace.get(name if band is main else "image", len(layers), band.outputs, layers.shape[2])
+        self._job.backend.band_channels(layers, band, out)
+        return out
+
     def _blur(self, mesh: Mesh, axes: tuple[int, ...], places: list[NDArray]) -> list[Buffer]:
         """The values and their upper bounds, at every combination of the places."""
         job, method, room, width = self._job, self._method, self._workspace.get, len(self.block.columns)
@@ -137,14 +144,13 @@ class SharedLattice:
             self._axes = axes
         splines = (method.spline, method.reader) if method.reader else (method.spline,)
         extent, results = method.window.raw_extent(job), []
-        bands = [Bands(job.backend, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
+        bands = [FoldedBands(job, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
         for name, *chain in zip(("value", "upper"), *(band.gaussian() for band in bands), strict=True):
             result, outer = lattice, 1
             for axis, (size, band) in enumerate(zip(mesh.sizes, chain, strict=True)):
-                inner = result.size // outer // size
-                out = room(name if axis == len(axes) - 1 else axis, outer, band.outputs, inner)
-                job.backend.band_channels(result.reshape(outer, size, inner), band, out)
-                result, outer = out, outer * band.outputs
+                layers = result.reshape(outer, size, result.size // outer // size)
+                product = partial(self._product, layers, name if axis == len(axes) - 1 else axis, band.band)
+                result, outer = band.apply(job.backend, product), outer * band.band.outputs
             results.append(result.reshape(outer, width))
         return results
 
@@ -161,7 +167,7 @@ class SharedLattice:
             self._blurred = self._blurred or self._blur(mesh, axes, places)
             at, (value, upper) = (targets.x(), wider, taps(reader.order)), self._blurred
         rounding = UNIT * longest_sum(job, int(block.counts.max()), method.spline, method.reach)
-        bits = min((method.reach * UNITS) ** 2 - math.log2(3 * d), 1060) - 1
+        bits = min((method.reach * UNITS) ** 2 - math.log2(3 * d), 1060) - 1 - math.log2(job.image_gain)
         certificate = allowance.certificate(job, block, self.shift, rounding, bits)
         job.backend.gather_channels(at, value, upper, certificate, targets.rows, sums)
         report(1.0)

@@ -119,7 +119,7 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
     blocks, pair = -(-channels // width), payload_costs.pair_time(job, payload, width)
     is_long = n * m * blocks * pair > tuning.PROBE_LATENCIES * latency
     seen = probe(job, point_set, targets) if is_long or request.method == "lattice" else None
-    images, ways = payload_costs.count_images(request, payload, job, False)[0], []
+    images, ways = payload_costs.count_images(request, payload, job), []
     if request.method != "lattice" and images <= tuning.SHARED_IMAGES:
         prune = {"direct": False, "pruned": True}.get(request.method, seen is not None)
         visited = payload_costs.visited_by_channels(job, min(m, most // width), seen) if prune and seen else n

@@ -37,22 +37,22 @@ def _least_floor(request: Request, payload: Payload) -> float:
     return float((log2_floors(request, payload)[used] - np.log2(payload.sizes[used])).min())
 
 
-def image_bits(request: Request, payload: Payload, tolerance: float, by_lattice: bool) -> float:
+def image_bits(request: Request, payload: Payload, tolerance: float) -> float:
     """Images are left out where they add under 2 to the minus this, beside all of a column's weight at a peak."""
-    depth = tuning.LATTICE_DEPTH if by_lattice else tuning.PAIR_DEPTH + 2 * request.points.d
+    depth = tuning.PAIR_DEPTH + 2 * request.points.d
     return min(depth - math.log2(tolerance), max(2 - _least_floor(request, payload), 0))
 
 
-def count_images(request: Request, payload: Payload, job: Job, by_lattice: bool) -> tuple[float, float]:
-    """The most images of one location, and how many bandwidths from the points they may be."""
+def count_images(request: Request, payload: Payload, job: Job) -> float:
+    """The most images of one location."""
     domain, spec = request.domain, request.spec
     if domain is None:
-        return 1, 0
-    bits = image_bits(request, payload, job.budget.tolerance, by_lattice)
+        return 1
+    bits = image_bits(request, payload, job.budget.tolerance)
     bits += 10 - job.points.d * math.log2(spec.factor_range[0])
     reach = math.sqrt(spec.squared_reach(bits)) * spec.factor_range[1] / UNITS
     widths = np.hypot.reduce(np.abs(np.linalg.inv(job.to_bandwidths)), axis=1)
-    return math.prod(domain.needed(k, job.points.box, reach * widths[k]) for k in domain.axes), reach
+    return math.prod(domain.needed(k, job.points.box, reach * widths[k]) for k in domain.axes)
 
 
 def visited_by_channels(job: Job, m: int, seen: Probe) -> float:
@@ -84,7 +84,7 @@ def _menu(
 ) -> candidates.Splines:
     """The splines for a column that weighs as much as most, with the floor of the most demanding one."""
     weight = float(np.median(payload.sizes[payload.counts > 0]))
-    floor = _least_floor(request, payload) + math.log2(weight) - 1.2 * job.has_images
+    floor = _least_floor(request, payload) + math.log2(weight)
     job, peak = job._replace(budget=Budget(job.budget.tolerance, floor)), 1.5 * seen.peak * weight / point_set.weight
     return candidates.splines(job, point_set._replace(weight=weight), seen._replace(peak=peak), gathers)
 
@@ -94,16 +94,14 @@ def shared_lattice_cost(
 ) -> tuple[LatticeCost, int] | None:
     """The best lattice with its time for one channel, and the most channels that fit. Arrays are (windows, splines)."""
     d, m, backend, run = job.points.d, request.locations.n, job.backend, longest_run(job.lattice_tolerance)
-    images, image_reach = count_images(request, payload, job, True)
     counts = np.maximum(payload.positives, payload.negatives)
-    if images > tuning.SHARED_IMAGES or counts.max() > run:
+    if job.has_images or counts.max() > run:
         return None
     grid = targets.grid if d > 1 and job.whitening.is_diagonal else None
     grid = None if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS else grid
     menu = _menu(request, payload, job, point_set, seen, not grid)
     boxes = candidates.windows(job, seen, seen.middle, not grid, True)
     margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
-    margin = np.where(margin > 0, np.maximum(margin, image_reach), margin)
 
     rate, guarded = channel_rates(backend), boxes.guarded[:, None]
     sizes = np.minimum(boxes.high - boxes.low, 1e12).T[:, :, None] / menu.step + menu.order * (1 + 2 * guarded)
@@ -123,7 +121,7 @@ def shared_lattice_cost(
     fitting = (
         most_numbers(backend) / np.maximum(largest * (1 if grid else 2), 2 * nodes) // CHANNEL_LANES * CHANNEL_LANES
     )
-    times = (spread + read * math.sqrt(images)) / backend.power + left
+    times = (spread + read) / backend.power + left
     times *= np.where(fitting < tuning.LATTICE_WIDTH, tuning.NARROW_COST, 1)
     # A band's own rounding must fit the tolerance too.
     useless = (menu.certified < tuning.SHARED_DISTANCE) | (4 * d * menu.reach / menu.step > run)
