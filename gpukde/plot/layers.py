@@ -25,6 +25,8 @@ _TOO_WIDE = 4
 # A log scale ends at this share of the peak.
 _LOG_FLOOR = 1e-6
 _PALE = 0.25
+# The share of the mass by which a region may be off.
+_SLACK = 0.004
 
 
 class Style(NamedTuple):
@@ -51,6 +53,18 @@ class Layer(NamedTuple):
     subject: Subject
     mesh: Mesh
     z: NDArray
+
+    def levels(self, shares: NDArray) -> NDArray:
+        """As `KDE.levels`. They are read off a mesh that has nearly all of the mass, in small enough pieces."""
+        model = self.subject.kde._mixture("levels", drawable=True)
+        if self.mesh.resolves and model.sample.options.normalize:
+            order = self.z.argsort(axis=None)[::-1]
+            masses = (self.z * self.mesh.cells()).ravel()[order]
+            totals = masses.cumsum()
+            whole = abs(totals[-1] - 1) < min(_SLACK, (1 - shares.max()) / 5)
+            if whole and masses[totals.searchsorted(shares)].max() < _SLACK:
+                return np.interp(shares, totals - masses / 2, self.z.ravel()[order])
+        return self.subject.kde.levels(shares)
 
 
 def percent(share: float) -> str:
@@ -110,7 +124,7 @@ def _curve(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
     if style.histogram is not False:
         _histogram(ax, layer, style.histogram, colour)
     if style.shares is not None:
-        _shade_regions(ax, x, y, np.unique(subject.kde.levels(style.shares)), colour)
+        _shade_regions(ax, x, y, np.unique(layer.levels(style.shares)), colour)
     elif style.fill:
         ax.fill_between(x, y, color=colour, alpha=keywords.get("alpha") or _PALE, linewidth=0)
     if style.band is not None:
@@ -140,8 +154,8 @@ def _heat(ax: Axes, layer: Layer, style: Style) -> None:
 
 def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look) -> Line2D:
     """Return a line that stands for them in a legend, which cannot show contours."""
-    (subject, mesh, z), keywords = layer, {} if style.heat else normalize_kwargs(dict(style.artist), Collection)
-    (heights, first), colour = np.unique(subject.kde.levels(shares), return_index=True), look.colour
+    (_, mesh, z), keywords = layer, {} if style.heat else normalize_kwargs(dict(style.artist), Collection)
+    (heights, first), colour = np.unique(layer.levels(shares), return_index=True), look.colour
     widths = keywords.pop("linewidth", np.linspace(1, 1 if style.fill else 1.8, len(heights)))
     dashes, nodes = keywords.pop("linestyle", look.dashes), mesh.ordered(z)
     if style.fill:

@@ -1,6 +1,7 @@
 """The nodes that a picture is drawn from: even where that resolves the kernel, or else fine near the points."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +26,20 @@ _LEAST_DRAWS = 4096
 
 
 class Mesh(NamedTuple):
-    """`locations` are a `Grid`, or if the mesh is sheared, ``(across, up, 2)``. The `window` is what it covers."""
+    """`locations` are a `Grid`, or if the mesh is sheared, ``(across, up, 2)``. The `window` is what it covers.
+
+    One that `resolves` the kernels is fine enough for its sums to be integrals.
+    """
 
     locations: Any
     window: Window
     even: bool = True
+    resolves: bool = False
+
+    def cells(self) -> NDArray:
+        """The size of each node's part of the window."""
+        ends = (np.pad(axis, 1, "edge") for axis in self.locations.axes)
+        return reduce(np.multiply.outer, [(each[2:] - each[:-2]) / 2 for each in ends])
 
     def covers(self, x: NDArray) -> NDArray:
         """Which rows lie in the window."""
@@ -167,7 +177,7 @@ def picture_mesh(
         even = widths <= 2 * sizes
     axes = [np.linspace(low, high, count) for low, high, count in zip(*window.ends, sizes, strict=True)]
     if even.all():
-        return Mesh(Grid(*axes), window)
+        return Mesh(Grid(*axes), window, resolves=bool((_LEAST_RATE * widths <= sizes).all()))
     (std, tilt), slope = (footprints[0].bandwidth.std, footprints[0].bandwidth.tilt), 0.0
     if shear and len(footprints) == 1 and tilt is not None and d == 2 and tilt[1, 1] < 0.5:
         slope = tilt[1, 0] * std[1] / std[0]
