@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -182,3 +182,20 @@ def sum_batches(request: Request, backend: Backend, sink: Sink, report: Report) 
             defined = backend.xp.isfinite(backend.array(plain.sums))
             results = [backend.upload(backend.xp.where(defined, backend.array(each), np.nan)) for each in results]
         sink.commit(backend, start, plain.sums, *results)
+
+
+Kept = TypeVar("Kept")
+
+
+def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
+    from gpukde.engine.operator import kernel_sum
+
+    kernel_sum(request, backend, show_progress, sink)
+
+
+def run_moments(request: Request, backend: Backend, show_progress: bool, keep: Callable[..., Kept]) -> list[Kept]:
+    from gpukde.engine.operator import Listener
+
+    kept: list[Kept] = []
+    run(request, backend, show_progress, Listener(lambda *batch: kept.append(keep(*batch))))
+    return kept

@@ -28,7 +28,7 @@ from gpukde.engine.planner.payload_choice import Sharing, choose_sharing
 from gpukde.engine.planner.payload_costs import channel_rates, image_bits, most_numbers
 from gpukde.engine.progress import silent, stretch
 from gpukde.engine.request import Request
-from gpukde.engine.run import Sink, sum_batches
+from gpukde.engine.run import Sink, run, sum_batches
 
 
 class ColumnSink(Protocol):
@@ -226,3 +226,6 @@ def sum_blocks(request: Request, payload: Payload, backend: Backend, sink: Colum
             _add_column(request, payload, backend, start + place, sink.column(start + place))
             report((place + 1) / len(alone))
         start = block.stop
+
+
+run_payload = run
