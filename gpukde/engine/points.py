@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,8 @@ from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 from gpukde.engine import tuning
 from gpukde.engine.cache import Cache, chunk_rows
-from gpukde.engine.tables import Table
+from gpukde.engine.products.tuning import PIECE_NUMBERS, PRODUCT_DIMENSIONS
+from gpukde.engine.tables import NarrowTable, Table
 
 
 class Chunk(NamedTuple):
@@ -78,18 +79,29 @@ class Points:
             self._caches[backend.key] = Cache(tuning.CACHE_SHARE, lasting=True)
         return self._caches[backend.key]
 
-    def _read(self, backend: Backend, start: int, stop: int) -> tuple[Buffer, Buffer | None]:
-        w = None if self.weights is None else self.weights.rows(backend, start, stop).reshape(stop - start)
-        return self.table.rows(backend, start, stop), w
+    @property
+    def is_narrow(self) -> bool:
+        """Whether they are embeddings in float32 or less, which only the tiles need in float64."""
+        return self.d >= PRODUCT_DIMENSIONS[0] and getattr(self.table, "is_narrow", False)
 
-    def _spans(self, backend: Backend) -> list[tuple[int, int]]:
+    def _read(self, backend: Backend, start: int, stop: int, narrow: bool = False) -> tuple[Buffer, Buffer | None]:
+        w = None if self.weights is None else self.weights.rows(backend, start, stop).reshape(stop - start)
+        rows = cast(NarrowTable, self.table).narrow_rows if narrow else self.table.rows
+        return rows(backend, start, stop), w
+
+    def _spans(self, backend: Backend, short: bool = False) -> list[tuple[int, int]]:
         step = chunk_rows(backend, self.d)
+        step = min(step, -(-PIECE_NUMBERS // self.d)) if short else step
         return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
 
-    def _load(self, backend: Backend, span: tuple[int, int], sign: int) -> Chunk:
-        x, w = self._read(backend, *span)
-        chunk = Chunk(x, w, (span, sign), span[0])
-        return chunk if self._clean else chunk.subset(backend, backend.select(x, w, sign), chunk.key)
+    def _load(self, backend: Backend, span: tuple[int, int], sign: int, narrow: bool = False) -> Chunk:
+        x, w = self._read(backend, *span, narrow)
+        chunk = Chunk(x, w, (span, sign, narrow), span[0])
+        if self._clean:
+            return chunk
+        # On a GPU, only products read float32.
+        wide = self.table.rows(backend, *span) if narrow and backend.device is not None else x
+        return chunk.subset(backend, backend.select(wide, w, sign), chunk.key)
 
     def chunks(self, backend: Backend, sign: int) -> Iterable[Chunk]:
         """The points whose weights have this sign."""
@@ -108,7 +120,27 @@ class Points:
             loaded = (cache.get(backend, (span, sign), partial(self._load, backend, span, sign)) for span in spans)
         return (chunk for chunk in loaded if len(chunk.x))
 
+    def pieces(self, backend: Backend, sign: int) -> Iterable[Chunk]:
+        """The same as `chunks`, but narrow points stay so, and come in short pieces in case they must be converted."""
+        if not self.is_narrow:
+            return self.chunks(backend, sign)
+
+        def load(span: tuple[int, int]) -> Chunk:
+            read = partial(self._load, backend, span, sign, True)
+            # Only what was sent to a GPU is worth keeping.
+            sent = backend.device is not None and not getattr(self.table, "views", ())
+            return self.cache(backend).get(backend, (span, sign, True), read) if sent else read()
+
+        return (chunk for chunk in map(load, self._spans(backend, True)) if len(chunk.x))
+
+    def has_several_pieces(self, backend: Backend) -> bool:
+        return len(self._spans(backend, self.is_narrow)) > 1
+
     def _all(self, backend: Backend) -> Iterable[Chunk]:
+        if self.is_narrow:
+            spans, narrow = self._spans(backend, True), backend.device is None
+            loaded = (self._load(backend, span, sign, narrow) for sign in self.counts for span in spans)
+            return (chunk for chunk in loaded if len(chunk.x))
         if self._clean:
             return self.chunks(backend, POSITIVE)
         return (chunk for sign in self.counts for chunk in self.chunks(backend, sign))
@@ -132,7 +164,7 @@ class Points:
 
     def _count_rows(self, backend: Backend) -> None:
         self.counts = {POSITIVE: 0, NEGATIVE: 0}
-        for start, stop in self._spans(backend):
+        for start, stop in self._spans(backend, self.is_narrow):
             x, w = self._read(backend, start, stop)
             bad = backend.download(backend.select(x, w, BAD))
             self.bad_rows += len(bad)

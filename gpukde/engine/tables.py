@@ -25,6 +25,15 @@ class Table(Protocol):
         """Those rows as float64 on the back end."""
 
 
+class NarrowTable(Table, Protocol):
+    """A table that may store its numbers in under 8 bytes. It `is_narrow` if float32 holds all that its type can."""
+
+    is_narrow: bool
+
+    def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        """Those rows as float32, in place if possible, or as float64 where that is no harder to get."""
+
+
 class GridTable:
     """The nodes of a grid, in C order. Axis i gives the coordinate in column `columns[i]`."""
 

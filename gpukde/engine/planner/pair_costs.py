@@ -39,11 +39,17 @@ class Probe(NamedTuple):
     too_coarse: bool
 
 
+def sampled_points(job: Job, point_set: PointSet, size: int) -> NDArray:
+    """About so many of them, on the host."""
+    whole = job.points.is_narrow and point_set.key == point_set.sign
+    chunks = job.points.pieces(job.backend, point_set.sign) if whole else point_set.chunks()
+    samples = [some_rows(job.backend, chunk.x, -(-size * len(chunk.x) // point_set.n)) for chunk in chunks]
+    return np.concatenate(samples, dtype=np.float64)
+
+
 def _survey_sample(job: Job, point_set: PointSet) -> tuple[NDArray, NDArray, NDArray, float, float]:
     size, host = tuning.PROBE_POINTS, registry.host(job.backend)
-    x = np.concatenate(
-        [some_rows(job.backend, chunk.x, -(-size * len(chunk.x) // point_set.n)) for chunk in point_set.chunks()]
-    )
+    x = sampled_points(job, point_set, size)
     # Reordered so that the first eighth is a sample too.
     x = x[np.arange(size).reshape(-1, 8).T.ravel() * len(x) // size]
     z = whiten(job, x, job.whitening.origin)

@@ -1,0 +1,100 @@
+"""Splits the product method's work into tasks for the CPU's threads."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.cpu import pool, products, scratch
+from gpukde.backend.cpu.host import NO_ROWS, Host, read_only
+from gpukde.backend.cpu.lowering import GROUP_BYTES
+from gpukde.backend.cpu.product_tiles import HAS_INT8, HAS_INT16, ROWS
+from gpukde.backend.products import FLOAT32, FLOAT64, INT8, INT16, Format, Locations, Packed, Refinement, Sources
+from gpukde.backend.records import Report
+
+# A task takes so many targets, which share each block of sources while that is in a core's own cache.
+_TASK_TARGETS, _BLOCK_BYTES, _BLOCK_ROWS = 256, 1 << 19, 1536
+# So many numbers of the sources go to all the tasks before the next do. They fit the shared cache.
+_SLAB_NUMBERS = 1 << 22
+
+
+def _lanes(format: Format) -> int:
+    return GROUP_BYTES // np.dtype(format.real).itemsize
+
+
+def _roundings(format: Format, d: int) -> NDArray:
+    """For each axis, the relative error that its product gathers on the way into an exponent."""
+    axis, run = np.arange(d + -d % 16), products.RUN
+    if not format.sums:
+        # Integers add up exactly. Their sum is converted, and multiplied by two steps.
+        return np.full(len(axis), 3 * 2.0**-24)
+    left = np.minimum(d - axis // run * run, run) - axis % run
+    later = np.minimum((d - 1) // run - axis // run, products.RUNS - 1 - axis // run % products.RUNS)
+    return (left + later + 3) * (np.finfo(format.real).eps / 2).item() + d / run * 2.0**-53
+
+
+def _tile(format: Format, dtype: str) -> NDArray:
+    return scratch.allocate(ROWS * _lanes(format) * np.dtype(dtype).itemsize).view(dtype).reshape(ROWS, -1)
+
+
+class CpuProducts(Host):
+    formats = (INT8,) * HAS_INT8 + (INT16,) * HAS_INT16 + (FLOAT32, FLOAT64)
+
+    def pack_rows(self, x: NDArray, rows: NDArray | None, axes: NDArray, format: Format) -> tuple[Packed, NDArray]:
+        d, word = x.shape[1], np.dtype(format.dtype if format.sums else np.int32)
+        count = -(-d * format.itemsize // word.itemsize)
+        if rows is None:
+            words = self.empty((-(-len(x) // _lanes(format)), count + 1, _lanes(format)), word)
+        else:
+            words = self.empty((len(rows) + -len(rows) % ROWS, count, 1), word)
+        size = len(words) * words.shape[2]
+        packed, measures = (
+            Packed(format, words.view(format.dtype), self.empty((size,), format.real)),
+            self.empty((3, size)),
+        )
+        inputs = read_only(x), NO_ROWS if rows is None else rows, axes, _roundings(format, d), not format.sums
+        self.split(lambda *span: products.pack(*inputs, packed.digits, words, packed.steps, measures, *span), size, d)
+        return packed, measures
+
+    def _over_blocks(
+        self, work: Callable[..., None], sources: Sources, row_bytes: int, state: NDArray, report: Report
+    ) -> None:
+        """Run `work(part, block, first, last, start, stop)` over all sources and targets."""
+        (parts, _, m), size, lanes = state.shape, len(sources.biases), _lanes(sources.packed.format)
+        block = max(min(_BLOCK_BYTES // row_bytes, _BLOCK_ROWS) // ROWS, 1) * ROWS
+        step = min(_TASK_TARGETS, -(-m * parts // (4 * self.threads * lanes)) * lanes)
+        slabs = -(-size * sources.x.shape[1] // (_SLAB_NUMBERS * parts))
+        edges = [size // ROWS * k // (slabs * parts) * ROWS for k in range(slabs * parts + 1)]
+        for slab in range(slabs):
+            tasks = [
+                (part, block, *edges[slab * parts + part :][:2], start, min(start + step, m))
+                for part in range(parts)
+                for start in range(0, m, step)
+            ]
+            pool.run(
+                lambda task: work(*task), tasks, self.threads, lambda done, slab=slab: report((slab + done) / slabs)
+            )  # type: ignore[misc]
+
+    def sum_products(self, sources: Sources, targets: Locations, state: NDArray, report: Report) -> None:
+        format, digits, _ = sources.packed
+        inputs = (digits, sources.rows, sources.biases, sources.doubts), (targets.packed.digits, targets.own)
+
+        def work(part: int, *spans: int) -> None:
+            products.sum_products(*inputs, _tile(format, format.real), _tile(format, "float64"), *spans, state[part])
+
+        self._over_blocks(work, sources, digits[0].nbytes, state, report)
+
+    def filter_products(
+        self, sources: Sources, targets: Locations, refinement: Refinement, state: NDArray, report: Report
+    ) -> None:
+        format, digits, steps = sources.packed
+        inputs = (
+            (digits, steps, sources.biases, (read_only(sources.x), sources.rows, sources.log2_weights)),
+            (*targets.packed[1:], read_only(targets.y), targets.offsets, targets.own),
+            tuple(refinement[:3]),
+        )
+
+        def work(part: int, *spans: int) -> None:
+            products.filter_products(*inputs, _tile(format, format.real), *spans, state[part], refinement.moments[part])
+
+        self._over_blocks(work, sources, digits[0].nbytes + sources.x[0].nbytes, state, report)

@@ -1,0 +1,295 @@
+"""CPU kernels of the product method. Records arrive as plain tuples of their arrays."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.constants import HEADROOM, LEAST_SLOPE, SHIFT, SLACK, SUM
+from gpukde.backend.cpu.exponentials import exp2
+from gpukde.backend.cpu.jit import inline, kernel, reordered
+from gpukde.backend.cpu.product_tiles import ROWS, multiply
+from gpukde.backend.cpu.vectors import (
+    at,
+    larger,
+    largest_lane,
+    load_group,
+    loader,
+    lowest_bit,
+    magnitude,
+    multiply_add,
+    put,
+    splat,
+    store,
+    sum_lanes,
+    where,
+    widened,
+)
+from gpukde.backend.products import INT16_LENGTH, WILD
+
+# Floats are added up in runs of RUN words, those in groups of RUNS, and the groups in float64. So no product passes
+# through more than RUN + RUNS roundings in float32, however many axes there are.
+RUN, RUNS = 32, 8
+_AXES, _TERMS = 16, 8
+_load_axes, _load_terms = loader(lambda itemsize: _AXES), loader(lambda itemsize: _TERMS)
+
+
+@reordered
+def _square(values: NDArray, factors: NDArray) -> float:
+    total = 0.0
+    for k in range(len(values)):
+        total += values[k] * values[k] * factors[k]
+    return total
+
+
+@inline
+def _peak(z: NDArray) -> float:
+    peak = splat(_load_axes(z, 0), 0)
+    for k in range(0, len(z), _AXES):
+        peak = larger(magnitude(_load_axes(z, k)), peak)
+    return largest_lane(peak)
+
+
+@kernel
+def pack(
+    x: NDArray,
+    rows: NDArray,
+    axes: NDArray,
+    roundings: NDArray,
+    whole: bool,
+    digits: NDArray,
+    words: NDArray,
+    steps: NDArray,
+    measures: NDArray,
+    start: int,
+    stop: int,
+) -> None:
+    """`words` is the memory of `digits`, as (rows, words, 1) for sources and (panels, 1 + words, lanes) for targets.
+
+    An axis's product is off by its `roundings` times itself. `whole` digits are integers.
+    """
+    d, lanes, size = x.shape[1], words.shape[2], digits.itemsize
+    z, lost, ones = np.zeros(len(roundings)), np.zeros(len(roundings)), np.ones(len(roundings))
+    packed = np.zeros(len(roundings), digits.dtype)
+    own_words, scale, centre = packed.view(words.dtype), axes[0], axes[1]
+    for place in range(start, stop):
+        square = 0.0
+        if place < (len(x) if lanes > 1 else len(rows)):
+            row = x[place if lanes > 1 else rows[place]]
+            for k in range(d):
+                z[k] = (row[k] - centre[k]) * scale[k]
+            square = _square(z, ones)
+        if not 0 < square < WILD:
+            z[:] = 0
+        step = 1.0
+        if whole and 0 < square < WILD:
+            step = np.float64(np.float32(max(_peak(z) / 127 if size == 1 else math.sqrt(square) / INT16_LENGTH, 1e-15)))
+        inverse, total = 1 / step, 0
+        for k in range(len(z)):
+            packed[k] = np.rint(z[k] * inverse) if whole else z[k]
+            lost[k] = z[k] - packed[k] * step
+        steps[place], measures[0, place] = step, square
+        measures[1, place], measures[2, place] = _square(lost, ones), _square(z, roundings)
+        if size == 1:
+            # The instruction wants unsigned sources. So they are raised by 128, and the sums start that much lower.
+            for k in range(len(z)):
+                total += packed[k]
+                packed[k] += 128 * (lanes == 1)
+        index = place // lanes * words.shape[1] * lanes + place % lanes
+        if lanes > 1:
+            words[place // lanes, 0, place % lanes] = -128 * total
+            for k in range(words.shape[1] - 1):
+                put(words, index + (k + 1) * lanes, own_words[k])
+        else:
+            for k in range(words.shape[1]):
+                put(words, index + k, own_words[k])
+
+
+@inline
+def _float_products(panels: NDArray, panel: int, digits: NDArray, row: int, out: NDArray, wide: NDArray) -> None:
+    d, lanes = digits.shape[1], out.shape[1]
+    for first in range(0, d, RUN * RUNS):
+        for start in range(first, min(first + RUN * RUNS, d), RUN):
+            multiply(panels, panel, digits, row, start, min(start + RUN, d), out, start > first)
+        for index in range(0, ROWS * lanes if d > RUN * RUNS else 0, _AXES):
+            total = widened(_load_axes(out, index))
+            if first:
+                total += _load_axes(wide, index)
+            if first + RUN * RUNS < d:
+                store(wide, index, total)
+            else:
+                store(out, index, total)
+
+
+@kernel
+def sum_products(
+    sources: tuple,
+    targets: tuple,
+    out: NDArray,
+    wide: NDArray,
+    block: int,
+    first: int,
+    last: int,
+    start: int,
+    stop: int,
+    state: NDArray,
+) -> None:
+    """Sum the sources `first` to `last`, a `block` at a time, at the targets `start` to `stop`."""
+    (digits, rows, biases, doubts), (panels, own), lanes = sources, targets, out.shape[1]
+    for low in range(first, last, block):
+        for target in range(start, stop, lanes):
+            zeros = splat(load_group(out, 0), 0)
+            total, slack = widened(zeros), zeros
+            for group in range(low, min(low + block, last), ROWS):
+                _float_products(panels, target // lanes, digits, group, out, wide)
+                subtotal = zeros
+                for row in range(group, min(group + ROWS, len(rows))):
+                    terms = exp2(multiply_add(load_group(out, (row - group) * lanes), 2, at(biases, row)))
+                    if len(own):
+                        terms = where(magnitude(load_group(own, target) - at(rows, row)) < 0.5, 0, terms)
+                    subtotal += terms
+                    slack = multiply_add(terms, at(doubts, row), slack)
+                total += widened(subtotal)
+            store(wide, 0, total)
+            store(wide, lanes, widened(slack))
+            for lane in range(min(lanes, stop - target)):
+                state[SUM, target + lane] += at(wide, lane)
+                state[SLACK, target + lane] += at(wide, lanes + lane)
+
+
+@inline
+def _gaps(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int) -> Any:
+    return (widened(_load_axes(x, source + k)) - _load_axes(y, target + k)) * _load_axes(axes, k)
+
+
+@inline
+def _gap(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int) -> float:
+    return (at(x, source + k) - at(y, target + k)) * at(axes, k)
+
+
+@inline
+def _squared_distance(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray) -> float:
+    d, rest = x.shape[1], 0.0
+    total = other = splat(_load_axes(axes, 0), 0)
+    for k in range(0, d - _AXES + 1, _AXES):
+        gaps = _gaps(x, source, y, target, axes, k)
+        total, other = other, multiply_add(gaps, gaps, total)
+    for k in range(d - d % _AXES, d):
+        rest += _gap(x, source, y, target, axes, k) ** 2
+    return sum_lanes(total + other) + rest
+
+
+@inline
+def _add_moments(
+    x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, term: float, order: int, moments: NDArray
+) -> None:
+    d = x.shape[1]
+    for k in range(0, d - _AXES + 1, _AXES):
+        gaps, index = _gaps(x, source, y, target, axes, k), 2 * target + k
+        terms = gaps * term
+        store(moments, index, _load_axes(moments, index) + terms)
+        store(moments, index + d, _load_axes(moments, index + d) + (magnitude(terms) if order == 1 else terms * gaps))
+    for k in range(d - d % _AXES, d):
+        gap, index = _gap(x, source, y, target, axes, k), 2 * target + k
+        put(moments, index, at(moments, index) + gap * term)
+        put(moments, index + d, at(moments, index + d) + abs(gap) * term * (1 if order == 1 else abs(gap)))
+
+
+@inline
+def _least_output(y: NDArray, target: int, axes: NDArray, moments: NDArray) -> float:
+    """The least among the slopes' sizes, each over the largest gap that its axis can have."""
+    d, most = y.shape[1], 0.0
+    for k in range(d):
+        gap = max(abs(at(axes, d + k) - at(y, target + k)), abs(at(axes, 2 * d + k) - at(y, target + k))) * at(axes, k)
+        most = max(most, gap / (at(moments, 2 * target + d + k) + LEAST_SLOPE))
+    return 1 / most
+
+
+@inline
+def _refine(
+    sources: tuple,
+    listed: NDArray,
+    count: int,
+    y: NDArray,
+    target: int,
+    own: float,
+    refinement: tuple,
+    terms: NDArray,
+    state: NDArray,
+    moments: NDArray,
+) -> None:
+    """Add the `listed` sources at one target."""
+    (x, rows, log2_weights), (axes, bits, order), d, top = sources, refinement, y.shape[1], -np.inf
+    for index in range(count):
+        place, exponent = at(listed, index), -np.inf
+        if at(rows, place) != own:
+            exponent = at(log2_weights, place) - _squared_distance(x, at(rows, place) * d, y, target * d, axes)
+        put(terms, index, exponent)
+        top = larger(exponent, top)
+    if top == -np.inf:
+        return
+    total, shift = state[SUM, target], state[SHIFT, target]
+    if total == 0 or top + shift > HEADROOM:
+        factor, shift = np.exp2(min(np.floor(-top) - shift, 0)), np.floor(-top)
+        total *= factor
+        for k in range(2 * target * d, 2 * (target + 1) * d if order else 0):
+            put(moments, k, at(moments, k) * factor)
+    subtotal = splat(_load_terms(terms, 0), 0)
+    store(terms, count, subtotal - np.inf)
+    for index in range(0, count, _TERMS):
+        exponents = _load_terms(terms, index) + shift
+        values = where(-1015 < exponents, exp2(exponents), 0)  # noqa: SIM300 - vectors have no ">"
+        store(terms, index, values)
+        subtotal += values
+    for index in range(count if order else 0):
+        term = at(terms, index)
+        if term > 0:
+            _add_moments(x, at(rows, at(listed, index)) * d, y, target * d, axes, term, order, moments)
+    total += sum_lanes(subtotal)
+    least = min(total, _least_output(y, target * d, axes, moments)) if order == 1 else total
+    state[SUM, target], state[SHIFT, target] = total, shift
+    state[SLACK, target] = max(state[SLACK, target], np.log2(least) - shift - bits)
+
+
+@kernel
+def filter_products(
+    sources: tuple,
+    targets: tuple,
+    refinement: tuple,
+    out: NDArray,
+    block: int,
+    first: int,
+    last: int,
+    start: int,
+    stop: int,
+    state: NDArray,
+    moments: NDArray,
+) -> None:
+    """As `sum_products`. The first blocks are short, because no pair is left out before some have been summed."""
+    (digits, steps, biases, exact), (panels, own_steps, y, offsets, own), lanes = sources, targets, out.shape[1]
+    lists, counts, limits = np.empty((lanes, block), np.int32), np.empty(lanes, np.int64), np.empty(lanes, np.float32)
+    terms, words, low = np.empty(block + _TERMS), panels.shape[1] - 1, first
+    while low < last:
+        high = min(low + min(block, max((low - first) // ROWS // 2, 2) * ROWS), last)
+        for target in range(start, stop, lanes):
+            for lane in range(lanes):
+                limit = state[SLACK, target + lane] + offsets[target + lane] if target + lane < stop else np.nan
+                limits[lane], counts[lane] = limit - abs(limit) * 2.0**-22, 0
+            least, doubled = load_group(limits, 0), load_group(own_steps, target) * 2
+            for group in range(low, high, ROWS):
+                multiply(panels, target // lanes, digits, group, 0, words, out, False)
+                for row in range(group, group + ROWS):
+                    products = load_group(out, (row - group) * lanes) * doubled
+                    passed = least < multiply_add(products, at(steps, row), at(biases, row))
+                    while passed:
+                        lane, passed = lowest_bit(passed), passed & (passed - 1)
+                        put(lists, lane * block + at(counts, lane), np.int32(row))
+                        put(counts, lane, at(counts, lane) + 1)
+            for lane in range(lanes):
+                if counts[lane]:
+                    skipped = own[target + lane] if len(own) else -1.0
+                    _refine(
+                        exact, lists[lane], counts[lane], y, target + lane, skipped, refinement, terms, state, moments
+                    )
+        low = high

@@ -1,0 +1,1 @@
+"""The product method, for Gaussians in many dimensions: squared distances from one matrix product."""
