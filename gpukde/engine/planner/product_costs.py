@@ -93,7 +93,7 @@ def product_cost(
     backend, n, d, (tolerance, log2_floor) = job.backend, point_set.n, job.points.d, job.budget
     rate, latency = tuning.CPU_PRODUCTS if backend.device is None else tuning.GPU_PRODUCTS, rates(job).latency
     fixed = tuning.PRODUCT_LATENCIES * latency + rate.look * d
-    if pairs < 2 * fixed or not fits_products(job, n):
+    if pairs < 2 * fixed or not backend.formats or not fits_products(job, n):
         return None
     order, slow = moment_order(job), max(1, backend.float64_cost * rate.float64_share)
     formats = [f for f in backend.formats if f.sums != prune and not (f.sums and order)]

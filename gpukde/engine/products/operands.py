@@ -1,9 +1,9 @@
 """Packs both sides of the product, and bounds what their rounding does to an exponent.
 
 Let rounding take u from a source z, and v from a target y. The exponent holds 2 z.y, which changes by at most
-2 |u| |y| + 2 |z - u| |v|. For any `balance` k, 2 a b is at most a^2 / k + k b^2. So the change is at most the sum of two
-*margins*, one for each row, and they fold into the biases at no cost to the product. The bound is tightest if k is
-the relative size of the rounding.
+2 |u| |y| + 2 |z - u| |v|. For any `balance` k, 2 a b is at most a^2 / k + k b^2. So the change is at most the sum of
+two *margins*, one for each row, and they fold into the biases at no cost to the product. The bound is tightest if
+k is the relative size of the rounding.
 """
 
 import math
