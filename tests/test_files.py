@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,6 +55,23 @@ UNTIDY = {
     "windows": ("\ufeff" + CLEAN.replace("\n", "\r\n"), "--columns ERUPTIONS,Waiting"),
     "a title": (lines("Old Faithful", "", HEADER, *ROWS), ""),
     "a padded title": (lines("Old Faithful,", HEADER, *ROWS), "--skip 1"),
+    "a padded title, no flag": (lines("Old Faithful,", ",", HEADER, *ROWS), "-c waiting,eruptions"),
+    "a title with commas": (lines("Old Faithful, Yellowstone", "", HEADER, *ROWS), ""),
+    "a separator's line": (lines("sep=:", HEADER, *ROWS).replace(",", ":"), ""),
+    "a long separator": (CLEAN.replace(",", "::"), "--sep ::"),
+    "bars": (CLEAN.replace(",", " | "), ""),
+    "quotes and spaces": (lines(*('"{}", "{}"'.format(*row.split(",")) for row in [HEADER, *ROWS])), ""),
+    "lines of spaces": (lines(" ", HEADER, *ROWS[:9], "  \t", *ROWS[9:], " "), ""),
+    "mixed line ends": ("".join(row + ("\n", "\r\n", "\r")[k % 3] for k, row in enumerate([HEADER, *ROWS])), ""),
+    "a sampler's comments": (
+        lines("# seed = 1", '# a,"b', HEADER, "# Step size, adapted", "#1, 2, 3", *ROWS[:9], "#", *ROWS[9:], "# 2 s,"),
+        "",
+    ),
+    "comments and spaces": (lines("# a b c", "#" + HEADER, *ROWS[:9], "# half way", *ROWS[9:]).replace(",", " "), ""),
+    "a header in a comment": (lines("# by R", "# " + HEADER, *ROWS), "-c eruptions,waiting"),
+    "labels with a mark": (lines("id," + HEADER, *(f"#a,{row}" for row in ROWS)), "-c eruptions,waiting"),
+    "cells of several lines": (lines(HEADER + ",note", *(f'{row},"a\n\n# 1,2,3"' for row in ROWS)), "-c 1,2"),
+    "no separator after the header": (lines(HEADER, *(f"{row}," for row in ROWS)), ""),
     "empty rows": (lines(HEADER, *ROWS[:9], "", ",", *ROWS[9:], ",", ""), ""),
     "write.csv": (lines('"","eruptions","waiting"', *NUMBERED), ""),
     "write.table": (lines('"eruptions" "waiting"', *NUMBERED).replace(",", " "), ""),
@@ -64,10 +82,11 @@ UNTIDY = {
     "decimal commas, no header": (lines(*ROWS).replace(",", ";").replace(".", ","), "--decimal ,"),
     "decimal commas": (CLEAN.replace(",", ";").replace(".", ","), "--decimal ,"),
 }
+UNTIDY |= {f"{name}, no flag": (text, "") for name, (text, words) in UNTIDY.items() if words == "--decimal ,"}
 
 
 @pytest.mark.parametrize("name", UNTIDY)
-def test_untidy_files_give_the_clean_result(run, tmp_path, name):
+def test_untidy_files_give_the_clean_result(run, tmp_path, monkeypatch, name):
     text, options = UNTIDY[name]
     (tmp_path / "u [1]'.txt").write_text(text, "utf-8", newline="")
     (tmp_path / "u.txt.gz").write_bytes(gzip.compress(text.encode()))
@@ -75,11 +94,11 @@ def test_untidy_files_give_the_clean_result(run, tmp_path, name):
         np.testing.assert_allclose(
             run(["evaluate", file, "--at-points", *options.split()]).table.density, EXPECTED, rtol=1e-12
         )
+        monkeypatch.setattr("gpukde.cli.text._BLOCK", 500)
 
 
-@pytest.mark.parametrize("name", ["windows", "spaces", "a title"])
-def test_as_a_process_from_standard_input(name):
-    text, options = UNTIDY[name]
+def test_as_a_process_from_standard_input():
+    text, options = "\ufeffOld Faithful\r\n" + UNTIDY["windows"][0][1:], UNTIDY["windows"][1]
     done = subprocess.run(
         [*COMMAND, "evaluate", "-", "--at-points", *options.split()], input=text.encode(), capture_output=True
     )
@@ -90,10 +109,9 @@ def test_as_a_process_from_standard_input(name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (UNTIDY["decimal commas"][0], "row 1, column 'eruptions' holds '3,6'.*--decimal"),
+        (lines("x;y", "1.5;1", "2.5;2", "3,6;3"), "row 3, column 'x' holds '3,6'.*--decimal"),
         (lines("x", "1,5", "2,5"), "decimal commas"),
         (lines('"eruptions","waiting"', *NUMBERED[::2]), "R's row names"),
-        (lines("1,5;2,5", "2,5;3,1"), "decimal commas"),
         (lines(HEADER, *ROWS, "stat,x,y", "mean,3,70", "sd,1,13"), "line 274 has more fields"),
         (lines(HEADER, *ROWS[:3], "x,y,z", *NUMBERED), "line 5 has more fields"),
         (lines("1,NA", *ROWS), "row 1, column 'x1' is missing"),
@@ -101,12 +119,18 @@ def test_as_a_process_from_standard_input(name):
         (lines("0,1", *ROWS), "may be names or data"),
         (lines("x", "1", "#DIV/0!", "5"), "row 2, column 'x' holds '#DIV/0!'"),
         (lines("#N/A", "1", "5"), "row 1, column 'x' is missing"),
-        (UNTIDY["a padded title"][0], "title.*--skip"),
+        (lines("Old Faithful,", *ROWS), "title --skip"),
+        (lines("Old Faithful", *ROWS), "line 2 has more fields.*title, pass --skip"),
+        (lines(HEADER, "min,min", *ROWS), "row 1, column 'eruptions' holds 'min'.*row of units"),
+        (lines(HEADER, *ROWS, "Source: R"), "line 274 has fewer fields.*'Source: R'.*start it with #"),
+        (lines(HEADER, "1,2", "#N/A,4", *ROWS), "row 2, column 'eruptions' is missing"),
+        (lines("x,name", "1,a", '2,"b', "3,c", '4,"d', "5,e"), "line 3 opens a quote"),
+        (lines("x,name", "1,a", '2,"b', "3,c"), "line 3 opens a quote"),
         (lines(HEADER, *ROWS * 200, "1.4,n/k"), "u.csv: row 54401, column 'waiting' holds 'n/k'"),
         (lines(HEADER, *ROWS * 200, "NA,3"), "u.csv: row 54401, column 'eruptions' is missing.*--nan-policy omit"),
         (lines(HEADER, *ROWS * 200, "1"), "line 54402 has fewer fields"),
         (lines(HEADER, "1,2", "3,4,5", *ROWS), "line 3 has more fields"),
-        (lines("a b", "1 2", "3", "4 5"), "row 2 does not have 2 fields"),
+        (lines("a b", "1 2", "3", "4 5"), "line 3 has fewer fields than the 2"),
         (lines(HEADER, "1,2", "#3,4", *ROWS), "holds '#3'"),
         (lines("x,n", "1,\xe9"), "line 2 is not UTF-8"),
         (lines("x,y", "1,5", "2,5", "4,5"), "column 'y' of points is constant.*--bw"),
@@ -145,8 +169,8 @@ def test_every_format_in(run, tmp_path):
         table = run(f"evaluate {files} --grid 2:4:3,50:80:2").table
         np.testing.assert_allclose(table.density, gpukde.evaluate(FAITHFUL, grid).ravel(), rtol=1e-11)
     assert len(run("evaluate folder --by long --grid 3").table) == 18
-    pd.DataFrame({"t": pd.date_range("2020", periods=3)}).to_parquet("t.parquet")
-    assert "column 't' holds values of type TIMESTAMP" in run("evaluate t.parquet", 1).err
+    pd.DataFrame({"t": [[1], [2]]}).to_parquet("t.parquet")
+    assert "column 't' holds values of type LIST" in run("evaluate t.parquet", 1).err
 
 
 @pytest.mark.parametrize(("cell", "cause"), [("n/k", "holds 'n/k'"), (None, "is missing")])
@@ -315,6 +339,7 @@ def test_bandwidth(run):
         (".", "no Parquet file"),
         ("f.csv -c size", "no column 'size'; it has 'eruptions', 'waiting'"),
         ("f.csv --grid 3,3,3", "each of the 2 columns"),
+        ("f.csv -c 1,2,2 --bw 1 --grid 1000000 -o o.npy", "its 1e+18 values"),
         ("f.csv --bw -1", "bw must be positive"),
         ("f.csv --plot p.doc", "suffix of a picture"),
     ],
@@ -353,12 +378,18 @@ def assert_stopped(process, tmp_path, status, message):
     assert (tmp_path / "o.csv").read_text() == "old"
 
 
-def test_a_full_disk(tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5_000_000, 5_000_000))
-
-    with start(tmp_path, "--grid", "500", "-o", "o.csv", preexec_fn=limit) as process:
-        assert_stopped(process, tmp_path, 1, "cannot write: File too large.")
+@pytest.mark.parametrize("name", ["o.csv", "o.npy"])
+def test_a_full_disk(run, name):
+    Path(name).write_text("old")
+    # The kernels are compiled, and saved, while there is room.
+    run(words := "evaluate f.csv --grid 300 -o other.npy")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        assert run(words.replace("other.npy", name), 1).err == "gpukde: cannot write: File too large.\n"
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (sorted(os.listdir()), Path(name).read_text()) == (["f.csv", name, "other.npy"], "old")
 
 
 def test_a_closed_pipe(tmp_path):

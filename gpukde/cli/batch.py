@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,7 @@ with needs("cli", "reading files"):
     from gpukde.cli.loading import Chosen, Loaded, choose, load, matching, result_array
     from gpukde.cli.opening import files_of, open_source
     from gpukde.cli.outcomes import Outcome, unused_name
-    from gpukde.cli.sources import PARQUET, Source
-    from gpukde.cli.text import Dialect
+    from gpukde.cli.sources import PARQUET, Dialect, Source
     from gpukde.cli.writing import output_format, refuse_to_replace, whole_file, write_table
 
 
@@ -64,7 +64,7 @@ def _describe(arguments: Namespace, d: int) -> tuple[Shape, Options]:
         neighbors=arguments.neighbors,
         bw_factors=arguments.bw_factors,
     )
-    check_shape(shape, read_data(np.zeros((d, d)), None), options)
+    check_shape(shape, read_data(np.broadcast_to(0.0, (d, d)), None), options)
     return shape, options
 
 
@@ -176,7 +176,8 @@ def evaluate(arguments: Namespace) -> int:
         if drawing:
             picture.draw(outcome, drawing, kind)
         if suffix == ".npy":
-            np.save(stream, outcome.values)
+            # Given the file itself, NumPy would not say why a write failed.
+            np.save(SimpleNamespace(write=stream.write), outcome.values)
         elif suffix == ".npz":
             np.savez(stream, **outcome.arrays())
         else:

@@ -2,9 +2,11 @@
 
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -14,8 +16,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from gpukde.cli.sources import BATCH_ROWS, ArrayFile, Source, as_text, columns_named, is_number, same_columns
+from gpukde.cli.arrays import ArrayFile
+from gpukde.cli.sources import BATCH_ROWS, Source, as_text, columns_named, same_columns
+from gpukde.cli.spellings import PLAIN
 from gpukde.engine.progress import DELAY
+from gpukde.interop.arguments import MOST_DIMENSIONS
 from gpukde.interop.containers import Array
 from gpukde.interop.labels import Coded, is_missing
 from gpukde.interop.libraries import NUMPY
@@ -96,6 +101,11 @@ def choose(
     ]
     if not (columns := sorted(set(range(len(first.names))).difference(taken, *others))):
         raise ValueError(f"{first.title} has no column left for the points. Name them with --columns.")
+    if len(columns) > MOST_DIMENSIONS:
+        raise ValueError(
+            f"{first.title} has {len(columns):,} columns, and the limit is {MOST_DIMENSIONS} dimensions. Is it "
+            "transposed? Save it with one row for each point, or pick the coordinates with --columns."
+        )
     return Chosen(columns, *others)
 
 
@@ -119,6 +129,11 @@ def _mapped(file: IO[bytes], width: int) -> NDArray:
 def result_array(shape: tuple[int, ...], scratch: Path) -> NDArray:
     if (size := 8 * math.prod(shape)) <= _HELD_BYTES:
         return np.empty(shape)
+    if size > (free := shutil.disk_usage(scratch).free):
+        raise ValueError(
+            f"the result is too large: its {math.prod(shape):.3g} values, of shape {shape}, need {size / 1e9:.3g} GB, "
+            f"and the temporary folder has {free / 1e9:.3g} GB of space left. Pass a --grid with fewer nodes."
+        )
     with tempfile.TemporaryFile(dir=scratch) as file:
         # Reserved now, because a full disk under a memory map would kill the process.
         if hasattr(os, "posix_fallocate"):
@@ -165,7 +180,9 @@ class _Labels:
         if len(kinds) > 1:
             # Files differ in type, so a 7 in one is the text "7" in another.
             seen = [str(int(label) if isinstance(label, float) and label.is_integer() else label) for label in seen]
-        numeric = all(isinstance(label, str) and is_number(label) for label in seen)
+        numeric = all(
+            isinstance(label, str) and label[-1].isdigit() and PLAIN.fits(label) and label.isascii() for label in seen
+        )
         labels = sorted(dict.fromkeys(seen), key=float if numeric else lambda label: label)
         ranks = {label: rank for rank, label in enumerate(labels)}
         codes = np.array([*map(ranks.get, seen), -1], np.int32)[np.concatenate(self._codes)]
@@ -201,7 +218,6 @@ def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, 
         for source in sources
     ]
     widths = len(names), len(chosen.weights), len(chosen.factors)
-    blocks = [np.empty((BATCH_ROWS, width)) for width in widths]
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in widths]
         bar = stack.enter_context(
@@ -217,16 +233,17 @@ def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, 
         for source, columns, by in plans:
             done = 0
             for values, cells in source.numbers(columns, by):
+                if any(own.dtype.kind == "M" for own in values):
+                    raise ValueError(f"{source.title} has a column of dates. Pick others with --columns.")
                 if not omit:
                     _refuse_missing(source, columns, values, done)
                 for k, seen, column in zip(by, labels, cells, strict=True):
                     if (missing := seen.add(column)).any() and not omit:
                         _refuse_missing(source, [k], [np.where(missing, np.nan, 0)], done)
                 count, remaining = len(values[0]), iter(values)
-                for file, block in zip(files, blocks, strict=True):
-                    for k in range(block.shape[1]):
-                        block[:count, k] = next(remaining)
-                    file.write(block[:count].reshape(-1).data)
+                for file, width in zip(files, widths, strict=True):
+                    if width:
+                        file.write(np.column_stack(list(islice(remaining, width))).reshape(-1).data)
                 done += count
                 bar.update(count)
         x, *others = map(_mapped, files, widths)

@@ -1,7 +1,6 @@
 """Opens an input by its name."""
 
 import gzip
-import re
 import shutil
 import sys
 import tempfile
@@ -12,17 +11,19 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from gpukde.cli.arrays import ArrayFile
 from gpukde.cli.parquet import ParquetFiles
-from gpukde.cli.sources import PARQUET, ArrayFile, Source
-from gpukde.cli.text import Dialect, TextFile
+from gpukde.cli.sources import PARQUET, Dialect, Source
+from gpukde.cli.text import TextFile
+from gpukde.interop.extras import needs
 
-# Unlike DuckDB, these check that what they unpack is whole.
+# These check that what they unpack is whole.
 _PACKED: dict[str, tuple[str, Callable[[IO[bytes]], Any]]] = {
     ".gz": ("gzip", gzip.open),
     ".bz2": ("bzip2", lambda stream: pa.CompressedInputStream(stream, "bz2")),
     ".zst": ("Zstandard", lambda stream: pa.CompressedInputStream(stream, "zstd")),
 }
-_REFUSED = (".xls", ".xlsx", ".ods", ".npz", ".zip", ".7z", ".tar", ".tgz", ".xz", ".lz4")
+_REFUSED = (".xls", ".ods", ".npz", ".zip", ".7z", ".tar", ".tgz", ".xz", ".lz4")
 
 
 def files_of(name: str) -> list[Path]:
@@ -37,9 +38,7 @@ def files_of(name: str) -> list[Path]:
 def _copy(name: str, suffix: str, scratch: Path) -> Path:
     """A file that can be read many times."""
     with sys.stdin.buffer if name == "-" else open(name, "rb") as stream:
-        # DuckDB's patterns cannot spell a backslash, or bytes that are not UTF-8.
-        plain = not re.search(r"[\\\ud800-\udfff]", Path(name).absolute().as_posix())
-        if name != "-" and suffix not in _PACKED and plain and Path(name).is_file():
+        if name != "-" and suffix not in _PACKED and Path(name).is_file():
             return Path(name)
         kind, unpack = _PACKED.get(suffix, ("", lambda stream: stream))
         with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
@@ -58,13 +57,19 @@ def open_source(name: str, dialect: Dialect, threads: int, scratch: Path) -> Sou
     if name != "-" and Path(name).is_dir():
         if not (paths := files_of(name)):
             raise ValueError(f"the folder {name} holds no Parquet file. Name other files one by one.")
-        return ParquetFiles(paths, name, Path(name), threads)
+        return ParquetFiles(paths, name, Path(name), dialect, threads)
     title, suffix = "standard input" if name == "-" else name, Path(name).suffix.lower()
     path = _copy(name, suffix, scratch)
     if suffix in _PACKED:
         suffix = Path(Path(name).stem).suffix.lower()
     if suffix in _REFUSED:
-        raise ValueError(f"{title} is not a kind of file that gpukde reads. Save it as CSV, Parquet or .npy.")
+        raise ValueError(f"{title} is not a kind of file that gpukde reads. Save it as CSV, .xlsx, Parquet or .npy.")
     if suffix == ".npy":
-        return ArrayFile(path, title)
-    return ParquetFiles([path], title, None, threads) if suffix in PARQUET else TextFile(path, title, dialect, threads)
+        return ArrayFile(path, title, dialect)
+    if suffix in PARQUET:
+        return ParquetFiles([path], title, None, dialect, threads)
+    if suffix in (".xlsx", ".xlsm"):
+        with needs("cli", "reading a workbook"):
+            from gpukde.cli.workbooks import sheet_as_text
+        path, dialect = sheet_as_text(path, title, dialect.sheet, scratch), dialect._replace(sep="\t", encoding="utf-8")
+    return TextFile(path, title, dialect, threads)

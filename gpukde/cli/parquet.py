@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet
-from numpy.typing import NDArray
 
-from gpukde.cli.sources import BATCH_ROWS, MISSING, NUMBER, Source, common_type, converted, same_columns
+from gpukde.cli.sources import BATCH_ROWS, Dialect, Source, common_type, converted, plain_type, same_columns
 
 # How writers name the subfolder of rows whose key is missing.
 _NO_KEY = ("__HIVE_DEFAULT_PARTITION__", "NULL")
@@ -66,18 +63,12 @@ def _parts(paths: Sequence[Path], title: str, folder: Path | None) -> Iterator[_
         yield _Part(path, name, rows, stored, {key: keys[key][k] for key in keys if key not in stored.names})
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
-
-
 class ParquetFiles(Source):
     """In a `folder` of them, subfolders such as year=2020 are columns. A column is missing where a part lacks it."""
 
-    is_named = True
-
-    def __init__(self, paths: Sequence[Path], title: str, folder: Path | None, threads: int) -> None:
-        self.title, self._threads, self._parts = title, threads, list(_parts(paths, title, folder))
-        self.names = [field.name for field in self._parts[0].fields]
+    def __init__(self, paths: Sequence[Path], title: str, folder: Path | None, dialect: Dialect, threads: int) -> None:
+        self._threads, self._parts = threads, list(_parts(paths, title, folder))
+        super().__init__(title, [field.name for field in self._parts[0].fields], True, dialect)
         layouts = dict.fromkeys(tuple(field.name for field in part.fields) for part in self._parts)
         for names in layouts:
             known = set(same_columns(self.names, names))
@@ -91,7 +82,7 @@ class ParquetFiles(Source):
             for k, place in enumerate(found):
                 kinds[k].add(pa.null() if place is None else fields[place].type)
         # Parts have categories of their own.
-        self._types = [common_type(set(map(_plain, found)) if len(paths) > 1 else found) for found in kinds]
+        self._types = [common_type(set(map(plain_type, found)) if len(paths) > 1 else found) for found in kinds]
 
     def place(self, row: int) -> str:
         for part in self._parts:
@@ -100,7 +91,7 @@ class ParquetFiles(Source):
             row -= part.rows
         return f"{part.title}: row {row}"
 
-    def _batches(self, columns: Sequence[int]) -> Iterator[list[pa.Array]]:
+    def batches(self, columns: Sequence[int], numeric: Sequence[int] = ()) -> Iterator[list[pa.Array]]:
         """Those columns, each in the type that its part has."""
         for part, places in zip(self._parts, self._places, strict=True):
             stored, keys = part.stored.names, list(part.keys.values())
@@ -118,35 +109,11 @@ class ParquetFiles(Source):
                         for k in columns
                     ]
 
-    def _floats(self, cells: pa.Array, k: int, done: int) -> NDArray:
-        kind, types = _plain(cells.type), pa.types
-        if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-            text = pc.utf8_trim_whitespace(cells.cast(kind).cast(pa.string()))
-            valid = pc.match_substring_regex(text, rf"^({NUMBER}|[-+]?(?i:inf|infinity|nan))$")
-            if (row := pc.index(pc.or_(valid, pc.is_in(pc.utf8_upper(text), pa.array(MISSING))), False).as_py()) >= 0:
-                raise self._bad_cell(done + row + 1, k, cells[row].as_py())
-            cells = pc.if_else(valid, pc.utf8_ltrim(text, "+"), None)
-        elif types.is_decimal(kind):
-            cells = converted(cells, pa.float64(), self.title)
-        elif not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) or types.is_null(kind)):
-            raise ValueError(
-                f"{self.title}: column {self.names[k]!r} holds values of type {str(kind).upper()}, not numbers. "
-                "Convert it, or pick others with --columns."
-            )
-        return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
-
-    def _converted(self, cells: pa.Array, k: int) -> pa.Array:
+    def _uniform(self, cells: pa.Array, k: int) -> pa.Array:
         return converted(cells, self._types[k], f"{self.title}: column {self.names[k]!r}")
-
-    def numbers(self, columns: Sequence[int], labels: Sequence[int]) -> Iterator[tuple[list[NDArray], list]]:
-        done = 0
-        for batch in self._batches([*columns, *labels]):
-            values = [self._floats(cells, k, done) for k, cells in zip(columns, batch, strict=False)]
-            yield values, list(map(self._converted, batch[len(columns) :], labels))
-            done += len(batch[0])
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
         columns = range(len(self.names))
         yield pa.record_batch([pa.nulls(0, kind) for kind in self._types], self.names)
-        for batch in self._batches(columns):
-            yield pa.record_batch(list(map(self._converted, batch, columns)), self.names)
+        for batch in self.batches(columns):
+            yield pa.record_batch(list(map(self._uniform, batch, columns)), self.names)

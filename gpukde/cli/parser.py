@@ -47,7 +47,7 @@ def _reader(what: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
     def checked(text: str) -> Any:
         try:
             return read(text)
-        except ValueError:
+        except (ValueError, LookupError):
             raise argparse.ArgumentTypeError(f"{text!r} is not {what}") from None
 
     return checked
@@ -88,6 +88,11 @@ def _separator(text: str) -> str:
     return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
 
 
+def _encoding(text: str) -> str:
+    "a".encode(text)
+    return text
+
+
 def _count(text: str) -> int:
     if int(text) < 0:
         raise ValueError
@@ -95,7 +100,9 @@ def _count(text: str) -> int:
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:
-    files = "text (also .gz, .bz2 or .zst), Parquet or .npy files, folders of Parquet files, or - for standard input"
+    files = (
+        "text (also .gz, .bz2 or .zst), .xlsx, Parquet or .npy files, folders of Parquet files, or - for standard input"
+    )
     parser.add_argument("files", nargs="*", default=["-"], metavar="FILE", help=files)
     group = parser.add_argument_group("reading")
     columns = "the points' columns, by name or by number from 1 (default: all others)"
@@ -108,14 +115,19 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
         type=_reader("a separator", _separator),
         help="the separator: a character, tab, or space for any white space",
     )
-    group.add_argument("--decimal", choices=(".", ","), default=".", metavar="MARK", help=". or , (default: .)")
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=". or , (default: as the numbers show)")
+    group.add_argument("--date-order", choices=("dmy", "mdy"), help="for dates such as 01/02/2020")
     group.add_argument(
         "--skip", type=_reader("a number of lines", _count), metavar="LINES", help="lines above the header"
     )
     group.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether the first line names the columns"
     )
-    group.add_argument("--encoding", choices=("utf-8", "utf-16", "latin-1"), default="utf-8")
+    codecs = "an encoding of text that Python knows, such as cp1252"
+    group.add_argument(
+        "--encoding", type=_reader(codecs, _encoding), default="utf-8", help=f"{codecs} (default: utf-8)"
+    )
+    group.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the first)")
 
 
 def _add_running(parser: argparse.ArgumentParser, exact: bool) -> None:

@@ -1,33 +1,58 @@
-"""What an input file provides, and NumPy files as such."""
+"""What every input file provides: columns by name, and their cells as numbers or dates."""
 
 import re
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Protocol
+from itertools import islice
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpukde.interop.numbers import check_dtype
+from gpukde.backend.notices import warn
+from gpukde.cli.spellings import CALENDARS, COMMA, POINT, Spelling, is_value, narrow
 
 BATCH_ROWS = 1 << 18
 PARQUET = (".parquet", ".pq")
-MISSING = ("", "NA", "N/A", "NULL", "NONE", "#N/A")
-NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+THOUSANDS = "If it has thousands separators, save it without them."
+DECIMAL_COMMAS = "For decimal commas, pass --decimal , and if need be --sep."
+SPACES = "If spaces and tabs both separate its columns, pass --sep space."
+_WHICH_MARK = "For decimal commas, pass --decimal , and for commas as thousands separators, pass --decimal ."
+_WHICH_ORDER = "If the day comes first, pass --date-order dmy, and if the month does, --date-order mdy."
 
 
-class Source(Protocol):
+class Dialect(NamedTuple):
+    """What the user said of the files. None leaves it to what they hold."""
+
+    sep: str | None
+    decimal: str | None
+    skip: int | None
+    header: bool | None
+    encoding: str
+    date_order: str | None
+    sheet: str | None
+
+
+class Source(ABC):
     """`names` has an empty string for a column without one, such as R's row names.
 
-    Unless it `is_named`, they are all made up.
+    Unless it `is_named`, they are all made up. `mark` is the decimal mark that its first rows show, if any.
     """
 
-    title: str
-    is_named: bool
-    names: list[str]
+    def __init__(self, title: str, names: list[str], is_named: bool, dialect: Dialect, mark: str = "") -> None:
+        self.title, self.names, self.is_named, self._dialect = title, names, is_named, dialect
+        self._usual, self._spellings = Spelling(dialect.decimal or mark), dict[int, Spelling]()
+
+    @abstractmethod
+    def batches(self, columns: Sequence[int], numeric: Sequence[int] = ()) -> Iterator[list[pa.Array]]:
+        """Those columns, in the same batches each time. Text that is to be `numeric` may come as numbers already."""
+
+    def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
+        """The same rows whole, in at least one batch. Cells of a text file stay text, unless `typed`."""
+        return (pa.record_batch(batch, self.names) for batch in self.batches(range(len(self.names))))
 
     def place(self, row: int) -> str:
         """The file that holds a row, and its number there. Rows count from 1."""
@@ -37,22 +62,98 @@ class Source(Protocol):
         """Refuse to pick a column by its position, if the file leaves that in doubt."""
         return
 
+    def spelling(self, k: int) -> Spelling:
+        return self._spellings.get(k, self._usual)
+
+    def _uniform(self, cells: pa.Array, k: int) -> pa.Array:
+        """As a label is compared: in one type for all batches, and if typed by hand, without spaces around it."""
+        return cells
+
+    def _respell(self, k: int, started: bool) -> bool:
+        """Find the spelling that fits a column, and say whether it is new. Rows that were read must not change."""
+        numbers = [self._usual] if self._dialect.decimal else [POINT, COMMA]
+        dates = [own for own in CALENDARS if self._dialect.date_order in (None, own.order) or own.order == "ymd"]
+        texts = (as_text(cells) for (cells,) in self.batches([k]) if _is_text(cells.type))
+        (best, *others), doubt = narrow([*numbers, *dates], texts)
+        before, self._spellings[k] = self.spelling(k), best
+        if doubt is not None and (others or (started and best != before and COMMA in (best, before))):
+            remedy = _WHICH_ORDER if best.order else _WHICH_MARK
+            raise ValueError(f"{self.title}: column {self.names[k]!r} holds {doubt!r}, which is ambiguous. {remedy}")
+        return best != before
+
     def _bad_cell(self, row: int, k: int, cell: str) -> ValueError:
-        return ValueError(f"{self.place(row)}, column {self.names[k]!r} holds {cell[:60]!r}, which is not a number.")
+        dated, hint = bool(self.spelling(k).order), ""
+        if dated:
+            hint = "A column's dates must be real, in one order, and all with a time zone or all without."
+        elif re.match(r"\s*\d+([-/.])\w+\1\d\d?\b", cell):
+            hint = "If it is a date, save it with a year of four digits."
+        elif re.fullmatch(r"[-+\d\s]*\d[,.'\s]\d[-+\d\s,.;'eE]*", cell):
+            hint = SPACES if re.search(r"\s(?!\d{3}\b)", cell.strip()) else f"{DECIMAL_COMMAS} {THOUSANDS}"
+        elif row < 6:
+            hint = (
+                "Pick the columns with --columns. For a title, pass --skip. If it is a row of units, start it with #."
+            )
+        what = "a date like the others" if dated else "a number"
+        return ValueError(
+            f"{self.place(row)}, column {self.names[k]!r} holds {cell[:60]!r}, which is not {what}. {hint}".strip()
+        )
 
-    def numbers(self, columns: Sequence[int], labels: Sequence[int]) -> Iterator[tuple[list[NDArray], list]]:
-        """In batches: those columns, with NaN for what is missing, and the columns of `labels` as Arrow arrays."""
+    def _values(self, cells: pa.Array, k: int, done: int) -> NDArray | None:
+        """None if the column turns out to have another spelling."""
+        kind, types = plain_type(cells.type), pa.types
+        if _is_text(kind):
+            values, wrong = self.spelling(k).read(cells := as_text(cells))
+            if not wrong.any():
+                if not done and k not in self._spellings and self._usual == COMMA and not self._dialect.decimal:
+                    self._warn_of_points(cells, k)
+                return values
+            if is_value(cell := cells[row := int(wrong.argmax())].as_py()) and self._respell(k, done > 0):
+                return None
+            raise self._bad_cell(done + row + 1, k, cell)
+        if types.is_timestamp(kind) or types.is_date(kind):
+            return cells.cast(kind).to_numpy(zero_copy_only=False)
+        if types.is_decimal(kind):
+            cells = converted(cells, pa.float64(), self.title)
+        elif not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) or types.is_null(kind)):
+            raise ValueError(
+                f"{self.title}: column {self.names[k]!r} holds values of type {str(kind).upper()}, not numbers or "
+                "dates. Convert it, or pick others with --columns."
+            )
+        return (cells if cells.type == pa.float64() else cells.cast(pa.float64(), safe=False)).to_numpy(False)
 
-    def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
-        """The same rows whole. Cells of a text file stay text, unless `typed`."""
+    def _warn_of_points(self, cells: pa.Array, k: int) -> None:
+        if pc.any(pc.match_substring(cells, ".")).as_py() and not pc.any(pc.match_substring(cells, ",")).as_py():
+            warn(
+                f"{self.title}: the points in column {self.names[k]!r} are read as thousands separators, since other "
+                "columns have decimal commas. If so, pass --decimal , and if not, pass --decimal ."
+            )
+
+    def numbers(self, columns: Sequence[int], labels: Sequence[int]) -> Iterator[tuple[list[NDArray], list[pa.Array]]]:
+        """In batches: those columns as float64 or datetime64, and the columns of `labels` as they are."""
+        done = count = 0
+        numeric = [k for k in columns if k not in labels]
+        while True:
+            for batch in islice(self.batches([*columns, *labels], numeric), count, None):
+                found = [self._values(cells, k, done) for k, cells in zip(columns, batch, strict=False)]
+                if len(values := [own for own in found if own is not None]) < len(columns):
+                    # Batches that were read ahead have the old spelling.
+                    break
+                yield values, list(map(self._uniform, batch[len(columns) :], labels))
+                done, count = done + len(batch[0]), count + 1
+            else:
+                return
 
 
-def is_number(text: str) -> bool:
-    return re.fullmatch(NUMBER, text.strip()) is not None
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return plain_type(kind) in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _folded(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().removeprefix("#").strip().casefold()
 
 
 def columns_named(names: Sequence[str], name: str) -> list[int]:
@@ -108,44 +209,11 @@ def converted(cells: pa.Array, kind: pa.DataType, title: str) -> pa.Array:
 
 
 def as_text(cells: pa.Array) -> pa.Array:
-    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+    kind = plain_type(cells.type)
     if pa.types.is_nested(kind) or "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType):
         return pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
-    return cells.cast(pa.string())
+    return cells.cast(kind).cast(pa.string())
 
 
 def default_names(count: int) -> list[str]:
     return ["x"] if count == 1 else [f"x{k}" for k in range(count)]
-
-
-class ArrayFile(Source):
-    def __init__(self, path: Path, title: str) -> None:
-        try:
-            self.title, array = title, np.load(path, "r")
-        except (ValueError, EOFError) as error:
-            raise ValueError(f"{title} is not a NumPy file of numbers: {error}") from None
-        if array.ndim not in ((1,) if array.dtype.names else (1, 2)):
-            raise ValueError(f"{title} must have shape (n, columns) or (n,), not {array.shape}.")
-        self.array = array if array.ndim == 2 or array.dtype.names else array[:, None]
-        self.is_named = array.dtype.names is not None
-        self.names = list(array.dtype.names or default_names(self.array.shape[1]))
-
-    def _batches(self, columns: Sequence[int]) -> Iterator[list[NDArray]]:
-        for start in range(0, max(len(self.array), 1), BATCH_ROWS):
-            rows = self.array[start : start + BATCH_ROWS]
-            yield [rows[self.names[k]] if rows.dtype.names else rows[:, k] for k in columns]
-
-    def numbers(self, columns: Sequence[int], labels: Sequence[int]) -> Iterator[tuple[list[NDArray], list]]:
-        for batch in self._batches([*columns, *labels]):
-            for k, values in zip(columns, batch, strict=False):
-                check_dtype(values.dtype, f"column {self.names[k]!r} of {self.title}")
-            yield batch[: len(columns)], list(map(self._arrow, batch[len(columns) :]))
-
-    def _arrow(self, values: NDArray) -> pa.Array:
-        wide = values.dtype.kind == "f" and values.dtype.itemsize > 8
-        return pa.array(values.astype(np.float64 if wide else values.dtype.newbyteorder("=")), from_pandas=True)
-
-    def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
-        return (
-            pa.record_batch(list(map(self._arrow, own)), self.names) for own in self._batches(range(len(self.names)))
-        )

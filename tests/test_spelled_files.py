@@ -1,0 +1,166 @@
+"""Numbers, dates, encodings and workbooks as people save them."""
+
+import datetime
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from gpukde.cli import main as cli
+from gpukde.cli.spellings import CALENDARS, narrow
+from tests.test_files import EXPECTED, FAITHFUL, HEADER, ROWS, lines, run
+from tests.test_misread_files import points_of
+
+__all__ = ["run"]
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("gpukde.cli.text._BLOCK", 1000)
+
+
+@pytest.mark.parametrize(
+    ("rows", "words", "expected"),
+    [
+        (["x;y", "1,5;2,5", "2;3"], "", [1.5, 2]),
+        (["x;y", "2.124,30;1", "-1.000;2"], "", [2124.3, -1000]),
+        (["x,y", '"1,118.5",1', '"2,535",2'], "", [1118.5, 2535]),
+        (["x,y", '"1,118",1.5', "990,2"], "", [1118, 990]),
+        (["x,y", '"1,5",1', "990,2"], "", [1.5, 990]),
+        (["x;y", "1,118;1,5", "990;2"], "", [1.118, 990]),
+        (["x;y", "1.118;1", "990;2"], "", [1.118, 990]),
+        (["x,y", '1.118,"1,2"', "990,2"], "", [1.118, 990]),
+        (["x;y", "1.118;1", "990;2"], "--decimal ,", [1118, 990]),
+        (["x", '"1,118"', "990"], "--decimal .", [1118, 990]),
+        (["x", "1,118", "990"], "--decimal ,", [1.118, 990]),
+        (["x;y", "1,118,000;1", "1,18,000;2"], "", [1118000, 118000]),
+        (["x;y", "1'118;1", "1\u2019118.5;2"], "", [1118, 1118.5]),
+        (["x;y", "1 118;1", "1\u202f118,5;2"], "", [1118, 1118.5]),
+        (["x;y", "\u22121,5E-1;1", "+,5;2"], "", [-0.15, 0.5]),
+    ],
+)
+def test_decimal_marks_and_thousands(run, rows, words, expected):
+    Path("u.csv").write_text(lines(*rows), "utf-8")
+    assert points_of(run, f"u.csv -c x {words}") == expected
+
+
+def test_a_clue_from_another_column_is_reported(run):
+    Path("u.csv").write_text(lines("x;y", "1.118;1,5", "990;2"))
+    assert points_of(run, "u.csv -c x") == [1118, 990]
+    assert "read as thousands separators" in run("evaluate u.csv -c x --bw 1 --grid 2").err
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "expected"),
+    [
+        ("7", "2,5", [7, 2.5]),
+        ("1,118", "2,5", [1.118, 2.5]),
+        ("1,118", "2.5", [1118, 2.5]),
+        ("1.118", "1,000.5", [1.118, 1000.5]),
+        ("1.118", "2,5", "ambiguous.*--decimal"),
+        ("1.5", "2,5", "row 901, column 'x' holds '2,5'.*--decimal"),
+    ],
+)
+def test_a_clue_that_comes_late(run, small_blocks, early, late, expected):
+    Path("u.csv").write_text(lines("x;y", *[f"{early};1"] * 900, f"{late};1", *[f"{early};1"] * 900))
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            raise ValueError(run("evaluate u.csv -c x", 1).err)
+    else:
+        assert points_of(run, "u.csv -c x") == [expected[0]] * 900 + [expected[1]] + [expected[0]] * 900
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("2020-02-29T13:05:07.123456789", "2020-02-29T13:05:07.123456789"),
+        ("1556-01-23", "1556-01-23"),
+        ("2020/2/29 1:05 PM", "2020-02-29T13:05"),
+        ("2/29/2020, 12:05:07 am", "2020-02-29T00:05:07"),
+        ("01.02.2020 24:00", "2020-02-02"),
+        ("29-FEB-2020 13:05:07,25", "2020-02-29T13:05:07.25"),
+        ("Sept 3, 2020", "2020-09-03"),
+        ("3 March 2020 01:00 GMT-0330", "2020-03-03T04:30"),
+        ("2020-02-29 13:05:07 UTC", "2020-02-29T13:05:07"),
+        ("2020-02-29T00:05+01:00", "2020-02-28T23:05"),
+        *((cell, "NaT") for cell in ("2021-02-29", "13/13/2020", "3 Foo 2020", "2020-01-01 25:00", "1/31/20")),
+    ],
+)
+def test_dates(cell, expected):
+    cells = pa.array([cell, " NA"])
+    (spelling,), _ = narrow(CALENDARS, [cells])
+    values, wrong = spelling.read(cells)
+    np.testing.assert_array_equal(values, np.array([expected, "NaT"], "M8"))
+    assert wrong.tolist() == [expected == "NaT", False]
+
+
+@pytest.mark.parametrize("codec", ["cp1252", "utf-16", "utf-32-be", "utf-8-sig", "gb18030", "iso8859_15"])
+def test_any_encoding(run, codec):
+    label = "5 \u20ac" if codec == "iso8859_15" else "l\u2019\u20ac"
+    Path("u.csv").write_bytes(lines("x,g", f"1,{label}", f"2,{label}").encode(codec))
+    assert run(f"evaluate u.csv --by g --bw 1 --grid 2 --encoding {codec}").table.g.tolist() == [label] * 2
+    assert codec == "utf-8-sig" or "--encoding" in run("evaluate u.csv --by g", 1).err
+
+
+def test_a_wrong_encoding_is_named(run, small_blocks, capfd):
+    Path("u.csv").write_bytes(lines("x,g", *["1,a"] * 900, "2,\u20ac").encode("cp1252"))
+    assert "line 902 is not UTF-8 text" in run("evaluate u.csv -c x", 1).err
+    assert "is not UTF-16 text" in run("evaluate u.csv --encoding utf-16", 1).err
+    with pytest.raises(SystemExit):
+        cli.main(["evaluate", "--encoding", "zip"])
+    assert "'zip' is not an encoding" in capfd.readouterr().err
+
+
+def test_a_workbook(run):
+    book = openpyxl.Workbook()
+    sheet = book.create_sheet("Geyser")
+    sheet["B2"] = "Old Faithful"
+    for row in [[], [*FAITHFUL, "note"], *FAITHFUL[:9].to_numpy().tolist(), [], *FAITHFUL[9:].to_numpy().tolist()]:
+        sheet.append([None, *row])
+    other = book.create_sheet("Other")
+    for row in (["x", "y", "t"], [1.118, "#DIV/0!", datetime.date(2020, 1, 2)], [2, 3, 'a\t"b"\nc']):
+        other.append(row)
+    book.save("u.xlsx")
+    done = run("evaluate u.xlsx -c eruptions,waiting --at-points")
+    np.testing.assert_allclose(done.table.density, EXPECTED, rtol=1e-12)
+    assert "only 'Geyser' is read" in done.err
+    table = run("evaluate u.xlsx --sheet other -c x --at-points").table
+    assert (table.x.tolist(), table.t[1]) == ([1.118, 2], 'a\t"b"\nc')
+    assert "holds '#DIV/0!'" in run("evaluate u.xlsx --sheet Other -c y", 1).err
+    assert "no sheet 'A'; it has 'Sheet', 'Geyser', 'Other'" in run("evaluate u.xlsx --sheet A", 1).err
+    Path("u.xlsx").write_bytes(Path("u.xlsx").read_bytes()[:-99])
+    assert "not a whole Excel workbook" in run("evaluate u.xlsx", 1).err
+
+
+def test_two_of_very_many_columns(run):
+    names = range(100_000)
+    Path("u.csv").write_text(lines(",".join(map("c{}".format, names)), *(",".join([k] * len(names)) for k in "137")))
+    assert points_of(run, "u.csv -c c5,c99999") == [[1, 1], [3, 3], [7, 7]]
+
+
+def test_rows_that_may_be_no_data_are_reported(run):
+    Path("u.csv").write_text(lines("Rows,272", "", "id," + HEADER, *(f"a,{row}" for row in ROWS), "Total,948,19284"))
+    done = run("evaluate u.csv -c waiting --at-points")
+    assert (len(done.table), done.err.count("warning")) == (273, 2)
+    assert "pass --skip 2" in done.err
+    assert "last row, 'Total,948,19284'" in done.err
+
+
+def test_text_becomes_numbers_in_parquet_if_nothing_is_lost(run):
+    Path("u.csv").write_text(lines("x;n;id;big;none", "1,5;NA;07;12345678901234567890;", "2;-3;8;1;"))
+    run("evaluate u.csv -c x --at-points -o o.parquet")
+    table = pd.read_parquet("o.parquet", dtype_backend="pyarrow")
+    assert [str(kind.pyarrow_dtype) for kind in table.dtypes] == ["double", "int64", *["string"] * 3, "double"]
+    assert (table.x.tolist(), table.n[1]) == ([1.5, 2], -3)
+
+
+def test_messages_about_numpy_files(run):
+    np.save("wide.npy", np.zeros((5, 100_000), np.int8))
+    assert "100,000 columns, and the limit is 4096 dimensions. Is it transposed?" in run("evaluate wide.npy", 1).err
+    whole = Path("wide.npy").read_bytes()
+    for content, cause in ((whole[:-1], "is cut short"), (whole[:40], "is cut short"), (b"x,y\n1,2\n", "not a NumPy")):
+        Path("u.npy").write_bytes(content)
+        assert cause in run("evaluate u.npy", 1).err
