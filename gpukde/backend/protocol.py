@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpukde.backend.arrays import Array
 from gpukde.backend.channels import ChannelOperations
 from gpukde.backend.lattice import LatticeKernels
+from gpukde.backend.products import ProductKernels
 from gpukde.backend.records import (
     Budget,
     Buffer,
@@ -39,7 +40,7 @@ class BackendError(RuntimeError):
         super().__setstate__(read_format(saved, type(self))[1])
 
 
-class Backend(LatticeKernels, ChannelOperations, Protocol):
+class Backend(LatticeKernels, ProductKernels, ChannelOperations, Protocol):
     """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
 
     A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, for each part that the tiles are

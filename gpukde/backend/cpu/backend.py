@@ -12,6 +12,7 @@ from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, NO_VALUES, read_only,
 from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.lowering import GROUP_BYTES
+from gpukde.backend.cpu.product_tasks import CpuProducts
 from gpukde.backend.records import (
     Budget,
     Details,
@@ -33,7 +34,7 @@ def _fallback_time(targets: Tiles, details: Details | None) -> float:
     return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
 
 
-class CpuBackend(CpuLattice, CpuChannels, HostTasks):
+class CpuBackend(CpuLattice, CpuProducts, CpuChannels, HostTasks):
     def box(self, x: NDArray) -> NDArray | None:
         x = read_only(x)
 

@@ -63,7 +63,7 @@ def _pack_targets(
     return pack(backend, x, order, job.whitening), order if rows is None else backend.take(rows, order)
 
 
-def _merge(job: Job, point_set: PointSet, state: Buffer, rows: Buffer | None, totals: Sequence[Totals]) -> None:
+def merge_state(job: Job, point_set: PointSet, state: Buffer, rows: Buffer | None, totals: Sequence[Totals]) -> None:
     job.backend.merge(state, SUM, _SIGNS[point_set.sign], rows, *totals[0])
     if (moments := job.spec.moments) is not None:
         for k, total in enumerate(totals[1:]):
@@ -98,4 +98,4 @@ def add_pairs(
             share = tuning.SEED_SHARE * tolerance
             homes = backend.seed(term, sources, fast, packed, details, budget, share / parts, state)
             backend.pairs(term, sources, fast, packed, details, homes, tolerance - share, method.prune, state, progress)
-        _merge(job, point_set, state, rows, totals)
+        merge_state(job, point_set, state, rows, totals)
