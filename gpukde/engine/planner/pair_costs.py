@@ -14,6 +14,7 @@ from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.window import whiten
 from gpukde.engine.pairs.sums import PairMethod
+from gpukde.engine.products.operands import ProductMethod
 from gpukde.engine.tables import some_rows
 
 # Float32 holds the scales of factors up to this, and down to its inverse.
@@ -105,12 +106,16 @@ def rates(job: Job) -> tuning.Rates:
 
 
 class PairCost(NamedTuple):
-    """`setup` is for the points, and `each` for all locations, shared out among the sampled ones."""
+    """`setup` is for the points, and `each` for all locations, shared out among the sampled ones.
+
+    If there is a `product`, it goes first, and the `total` is its own.
+    """
 
     method: PairMethod
     setup: float
     each: NDArray | float
     total: float
+    product: ProductMethod | None = None
 
 
 def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:

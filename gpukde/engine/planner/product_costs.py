@@ -9,30 +9,10 @@ from numpy.typing import NDArray
 from gpukde.backend import registry
 from gpukde.backend.products import FLOAT16, INT8, INT16, INT16_LENGTH, INT24, PRODUCT_ROUNDINGS, Format
 from gpukde.engine.job import Job, PointSet, Targets
-from gpukde.engine.planner.pair_costs import rates, sampled_points
+from gpukde.engine.planner.pair_costs import PairCost, rates, sampled_points
 from gpukde.engine.products import tuning
 from gpukde.engine.products.operands import ProductMethod, margins
 from gpukde.engine.products.sums import fits_products, moment_order
-
-
-class ProductCost(NamedTuple):
-    """`redone` is the share of the pairs that a filter lets through, or of the locations that a sum cannot certify."""
-
-    method: ProductMethod
-    redone: float
-    total: float
-
-    def describe(self) -> str:
-        name = self.method.format.name
-        if self.method.format.sums:
-            return (
-                f"Precision: most pairs matter, so a matrix product in {name} gives them all. About {self.redone:.0%} "
-                "of the values will not fit its error bound, and are redone."
-            )
-        return (
-            f"Precision: a matrix product in {name} finds the pairs that can matter, about {self.redone:.1%} of them. "
-            "Those are summed in float64."
-        )
 
 
 class _Sample(NamedTuple):
@@ -87,13 +67,13 @@ def _exponents(job: Job, points: _Sample, at: _Sample) -> NDArray:
 
 
 def product_cost(
-    job: Job, point_set: PointSet, targets: Targets, m: int, prune: bool | None, pairs: float
-) -> ProductCost | None:
-    """The best format for a whole point set, if any may beat `pairs`, the time of the tiles."""
+    job: Job, point_set: PointSet, targets: Targets, m: int, prune: bool | None, tiles: PairCost
+) -> PairCost | None:
+    """The best format for a whole point set, if any may beat the `tiles`."""
     backend, n, d, (tolerance, log2_floor) = job.backend, point_set.n, job.points.d, job.budget
     rate, latency = tuning.CPU_PRODUCTS if backend.device is None else tuning.GPU_PRODUCTS, rates(job).latency
     fixed = tuning.PRODUCT_LATENCIES * latency + rate.look * d
-    if pairs < 2 * fixed or not backend.formats or not fits_products(job, n):
+    if tiles.total < 2 * fixed or not backend.formats or not fits_products(job, n):
         return None
     order, slow = moment_order(job), max(1, backend.float64_cost * rate.float64_share)
     formats = [f for f in backend.formats if f.sums != prune and not (f.sums and order)]
@@ -121,9 +101,9 @@ def product_cost(
             error = math.log(2) * (terms * sources.clip(0, 1e9)).sum(axis=1) / sums + math.log(2) * locations
             fits = error + PRODUCT_ROUNDINGS * real.eps / 2 < 0.97 * tolerance
             redone = 1 - float((fits & (np.abs(top + at.squares) < real.maxexp - 40 - math.log2(scale))).mean())
-            costs.append(ProductCost(method, redone, fixed + time / backend.power + redone * pairs))
+            time += redone * tiles.total * backend.power
         else:
             redone = float((exponents + sources + locations[:, None] > limits[:, None]).mean())
             time += m * min(redone * n + tuning.FIRST_PAIRS, n) * refine
-            costs.append(ProductCost(method, redone, fixed + time / backend.power))
+        costs.append(tiles._replace(total=fixed + time / backend.power, product=method._replace(redone=redone)))
     return min(costs, key=lambda cost: cost.total, default=None)

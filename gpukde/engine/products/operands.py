@@ -21,11 +21,26 @@ from gpukde.engine.points import Chunk
 
 
 class ProductMethod(NamedTuple):
-    """Rows are measured from `centre`, which is whitened if the whitening is tilted and otherwise raw."""
+    """Rows are measured from `centre`, which is whitened if the whitening is tilted and otherwise raw.
+
+    `redone` is the planner's guess at the share of the pairs that pass a filter, or of the sums that are not certified.
+    """
 
     format: Format
     centre: tuple[float, ...]
     balance: float
+    redone: float = 0.0
+
+    def describe(self) -> str:
+        if self.format.sums:
+            return (
+                f"Precision: most pairs matter, so a matrix product in {self.format.name} gives them all. About "
+                f"{self.redone:.0%} of the values will not fit its error bound, and are redone."
+            )
+        return (
+            f"Precision: a matrix product in {self.format.name} finds the pairs that can matter, about "
+            f"{self.redone:.1%} of them. Those are summed in float64."
+        )
 
 
 def axis_scales(job: Job) -> NDArray:

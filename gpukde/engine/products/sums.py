@@ -46,10 +46,10 @@ def fits_products(job: Job, n: int) -> bool:
 def _sources(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
     if not job.whitening.is_diagonal:
         make = lambda: pack_sources(job, method, chunk, upright(job, chunk.x), len(chunk.x))  # noqa: E731
-        return job.prepared(chunk.key, method, make)
+        return job.prepared(chunk.key, method[:3], make)
     # Only the packed copy is kept.
     kept = job.prepared(
-        chunk.key, method, lambda: pack_sources(job, method, chunk, chunk.x, len(chunk.x))._replace(x=None)
+        chunk.key, method[:3], lambda: pack_sources(job, method, chunk, chunk.x, len(chunk.x))._replace(x=None)
     )
     return kept._replace(x=chunk.x)
 
