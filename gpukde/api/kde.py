@@ -19,10 +19,12 @@ from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
 from gpukde.model.overflow import exp_in_range, too_large
 from gpukde.model.states import model_from_state, model_state
+from gpukde.queries.band import band
 from gpukde.queries.cdf import check_cumulative, masses, quantiles
 from gpukde.queries.default_grid import covering_grid
 from gpukde.queries.density import density, read_call, warn_if_transposed
 from gpukde.queries.gradient import gradient
+from gpukde.queries.intervals import intervals
 from gpukde.queries.leave_one_out import leave_one_out
 from gpukde.queries.marginal import marginal
 from gpukde.queries.sampling import draws, log_levels
@@ -205,6 +207,57 @@ class KDE(Saved):
         model, log = self._mixture("levels", drawable=True), flag(log, "log")
         logs = log_levels(model, read_probabilities(probabilities, "probabilities"))
         return NUMPY.from_host(logs if log else exp_in_range(logs, too_large("a level")))
+
+    def intervals(self, probability: float) -> Any:
+        """In 1-D, the highest-density region: the shortest set of intervals that holds a share of the mass.
+
+        Parameters
+        ----------
+        probability : float
+            The share, from 0 to 1. The intervals hold it to an absolute `rtol`.
+
+        Returns
+        -------
+        ndarray of shape (k, 2)
+            The low and the high end of each interval, in rising order. One across a period's seam is two rows.
+
+        Examples
+        --------
+        >>> KDE([0.0, 10.0], bw=1.0).intervals(0.95).round(2)
+        array([[-1.96,  1.96],
+               [ 8.04, 11.96]])
+        """
+        return NUMPY.from_host(intervals(self._mixture("intervals", drawable=True), probability))
+
+    def band(self, grid: Any, confidence_level: float = 0.95, n_resamples: int = 1000, rng: Any = None) -> Any:
+        """A pointwise confidence band for the smoothed density, by the percentile bootstrap at the fixed width.
+
+        Rows are resampled with their weights. With `sample_size`, that many draws are made in proportion to weight.
+        The band covers at its stated rate where about 20 points or more lie within two widths.
+
+        Parameters
+        ----------
+        grid : array or Grid
+            The locations, as in `pdf`.
+        confidence_level : float
+            The share of the resamples' densities that lie within the band, at each location.
+        n_resamples : int
+            How many resamples to draw.
+        rng : numpy.random.Generator or int, optional
+            A generator or a seed.
+
+        Returns
+        -------
+        low, high : arrays with the shape of ``pdf(grid)``
+
+        Examples
+        --------
+        >>> low, high = KDE([0.0] * 50 + [9.0] * 50, bw=1.0).band([0.0], rng=0)
+        >>> low.round(2), high.round(2)
+        (array([0.16]), array([0.24]))
+        """
+        model = self._mixture("band", drawable=True)
+        return band(model, read_locations(grid, self._data), confidence_level, n_resamples, rng, None)
 
     def sample(self, size: int, rng: Any = None) -> Any:
         """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed."""
