@@ -8,6 +8,8 @@ from gpukde.engine.pairs.sums import PairMethod
 from gpukde.engine.pairs.sweep import sweep_cost
 from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
 from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
+from gpukde.engine.planner.product_costs import product_cost
+from gpukde.engine.products.tuning import UNPROBED_PRODUCT
 from gpukde.engine.request import LATTICE_DIMENSIONS
 
 
@@ -30,10 +32,16 @@ def choose(job: Job, point_set: PointSet, targets: Targets, m: int, method: str,
     forced = first and method == "lattice"
     # A look at the points costs more in many dimensions, and a lattice more for each moment.
     effort = max(job.points.d / 4, 1 if job.spec.moments is None else 1 + len(job.spec.moments.hermites) / 2)
-    if not forced and pairs.total < tuning.PROBE_LATENCIES * effort * rates(job).latency:
+    brief = tuning.PROBE_LATENCIES * effort * rates(job).latency
+    product = product_cost(job, point_set, targets, m, prune, pairs) if first else None
+    if product and product.total < min(pairs.total, UNPROBED_PRODUCT * brief):
+        return Choice(product, None, False)
+    if not forced and pairs.total < brief:
         return Choice(pairs, None, False)
     seen = probe(job, point_set, targets)
     pairs = pair_cost(job, point_set.n, m, seen, prune)
+    if product and product.total < pairs.total:
+        pairs = product
     if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):
         pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
     if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.spec.fits_lattice:
