@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import DeviceView, Profile, Whitening
 from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
+from gpukde.engine.operator import Listener, kernel_sum
 from gpukde.engine.payload.columns import Payload
-from gpukde.engine.payload.run import run_payload
 from gpukde.engine.request import Request
-from gpukde.engine.run import Kept, run, run_moments
 from gpukde.engine.tables import Table
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
@@ -134,9 +134,9 @@ class Model(NamedTuple):
         )
 
     def fill(self, request: Request, result: Result) -> Any:
-        progress, work = self.sample.options.progress, run if request.payload is None else run_payload
+        progress = self.sample.options.progress
         return self.sample.fastest(
-            lambda backend: result.fill(backend, partial(work, request, backend, progress)), request
+            lambda backend: result.fill(backend, partial(kernel_sum, request, backend, progress)), request
         )
 
     def values(self, request: Request) -> Array:
@@ -145,16 +145,17 @@ class Model(NamedTuple):
         values = self.fill(request, Result(shape, NUMPY, None if gpu is None else gpu.xp.empty(shape), ()))
         return in_range(values) if self.may_overflow and not request.log else values
 
-    def moments(self, request: Request, keep: Callable[[slice, list[Array]], Kept]) -> list[Kept]:
-        """See `run_moments`. `keep` gets arrays of the sample's kind. If a GPU fails, batches come to it again."""
+    def moments(self, request: Request, keep: Callable[[slice, list[Array]], Value]) -> list[Value]:
+        """What `keep` makes of each batch's rows, densities and moments. If a GPU fails, batches come to it again."""
         sample = self.sample
 
-        def converted(rows: slice, results: list[Array]) -> Kept:
-            return keep(rows, list(map(sample.array, results)))
+        def work(backend: Backend) -> list[Value]:
+            kept: list[Value] = []
+            sink = Listener(lambda rows, results: kept.append(keep(rows, list(map(sample.array, results)))))
+            kernel_sum(request, backend, sample.options.progress, sink)
+            return kept
 
-        return sample.fastest(
-            lambda backend: run_moments(request, backend, sample.options.progress, converted), request
-        )
+        return sample.fastest(work, request)
 
 
 def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: NDArray | None = None) -> Model:
