@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,6 +43,15 @@ def read_labels(value: Any, name: str, n: int) -> tuple[NDArray, NDArray]:
         and not series.dtype.is_temporal()
         and (series.null_count() or not series.dtype.is_numeric())
     ):
+        if (
+            series.dtype != nw.Object
+            and len(series) == n
+            and is_instance(native := series.to_native(), "pandas", "Series")
+        ):
+            # pandas numbers the labels many times faster than a dictionary does.
+            codes, distinct = native.factorize()
+            labels, places = _by_hashing(distinct.tolist(), name)
+            return labels, np.append(places, np.int32(-1))[codes]
         array = np.fromiter(series.to_list(), object, len(series))
     elif isinstance(value, list | tuple):
         array = np.fromiter(value, object, len(value))
