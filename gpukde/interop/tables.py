@@ -55,6 +55,13 @@ class HostTable:
         rows = self.array[start:stop]
         return backend.upload(rows if self._ready else np.array(rows, np.float64, order="C"))
 
+    @property
+    def is_narrow(self) -> bool:
+        return bool(np.can_cast(self.array.dtype, np.float32))
+
+    def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        return backend.upload(np.require(self.array[start:stop], np.float32, "CAE"))
+
     def columns(self, start: int, stop: int) -> "HostTable":
         return HostTable(self.array[:, start:stop])
 
