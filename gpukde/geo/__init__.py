@@ -1,0 +1,1 @@
+"""Results for a GIS: labelled rasters, and regions as polygons."""
