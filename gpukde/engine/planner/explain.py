@@ -75,6 +75,8 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
     lines = [f"Method: {'' if request.method == 'auto' else f'{request.method} was asked for; '}{times}."]
     if lattice is not None and by_lattice:
         lines.append(_describe_lattice(lattice))
+    elif pairs.product:
+        lines.append(pairs.product.describe())
     elif pairs.method.sweeps:
         lines.append("Precision: in 1-D, running float64 sums over the sorted points stand in for the pairs.")
     elif pairs.method.term is None:
@@ -146,6 +148,9 @@ def make_plan(request: Request, backend: Backend) -> Plan:
     if choice.lattice is not None and choice.by_lattice:
         method, precision = "lattice", "float64"
         memory += 32 * choice.lattice.nodes + held * point_bytes(points.d) / 4
+    elif product := choice.pairs.product:
+        method, precision = "direct" if product.format.sums else "pruned", product.format.name
+        memory += held * (product.format.itemsize * points.d + 64)
     else:
         term = choice.pairs.method.term
         method, precision = (
