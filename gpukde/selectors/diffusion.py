@@ -25,6 +25,8 @@ _SETTINGS = {1: (1 << 14, 1 << 20, 0.1, 7), 2: (1 << 9, 1 << 11, 0.25, 5)}
 _RESOLVED, _WIDEST = 2.0, math.sqrt(0.1)
 # Radians a step, from which on a frequency is made by the rounding.
 _NYQUIST = math.pi * (1 - 1e-6)
+# So many frequencies stand in for each octave but the lowest ones.
+_OCTAVE_NODES = 16
 
 
 def _close_gaps(column: Array, step: float) -> Array:
@@ -48,7 +50,7 @@ def _close_gaps(column: Array, step: float) -> Array:
     return _close_gaps(closed, step)
 
 
-def _binned(points: Prepared, columns: list[Array], centres: NDArray, lengths: NDArray, bins: int) -> NDArray:
+def _binned(points: Prepared, columns: list[Array], centres: NDArray, lengths: NDArray, bins: int) -> Array:
     """Each point's weight is shared between its nearest bins. Points beyond the window are folded back into it."""
     xp, ends = points.sample.xp, []
     for column, centre, length, period in zip(columns, centres, lengths, points.domain.period, strict=True):
@@ -60,32 +62,70 @@ def _binned(points: Prepared, columns: list[Array], centres: NDArray, lengths: N
     corners = [(cells, shares * points.shares) for cells, shares in ends[0]]
     for other in ends[1:]:
         corners = [(cells * bins + more, shares * part) for cells, shares in corners for more, part in other]
-    return to_host(sum(sums_by_key(*corner, bins ** len(ends)) for corner in corners)).reshape((bins,) * len(ends))
+    return sum(sums_by_key(*corner, bins ** len(ends)) for corner in corners).reshape((bins,) * len(ends))
+
+
+def _transformed(masses: Array, periodic: bool, step: float) -> tuple[Array, Array]:
+    """Along the last axis, the cosine or Fourier transform without binning's blur, and its frequencies in order.
+
+    Those that rounding the data to `step` has made up are left out.
+    """
+    xp, bins = namespace(masses), masses.shape[-1]
+    harmonics = math.ceil(_NYQUIST / step / math.pi / (1 + periodic)) if step * bins > _NYQUIST / 8 else bins
+    order = xp.arange(min(2 * harmonics - 1 if periodic else harmonics, bins))
+    if periodic:
+        signed = xp.where(order % 2 == 1, (order + 1) // 2, -order // 2)
+        frequencies, waves = 2 * math.pi * abs(signed), xp.fft.fft(masses).take(signed % bins, axis=-1)
+    else:
+        # Makhoul's order of the bins makes the cosine transform a Fourier transform of the same length.
+        frequencies, woven = math.pi * order, xp.concatenate([masses[..., ::2], masses[..., ::-2]], axis=-1)
+        waves = (xp.fft.fft(woven)[..., : len(order)] * (math.sqrt(2) * xp.exp(frequencies * (-0.5j / bins)))).real
+        waves[..., 0] /= math.sqrt(2)
+    return waves / xp.sinc(frequencies / (2 * math.pi * bins)) ** 2, frequencies
+
+
+def _condensed(power: Array, frequencies: Array) -> tuple[Array, Array]:
+    """Along the last axis, the power at a few frequencies that gives the same sums of smooth functions."""
+    xp, size, count = namespace(power), _OCTAVE_NODES, len(frequencies)
+    octaves = [slice(size << k, size << k + 1) for k in range(1, ((count - 1) // size).bit_length())]
+    if not octaves:
+        return power, frequencies
+    # Octave k runs from 2 to 4 times its unit.
+    exact, units = slice(2 * size), [math.pi * octave.start / 2 for octave in octaves]
+    places = [frequencies[octave] / unit - 3 for octave, unit in zip(octaves, units, strict=True)]
+    polynomials, twice = xp.ones((size, count)), 2 * xp.concatenate([xp.zeros(2 * size), *places])
+    polynomials[1] = twice / 2
+    for degree in range(2, size):
+        polynomials[degree] = twice * polynomials[degree - 1] - polynomials[degree - 2]
+    # From the sums of those Chebyshev polynomials to the weights of their nodes.
+    degrees, angles = np.arange(size)[:, None], (np.arange(size) + 0.5) * (math.pi / size)
+    to_nodes = xp.asarray(np.cos(degrees * angles) * np.minimum(degrees + 1, 2) / size)
+    powers = [power[..., octave] @ polynomials[:, octave].T @ to_nodes for octave in octaves]
+    nodes = xp.asarray(np.outer(units, 3 + np.cos(angles)).ravel())
+    return xp.concatenate([power[..., exact], *powers], axis=-1), xp.concatenate([frequencies[exact], nodes])
 
 
 class _Spectrum:
-    """Frequencies that rounding the data to `steps` has made up are left out."""
+    """It is worked out where the masses are, and comes to the host in a few numbers for each octave."""
 
-    def __init__(self, masses: NDArray, periodic: NDArray, steps: NDArray, size: float) -> None:
-        from scipy import fft
-
-        self._size, self._d, self._squares, bins = size, masses.ndim, [], len(masses)
-        for k in range(masses.ndim):
-            masses = (fft.fft if periodic[k] else fft.dct)(masses, axis=k, norm="ortho") * math.sqrt(bins)
-            frequencies = math.pi * (2 * np.abs(fft.fftfreq(bins, 1 / bins)) if periodic[k] else np.arange(bins))
-            kept = frequencies.argsort(kind="stable")[: np.count_nonzero(frequencies * steps[k] < _NYQUIST)]
-            # Sharing between bins is a blur, which is undone.
-            blur = np.sinc(frequencies[kept] / (2 * math.pi * bins)) ** 2
-            masses = masses.take(kept, axis=k) / blur.reshape(-1, *[1] * (masses.ndim - 1 - k))
-            self._squares.append(np.square(frequencies[kept]))
-        self._power = np.square(np.abs(masses))
+    def __init__(self, masses: Array, periodic: NDArray, steps: NDArray, size: float) -> None:
+        self._size, self._d, self._squares, frequencies = size, masses.ndim, [], {}
+        # A cosine transform needs real numbers, so it comes first.
+        for k in np.argsort(periodic).tolist():
+            waves, frequencies[k] = _transformed(masses.swapaxes(k, -1), bool(periodic[k]), float(steps[k]))
+            masses = waves.swapaxes(k, -1)
+        power = abs(masses) ** 2
+        for k in range(self._d):
+            power, nodes = _condensed(power.swapaxes(k, -1), frequencies[k])
+            power = power.swapaxes(k, -1)
+            self._squares.append(np.square(to_host(nodes)))
+        self._power = to_host(power)
 
     def _roughness(self, orders: tuple[int, ...], time: float) -> float:
         """The integral of the squared derivative of those orders of the estimate at this time."""
-        near = [squares[: squares.searchsorted(80 / time)] for squares in self._squares]
-        result = self._power[tuple(slice(len(squares)) for squares in near)]
-        for squares, order in zip(near, orders, strict=True):
-            result = np.einsum("i...,i->...", result, squares**order * np.exp(-time * squares))
+        result = self._power
+        for squares, order in zip(self._squares, orders, strict=True):
+            result = np.einsum("i...,i->...", result, squares**order * np.exp(-np.minimum(time * squares, 600)))
         return max(float(result), 1e-100)
 
     def curvatures(self, time: float) -> list[float]:

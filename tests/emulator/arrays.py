@@ -160,13 +160,17 @@ class ndarray:
     def T(self):
         return ndarray._over(self._values.T, self._memory)
 
+    @property
+    def real(self):
+        return ndarray._over(self._values.real, self._memory)
+
     def get(self):
         return _fetch(self)
 
 
 _METHODS = """
     all any argmax argmin argsort astype clip copy cumsum dot fill max mean min prod ravel reshape round searchsorted
-    squeeze std sum take transpose var view
+    squeeze std sum swapaxes take transpose var view
 """
 _ARITHMETIC = """
     add sub mul truediv floordiv mod pow matmul and or xor lshift rshift

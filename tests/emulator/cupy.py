@@ -22,7 +22,8 @@ __version__ = "emulated"
 
 _ELEMENTWISE = """
     abs add arctan2 ceil clip copysign cos divide exp exp2 expm1 floor fmax fmin fmod frexp hypot isfinite isinf isnan
-    ldexp log log1p log2 logaddexp logaddexp2 maximum minimum mod multiply nextafter rint sign sin sqrt square subtract
+    ldexp log log1p log2 logaddexp logaddexp2 maximum minimum mod multiply nextafter rint sign sin sinc sqrt square
+    subtract
 """
 _OF_ANYTHING = """
     append arange einsum full hstack linspace ones vstack zeros
@@ -43,6 +44,7 @@ for _count, _names in _OF_ARRAYS.items():
 globals().update({name: emulated(getattr(np, name), waits, needs_array=1) for name, waits in _WAITS.items()})
 quantile = emulated(np.quantile, waits=2, refused=["weights"], needs_array=1)
 globals()["add"].at = emulated(np.add.at, needs_array=2)
+fft = SimpleNamespace(fft=emulated(np.fft.fft, needs_array=1))
 
 
 def _joining(function):
