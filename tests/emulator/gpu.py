@@ -39,7 +39,9 @@ def off_the_clock():
         Gpu.seconds = before + time.perf_counter() - start
 
 
-def _release(pointer, block):
+@off_the_clock()
+def _release(pointer, blocks):
+    blocks.clear()
     with _lock:
         Gpu.used -= _sizes.pop(pointer)
         _starts.remove(pointer)
@@ -57,14 +59,18 @@ class Memory:
         if Gpu.used + size > Gpu.capacity:
             raise MemoryError(f"Out of memory allocating {size} bytes")
         # Fresh memory is NaN, or -1, so that reading it before writing shows.
-        self.block = np.full(max(size, 1), 255, np.uint8)
+        self._blocks = [np.full(max(size, 1), 255, np.uint8)]
         self.ptr = self.block.ctypes.data
         with _lock:
             bisect.insort(_starts, self.ptr)
             _sizes[self.ptr] = size
             Gpu.used += size
             Gpu.peak = max(Gpu.peak, Gpu.used)
-        weakref.finalize(self, _release, self.ptr, self.block)
+        weakref.finalize(self, _release, self.ptr, self._blocks)
+
+    @property
+    def block(self):
+        return self._blocks[0]
 
 
 class _Stream:
