@@ -78,19 +78,3 @@ KERNEL kde_finish_channels(const double* sums, i64 m, i64 width, const int* nega
   }
   if (__any_sync(ALL_LANES, failed) && lane_index() == 0) failures[atomicAdd(counts + columns, 1)] = (int)row;
 }
-
-KERNEL kde_find_failures(const double* results, i64 width, const int* rows, i64 m, const int* columns, i64 wanted,
-                         int* found, int* count) {
-  const i64 index = thread_index(), row = index < m ? rows[index] : 0;
-  bool failed = false;
-  for (i64 k = 0; index < m && k < wanted; k++) {
-    const double value = results[row * width + columns[k]];
-    failed |= value != value;
-  }
-  append(failed, (int)row, found, count);
-}
-
-KERNEL kde_put_column(const double* values, i64 m, const int* rows, i64 column, i64 width, double* results) {
-  const i64 index = thread_index();
-  if (index < m) results[(rows ? rows[index] : index) * width + column] = values[index];
-}

@@ -1,4 +1,4 @@
-// Finds and makes the images of locations beyond walls and periods. gpukde/backend/protocol.py describes the arguments.
+// Finds the images of locations beyond walls and periods. gpukde/backend/protocol.py describes the arguments.
 #include "common.cuh"
 
 KERNEL kde_near_images(const double* x, i64 d, const int* among, i64 n, const double* image, i64 joined,
@@ -11,9 +11,4 @@ KERNEL kde_near_images(const double* x, i64 d, const int* among, i64 n, const do
     squares = joined ? squares + gap * gap : fmax(squares, gap * gap);
   }
   append(index < n && squares < room[row], (int)row, rows, count);
-}
-
-KERNEL kde_move(const double* x, i64 d, const int* among, i64 n, const double* image, double* moved) {
-  const i64 index = thread_index(), k = index % d;
-  if (index < n * d) moved[index] = image[k] * x[among[index / d] * d + k] + image[d + k];
 }

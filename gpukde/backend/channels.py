@@ -39,7 +39,7 @@ class ChannelCertificate(NamedTuple):
     floors: Buffer
 
 
-class ChannelOperations(Protocol):
+class ChannelKernels(Protocol):
     def survey_columns(self, x: Buffer, w: Buffer, scales: Buffer, tallies: Buffer) -> None:
         """Add the (n, k) weights of the finite rows of `x` to (parts, TALLIES, k). Sums are of weights times scales."""
 
@@ -105,8 +105,3 @@ class ChannelOperations(Protocol):
         Column j is channel j, less channel `negatives[j]` unless that is -1. It is multiplied by the square of its
         factor, or with `log` that is added to its log. Locations `x` that are infinite or `outside` get zero.
         """
-
-    def find_failures(self, results: Buffer, rows: Buffer, columns: NDArray) -> Buffer:
-        """Those of the `rows` that hold NaN in one of the `columns`."""
-
-    def put_column(self, results: Buffer, rows: Buffer | None, column: int, values: Buffer) -> None: ...

@@ -8,22 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpukde.backend.arrays import Array
-from gpukde.backend.channels import ChannelOperations
+from gpukde.backend.channels import ChannelKernels
 from gpukde.backend.lattice import LatticeKernels
+from gpukde.backend.pairs import PairKernels
 from gpukde.backend.products import ProductKernels
 from gpukde.backend.records import (
-    Budget,
     Buffer,
-    Details,
     DeviceView,
-    FastTiles,
-    Profile,
-    Report,
-    SmallGroups,
-    Term,
-    Tiles,
-    Tree,
-    Whitening,
 )
 from gpukde.saving import read_format, stamped
 
@@ -40,12 +31,8 @@ class BackendError(RuntimeError):
         super().__setstate__(read_format(saved, type(self))[1])
 
 
-class Backend(LatticeKernels, ProductKernels, ChannelOperations, Protocol):
-    """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
-
-    A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, for each part that the tiles are
-    split in. Moments start at zero.
-    """
+class Backend(PairKernels, LatticeKernels, ProductKernels, ChannelKernels, Protocol):
+    """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32."""
 
     name: str
     # Equal for back ends that can use each other's buffers.
@@ -67,13 +54,6 @@ class Backend(LatticeKernels, ProductKernels, ChannelOperations, Protocol):
     def xp(self) -> Any:
         """The array namespace: CuPy on its back end, and otherwise NumPy."""
 
-    def session(self) -> AbstractContextManager[None]:
-        """Every other operation runs inside this. It ends with all work done."""
-
-    def hold(self, buffers: object) -> None:
-        """Keep buffers alive until the work on them is done, though another thread may drop them from a cache."""
-
-    def synchronize(self) -> None: ...
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def clear(self, buffer: Buffer) -> Buffer: ...
@@ -103,88 +83,16 @@ class Backend(LatticeKernels, ProductKernels, ChannelOperations, Protocol):
     def outer_sums(self, x: Buffer, w: Buffer | None, centre: NDArray, scale: NDArray, weight_scale: float) -> NDArray:
         """The lower triangle of sum(weight_scale w u u'), where u is ((x - centre) scale, 1)."""
 
-    def order(self, x: Buffer, whitening: Whitening, guide: Tree) -> Buffer:
-        """The rows, sorted by their leaf, and then in space within runs of `ordered_run` rows."""
-
-    def ordered_run(self, d: int) -> int: ...
-
-    def whiten(
-        self,
-        x: Buffer,
-        w: Buffer | None,
-        order: Buffer | None,
-        whitening: Whitening,
-        weight_exponent: int,
-        gains: Buffer | None,
-        tiles: Tiles,
-    ) -> None:
-        """Fill `tiles`, with weights of |w| 2^(gain - weight_exponent). `gains` are in the order of the tiles."""
-
-    def localise(self, term: Term, tiles: Tiles, scales: Buffer | None, fast: FastTiles) -> None:
-        """Fill `fast`."""
-
-    def parts(self, term: Term | None, tiles: int, targets: int) -> int:
-        """How many parts keep the back end busy in the pair loop, or with no `term` in `fallback`."""
-
-    def fallback(
-        self, sources: Tiles, targets: Tiles, details: Details | None, budget: Budget, state: Buffer, report: Report
-    ) -> None:
-        """Fill `state` with sums of every pair in the float64 fallback."""
-
-    def seed(
-        self,
-        term: Term,
-        sources: Tiles,
-        fast: FastTiles,
-        targets: Tiles,
-        details: Details | None,
-        budget: Budget,
-        share: float,
-        state: Buffer,
-    ) -> Buffer:
-        """Start `state`, with `share` of a near tile's sum and the floor as slack. Return those tiles' indices."""
-
-    def pairs(
-        self,
-        term: Term,
-        sources: Tiles,
-        fast: FastTiles,
-        targets: Tiles,
-        details: Details | None,
-        homes: Buffer,
-        tolerance: float,
-        prune: bool,
-        state: Buffer,
-        report: Report,
-    ) -> None:
-        """Sum the sources into a seeded `state`, off by at most its slack plus `tolerance` of the sum."""
-
     def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
         """Those rows `among` some or all whose image is at a squared distance under their `room` from a box.
 
         `image` stacks each axis's sign, offset, low end, high end and scale. Unless `joined`, the farthest axis counts.
         """
 
-    def move(self, x: Buffer, among: Buffer, signs: NDArray, offsets: NDArray) -> Buffer:
-        """The images of some rows."""
-
     def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
         """Add the state's sums to the totals at `order`: every other one from `row` on, each times its `mix`.
 
         A total is its sum over 2^shift.
-        """
-
-    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
-        """The flat totals of each group at each of its locations. If `single`, exponentials may be float32."""
-
-    def cumulate(
-        self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report
-    ) -> Array:
-        """For each row of `edges`, the sum over points of their weight times their mass between those edges.
-
-        `columns` is (tiles, d + 2, TILE): raw coordinates, weights and scales. `extents` is (tiles, 2 d + 1): where
-        a tile's kernels start and stop, and its weight. The rows of `layout` give each edge's axis, in order, its
-        sign, and 1 / reach. From a kernel's centre to u times its reach, its mass is the Chebyshev `series` in 2u - 1.
         """
 
     def finish(
@@ -200,6 +108,14 @@ class DeviceBackend(Backend, Protocol):
 
     @property
     def device(self) -> int: ...
+
+    def session(self) -> AbstractContextManager[None]:
+        """Every other operation runs inside this. It ends with all work done."""
+
+    def hold(self, buffers: object) -> None:
+        """Keep buffers alive until the work on them is done, though another thread may drop them from a cache."""
+
+    def synchronize(self) -> None: ...
 
     def free_memory(self) -> int:
         """The bytes that are free now, those that lie idle in the package's pool included."""

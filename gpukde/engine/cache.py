@@ -4,9 +4,9 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from gpukde.backend.protocol import Backend
+from gpukde.backend.protocol import Backend, DeviceBackend
 from gpukde.engine import tuning
 
 Value = TypeVar("Value")
@@ -71,13 +71,13 @@ class Cache:
                 return value
             if self._lasting and backend.device is not None:
                 # The next reader may be on another stream.
-                backend.synchronize()
+                cast(DeviceBackend, backend).synchronize()
                 with _lock:
                     _lasting.setdefault(backend.device, weakref.WeakSet()).add(self)
             self._kept[key] = entry
-        if self._lasting:
+        if self._lasting and backend.device is not None:
             self.last_use = next(_clock)
-            backend.hold(entry)
+            cast(DeviceBackend, backend).hold(entry)
         return entry[0]
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple, TypeVar
+from itertools import chain
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.arrays import Array
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import UNITS
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget, Buffer, Whitening
@@ -15,7 +16,7 @@ from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.cache import Cache
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
 from gpukde.engine.points import Chunk, Points
-from gpukde.engine.tables import GridTable, listed_rows, scattered_rows, some_rows
+from gpukde.engine.tables import GridTable, listed_rows, scattered_rows
 
 Value = TypeVar("Value")
 
@@ -47,6 +48,7 @@ class Targets:
         self._backend, self.rows = backend, rows
         self.grid = locations if isinstance(locations, GridTable) else None
         self._x: Buffer = None if isinstance(locations, GridTable) else locations
+        self._sample: NDArray | None = None
         self.size: int = locations.n if isinstance(locations, GridTable) else len(locations)
 
     def x(self) -> Buffer:
@@ -64,11 +66,25 @@ class Targets:
         return listed_rows(self._backend, self.rows, self.size)
 
     def sample(self, count: int) -> NDArray:
-        return (
-            self.grid.sample(scattered_rows(self.size, count))
-            if self.grid
-            else some_rows(self._backend, self._x, count)
-        )
+        """At most so many of them, on the host."""
+        if self._sample is None or len(self._sample) != min(count, self.size):
+            self.sample_beside([], count)
+        return cast(NDArray, self._sample)
+
+    def sample_beside(self, shares: Iterable[tuple[Buffer, int]], count: int) -> list[NDArray]:
+        """On the host, so many rows of each of some buffers. The targets' own sample shares the wait for them."""
+        backend, grid = self._backend, self.grid
+        asked = chain(shares, [] if grid else [(self._x, count)])
+        parts = [
+            backend.array(backend.take(x, backend.upload(scattered_rows(len(x), size).astype(np.int32))))
+            for x, size in asked
+        ]
+        if parts and backend.xp is not np:
+            parts = np.split(
+                to_host(backend.xp.concatenate(parts)), np.cumsum([len(part) for part in parts[:-1]], dtype=int)
+            )
+        self._sample = grid.sample(scattered_rows(self.size, count)) if grid else parts.pop()
+        return parts
 
 
 class Image(NamedTuple):

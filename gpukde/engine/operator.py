@@ -1,29 +1,15 @@
 """The engine's one operator. Every feature puts its question to it as a `Request`."""
 
-from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import cast
 
-from gpukde.backend.arrays import Array
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Buffer
-from gpukde.engine.payload.run import ColumnSink, sum_blocks
+from gpukde.engine.payload.run import sum_blocks
 from gpukde.engine.progress import Progress
 from gpukde.engine.request import Request
-from gpukde.engine.run import Sink, sum_batches
+from gpukde.engine.run import sum_batches
+from gpukde.engine.sinks import ColumnSink, Listener, Sink
 
-
-class Listener(NamedTuple):
-    """A sink that hands each batch's rows to `hear`, with its densities and each moment as the back end's arrays."""
-
-    hear: Callable[[slice, list[Array]], object]
-
-    def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
-        return backend.zeros((stop - start,))
-
-    def commit(self, backend: Backend, start: int, workspace: Buffer, *moments: Buffer) -> None:
-        self.hear(slice(start, start + len(workspace)), list(map(backend.array, (workspace, *moments))))
-
-    put = commit
+__all__ = ["Listener", "kernel_sum"]
 
 
 def kernel_sum(request: Request, backend: Backend, show_progress: bool, sink: Sink | ColumnSink) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -27,19 +26,7 @@ from gpukde.engine.planner.choice import Choice, choose
 from gpukde.engine.products.sums import add_products
 from gpukde.engine.progress import stretch
 from gpukde.engine.request import Request
-
-
-class Sink(Protocol):
-    """Where results go."""
-
-    def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
-        """Zeroed float64 in which to work out those results."""
-
-    def commit(self, backend: Backend, start: int, workspace: Buffer, *moments: Buffer) -> None:
-        """Keep what the workspace holds, and the request's moments if it has any."""
-
-    def put(self, backend: Backend, start: int, values: Buffer) -> None:
-        """Keep results that were worked out elsewhere."""
+from gpukde.engine.sinks import Sink
 
 
 def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
@@ -189,20 +176,3 @@ def sum_batches(request: Request, backend: Backend, sink: Sink, report: Report) 
             defined = backend.xp.isfinite(backend.array(plain.sums))
             results = [backend.upload(backend.xp.where(defined, backend.array(each), np.nan)) for each in results]
         sink.commit(backend, start, plain.sums, *results)
-
-
-Kept = TypeVar("Kept")
-
-
-def run(request: Request, backend: Backend, show_progress: bool, sink: Sink) -> None:
-    from gpukde.engine.operator import kernel_sum
-
-    kernel_sum(request, backend, show_progress, sink)
-
-
-def run_moments(request: Request, backend: Backend, show_progress: bool, keep: Callable[..., Kept]) -> list[Kept]:
-    from gpukde.engine.operator import Listener
-
-    kept: list[Kept] = []
-    run(request, backend, show_progress, Listener(lambda *batch: kept.append(keep(*batch))))
-    return kept

@@ -1,6 +1,7 @@
 """The CPU back end: its passes over rows, and its pair sums."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -176,7 +177,7 @@ class CpuBackend(CpuLattice, CpuProducts, CpuChannels, HostTasks):
             report,
         )
 
-    def seed(
+    def pairs(
         self,
         term: Term,
         sources: Tiles,
@@ -185,32 +186,15 @@ class CpuBackend(CpuLattice, CpuProducts, CpuChannels, HostTasks):
         details: Details | None,
         budget: Budget,
         share: float,
-        state: NDArray,
-    ) -> NDArray:
-        homes = np.empty(targets.size, np.int32)
-        inputs = (sources.exact, sources.low, targets.exact, targets.low), details, fast.boxes, budget.highest_shift
-        self.split(
-            lambda *span: seeds.seed(*inputs, share, budget.log2_floor, state, homes, *span),
-            len(targets.exact),
-            30 * TILE * term.d,
-        )
-        return homes
-
-    def pairs(
-        self,
-        term: Term,
-        sources: Tiles,
-        fast: FastTiles,
-        targets: Tiles,
-        details: Details | None,
-        homes: NDArray,
-        tolerance: float,
         prune: bool,
         state: NDArray,
         report: Report,
     ) -> None:
         exact = sources.exact, sources.low, targets.exact, targets.low
-        inputs, lanes = (exact, details, *fast, homes, tolerance, term.unit, prune), self._lanes(term)
+        homes, slack = np.empty(targets.size, np.int32), (share / len(state), budget.log2_floor)
+        seed = partial(seeds.seed, exact, details, fast.boxes, budget.highest_shift, *slack, state, homes)
+        self.split(seed, len(targets.exact), 30 * TILE * term.d)
+        inputs, lanes = (exact, details, *fast, homes, budget.tolerance - share, term.unit, prune), self._lanes(term)
         nanoseconds = _fallback_time(targets, details) if term.fallback else (term.d + 8) / 2 / lanes
         self._over_parts(
             lambda *task: pairs.pairs(*inputs, *task), len(sources.exact), state, nanoseconds, lanes, report

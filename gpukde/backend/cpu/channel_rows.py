@@ -195,15 +195,3 @@ def finish(
         failures[count] = row
         count += failed
     return count
-
-
-@kernel
-def find_failures(results: NDArray, rows: NDArray, columns: NDArray, start: int, stop: int, found: NDArray) -> int:
-    count = 0
-    for index in range(start, stop):
-        failed = False
-        for column in columns:
-            failed |= math.isnan(results[rows[index], column])
-        found[count] = rows[index]
-        count += failed
-    return count

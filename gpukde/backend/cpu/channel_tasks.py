@@ -158,9 +158,3 @@ class CpuChannels(Host):
             return channel_rows.finish(*inputs, own, start, stop, failures)
 
         return self._collect(work, len(sums), len(factors) * (0.5 + 5 * log)), np.sum(counts, axis=0)
-
-    def find_failures(self, results: NDArray, rows: NDArray, columns: NDArray) -> NDArray:
-        return self._collect(partial(channel_rows.find_failures, results, rows, columns), len(rows), 5 + len(columns))
-
-    def put_column(self, results: NDArray, rows: NDArray | None, column: int, values: NDArray) -> None:
-        results[slice(None) if rows is None else rows, column] = values

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -60,15 +59,6 @@ class Host:
         if self._is_short(count * nanoseconds):
             return [work(0, count)]
         return pool.run(lambda span: work(*span), self._spans(count, nanoseconds), self.threads)
-
-    def session(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def hold(self, buffers: object) -> None:
-        """No work is queued."""
-
-    def synchronize(self) -> None:
-        """Every operation has finished when it returns."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray:
         size = math.prod(shape)

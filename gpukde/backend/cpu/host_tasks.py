@@ -74,12 +74,6 @@ class HostTasks(Host):
         count = len(x if among is None else among)
         return self._collect(lambda *task: steering.near_images(*inputs, *task), count, x.shape[1])
 
-    def move(self, x: NDArray, among: NDArray, signs: NDArray, offsets: NDArray) -> NDArray:
-        """The images of some rows."""
-        x, moved = read_only(x), self.empty((len(among), x.shape[1]))
-        self.split(lambda *span: steering.move(x, among, signs, offsets, moved, *span), len(among), 2 * x.shape[1])
-        return moved
-
     def profile_at(self, profile: Profile, squares: NDArray) -> NDArray:
         values = np.pad(squares, (0, -len(squares) % TILE))
         profiles.profile_at(profile, values)

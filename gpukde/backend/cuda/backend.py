@@ -79,12 +79,16 @@ class CudaBackend(CudaChannels, CudaProducts):
         """Into how many chunks to split `n` rows, when a reduction takes `columns` warps for each."""
         return max(1, min(n // (8 * WARP), self._warps // 8 // columns))
 
-    def box(self, x: Buffer) -> NDArray | None:
+    def box(self, x: Buffer, whole: bool = False) -> NDArray | None:
         n, d = x.shape
-        out = self.empty((self._chunks(n, d), d, 3))
+        out = self.empty((1 if whole else self._chunks(n, d), d, 3))
         self.launch(_ROWS, "kde_box", len(out) * d * WARP, x, n, d, len(out), out)
-        low, high, poison = self.download(out).T
-        return None if poison.any() else np.array([low.min(axis=1), high.max(axis=1)])
+        if len(out) == 1:
+            low, high, poison = self.download(out)[0].T
+            return None if poison.any() else np.array([low, high])
+        # The chunks' own boxes are rows too. Only their box crosses to the host.
+        boxes = self.box(out.reshape(len(out), 3 * d), whole=True)
+        return None if boxes is None else np.array([boxes[0, ::3], boxes[1, 1::3]])
 
     def select(self, x: Buffer, w: Buffer | None, which: int) -> Buffer:
         return self.collect(_ROWS, "kde_select", len(x), x, w, *x.shape, which)
@@ -178,7 +182,7 @@ class CudaBackend(CudaChannels, CudaProducts):
 
         self._pace([launch(start, min(start + step, m)) for start in range(0, m, step)], report)
 
-    def seed(
+    def _seed(
         self,
         term: Term,
         sources: Tiles,
@@ -189,9 +193,10 @@ class CudaBackend(CudaChannels, CudaProducts):
         share: float,
         state: Buffer,
     ) -> Buffer:
+        """Start `state` with its slack. Return the index of a tile near each target."""
         homes, tiles, m = self.empty((targets.size,), np.int32), len(sources.exact), targets.size
         inputs = *_fallback_arguments(sources, targets, details), fast.boxes, tiles, len(fast.boxes) - tiles
-        start = budget.highest_shift, share, budget.log2_floor, len(state), state, homes
+        start = budget.highest_shift, share / len(state), budget.log2_floor, len(state), state, homes
         self.launch(in_precision("fallback.cu", term.precision), "kde_seed", m, *inputs, m, term.d, *start)
         return homes
 
@@ -202,20 +207,32 @@ class CudaBackend(CudaChannels, CudaProducts):
         fast: FastTiles,
         targets: Tiles,
         details: Details | None,
-        homes: Buffer,
-        tolerance: float,
+        budget: Budget,
+        share: float,
         prune: bool,
         state: Buffer,
         report: Report,
     ) -> None:
         (parts, _, m), count, group = state.shape, len(targets.exact), self._group(term)
+        homes = self._seed(term, sources, fast, targets, details, budget, share, state)
         splits = self.empty((count, 2 * term.d, TILE), term.precision)
         packing = in_precision("packing.cu", term.precision)
         self.launch(packing, "kde_split", targets.exact.size, targets.exact, targets.low, count, term.d, splits)
         span, tiles = len(fast.boxes) - len(sources.exact), range(len(sources.exact))
         exact = sources.exact, sources.low, targets.exact, targets.low
         ranges = None if details is None else details.scale_ranges
-        inputs = *exact, *_detail_arguments(details), ranges, *fast, span, splits, homes, m, tolerance, prune
+        inputs = (
+            *exact,
+            *_detail_arguments(details),
+            ranges,
+            *fast,
+            span,
+            splits,
+            homes,
+            m,
+            budget.tolerance - share,
+            prune,
+        )
 
         # A launch takes enough targets to fill the device, and then as many tiles as its time allows.
         work: float = term.d + 4 + 12 * (not term.folded)
@@ -238,11 +255,6 @@ class CudaBackend(CudaChannels, CudaProducts):
     def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
         n = len(x if among is None else among)
         return self.collect(_IMAGES, "kde_near_images", n, x, x.shape[1], among, n, self.upload(image), joined, room)
-
-    def move(self, x: Buffer, among: Buffer, signs: NDArray, offsets: NDArray) -> Buffer:
-        moved, image = self.empty((len(among), x.shape[1])), self.upload(np.concatenate([signs, offsets]))
-        self.launch(_IMAGES, "kde_move", moved.size, x, x.shape[1], among, len(among), image, moved)
-        return moved
 
     def merge(self, state: Buffer, row: int, mix: NDArray, order: Buffer | None, sums: Buffer, shifts: Buffer) -> None:
         mixing = (float(mix[0]), None, 0) if row == SUM else (0.0, self.upload(mix), len(mix))

@@ -118,12 +118,3 @@ class CudaChannels(CudaLattice):
         self.launch(_COLUMNS, "kde_finish_channels", len(sums) * WARP, *inputs, *places, results, failures, counts)
         found = self.download(counts)
         return failures[: int(found[-1])], found[:-1]
-
-    def find_failures(self, results: Buffer, rows: Buffer, columns: NDArray) -> Buffer:
-        inputs = results, results.shape[1], rows, len(rows), self.upload(columns), len(columns)
-        return self.collect(_COLUMNS, "kde_find_failures", len(rows), *inputs)
-
-    def put_column(self, results: Buffer, rows: Buffer | None, column: int, values: Buffer) -> None:
-        self.launch(
-            _COLUMNS, "kde_put_column", len(values), values, len(values), rows, column, results.shape[1], results
-        )

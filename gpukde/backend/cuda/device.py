@@ -138,6 +138,7 @@ class Device:
     def settle(self) -> None:
         self.synchronize()
         self._held.clear()
+        self._lent = False
 
     def hold(self, buffers: object) -> None:
         self._held[id(buffers)] = buffers

@@ -138,6 +138,8 @@ def add_images(
 
     job = job._replace(budget=Budget(kept, log2_floor + math.log2(_SHARE / count)))
     for signs, offsets, rows in _needed(job, lists, widths, targets.x(), backend.upload(room)):
-        moved = backend.move(targets.x(), rows, signs, offsets)
+        moved = backend.array(backend.take(targets.x(), rows))
+        for k in np.flatnonzero((signs < 0) | (offsets != 0)).tolist():
+            moved[:, k] = signs[k] * moved[:, k] + offsets[k]
         rows = rows if targets.rows is None else backend.take(targets.rows, rows)
-        add(job._replace(image=Image(signs, tolerance * _SHARE / count)), Targets(backend, moved, rows))
+        add(job._replace(image=Image(signs, tolerance * _SHARE / count)), Targets(backend, backend.upload(moved), rows))

@@ -96,6 +96,5 @@ def add_pairs(
             # Each part of each chunk works alone, on its own share of the floor and of the seed's slack.
             budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / point_set.n / parts)))
             share = tuning.SEED_SHARE * tolerance
-            homes = backend.seed(term, sources, fast, packed, details, budget, share / parts, state)
-            backend.pairs(term, sources, fast, packed, details, homes, tolerance - share, method.prune, state, progress)
+            backend.pairs(term, sources, fast, packed, details, budget, share, method.prune, state, progress)
         merge_state(job, point_set, state, rows, totals)

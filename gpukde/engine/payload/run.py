@@ -7,11 +7,12 @@ pairs, and last by that column's own request.
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array
 from gpukde.backend.channels import Channels
 from gpukde.backend.constants import DECAY
 from gpukde.backend.protocol import Backend
@@ -28,33 +29,8 @@ from gpukde.engine.planner.payload_choice import Sharing, choose_sharing
 from gpukde.engine.planner.payload_costs import channel_rates, image_bits, most_numbers
 from gpukde.engine.progress import silent, stretch
 from gpukde.engine.request import Request
-from gpukde.engine.run import Sink, run, sum_batches
-
-
-class ColumnSink(Protocol):
-    """Where a result of (locations, columns) goes."""
-
-    def column(self, column: int) -> Sink: ...
-
-    def put_block(self, backend: Backend, start: int, column: int, values: Buffer) -> None:
-        """Keep (locations, columns) of results, from that location and that column on."""
-
-
-class _Patch(NamedTuple):
-    """A sink for some `rows` of one column of a block's results."""
-
-    results: Buffer
-    rows: Buffer
-    column: int
-
-    def workspace(self, backend: Backend, start: int, stop: int) -> Buffer:
-        return backend.zeros((stop - start,))
-
-    def put(self, backend: Backend, start: int, values: Buffer) -> None:
-        backend.put_column(self.results, self.rows[start : start + len(values)], self.column, values)
-
-    def commit(self, backend: Backend, start: int, workspace: Buffer, *moments: Buffer) -> None:
-        self.put(backend, start, workspace)
+from gpukde.engine.run import sum_batches
+from gpukde.engine.sinks import ColumnSink, Listener, Sink
 
 
 class _Locations(NamedTuple):
@@ -153,13 +129,25 @@ class _Blocks:
         sums = self._backend.empty((len(rows), len(block.columns)))
         return self._sum(pairs, at, sums, rows, results, silent)
 
-    def _redo_alone(self, column: int, targets: Targets, patch: _Patch) -> None:
-        request, (rtol, atol) = self._request, self._request.tolerances
-        own = column_request(request, self._payload, self._backend, column)
-        own = own._replace(locations=BufferTable(targets.subset(patch.rows).x()), rtol=rtol, atol=atol)
-        sum_batches(
-            own._replace(method="auto" if own.method == "lattice" else own.method), self._backend, patch, silent
+    def _redo_alone(self, column: int, targets: Targets, rows: Array, out: Array) -> None:
+        """Put one column's own request, at some `rows` of the targets, in those of `out`."""
+        request, backend, (rtol, atol) = self._request, self._backend, self._request.tolerances
+        alone = column_request(request, self._payload, backend, column)._replace(
+            locations=BufferTable(targets.subset(backend.upload(rows)).x()),
+            rtol=rtol,
+            atol=atol,
+            method="auto" if request.method == "lattice" else request.method,
         )
+
+        def patch(span: slice, results: list[Array]) -> None:
+            out[rows[span]] = results[0]
+
+        sum_batches(alone, backend, Listener(patch), silent)
+
+    def _failed(self, values: Array, failures: Buffer, columns: NDArray) -> tuple[Array, Array]:
+        """The rows that failed in some column, and for each whether it did so in each of these."""
+        rows, xp = self._backend.array(failures), self._backend.xp
+        return rows, xp.isnan(values[rows[:, None], xp.asarray(columns)])
 
     def add(self, block: Block, sink: ColumnSink, report: Report) -> NDArray:
         """Put the block in the sink. Return which of its columns are still to be summed, as a whole and alone."""
@@ -186,13 +174,16 @@ class _Blocks:
                 break
             left = np.flatnonzero(counts * (weighs & ~alone)).astype(np.int32)
             if len(left) and way.tail < math.inf:
-                rows = backend.find_failures(results, failures, left)
+                rows, failing = self._failed(backend.array(results), failures, left)
+                rows = backend.upload(rows[failing.any(axis=1)])
                 if len(rows) * way.tail < len(left) * rate.redo + counts[left].sum() * rate.redone / backend.power:
                     failures, counts = self._redo_together(block, channels, left, targets, rows, results)
                     left = left[counts[left] > 0]
-            for place in left.tolist():
-                rows = backend.find_failures(results, failures, np.array([place], np.int32))
-                self._redo_alone(block.start + place, targets, _Patch(results, rows, place))
+            if len(left):
+                rows, failing = self._failed(values := backend.array(results), failures, left)
+                for index, place in enumerate(left.tolist()):
+                    self._redo_alone(block.start + place, targets, rows[failing[:, index]], values[:, place])
+                results = backend.upload(values)
             sink.put_block(backend, start, block.start, results)
         return alone
 
@@ -226,6 +217,3 @@ def sum_blocks(request: Request, payload: Payload, backend: Backend, sink: Colum
             _add_column(request, payload, backend, start + place, sink.column(start + place))
             report((place + 1) / len(alone))
         start = block.stop
-
-
-run_payload = run
