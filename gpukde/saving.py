@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, ClassVar, Self
 
 # Raise it when a state changes so that an older gpukde would misread it, and upgrade the older state in `migration`.
-FORMAT = 1
+FORMAT = 2
 _FORMAT_KEY, _STATE_KEY = "gpukde_format", "gpukde_state"
 
 

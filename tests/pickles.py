@@ -32,6 +32,8 @@ MAKERS = {
         lambda: gpukde.KDE(X[:, 0], kernel="uniform", radius=0.3, rtol=1e-7, threads=1),
         lambda: gpukde.KDE(X, 0.2, adaptive="balloon", neighbors=3),
         lambda: gpukde.KDE(FRAME - 0.5, 0.1, period=1, bw_factors=W).marginal("b"),
+        lambda: gpukde.KDE(X[:, 0], 0.4, transform="log", bounds=(0, 1), sample_size=5),
+        lambda: gpukde.KDE(X, 50, sphere="earth", adaptive="abramson"),
     ],
     "gaussian_kde": [lambda: gpukde.gaussian_kde(X.T, "silverman", W, rtol=1e-8)],
     "KernelDensity": [
@@ -54,7 +56,7 @@ MAKERS = {
 
 
 def _kde_answers(kde):
-    d, factors = len(kde.bandwidth.std), kde.bw_factors
+    d, factors = len(kde.grid(2).axes), kde.bw_factors
     at = AT if d == 2 else AT[:, 0]
     found = [kde.pdf(at), kde.logpdf(at), kde.bandwidth.covariance, np.zeros(0) if factors is None else factors]
     return found + ([kde.cdf(at), kde.sample(2, 0)] if d == 1 else [])

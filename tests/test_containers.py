@@ -92,7 +92,7 @@ def test_missing_values_in_frames(library, column):
 
 
 @pytest.mark.parametrize("library", FRAMES)
-def test_dates_and_text_are_refused_by_column(library):
+def test_text_and_a_bare_width_for_dates_are_refused_by_column(library):
     with pytest.raises(TypeError, match=r"'when'.*dates.*seconds"):
         gpukde.KDE(frame_in(library, {"x": [1.0, 2], "when": np.array([0, 1], "datetime64[ms]")}), 1)
     with pytest.raises(TypeError, match=r"'name'.*text.*astype"):

@@ -23,6 +23,7 @@ def _one_call(
     points: Any, weights: Any, grid: Any, out: Any, shape: Shape, options: Options
 ) -> tuple[Model, Locations, Result]:
     """Check every argument before the points are surveyed."""
+    shape.refuse_idle_sample_size()
     options, (data, shape, _) = check_options(options, settled=True), read_rows(points, weights, shape)
     locations, result = read_call(data, grid, out)
     # A lazy result must not see later changes to the points or the weights.
@@ -48,6 +49,9 @@ def evaluate(
     adaptive: str | None = None,
     neighbors: float | None = None,
     bw_factors: Any = None,
+    transform: Any = None,
+    sphere: float | str | None = None,
+    sample_size: float | None = None,
     nan_policy: str = "raise",
     rtol: float = 1e-5,
     atol: float = 0.0,
@@ -64,12 +68,13 @@ def evaluate(
     Parameters
     ----------
     points : array or data frame, ``(n, d)`` or ``(n,)``
-        One row for each point. It is read as float64 and never modified.
+        One row for each point. It is read as float64 and never modified. A column may hold dates or time spans,
+        which count in days. GeoPandas points are two columns.
     grid : array or data frame, ``(..., d)``, or `Grid`
         The locations; in 1-D also a number or ``(m,)``. Two data frames are matched by column name.
-    bw : number, ``(d,)``, ``(d, d)``, `Bandwidth`, or a selector's name
+    bw : number, ``(d,)``, mapping from column names, ``(d, d)``, `Bandwidth`, or a selector's name
         The kernel's standard deviation in the data's units, or as a 2-D array its covariance. The default
-        is "scott"; see `select_bandwidth`.
+        is "scott"; see `select_bandwidth`. For times it is a span, such as "3d" or a `timedelta`.
     log : bool
         Return the log density. It is within `rtol`, and a Gaussian's is finite however far out.
     out : array or memory map, float64 or float32
@@ -98,6 +103,13 @@ def evaluate(
         For "balloon". The default is the square root of n.
     bw_factors : array, ``(n,)``
         A factor on the width for each point.
+    transform : "log", one value per axis, or a mapping from column names
+        Smooth the logs of positive columns. Their `bw` is in log units, and all else stays in the data's units.
+    sphere : number or "earth"
+        The radius of a sphere on which the first two columns are longitude and latitude, in degrees. `bw` is then one
+        length in the radius's unit, which for "earth" is km, and a width for each further column.
+    sample_size : number
+        For a selector, how many observations the points stand for, such as a Markov chain's effective size.
     nan_policy : "raise" or "omit"
         What to do with rows of `points` or `weights` that are missing, masked or infinite.
     rtol, atol : number
@@ -122,7 +134,7 @@ def evaluate(
     array([0.092085])
     """
     options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
-    shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
+    shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors, transform, sphere, sample_size)
     log = flag(log, "log")
     return density(*_one_call(points, weights, grid, out, shape, options), log)
 
@@ -154,6 +166,9 @@ def explain(
     adaptive: str | None = None,
     neighbors: float | None = None,
     bw_factors: Any = None,
+    transform: Any = None,
+    sphere: float | str | None = None,
+    sample_size: float | None = None,
     nan_policy: str = "raise",
     rtol: float = 1e-5,
     atol: float = 0.0,
@@ -172,8 +187,9 @@ def explain(
     'float64'
     """
     options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
-    shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
+    shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors, transform, sphere, sample_size)
     model, locations, result = _one_call(points, weights, grid, out, shape, options)
+    model = model.as_summed()
     request = model.request(locations.table, flag(log, "log"), locations.views + result.views, result.nbytes)
     if model.neighbors is not None:
         request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)

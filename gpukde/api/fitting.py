@@ -1,6 +1,7 @@
 """Turns the arguments that describe an estimate into a `Model`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from gpukde.interop.containers import read, read_per_axis
 from gpukde.interop.dask_alignment import check_paired, collect, is_dask_frame
 from gpukde.interop.domains import read_domain
 from gpukde.interop.libraries import DASK, is_dask
-from gpukde.interop.options import Options, choice, number
+from gpukde.interop.options import Options, check_sample_size, choice, number
+from gpukde.interop.transforms import is_selector, read_widths, transformed
 from gpukde.model.bandwidth import Bandwidth, given_bandwidth
 from gpukde.model.columns import survey_columns, warn_of_empty_columns
 from gpukde.model.estimate import LARGEST_FACTOR, Model, make_model
@@ -30,28 +32,45 @@ from gpukde.selectors import check_selector, select
 class Shape(NamedTuple):
     """The arguments that shape the estimate, as the caller gave them."""
 
-    bw: Any
-    kernel: Any
-    radius: Any
-    bounds: Any
-    period: Any
-    adaptive: Any
-    neighbors: Any
-    bw_factors: Any
+    bw: Any = None
+    kernel: Any = "gaussian"
+    radius: Any = None
+    bounds: Any = None
+    period: Any = None
+    adaptive: Any = None
+    neighbors: Any = None
+    bw_factors: Any = None
+    transform: Any = None
+    sphere: Any = None
+    sample_size: Any = None
+
+    @property
+    def named(self) -> tuple:
+        """The columns that have a width by name."""
+        widths = self.radius if self.bw is None else self.bw
+        return tuple(widths) if isinstance(widths, Mapping) else ()
+
+    def refuse_idle_sample_size(self) -> None:
+        """Where there is no `KDE.band`, only a selector could use it."""
+        if self.sample_size is not None and not (self.radius is None if self.bw is None else is_selector(self.bw)):
+            raise ValueError("sample_size is for a selector, and the width is given. Pass bw='scott', or leave it out.")
 
 
 def read_rows(points: Any, weights: Any, shape: Shape, **others: Any) -> tuple[Data, Shape, list]:
-    """Read all that has a row for each point. Dask's partitions hold only points and weights, so more are collected."""
+    """Read all that has a row for each point, and take the points to the engine's coordinates.
+
+    Dask's partitions hold only points and weights, so more are collected.
+    """
     if not others and not is_dask(shape.bw_factors):
-        data = read_data(points, weights)
+        data = read_data(points, weights, shape.named)
         if shape.bw_factors is not None and not data.ordered:
             check_paired({"points": frozenset({"a shuffle"}), "bw_factors": frozenset()})
-        return data, shape, []
+        return transformed(data, shape.transform, shape.sphere, shape.bounds), shape, []
     x, w, factors, *rest = collect(points=points, weights=weights, bw_factors=shape.bw_factors, **others)
-    data = read_data(x, w)
+    data = read_data(x, w, shape.named)
     if is_dask(points) and not is_dask_frame(points):
         data = data._replace(library=DASK)
-    return data, shape._replace(bw_factors=factors), rest
+    return transformed(data, shape.transform, shape.sphere, shape.bounds), shape._replace(bw_factors=factors), rest
 
 
 def _check_combination(shape: Shape, data: Data, options: Options) -> None:
@@ -67,8 +86,12 @@ def _check_combination(shape: Shape, data: Data, options: Options) -> None:
             raise ValueError("adaptive and bw_factors both set the widths. Pass only one of them.")
     if shape.neighbors is not None and shape.adaptive != "balloon":
         raise ValueError("neighbors is for adaptive='balloon'. Pass that too, or leave neighbors out.")
+    if data.d > 2 and profile != GAUSSIAN:
+        data.coordinates.refuse_sphere(f"the {shape.kernel} kernel with further columns", "Use kernel='gaussian'.")
     if options.method != "lattice":
         return
+    if data.d > 2:
+        data.coordinates.refuse_sphere("method='lattice' with further columns", "Use method='auto'.")
     if data.table.d > LATTICE_DIMENSIONS:
         raise ValueError(
             f"method='lattice' works in up to {LATTICE_DIMENSIONS} dimensions, and points has {data.table.d}. "
@@ -129,27 +152,40 @@ def _capped(model: Model, factors: Array) -> Array:
 
 
 class Checked(NamedTuple):
-    """`bw` is a selector's name or a bandwidth before `adjust`, and `radius` is after it."""
+    """`bw` is a selector's name or a bandwidth before `adjust`, and `radius` is after it. All are the engine's."""
 
     bw: str | Bandwidth
     profile: Profile
     radius: NDArray | None
     domain: Domain | None
+    sample_size: float | None
+
+
+def _read_bandwidth(bw: Any, data: Data) -> Bandwidth:
+    coordinates = data.coordinates
+    bw = bw if isinstance(bw, Bandwidth) else read_widths(bw, "bw", data)
+    given = given_bandwidth(bw, data.d - coordinates.extra, data.hint)
+    if given.tilt is not None:
+        coordinates.refuse_sphere("a tilted bw", "Give one length, and then a width for each further column.")
+    return given if coordinates.sphere is None else Bandwidth(coordinates.engine_widths(given.std))
 
 
 def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
     """Check all that can be checked before the points are surveyed."""
     _check_combination(shape, data, options)
-    d, profile, radius, bw = data.table.d, KERNELS[shape.kernel], None, shape.bw
+    d, profile, radius, bw = data.d, KERNELS[shape.kernel], None, shape.bw
     if shape.radius is not None:
-        radius = read_per_axis(shape.radius, "radius", d, data.hint)
+        radius = read_per_axis(
+            read_widths(shape.radius, "radius", data), "radius", d - data.coordinates.extra, data.hint
+        )
+        radius = data.coordinates.engine_widths(radius)
         bw, radius = Bandwidth(radius * scale_of(profile, d).units), radius * options.adjust
-    elif bw is None or isinstance(bw, str):
+    elif bw is None or is_selector(bw):
         bw = check_selector("scott" if bw is None else bw, "a bw given by name", data)
     else:
-        bw = given_bandwidth(bw, d, data.hint)
+        bw = _read_bandwidth(bw, data)
     domain = read_domain(shape.bounds, shape.period, data)
-    return Checked(bw, profile, radius, domain)
+    return Checked(bw, profile, radius, domain, check_sample_size(shape.sample_size))
 
 
 def _in_memory(sample: Sample) -> Sample:
@@ -160,16 +196,17 @@ def _in_memory(sample: Sample) -> Sample:
 
 
 def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
-    bw, profile, radius, domain = check_shape(shape, data, options)
+    bw, profile, radius, domain, sample_size = check_shape(shape, data, options)
     sample = survey(data, options, domain, lasting)
     sample, payload = survey_columns(sample)
     if shape.adaptive == "abramson" and data.table.lazy:
         sample = _in_memory(sample)
     if shape.adaptive is not None:
         sample.refuse_negative_weights("adaptive widths need one that is not. Pass bw_factors instead.")
-    model = make_model(
-        sample, (select(sample, bw) if isinstance(bw, str) else bw).scaled(options.adjust), profile, radius
-    )
+    bandwidth = select(sample, bw, sample_size) if isinstance(bw, str) else bw
+    model = make_model(sample, bandwidth.scaled(options.adjust), profile, radius)
+    if sample_size is not None or shape.adaptive == "abramson":
+        model = model._replace(sample_size=sample_size, abramson=shape.adaptive == "abramson")
     if shape.adaptive == "balloon":
         return model._replace(neighbors=_read_neighbors(shape.neighbors, sample.points.n))
     if shape.adaptive == "abramson" and sample.points.n:

@@ -62,6 +62,9 @@ def evaluate_groups(
     adaptive: str | None = None,
     neighbors: float | None = None,
     bw_factors: Any = None,
+    transform: Any = None,
+    sphere: float | str | None = None,
+    sample_size: float | None = None,
     nan_policy: str = "raise",
     rtol: float = 1e-5,
     atol: float = 0.0,
@@ -72,7 +75,8 @@ def evaluate_groups(
 ) -> GroupEstimates:
     """Make one estimate for each label in `groups`, each with its own bandwidth. The options are those of `evaluate`.
 
-    Groups that have no estimate, as when a selector fails, get NaN, and one warning names them.
+    Groups that have no estimate, as when a selector fails, get NaN, and one warning names them. `sample_size`
+    is that of all the points, and the groups share it by their weights.
 
     Parameters
     ----------
@@ -88,7 +92,8 @@ def evaluate_groups(
     (['a', 'b'], [[0.32, 0.0], [0.0, 0.399]])
     """
     options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
-    shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
+    shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors, transform, sphere, sample_size)
+    shape.refuse_idle_sample_size()
     options, log = check_options(options, settled=True), flag(log, "log")
     data, shape, (groups,) = read_rows(points, weights, shape, groups=groups)
     return estimate_groups(Grouping(data, groups, shape, options), grid, size, log, out)
@@ -103,7 +108,7 @@ def estimate_groups(grouping: Grouping, grid: Any, size: int | None, log: bool, 
         at, each, library, *_ = read_locations(grid, data)
     else:
         at, each, library = whole_number(size, "size"), (int(size),), None
-        if data.table.d > 1 or size < 2:
+        if data.d > 1 or size < 2:
             raise ValueError(f"size must be at least 2, and is for 1-D points. Otherwise pass grid.{data.hint}")
     count, ranges = len(grouping.labels), []
     result = Result((count, *each), library or data.library, out, (data.table, data.weights, at))
@@ -113,9 +118,10 @@ def estimate_groups(grouping: Grouping, grid: Any, size: int | None, log: bool, 
 
     values = result.fill_on_host(compute) if log else fill_in_range(result, compute, poles=grouping.has_poles)
     grouping.warn()
-    std, correlations = grouping.widths
+    coordinates, own = data.coordinates, data.coordinates.given_widths
+    std, correlations = grouping.widths.std[:, own], grouping.widths.correlations[:, own, own]
+    if size is not None:
+        grid = coordinates.column(0, coordinates.unscaled(0, ranges[0]))
     with np.errstate(over="ignore"):
         covariances = correlations * std[:, None] * std[:, :, None]
-    return GroupEstimates(
-        grouping.labels, values, grouping.counts, std, covariances, grid if size is None else ranges[0]
-    )
+    return GroupEstimates(grouping.labels, values, grouping.counts, std, covariances, grid)

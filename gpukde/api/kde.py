@@ -11,20 +11,21 @@ from gpukde.backend.arrays import to_host
 from gpukde.interop.arguments import Data, Locations, read_locations
 from gpukde.interop.containers import read_probabilities
 from gpukde.interop.dask_alignment import unordered_error
+from gpukde.interop.extras import needs
 from gpukde.interop.grid import Grid
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options, check_options, flag, whole_number
 from gpukde.interop.results import Result
-from gpukde.model.bandwidth import Bandwidth
+from gpukde.model.bandwidth import Bandwidth, as_given
 from gpukde.model.estimate import Model
 from gpukde.model.overflow import exp_in_range, too_large
 from gpukde.model.states import model_from_state, model_state
 from gpukde.queries.band import band
 from gpukde.queries.cdf import check_cumulative, masses, quantiles
 from gpukde.queries.default_grid import covering_grid
-from gpukde.queries.density import density, read_call, warn_if_transposed
-from gpukde.queries.gradient import gradient
+from gpukde.queries.density import density, read_call, slopes, warn_if_transposed
 from gpukde.queries.intervals import intervals
+from gpukde.queries.jacobian import in_data_units
 from gpukde.queries.leave_one_out import leave_one_out
 from gpukde.queries.marginal import marginal
 from gpukde.queries.sampling import draws, log_levels
@@ -65,6 +66,9 @@ class KDE(Saved):
         adaptive: str | None = None,
         neighbors: float | None = None,
         bw_factors: Any = None,
+        transform: Any = None,
+        sphere: float | str | None = None,
+        sample_size: float | None = None,
         nan_policy: str = "raise",
         rtol: float = 1e-5,
         atol: float = 0.0,
@@ -74,7 +78,9 @@ class KDE(Saved):
         progress: bool = True,
     ) -> None:
         options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
-        shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors)
+        shape = Shape(
+            bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors, transform, sphere, sample_size
+        )
         options, (data, shape, _) = check_options(options), read_rows(points, weights, shape)
         self._model = fit(data, shape, options, lasting=True)
         warn_if_transposed(data)
@@ -88,7 +94,7 @@ class KDE(Saved):
     def __repr__(self) -> str:
         points = self._model.sample.points
         columns = "".join(f" with {k:,} column{'s' * (k > 1)} of weights" for k in self._data.each)
-        return f"<KDE of {points.n:,} points in {points.d}-D{columns}, {self.bandwidth!r}>"
+        return f"<KDE of {points.n:,} points in {self._data.d}-D{columns}, {self.bandwidth!r}>"
 
     @property
     def _data(self) -> Data:
@@ -111,7 +117,16 @@ class KDE(Saved):
     @property
     def bandwidth(self) -> Bandwidth:
         """The kernel's widths and covariance, with `adjust` applied."""
-        return self._model.bandwidth
+        return as_given(self._model.bandwidth, self._data.coordinates)
+
+    @property
+    def crs(self) -> Any:
+        """The coordinate reference system of GeoPandas points, as pyproj's `CRS`, or else None."""
+        if (crs := self._data.coordinates.crs) is None:
+            return None
+        with needs("geo", "KDE.crs"):
+            from pyproj import CRS
+        return CRS.from_user_input(crs)
 
     @property
     def bw_factors(self) -> NDArray | None:
@@ -137,11 +152,11 @@ class KDE(Saved):
         >>> KDE([0.0], bw=1.0).gradient([100.0], log=True).round(6)
         array([[-100.]])
         """
-        model, d = self._mixture("gradient"), self._data.table.d
+        model, d = self._mixture("gradient"), self._data.d
         locations, result = read_call(self._data, grid, out, (d,))
-        request = model.request(locations.table, flag(log, "log"), locations.views)
+        model.check_log(log := flag(log, "log"))
         message = _LOG_SLOPE_TOO_LARGE if log else too_large("the gradient")
-        return model.answer(result, partial(gradient, request), locations.views, message)
+        return model.answer(result, partial(slopes, locations, log), locations.views, message)
 
     def leave_one_out(self, log: bool = False, *, out: Any = None) -> Any:
         """The density at each point from all the others, ``(n,)``, with NaN for rows that were omitted.
@@ -150,15 +165,20 @@ class KDE(Saved):
         """
         if not self._data.ordered:
             raise unordered_error("points")
-        model, compute = self._mixture("leave_one_out"), partial(leave_one_out, flag(log, "log"))
+        model, log = self._mixture("leave_one_out"), flag(log, "log")
         table, weights, library, *_ = self._data
+
+        def compute(model: Model, flat: Any) -> None:
+            in_data_units(model, table, log, flat, partial(leave_one_out, log))
+
         result = Result((table.n,), library, out, (table, weights))
         return model.answer(result, compute, (), None if log else too_large("a density"))
 
     def grid(self, size: Any = None, *, step: Any = None) -> Grid:
         """A `Grid` that covers the estimate, within its walls or over one period.
 
-        Give the number of nodes as `size`, or their spacing as `step`: one value, or one per axis.
+        Give the number of nodes as `size`, or their spacing as `step`: one value, or one per axis. With
+        ``transform="log"``, the nodes are even in the logs unless `step` is given.
         """
         self._model.sample.refuse_no_points("for a grid to cover. Make one with gpukde.Grid.")
         self._model.sample.check_unchanged()
@@ -166,6 +186,7 @@ class KDE(Saved):
 
     def _masses(self, member: str, low: Locations | None, high: Locations) -> Any:
         model, shape = self._mixture(member), high.shape
+        self._data.coordinates.refuse_sphere(member, "Count draws from sample, or take the marginal of other columns.")
         check_cumulative(model, member)
         if low is not None and low.shape != shape:
             if 1 not in (low.table.n, high.table.n):
@@ -198,9 +219,14 @@ class KDE(Saved):
     def quantile(self, p: Any) -> Any:
         """In 1-D, the locations below which lie the shares `p` of the mass, to an absolute `rtol` in `p`."""
         model, shares = self._mixture("quantile", drawable=True), read_probabilities(p, "p")
-        if self._data.table.d > 1:
-            raise ValueError(f"quantile needs one dimension, not {self._data.table.d}. Use marginal(axis).quantile(p).")
-        return NUMPY.from_host(model.resident(partial(quantiles, shares.ravel())).reshape(shares.shape))
+        if self._data.d > 1:
+            raise ValueError(f"quantile needs one dimension, not {self._data.d}. Use marginal(axis).quantile(p).")
+        return self._on_axis(model.resident(partial(quantiles, shares.ravel())).reshape(shares.shape))
+
+    def _on_axis(self, places: NDArray) -> Any:
+        """In 1-D, places in the engine's coordinates as the caller would give them."""
+        coordinates = self._data.coordinates
+        return coordinates.column(0, np.asarray(coordinates.unscaled(0, places)))
 
     def levels(self, probabilities: Any, log: bool = False) -> Any:
         """The densities, or their logs, above which lie those shares of the mass: to 1% of it, in the order given."""
@@ -227,7 +253,8 @@ class KDE(Saved):
         array([[-1.96,  1.96],
                [ 8.04, 11.96]])
         """
-        return NUMPY.from_host(intervals(self._mixture("intervals", drawable=True), probability))
+        model = self._mixture("intervals", drawable=True).in_engine_units()
+        return self._on_axis(intervals(model, probability, bool(self._data.coordinates.logs)))
 
     def band(self, grid: Any, confidence_level: float = 0.95, n_resamples: int = 1000, rng: Any = None) -> Any:
         """A pointwise confidence band for the smoothed density, by the percentile bootstrap at the fixed width.
@@ -257,15 +284,22 @@ class KDE(Saved):
         (array([0.16]), array([0.24]))
         """
         model = self._mixture("band", drawable=True)
-        return band(model, read_locations(grid, self._data), confidence_level, n_resamples, rng, None)
+        return band(model, read_locations(grid, self._data), confidence_level, n_resamples, rng, model.sample_size)
 
     def sample(self, size: int, rng: Any = None) -> Any:
-        """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed."""
+        """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed.
+
+        Draws from a data frame that has times among its columns come as a data frame.
+        """
         model, data, generator = self._mixture("sample", drawable=True), self._data, np.random.default_rng(rng)
         if (size := whole_number(size, "size")) < 0:
             raise ValueError(f"size must be at least 0, not {size}.")
-        result = Result((size,) if data.flat else (size, data.table.d), data.library, None, ())
-        return model.answer(result, partial(draws, generator))
+        shape, coordinates = (size,) if data.flat else (size, data.d), data.coordinates
+        result = Result(shape, NUMPY if coordinates.clocks else data.library, None, ())
+        x = model.answer(result, partial(draws, generator))
+        return (
+            x if not coordinates.clocks else coordinates.column(0, x) if data.flat else coordinates.rows(x, data.names)
+        )
 
     def marginal(self, axes: Any) -> "KDE":
         """The estimate over some axes, given by position or by column name, with the others integrated out."""

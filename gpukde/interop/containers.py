@@ -1,11 +1,14 @@
 """Reads any container of real numbers."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.records import DeviceView
+from gpukde.interop.dates import Clocks, read_array
+from gpukde.interop.geometry import COLUMNS, is_geometry, plain_frame
 from gpukde.interop.libraries import (
     DASK,
     NUMPY,
@@ -23,7 +26,8 @@ from gpukde.interop.tables import CallersTable, DeviceTable, HostTable
 class Array(NamedTuple):
     """A caller's values: a NumPy array, or with a `view`, their own array on a GPU. `names` are a frame's columns.
 
-    A `lazy` one holds a Dask array, which is not `ordered` if its rows went through a shuffle.
+    A `lazy` one holds a Dask array, which is not `ordered` if its rows went through a shuffle. Columns that have
+    `clocks` hold days. `crs` is pyproj's, for the first two columns. `frames` names the library of a frame with times.
     """
 
     values: Any
@@ -32,6 +36,9 @@ class Array(NamedTuple):
     names: tuple | None = None
     lazy: bool = False
     ordered: bool = True
+    clocks: Clocks = ()
+    crs: Any = None
+    frames: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,45 +60,82 @@ class Array(NamedTuple):
         return DeviceTable(self.view, self.to_host, n, d)
 
 
-def _read_sequence(value: Any, name: str) -> NDArray:
+def read_sequence(value: Any, name: str) -> NDArray:
     if isinstance(value, tuple) and value and not isinstance(value[0], tuple) and np.ndim(value[0]) > 0:
         raise TypeError(
             f"{name} is a tuple of arrays, such as (x, y) or what meshgrid returns. Pass np.column_stack([x, y]) "
             "for one row each, or as the grid gpukde.Grid(x, y) with one axis each."
         )
     try:
-        return np.asanyarray(value)
+        array = np.asanyarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must have rows of one length: {error}") from None
+    # NumPy would turn the numbers beside a time span or a date's text into more of those.
+    return (
+        np.array(value, object)
+        if array.dtype.kind in "mU" and array.ndim and not isinstance(value[0], np.ndarray)
+        else array
+    )
 
 
-def read(value: Any, name: str, columns: tuple | None = None) -> Array:
-    """Read the argument called `name`. From a data frame, take `columns` if they are given."""
+def _on_clocks(array: Array, name: str, clocks: Clocks | None) -> Array:
+    """Days that were counted from other origins, from those of `clocks`. Without clocks of its own, it is on those."""
+    if not (clocks and array.clocks) or clocks == array.clocks:
+        return array._replace(clocks=array.clocks or clocks or ())
+    if [clock is None for clock in clocks] != [clock is None for clock in array.clocks]:
+        raise TypeError(f"{name} must hold times in the same columns as points.")
+    offsets = [clock.offset(own, name) if clock and own else 0 for clock, own in zip(clocks, array.clocks, strict=True)]
+    return array._replace(values=array.values + np.array(offsets), clocks=clocks)
+
+
+def _from_host(values: NDArray, name: str, clocks: Clocks | None, library: Library = NUMPY) -> Array:
+    values, clocks = read_array(values, name, clocks)
+    return Array(values, library, clocks=clocks)
+
+
+def read(value: Any, name: str, columns: tuple | None = None, clocks: Clocks | None = ()) -> Array:
+    """Read the argument called `name`. From a data frame, take `columns` if they are given.
+
+    The columns that have `clocks` must hold times, and no others may. With None, any column may.
+    """
     if isinstance(value, np.ndarray):
-        return Array(real_array(value, name), NUMPY)
+        return _from_host(value, name, clocks)
     if isinstance(value, Array):
+        value = _on_clocks(value, name, clocks)
         return value if value.lazy or value.view else value._replace(values=real_array(value.values, name))
     if isinstance(value, list | tuple | range | int | float | np.generic):
-        return Array(real_array(_read_sequence(value, name), name), NUMPY)
+        return _from_host(read_sequence(value, name), name, clocks)
     if value is None:
         raise TypeError(f"{name} is None; pass an array of numbers.")
     if is_dask(value):
         from gpukde.interop.dask_tables import read_partitions
 
-        return read_partitions({name: value}, columns)[0]
+        return read_partitions({name: value}, columns, clocks)[0]
     library = library_of(value)
     if library is NUMPY:
-        from gpukde.interop.frames import read_frame
+        from gpukde.interop.frames import frames_of, read_frame
 
-        if frame := read_frame(value, name, columns):
-            return Array(frame[0], NUMPY, names=frame[1])
+        if frame := read_frame(value, name, columns, clocks):
+            return Array(
+                frame[0], NUMPY, names=frame[1], clocks=frame[2], frames=frames_of(value) if frame[2] else None
+            )
         library = library_of(value := from_protocol(value, name))
     value = library.readable(value, name)
     if not library.on_gpu:
-        return Array(real_array(library.to_host(value), name), library)
+        return _from_host(library.to_host(value), name, clocks, library)
+    if clocks:
+        raise TypeError(f"{name} must hold times where points does, and an array on a GPU holds only numbers.")
     view = library.view(value)
     check_dtype(view.dtype, name)
     return Array(value, library, view)
+
+
+def read_points(points: Any, further: Iterable = ()) -> Array:
+    """They may hold times or geometry. Of a GeoDataFrame's other columns, only those named in `further` count."""
+    if isinstance(points, np.ndarray) or not is_geometry(points):
+        return read(points, "points", clocks=None)
+    frame, crs = plain_frame(points, "points", COLUMNS, further)
+    return read(frame, "points", clocks=None)._replace(crs=crs)
 
 
 def portable(value: Any) -> tuple[Any, str]:

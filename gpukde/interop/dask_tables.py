@@ -1,7 +1,7 @@
 """Dask arrays and data frames, as tables that stay with their workers. Dask is imported only once a caller has."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ from gpukde.backend import registry
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer, DeviceView
 from gpukde.engine.tables import Table
-from gpukde.interop.containers import Array
+from gpukde.interop.containers import Array, read
 from gpukde.interop.dask_alignment import (
     Partitions,
     array_shuffles,
@@ -21,48 +21,77 @@ from gpukde.interop.dask_alignment import (
     is_dask_frame,
     read_frames,
 )
-from gpukde.interop.frames import read_frame
-from gpukde.interop.libraries import DASK, NUMPY, is_dask, library_of
+from gpukde.interop.dates import Clocks
+from gpukde.interop.libraries import DASK, is_dask, library_of
 from gpukde.interop.numbers import check_dtype, real_array
 from gpukde.interop.tables import HostTable
 
 
-def _frame_values(frame: Any, name: str, columns: tuple | None) -> NDArray:
-    values = read_frame(frame, name, columns)
-    assert values is not None
-    return np.asarray(values[0], np.float64)
+def _numbers(name: str, columns: tuple | None, clocks: Clocks, part: Any) -> NDArray:
+    return np.asarray(read(part, name, columns, clocks).values, np.float64)
 
 
-def _frame_array(frame: Any, partitions: Partitions, name: str, columns: tuple | None) -> Array:
+def _clocks(name: str, part: Any) -> Clocks:
+    return read(part, name, clocks=None).clocks
+
+
+def _earliest_clocks(name: str, parts: Iterable) -> Clocks:
+    import dask
+
+    found = dask.compute(*map(dask.delayed(partial(_clocks, name)), parts))
+    return tuple(
+        column[0] and reduce(lambda first, other: first.earlier(other, name), column)
+        for column in zip(*filter(None, found), strict=True)
+    )
+
+
+def _frame_array(frame: Any, partitions: Partitions, name: str, columns: tuple | None, clocks: Clocks | None) -> Array:
     import dask
     from dask import array
 
-    empty = read_frame(frame._meta, name, columns)
-    assert empty is not None
+    empty = read(frame._meta, name, columns, clocks)
+    if clocks is None:
+        clocks = empty.clocks and _earliest_clocks(name, partitions.parts)
+    task = dask.delayed(partial(_numbers, name, columns, clocks))
     blocks = [
-        array.from_delayed(dask.delayed(_frame_values)(part, name, columns), (n, *empty[0].shape[1:]), np.float64)
+        array.from_delayed(task(part), (n, *empty.shape[1:]), np.float64)
         for part, n in zip(partitions.parts, partitions.found, strict=True)
     ]
-    return Array(array.concatenate(blocks), NUMPY, names=empty[1], lazy=True, ordered=not partitions.shuffles)
+    return empty._replace(values=array.concatenate(blocks), lazy=True, ordered=not partitions.shuffles, clocks=clocks)
 
 
-def read_partitions(arguments: dict[str, Any], columns: tuple | None = None) -> list:
-    """Arguments that have the same rows. Each of Dask's becomes a lazy `Array`, whose chunks have known sizes."""
+def _sized_array(array: Any, name: str, clocks: Clocks | None) -> Array:
+    if not (has_times := clocks or (clocks is None and array.dtype.kind in "Mm")):
+        check_dtype(array.dtype, name)
+    array = array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+    if not has_times:
+        return Array(array, DASK, lazy=True)
+    array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+    clocks = clocks or _earliest_clocks(name, array.to_delayed().ravel())
+    days = array.map_blocks(partial(_numbers, name, None, clocks), meta=np.empty((0,) * array.ndim))
+    return Array(days, DASK, lazy=True, clocks=clocks)
+
+
+def read_partitions(arguments: dict[str, Any], columns: tuple | None = None, clocks: Clocks | None = ()) -> list:
+    """Arguments that have the same rows. Each of Dask's becomes a lazy `Array`, whose chunks have known sizes.
+
+    `clocks` are those of the first, as `read` takes them.
+    """
     frames = [name for name, value in arguments.items() if is_dask_frame(value)]
     partitions = dict(zip(frames, read_frames([arguments[name] for name in frames], len), strict=True))
-    read, shuffles = dict(arguments), {}
+    arrays, shuffles = dict(arguments), {}
     for name, value in arguments.items():
         if name in partitions:
-            read[name], shuffles[name] = _frame_array(value, partitions[name], name, columns), partitions[name].shuffles
+            shuffles[name] = partitions[name].shuffles
+            arrays[name] = _frame_array(value, partitions[name], name, columns, clocks)
         elif is_dask(value):
-            check_dtype(value.dtype, name)
             shuffles[name] = array_shuffles(value)
-            sized = value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value
-            read[name] = Array(sized, DASK, lazy=True, ordered=not shuffles[name])
+            arrays[name] = _sized_array(value, name, clocks)._replace(ordered=not shuffles[name])
         elif value is not None and not isinstance(value, str):
             shuffles[name] = frozenset()
+        clocks = ()
     check_paired(shuffles)
-    return list(read.values())
+    return list(arrays.values())
 
 
 def on_host(block: Any) -> NDArray:
@@ -113,9 +142,11 @@ class DaskTable:
     def snapshot(self, backend: Backend) -> "DaskTable":
         return self
 
-    def mapped(self, change: Callable[[NDArray], NDArray]) -> "DaskTable":
-        array = self.array.map_blocks(lambda block: change(on_host(block)), meta=np.empty((0, 0)))
-        return DaskTable(array, self.n, self.d, self.ordered)
+    def mapped(self, change: Callable[[NDArray], NDArray], d: int) -> "DaskTable":
+        """With each row changed into one of `d` numbers."""
+        chunks, meta = (self.array.chunks[0], (d,)), np.empty((0, 0))
+        array = self.array.map_blocks(lambda x: change(np.asarray(on_host(x), np.float64)), chunks=chunks, meta=meta)
+        return DaskTable(array, self.n, d, self.ordered)
 
 
 def blocks_of(tables: Sequence[Table | None], sizes: Sequence[int]) -> list[tuple]:

@@ -1,4 +1,4 @@
-"""Reads `bounds` and `period`."""
+"""Reads `bounds` and `period`, and any argument that names columns."""
 
 import math
 from collections.abc import Mapping
@@ -8,66 +8,98 @@ import numpy as np
 
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.interop.arguments import Data
+from gpukde.interop.dates import as_objects, is_time, span_days
+from gpukde.interop.geometry import COLUMNS
 from gpukde.interop.options import number
 
 
-def _items(value: Any) -> list | None:
+def items(value: Any) -> list | None:
+    """None for a single value."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "Mm":
+        value = as_objects(value)
     value = value.tolist() if hasattr(value, "tolist") else value
     return list(value) if isinstance(value, list | tuple) else None
 
 
-def _read_bounds(bounds: Any, d: int, hint: str) -> list[tuple[float, float]]:
-    pairs = [None] * d if bounds is None else _items(bounds)
-    if pairs is not None and d == 1 and len(pairs) == 2 and all(_items(end) is None for end in pairs):
-        pairs = [pairs]
-    ends = [[None, None] if pair is None else _items(pair) for pair in pairs or ()]
-    if len(ends) != d or any(pair is None or len(pair) != 2 for pair in ends):
-        raise ValueError(
-            f"bounds must have one (low, high) pair for each of the {d} columns of points, with None for an open end, "
-            f"not {bounds!r}.{hint}"
-        )
-    walls = [
-        (-math.inf if low is None else number(low, "a bound"), math.inf if high is None else number(high, "a bound"))
-        for low, high in filter(None, ends)
-    ]
-    if not all(low < high for low, high in walls):
-        raise ValueError(f"each pair in bounds must have low < high, not {bounds!r}.")
-    return walls
+def for_each(value: Any, count: int) -> list:
+    """Its items, or so many times a single value."""
+    if (given := items(value)) is not None:
+        return given
+    return [value.item() if hasattr(value, "item") and not is_time(value) else value] * count
 
 
-def _read_period(period: Any, d: int, hint: str) -> list[float]:
-    given = _items(period)
-    if given is None:
-        given = [period.item() if hasattr(period, "item") else period] * d
-    if len(given) != d:
-        raise ValueError(f"period must be a number, or {d} of them with None for axes that do not wrap.{hint}")
-    if not all(value is None or 0 < number(value, "period") < math.inf for value in given):
-        raise ValueError(f"period must be positive and finite, or None for an axis that does not wrap, not {period!r}.")
-    return [float(value or 0) for value in given]
-
-
-def _by_axis(value: Any, name: str, data: Data) -> Any:
-    """A mapping from column names, or without those from positions, as a list."""
+def by_column(value: Any, name: str, names: tuple | None, d: int) -> Any:
+    """A mapping from column names, or without those from positions, as a list with None for the other columns."""
     if not isinstance(value, Mapping):
         return value
-    keys = data.names or range(data.table.d)
+    keys = names or range(d)
+    if "geometry" in value and "geometry" not in keys and keys[:2] == COLUMNS:
+        value = dict.fromkeys(COLUMNS, value["geometry"]) | {key: value[key] for key in value if key != "geometry"}
     if unknown := [key for key in value if key not in keys]:
         raise ValueError(f"{name} names {unknown}, but the columns of points are {list(keys)}.")
     return [value.get(key) for key in keys]
 
 
+def length(value: Any, name: str, is_span: bool) -> float:
+    """A number, or on an axis of time the days in a span."""
+    return span_days(value, name) if is_span else number(value, name)
+
+
+def read_bounds(bounds: Any, data: Data) -> list[tuple[float, float]]:
+    """For each column, in the data's units."""
+    d = data.d
+    pairs = [None] * d if bounds is None else items(by_column(bounds, "bounds", data.names, d))
+    if pairs is not None and d == 1 and len(pairs) == 2 and all(items(end) is None for end in pairs):
+        pairs = [pairs]
+    ends = [[None, None] if pair is None else items(pair) for pair in pairs or ()]
+    if len(ends) != d or any(pair is None or len(pair) != 2 for pair in ends):
+        raise ValueError(
+            f"bounds must have one (low, high) pair for each of the {d} columns of points, with None for an open end, "
+            f"not {bounds!r}.{data.hint}"
+        )
+
+    def wall(k: int, end: Any, open_end: float) -> float:
+        if end is None:
+            return open_end
+        clock = data.coordinates.clock(k)
+        return number(end, "a bound") if clock is None else float(clock.days(np.array([end], object), "a bound")[0])
+
+    walls = [(wall(k, low, -math.inf), wall(k, high, math.inf)) for k, (low, high) in enumerate(filter(None, ends))]
+    if not all(low < high for low, high in walls):
+        raise ValueError(f"each pair in bounds must have low < high, not {bounds!r}.")
+    return walls
+
+
+def _read_period(period: Any, data: Data) -> list[float]:
+    given, d = for_each(by_column(period, "period", data.names, data.d), data.d), data.d
+    if len(given) != d:
+        raise ValueError(f"period must be a number, or {d} of them with None for axes that do not wrap.{data.hint}")
+    periods = [
+        own if own is None else length(own, "period", bool(data.coordinates.clock(k))) for k, own in enumerate(given)
+    ]
+    if not all(value is None or 0 < value < math.inf for value in periods):
+        raise ValueError(f"period must be positive and finite, or None for an axis that does not wrap, not {period!r}.")
+    return [value or 0.0 for value in periods]
+
+
 def read_domain(bounds: Any, period: Any, data: Data) -> Domain | None:
-    """None if every axis is open."""
+    """In the engine's coordinates, or None if every axis is open."""
     if bounds is None and period is None:
         return None
-    bounds, period, d, hint = (
-        _by_axis(bounds, "bounds", data),
-        _by_axis(period, "period", data),
-        data.table.d,
-        data.hint,
+    coordinates, walls, periods = (
+        data.coordinates,
+        np.array(read_bounds(bounds, data)),
+        np.array(_read_period(period, data)),
     )
-    (low, high), periods = np.array(_read_bounds(bounds, d, hint)).T, np.array(_read_period(period, d, hint))
-    if len(both := np.flatnonzero((periods > 0) & (np.isfinite(low) | np.isfinite(high)))):
+    if len(both := np.flatnonzero((periods > 0) & np.isfinite(walls).any(axis=1))):
         raise ValueError(f"axis {both[0]} has both bounds and a period. Pass None for it in one of them.")
+    for k in coordinates.logs:
+        if periods[k]:
+            raise ValueError(f"axis {k} has both a transform and a period. Pass None for it in one of them.")
+        walls[k] = coordinates.scaled(k, walls[k])
+    if periods[:2].any() or np.isfinite(walls[:2]).any():
+        coordinates.refuse_sphere("bounds or a period for longitude or latitude", "Give them only for further columns.")
+    columns = [0] * coordinates.extra + list(range(data.d))
+    (low, high), periods = walls[columns].T, periods[columns]
     domain = Domain(np.where(periods > 0, 0, low), np.where(periods > 0, periods, high), periods)
     return domain if domain.axes else None

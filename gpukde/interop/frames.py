@@ -6,21 +6,23 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.interop.dates import Clocks, UtcTimes, as_times, read_array, read_column
 from gpukde.interop.libraries import is_dask, is_instance
-from gpukde.interop.numbers import real_array, refusal
+from gpukde.interop.numbers import refusal
 
 
-def _column(series: Any, name: str) -> NDArray:
+def series_values(series: Any, name: str) -> NDArray:
+    """As numbers, times or objects."""
     dtype = series.dtype
-    if dtype.is_temporal():
-        raise refusal(name, "durations" if dtype == nw.Duration else "dates")
+    if getattr(dtype, "time_zone", None):
+        return as_times(series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy(), name).view(UtcTimes)
     if dtype in (nw.Categorical, nw.Enum):
         raise refusal(name, "categories")
     if dtype == nw.String:
         raise refusal(name, "text")
     if dtype in (nw.Boolean, nw.Decimal, nw.Int128):
         series = series.cast(nw.Float64)
-    return real_array(series.to_numpy(), name)
+    return series.to_numpy()
 
 
 def as_frame(value: Any) -> Any:
@@ -44,23 +46,35 @@ def as_frame(value: Any) -> Any:
     return frame if isinstance(frame, nw.Series | nw.DataFrame) else None
 
 
-def read_frame(value: Any, name: str, wanted: tuple | None) -> tuple[NDArray, tuple | None] | None:
-    """The values and column names of a frame or series, or None for anything else. `wanted` picks columns."""
+def frames_of(value: Any) -> str:
+    """The library in which to give data frames to a caller who passed this one."""
+    package = type(value).__module__.partition(".")[0]
+    return package if package in ("polars", "pyarrow") else "pandas"
+
+
+def read_frame(
+    value: Any, name: str, wanted: tuple | None, clocks: Clocks | None = ()
+) -> tuple[NDArray, tuple | None, Clocks] | None:
+    """The values, column names and clocks of a frame or series, or None for anything else. See `containers.read`."""
     frame = as_frame(value)
     if frame is None:
         return None
     if isinstance(frame, nw.Series):
-        return _column(frame, f"{name} (column {frame.name!r})" if frame.name else name), None
+        name = f"{name} (column {frame.name!r})" if frame.name else name
+        values, clocks = read_array(series_values(frame, name), name, clocks)
+        return values, None, clocks
     columns = tuple(frame.columns) if wanted is None else wanted
     if missing := [column for column in columns if column not in frame.columns]:
         raise ValueError(
             f"{name} lacks the columns {missing} of points; it has {frame.columns}. Two data frames are matched "
             f"by name: rename the columns, or pass {name}.to_numpy() to match by position."
         )
-    array = np.empty((len(frame), len(columns)))
+    array, found = np.empty((len(frame), len(columns))), []
     for axis, column in enumerate(columns):
-        values = _column(frame.get_column(column), f"column {column!r} of {name}")
+        title = f"column {column!r} of {name}"
+        values, clock = read_column(series_values(frame.get_column(column), title), title, clocks, axis)
         if values.ndim != 1:
-            raise refusal(f"column {column!r} of {name}", "arrays")
+            raise refusal(title, "arrays")
         array[:, axis] = values
-    return array, columns
+        found.append(clock)
+    return array, columns, tuple(found) if any(found) else ()

@@ -16,7 +16,8 @@ from gpukde.engine.request import METHODS
 def number(value: Any, name: str) -> float:
     if type(value) is float:
         return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    # NumPy counts its time spans among the whole numbers.
+    if isinstance(value, bool | np.timedelta64) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     return float(value)
 
@@ -36,6 +37,12 @@ def flag(value: Any, name: str) -> bool:
 def choice(value: Any, name: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def check_sample_size(value: Any) -> float | None:
+    if value is not None and not 1 < (value := number(value, "sample_size")) < math.inf:
+        raise ValueError(f"sample_size must be over 1 and finite, not {value}.")
     return value
 
 

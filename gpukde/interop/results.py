@@ -13,7 +13,7 @@ from gpukde.backend.protocol import Backend, DeviceBackend
 from gpukde.backend.records import Buffer, DeviceView
 from gpukde.interop.containers import Array, read
 from gpukde.interop.libraries import DASK, Library, is_dask, is_instance
-from gpukde.interop.tables import DeviceTable, HostTable, reaches
+from gpukde.interop.tables import DeviceTable, HostTable, reaches, stored
 
 _LAZY_BATCH = 1 << 26
 
@@ -103,7 +103,7 @@ def _read_out(out: Any, shape: tuple[int, ...], inputs: Sequence[Any]) -> Array:
         raise wrong
     if array.shape != shape:
         raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}.")
-    if any(_overlap(array, table) for table in inputs):
+    if any(_overlap(array, stored(table)) for table in inputs):
         raise ValueError("out shares memory with points, weights or grid. Pass a separate array.")
     return array
 

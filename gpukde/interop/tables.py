@@ -13,11 +13,13 @@ from gpukde.backend import registry
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.protocol import Backend, DeviceBackend
 from gpukde.backend.records import Buffer, DeviceView
-from gpukde.engine.tables import Table
+from gpukde.engine.tables import GridTable, Table
 from gpukde.interop.libraries import interface_view
 
 # A memory map of up to this size is copied like any array, and a larger one is checked in blocks of this size.
 COPIED_BYTES, _CHECKED_BYTES = 1 << 24, 1 << 20
+# Rows are changed in blocks of so many numbers, whose steps stay in a cache.
+_CHANGED_NUMBERS = 1 << 16
 
 
 class CallersTable(Table, Protocol):
@@ -65,9 +67,13 @@ class HostTable:
     def columns(self, start: int, stop: int) -> "HostTable":
         return HostTable(self.array[:, start:stop])
 
+    @property
+    def stays_in_file(self) -> bool:
+        return self.array.nbytes > COPIED_BYTES and _memory_map_of(self.array) is not None
+
     def snapshot(self, backend: Backend) -> "HostTable":
         """A copy, but a large memory map stays in its file."""
-        if self.array.nbytes > COPIED_BYTES and _memory_map_of(self.array) is not None:
+        if self.stays_in_file:
             return MappedTable(self.array, backend.threads)
         return HostTable(np.array(self.array, np.float64, order="C"))
 
@@ -171,6 +177,57 @@ class _CupyTable(DeviceTable):
             return super().rows(backend, start, stop)
         # This buffer keeps the memory alive after the table has gone.
         return backend.upload(self._array[start:stop])
+
+
+class ChangedTable:
+    """The rows of `source`, which `change` turns into rows of `d` numbers. They are changed where they are stored."""
+
+    lazy = False
+
+    def __init__(self, source: Any, change: Callable[[Array], Array], d: int) -> None:
+        self.source, self._change, self.n, self.d = source, change, source.n, d
+        self.views: tuple[DeviceView, ...] = getattr(source, "views", ())
+
+    def is_ready(self, backend: Backend) -> bool:
+        return False
+
+    def rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        if backend.device is not None and (self.views or isinstance(self.source, GridTable)):
+            return backend.upload(self._change(backend.array(self.source.rows(backend, start, stop))))
+        rows, one = registry.host(backend).empty((stop - start, self.d)), registry.cpu(1)
+
+        def work(first: int, last: int) -> None:
+            for at in range(first, last, step := max(1, _CHANGED_NUMBERS // self.d)):
+                end = min(at + step, last)
+                rows[at:end] = self._change(self.source.rows(one, start + at, start + end))
+
+        if self.views:
+            # The threads must not each fetch a copy from the GPU.
+            self.source.rows(one, 0, 0)
+        registry.host(backend).split(work, len(rows), 5.0 * self.d)
+        return backend.upload(rows)
+
+    def snapshot(self, backend: Backend) -> "HostTable | ChangedTable":
+        """The changed rows, unless those of the source are on a GPU or stay in their file."""
+        if self.views or (isinstance(self.source, HostTable) and self.source.stays_in_file):
+            return ChangedTable(self.source.snapshot(backend), self._change, self.d)
+        return HostTable(self.rows(registry.host(backend), 0, self.n))
+
+
+def changed(table: Any, change: Callable[[Array], Array], d: int) -> Any:
+    """A `ChangedTable`, or the same for Dask's partitions."""
+    return table.mapped(change, d) if getattr(table, "lazy", False) else ChangedTable(table, change, d)
+
+
+def stored(table: Any) -> Any:
+    """The table that holds the caller's memory."""
+    return table.source if isinstance(table, ChangedTable) else table
+
+
+def worked_out(table: Any, backend: Backend) -> Any:
+    """The same rows, for reading more than once: a change is made now if its result may be kept in memory."""
+    in_memory = isinstance(table, ChangedTable) and isinstance(table.source, HostTable)
+    return table.snapshot(backend) if in_memory and not table.source.stays_in_file else table
 
 
 def table_of(array: Array) -> HostTable | DeviceTable:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace
 from gpukde.interop.containers import read
+from gpukde.interop.coordinates import Coordinates
 from gpukde.saving import Saved
 
 
@@ -27,6 +28,8 @@ def cholesky(correlation: NDArray) -> NDArray | None:
 
 class Bandwidth(Saved):
     """A kernel's standard deviations and covariance, in the data's units. It can be passed as `bw`.
+
+    Times count in days, and a column with ``transform="log"`` in log units. On a sphere, one length comes first.
 
     It is stored as widths and a correlation, which stay in range where their squares would not.
     """
@@ -88,6 +91,11 @@ class Bandwidth(Saved):
         upper = np.linalg.qr(self._tilt[axes].T).R
         tilt = np.ascontiguousarray(upper.T * np.sign(upper.diagonal()))
         return Bandwidth(self._std[axes], tilt if np.tril(tilt, -1).any() else None)
+
+
+def as_given(bandwidth: Bandwidth, coordinates: Coordinates) -> Bandwidth:
+    """The engine's bandwidth in the caller's terms, where a sphere has one length."""
+    return bandwidth if coordinates.sphere is None else Bandwidth(bandwidth.std[coordinates.given_widths])
 
 
 def from_covariance(covariance: NDArray) -> Bandwidth:

@@ -15,22 +15,28 @@ from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
 from gpukde.engine.operator import Listener, kernel_sum
 from gpukde.engine.payload.columns import Payload
+from gpukde.engine.points import Points
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
+from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.kernels import scale_of
 from gpukde.model.overflow import fill_in_range, in_range
 from gpukde.model.reductions import extremes
-from gpukde.model.sample import Sample, Value
+from gpukde.model.sample import Sample, Value, survey
+from gpukde.model.sphere import log_masses
 
 # The engine squares factors, and divides by them.
 LARGEST_FACTOR = 1e100
 
 
 class Model(NamedTuple):
-    """The density is 2^log2_scale times the engine's sum. A balloon estimate has `neighbors`."""
+    """The density is 2^log2_scale times the engine's sum. A balloon estimate has `neighbors`.
+
+    All of it is in the engine's coordinates, and so are the densities of its requests. See `queries/jacobian.py`.
+    """
 
     sample: Sample
     bandwidth: Bandwidth
@@ -42,30 +48,78 @@ class Model(NamedTuple):
     radius: NDArray | None = None
     # Many columns of weights, each of which adds a scale of its own. The sample then has no weights.
     payload: Payload | None = None
+    # How many observations the points stand for, if the caller said.
+    sample_size: float | None = None
+    # Whether the factors on the width follow Abramson's law.
+    abramson: bool = False
+    # On a sphere with such factors, the points with the weights that give each kernel its mass.
+    reweighted: Points | None = None
 
     @property
     def profile(self) -> Profile:
         return self.spec.profile
 
     @property
+    def log2_peak(self) -> float:
+        """About the most that the density can be. Weights are under 2 in their unit, and there may be images."""
+        points = self.sample.points
+        log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.spec.factor_range[0])
+        return log2_peak if self.payload is None else log2_peak + np.nanmax(self.payload.log2_scales, initial=-np.inf)
+
+    @property
     def may_overflow(self) -> bool:
         """False if no density comes near the limit of float32, which spares the usual call a look at its result."""
-        points = self.sample.points
-        # Weights are under 2 in their unit, and the margin covers that and the images.
-        log2_peak = self.log2_scale + math.log2(points.n or 1) - points.d * math.log2(self.spec.factor_range[0])
-        if self.payload is not None:
-            log2_peak += np.nanmax(self.payload.log2_scales, initial=-np.inf)
-        return log2_peak > 100 or self.neighbors is not None
+        return self.log2_peak > 100 or self.neighbors is not None or bool(self.sample.coordinates.logs)
+
+    def in_engine_units(self) -> "Model":
+        """The same, with its densities per unit of the logs, on the columns that have those."""
+        data = self.sample.data
+        return self._replace(
+            sample=self.sample._replace(data=data._replace(coordinates=data.coordinates._replace(logs={})))
+        )
+
+    def log_volumes(self, log_factors: Array) -> Array:
+        """The log of what a kernel of a fixed height gains in mass by those factors on its width."""
+        logs, radius = self.sample.data.d * log_factors, self.sample.coordinates.sphere
+        if radius is None:
+            return logs
+        diameter = 2 * radius / self.bandwidth.std[:1]
+        masses = log_masses(self.profile, float(diameter[0]) * self.sample.xp.exp(-log_factors))
+        return logs + masses - float(log_masses(self.profile, diameter)[0])
+
+    def _reweighted(self) -> Points:
+        """The engine divides each kernel by its factor once for each of its axes, which is wrong on a sphere."""
+        sample, xp = self.sample, self.sample.xp
+        logs = xp.log(self.factors_at(slice(None)))
+        weights = xp.exp(sample.points.d * logs - self.log_volumes(logs))
+        if (given := sample.given_weights()) is not None:
+            weights *= given * sample.points.weight_scale
+        data = sample.data._replace(weights=table_of(weights[:, None]))
+        return survey(data, sample.options._replace(normalize=False, nan_policy="omit"), None, False).points
+
+    def with_spec(self, spec: KernelSpec) -> "Model":
+        model = self._replace(spec=spec)
+        if spec.factors is None or self.sample.coordinates.sphere is None:
+            return model
+        return model._replace(reweighted=model.resident(Model._reweighted))
+
+    def as_summed(self) -> "Model":
+        """With the weights that the engine sums."""
+        if (points := self.reweighted) is None:
+            return self
+        data = self.sample.data._replace(weights=points.weights)  # type: ignore[arg-type]
+        sample = self.sample._replace(data=data, points=points, inherited=self.sample.views)
+        return self._replace(sample=sample, log2_scale=self.log2_scale + points.weight_exponent, reweighted=None)
 
     def with_factors(self, factors: Array | None) -> "Model":
         """The same, with a factor on the width for each row of the points. Rows that do not count may have NaN."""
         if factors is None or not self.sample.points.n:
             return self
-        return self._replace(spec=self.spec._replace(factors=factors, factor_range=extremes(factors)))
+        return self.with_spec(self.spec._replace(factors=factors, factor_range=extremes(factors)))
 
     def with_factors_from(self, make: Callable[["Model"], Array], views: tuple[DeviceView, ...] = ()) -> "Model":
         """`with_factors`, for factors that are made, and then kept, where the data are."""
-        return self._replace(spec=self.resident(lambda model: model.with_factors(make(model)).spec, views))
+        return self.resident(lambda model: model.with_factors(make(model))._replace(sample=self.sample), views)
 
     def factors_at(self, rows: Array | slice) -> Array | None:
         """The factors on the width of some rows of the points, as an array of the sample's kind."""
@@ -95,6 +149,8 @@ class Model(NamedTuple):
     def with_payload(self, payload: Payload | None) -> "Model":
         if payload is None:
             return self
+        if self.reweighted is not None:
+            self.sample.coordinates.refuse_sphere("bw_factors with columns of weights", "Pass one column at a time.")
         # Each column is normalised by its own sum, and not by the number of points.
         count = math.log2(self.sample.points.total) if self.sample.options.normalize else 0.0
         return self._replace(payload=payload, log2_scale=self.log2_scale + count)
@@ -112,6 +168,8 @@ class Model(NamedTuple):
         self, locations: Table, log: bool, views: tuple[DeviceView, ...] = (), result_bytes: int = 0
     ) -> Request:
         """`views` are those of the caller's arrays on a GPU, other than the points."""
+        if self.reweighted is not None:
+            return self.as_summed().request(locations, log, views, result_bytes)
         sample = self.sample
         self.check_log(log)
         return Request(
@@ -160,8 +218,10 @@ class Model(NamedTuple):
 
 def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: NDArray | None = None) -> Model:
     """A `radius` says the same as the bandwidth, but puts the kernel's rim exactly where the caller did."""
-    points, (units, log2_height) = sample.points, scale_of(profile, sample.points.d)
+    points, (units, log2_height) = sample.points, scale_of(profile, sample.data.d)
     std, unmix, log2_volume = bandwidth.whitening()
+    if (sphere := sample.coordinates.sphere) is not None:
+        log2_volume += float(log_masses(profile, 2 * sphere / std[:1])[0]) / math.log(2) - math.log2(std[0])
     whitening = (
         make_whitening(points.box, std, unmix, units)
         if radius is None

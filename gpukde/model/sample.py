@@ -16,9 +16,10 @@ from gpukde.engine.points import Points
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table
 from gpukde.interop.arguments import Data
+from gpukde.interop.coordinates import Coordinates
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options
-from gpukde.interop.tables import MappedTable, table_of
+from gpukde.interop.tables import MappedTable, stored, table_of, worked_out
 
 if TYPE_CHECKING:
     from gpukde.interop.dask_tables import DaskTable
@@ -57,6 +58,10 @@ class Sample(NamedTuple):
     @property
     def threads(self) -> int:
         return self.options.threads or registry.default_threads()
+
+    @property
+    def coordinates(self) -> Coordinates:
+        return self.data.coordinates
 
     @property
     def views(self) -> tuple[DeviceView, ...]:
@@ -136,7 +141,7 @@ class Sample(NamedTuple):
 
     def check_unchanged(self) -> None:
         """What was prepared from a memory map must not be mixed with what the map holds later."""
-        for table in (self.data.table, self.data.any_weights):
+        for table in (stored(self.data.table), self.data.any_weights):
             if isinstance(table, MappedTable):
                 table.check_unchanged()
 
@@ -176,10 +181,12 @@ def _into_domain(sample: Sample, domain: Domain) -> Sample:
     """Check the points against the walls, and bring them into one period."""
     (first, last), period, data = sample.points.box, domain.period, sample.data
     if (outside := (period == 0) & ((first < domain.low) | (last > domain.high))).any():
-        k = int(outside.argmax())
+        k, coordinates = int(outside.argmax()), data.coordinates
+        column, ends = k - coordinates.extra, np.array([first[k], last[k], domain.low[k], domain.high[k]])
+        shown = coordinates.column(column, np.exp(ends) if column in coordinates.logs else ends)
         raise ValueError(
-            f"{data.columns([k])} from {first[k]} to {last[k]}, which is outside its bounds "
-            f"({domain.low[k]}, {domain.high[k]}). Widen the bounds, or leave such rows out.{data.hint}"
+            f"{data.columns([k])} from {shown[0]} to {shown[1]}, which is outside its bounds "
+            f"({shown[2]}, {shown[3]}). Widen the bounds, or leave such rows out.{data.hint}"
         )
     # A period starts at zero, unless the data are centred on zero.
     centred = (period > 0) & (first < 0) & (np.maximum(-first, last) <= period / 2 * (1 + 1e-6))
@@ -197,7 +204,9 @@ def _into_domain(sample: Sample, domain: Domain) -> Sample:
     def in_period(sample: Sample) -> tuple[Data, Points]:
         table = data.table
         moved = data._replace(
-            table=cast("DaskTable", table).mapped(wrapped) if table.lazy else table_of(wrapped(sample.read(table)))
+            table=cast("DaskTable", table).mapped(wrapped, table.d)
+            if table.lazy
+            else table_of(wrapped(sample.read(table)))
         )
         return moved, _points(moved, sample.backend)
 
@@ -219,6 +228,8 @@ def survey(data: Data, options: Options, domain: Domain | None, lasting: bool) -
         if lasting:
             weights = data.weights and data.weights.snapshot(backend)
             kept = data._replace(table=data.table.snapshot(backend), weights=weights)
+        elif not data.coordinates.is_identity:
+            kept = data._replace(table=worked_out(data.table, backend))
         return Sample(kept, _points(kept, backend), options, domain, lasting)
 
     sample = dispatch.beside_data(work, options.backend, options.threads or registry.default_threads(), data.views)

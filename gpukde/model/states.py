@@ -11,6 +11,8 @@ from gpukde.backend.notices import warn
 from gpukde.backend.protocol import BackendError
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.interop.arguments import Data, read_data
+from gpukde.interop.coordinates import Coordinates
+from gpukde.interop.dates import Clock
 from gpukde.interop.libraries import library_named
 from gpukde.interop.options import Options
 from gpukde.interop.weight_columns import SparseWeights
@@ -33,7 +35,7 @@ def options_from_state(state: dict[str, Any]) -> Options:
 
 
 def _points_and_weights(sample: Sample) -> list[NDArray | None]:
-    """On the host, as the caller gave them. A Dask graph would not outlast its files or its cluster."""
+    """On the host, in the engine's coordinates. A Dask graph would not outlast its files or its cluster."""
     tables: tuple[Any, ...] = sample.data.table, sample.data.any_weights
     if isinstance(tables[1], SparseWeights):
         tables = tables[0], None
@@ -60,6 +62,16 @@ def _weights_state(data: Data, weights: NDArray | None) -> dict[str, Any]:
     return {"weights": {"shape": matrix.shape, "data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}}
 
 
+def _coordinates_state(coordinates: Coordinates) -> dict[str, Any]:
+    """A CRS is kept as text, which loads without pyproj."""
+    clocks, crs = [clock and clock._asdict() for clock in coordinates.clocks], coordinates.crs
+    return coordinates._asdict() | {"clocks": clocks, "crs": crs.to_wkt() if hasattr(crs, "to_wkt") else crs}
+
+
+def _coordinates_from_state(state: dict[str, Any]) -> Coordinates:
+    return Coordinates(**state | {"clocks": tuple(clock and Clock(**clock) for clock in state.get("clocks", ()))})
+
+
 def _data_from_state(state: dict[str, Any]) -> Data:
     if isinstance(weights := state["weights"], dict):
         from scipy.sparse import csc_array
@@ -67,6 +79,7 @@ def _data_from_state(state: dict[str, Any]) -> Data:
         weights = csc_array((weights["data"], weights["indices"], weights["indptr"]), weights["shape"])
     data = read_data(state["points"], weights)
     columns = data.weight_columns and data.weight_columns._replace(names=state.get("weight_names"))
+    data = data._replace(coordinates=_coordinates_from_state(state.get("coordinates", {})))
     return data._replace(library=library_named(state["library"]), names=state["columns"], weight_columns=columns)
 
 
@@ -78,6 +91,7 @@ def model_state(model: Model) -> dict[str, Any]:
         "points": points[:, 0] if data.flat else points,
         **_weights_state(data, weights),
         "columns": data.names,
+        "coordinates": _coordinates_state(data.coordinates),
         "ordered": data.ordered,
         "library": data.library.portable_name,
         "kernel": next(name for name, profile in KERNELS.items() if profile == model.profile),
@@ -86,7 +100,9 @@ def model_state(model: Model) -> dict[str, Any]:
         "radius": model.radius,
         "domain": domain and {"low": domain.low, "high": domain.high, "period": domain.period},
         "bw_factors": None if model.spec.factors is None else to_host(model.spec.factors),
+        "abramson": model.abramson,
         "neighbors": model.neighbors,
+        "sample_size": model.sample_size,
         "options": sample.options._asdict(),
     }
 
@@ -105,4 +121,6 @@ def model_from_state(state: dict[str, Any]) -> Model:
     model = make_model(sample, state["bandwidth"], KERNELS[state["kernel"]], _copy(state["radius"])).with_payload(
         payload
     )
-    return model.with_factors(_copy(state["bw_factors"]))._replace(neighbors=state["neighbors"])
+    return model.with_factors(_copy(state["bw_factors"]))._replace(
+        neighbors=state["neighbors"], sample_size=state.get("sample_size"), abramson=state.get("abramson", False)
+    )

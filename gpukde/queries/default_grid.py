@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.notices import warn
 from gpukde.interop.containers import read_per_axis
+from gpukde.interop.domains import for_each, length
 from gpukde.interop.grid import Grid
 from gpukde.model.estimate import Model
 from gpukde.queries.footprint import MOST_FILLED, Footprint, Window, footprint_of, union
@@ -107,9 +108,14 @@ def _default(footprints: Sequence[Footprint], most: int) -> tuple[Window, NDArra
 
 def _stepped(footprints: Sequence[Footprint], steps: NDArray) -> tuple[Window, NDArray]:
     window, domain = union([footprint.whole() for footprint in footprints]), footprints[0].domain
-    if widths_across(window, steps).prod() > MOST_DEFAULT_NODES:
+
+    def in_data_units(ends: NDArray) -> NDArray:
+        return np.column_stack([footprints[0].coordinates.unscaled(k, pair) for k, pair in enumerate(ends.T)])
+
+    if widths_across(Window(in_data_units(window.ends)), steps).prod() > MOST_DEFAULT_NODES:
         window = _bulk(footprints, _FEW)
-    (low, high), walls = window.ends, (-np.inf, np.inf) if domain is None else (domain.low, domain.high)
+    walls = np.outer([-np.inf, np.inf], np.ones(len(steps))) if domain is None else np.array([domain.low, domain.high])
+    (low, high), walls = in_data_units(window.ends), in_data_units(walls)
     sizes = np.minimum(np.ceil((high - low) / steps), np.floor((walls[1] - walls[0]) / steps + 1e-9)) + 1
     spans = (sizes - 1) * steps
     low = np.maximum(np.minimum(low - (spans - (high - low)) / 2, walls[1] - spans), walls[0])
@@ -130,18 +136,26 @@ def even_grid(window: Window, sizes: NDArray) -> Grid:
 
 
 def grid_over(footprints: Sequence[Footprint], size: Any, step: Any = None, most: int = MOST_DEFAULT_NODES) -> Grid:
-    """Without a `size` or a `step`, it has up to `most` nodes."""
-    d = footprints[0].box.shape[1]
+    """Without a `size` or a `step`, it has up to `most` nodes. It is in the caller's terms.
+
+    On a log scale its nodes are even in the logs, unless they have a `step`.
+    """
+    d, coordinates = footprints[0].box.shape[1], footprints[0].coordinates
     if step is not None:
         if size is not None:
             raise ValueError("give a grid's size or its step, not both.")
-        return even_grid(*_stepped(footprints, read_per_axis(step, "step", d)))
-    if size is None:
-        return even_grid(*_default(footprints, most))
-    window, lacking = window_for(footprints, sizes := read_sizes(size, d))
-    if lacking:
-        warn_of_fill_values(window.left_out)
-    return even_grid(window, sizes)
+        if coordinates.clocks and len(given := for_each(step, d)) == d:
+            step = [length(each, "step", bool(coordinates.clock(k))) for k, each in enumerate(given)]
+        window, sizes = _stepped(footprints, read_per_axis(step, "step", d))
+        coordinates = coordinates._replace(logs={})
+    elif size is None:
+        window, sizes = _default(footprints, most)
+    else:
+        window, lacking = window_for(footprints, sizes := read_sizes(size, d))
+        if lacking:
+            warn_of_fill_values(window.left_out)
+    axes = even_grid(window, sizes).axes
+    return Grid(*(coordinates.column(k, coordinates.unscaled(k, axis)) for k, axis in enumerate(axes)))
 
 
 def covering_grid(model: Model, size: Any, step: Any) -> Grid:

@@ -15,10 +15,14 @@ from gpukde.backend.notices import warn
 from gpukde.backend.records import DeviceView
 from gpukde.engine.tables import Table
 from gpukde.interop.arguments import Data, Locations, read_locations
+from gpukde.interop.coordinates import Coordinates
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
+from gpukde.interop.tables import worked_out
 from gpukde.model.estimate import Model
 from gpukde.model.overflow import DENSITY, in_range
+from gpukde.queries import jacobian
+from gpukde.queries.gradient import gradient
 
 
 def warn_if_transposed(data: Data) -> None:
@@ -49,13 +53,17 @@ def _fill(table: Table, views: tuple[DeviceView, ...], result: Result, log: bool
 
 def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
     model.sample.check_unchanged()
-    if model.may_overflow and not log:
+    model, has_jacobian = model.as_summed(), bool(model.sample.coordinates.logs)
+    if has_jacobian or (model.may_overflow and not log):
+        table = worked_out(table, model.sample.backend)
 
-        def compute(model: Model, flat: Array) -> None:
-            values = flat.reshape(table.n, *model.sample.data.each)
+        def fill(model: Model, values: Array) -> None:
             _fill(table, views, Result(values.shape, NUMPY, values, ()), log, model)
 
-        return model.answer(result, compute, views, DENSITY)
+        def compute(model: Model, flat: Array) -> None:
+            jacobian.in_data_units(model, table, log, flat.reshape(table.n, *model.sample.data.each), fill)
+
+        return model.answer(result, compute, views, None if log else DENSITY)
     if model.neighbors is None and not may_have_classes(model, table):
         return _fill(table, views, result, log, model)
     return model.resident(partial(_fill, table, views, result, log), views + result.views)
@@ -66,13 +74,32 @@ def _block_in_range(block: NDArray, dtype: str, poles: bool) -> NDArray:
     return block
 
 
+def _block_in_data_units(coordinates: Coordinates, lift: float, log: bool, block: NDArray, z: NDArray) -> NDArray:
+    return jacobian.apply(block.copy(), coordinates.log_jacobians(z), lift, log)
+
+
+def _lazy(model: Model, table: Table, log: bool) -> Any:
+    from dask import array
+
+    from gpukde.dask.graphs import lazy_density
+
+    if not (coordinates := model.sample.coordinates).logs:
+        return lazy_density(model, table, log, flat_density)
+    z = table.array if getattr(table, "lazy", False) else np.array(model.sample.read(table))  # type: ignore[attr-defined]
+    inner, lift = jacobian.lifted(
+        model, 0 if log else coordinates.log_jacobians(z).max(initial=0) if isinstance(z, np.ndarray) else np.inf
+    )
+    values = lazy_density(inner, table, log, flat_density)
+    z = array.asarray(z, name=False).rechunk((values.chunks[0], -1)) if isinstance(z, np.ndarray) else z
+    index, scale = "ik"[: values.ndim], partial(_block_in_data_units, coordinates, lift, log)
+    return array.blockwise(scale, index, values, index, z, "ij", concatenate=True, meta=np.empty((0,) * values.ndim))
+
+
 def density(model: Model, locations: Locations, result: Result, log: bool) -> Any:
     if not (locations.lazy or model.sample.data.table.lazy):
         return _deliver(model, locations.table, locations.views, result, log)
-    from gpukde.dask.graphs import lazy_density
-
     model.sample.check_unchanged()
-    values = lazy_density(model, locations.table, log, flat_density)
+    values = _lazy(model.as_summed(), locations.table, log)
     if model.may_overflow and not log:
         values = values.map_blocks(
             _block_in_range, result.dtype, model.neighbors is not None, meta=np.empty((0,) * values.ndim)
@@ -81,6 +108,27 @@ def density(model: Model, locations: Locations, result: Result, log: bool) -> An
 
 
 def flat_density(model: Model, table: Table, log: bool) -> Array:
-    """In this process, as an array of the sample's kind."""
-    out = None if model.sample.gpu is None else model.sample.xp.empty(table.n)
-    return _deliver(model, table, (), Result((table.n,), NUMPY, out, ()), log)
+    """In the data's units, at rows in the engine's coordinates: in this process, as an array of the sample's kind."""
+    shape = (table.n, *model.sample.data.each)
+    out = None if model.sample.gpu is None else model.sample.xp.empty(shape)
+    return _deliver(model, table, (), Result(shape, NUMPY, out, ()), log)
+
+
+def slopes(locations: Locations, log: bool, model: Model, flat: Array) -> None:
+    """Fill `flat` with the gradient at each location, in the data's units."""
+    sample, table, (m, axes) = model.sample, locations.table, (locations.table.n, locations.table.d)
+    if sample.coordinates.is_identity or locations.given is None:
+        gradient(model.request(table, log, locations.views), model, flat)
+        return
+
+    def fill(model: Model, out: Array) -> None:
+        gradient(model.request(table, log, locations.views), model, along := sample.xp.empty(m * axes))
+        out[:, :axes] = along.reshape(m, axes)
+        out[:, axes] = flat_density(model, table, False) if sample.coordinates.logs and not log else 1.0
+
+    both = sample.xp.empty((m, axes + 1))
+    if log:
+        fill(model, both)
+    else:
+        jacobian.in_data_units(model, table, False, both, fill)
+    flat[:] = jacobian.chain_rule(sample.coordinates, sample.read(locations.given), both, both[:, axes]).ravel()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpukde.adaptive.widths import first_guess
 from gpukde.backend.records import Profile
 from gpukde.engine.boundaries.domain import Domain
+from gpukde.interop.coordinates import DEGREE, PLAIN_COLUMNS, Coordinates
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
 from gpukde.model.kernels import reach_of
@@ -65,6 +66,7 @@ class Footprint(NamedTuple):
     """Points in a `box`, whose kernels reach `padding` beyond them, or that times their factor.
 
     `factors` are the narrowest and the widest that matter. `sketch` reads the points, so it is called only at need.
+    It has an axis for each of the caller's columns, in logs on a log scale, days for times and degrees on a sphere.
     """
 
     box: NDArray
@@ -73,6 +75,7 @@ class Footprint(NamedTuple):
     sketch: Callable[[], Sketch]
     factors: tuple[float, float] = (1.0, 1.0)
     domain: Domain | None = None
+    coordinates: Coordinates = PLAIN_COLUMNS
 
     @property
     def resolution(self) -> NDArray:
@@ -124,16 +127,53 @@ def _widest_factor(model: Model) -> float:
     return float(values_at_shares(model.factors_at(kept), np.array([1 - _NEGLIGIBLE]), weights)[0])
 
 
+def _in_one_stretch(longitudes: NDArray) -> NDArray:
+    """Those that lie within half a turn across the date line go on beyond 180."""
+    eastward = longitudes % 360
+    return eastward if np.ptp(eastward) < min(np.ptp(longitudes) - 1, 180) else longitudes
+
+
+def _in_degrees(footprint: Footprint, radius: float) -> Footprint:
+    """The ends of longitude and latitude are those of the sketch. Round a pole or the globe, longitude is a period."""
+    sketch, std, widest = footprint.sketch(), footprint.bandwidth.std, footprint.factors[1]
+    x = footprint.coordinates.unrolled(sketch.x)
+    x[:, 0] = _in_one_stretch(x[:, 0])
+    box = np.hstack([[x[:, :2].min(axis=0), x[:, :2].max(axis=0)], footprint.box[:, 3:]])
+    arc = 2 * math.asin(min(footprint.padding[0] * widest / (2 * radius), 1))
+    farthest, nearest = np.abs(box[:, 1]).max() * DEGREE, max(box[0, 1], -box[1, 1], 0) * DEGREE
+    across = math.pi if farthest + arc >= math.pi / 2 else math.asin(math.sin(arc) / math.cos(farthest))
+    first, last = box[:, 0] + np.array([-across, across]) / DEGREE
+    # A wide stretch that passes the date line is better shown as the usual map.
+    wraps = last - first > 270 and (first < -180 or last > 180)
+    ends = [(-180, 180, 360) if wraps else (-np.inf, np.inf, 0), (-90, 90, 0)]
+    ends += (
+        [(-np.inf, np.inf, 0)] * (len(std) - 3)
+        if footprint.domain is None
+        else list(zip(*footprint.domain, strict=True))[3:]
+    )
+    width = min(std[0] / radius, 1) / DEGREE
+    return footprint._replace(
+        box=box,
+        bandwidth=Bandwidth(np.array([min(width / math.cos(nearest), 90), width, *std[3:]])),
+        padding=np.array([across / DEGREE / widest, arc / DEGREE / widest, *footprint.padding[3:]]),
+        sketch=lambda: sketch._replace(x=x),
+        domain=Domain(*np.array(ends, np.float64).T),
+    )
+
+
 def footprint_of(model: Model) -> Footprint:
     points, narrowest = model.sample.points, model.spec.factor_range[0]
-    padding = padding_of(model.profile, points.d) * model.bandwidth.std
+    padding = padding_of(model.profile, model.sample.data.d) * model.bandwidth.std
     if model.neighbors is not None:
         # A balloon's bandwidth gives only its shape, and one far value may have made that very wide.
         narrowest = min(math.exp(first_guess(model, model.neighbors)) * model.sample.options.adjust, 1)
         padding *= min(_BALLOON_GROWTH * narrowest, 1)
     sketch = cache(partial(model.resident, sketch_of))
     factors = narrowest, 1.0 if model.spec.factors is None else model.resident(_widest_factor)
-    return Footprint(points.box, model.bandwidth, padding, sketch, factors, model.sample.domain)
+    footprint = Footprint(
+        points.box, model.bandwidth, padding, sketch, factors, model.sample.domain, model.sample.coordinates
+    )
+    return footprint if (radius := model.sample.coordinates.sphere) is None else _in_degrees(footprint, radius)
 
 
 def footprint_of_rows(x: NDArray, w: NDArray | None, std: NDArray, padding: float = 0.0) -> Footprint:

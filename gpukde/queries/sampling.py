@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.interop.tables import table_of
+from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
 from gpukde.model.kernels import draw
+from gpukde.model.sphere import moved
 from gpukde.queries.density import flat_density
 
 # So many draws put the standard error of a share under 0.2% of the mass.
@@ -31,27 +33,35 @@ def generator_for(xp: Any, rng: np.random.Generator) -> Any:
 
 
 def _around(model: Model, shares: Array, generator: Any) -> Array:
-    """A draw from the kernel of each point that lies at those shares of the total weight."""
+    """A draw from the kernel of each point that lies at those shares of the weight, in the engine's coordinates."""
     (x, w, kept), xp = model.sample.rows(), model.sample.xp
     if w is None:
         rows = xp.minimum(shares * len(x), len(x) - 1).astype(np.int64)
     else:
         ends = w.cumsum()
         rows = xp.minimum(ends.searchsorted(shares * ends[-1], "right"), len(x) - 1)
-    places = model.bandwidth.colour(draw(model.profile, len(rows), x.shape[1], generator))
+    radius, bandwidth, centres = model.sample.coordinates.sphere, model.bandwidth, x.take(rows, axis=0)
+    # On a sphere, the step is drawn in a plane.
+    flat = bandwidth if radius is None else Bandwidth(bandwidth.std[1:])
+    places = flat.colour(draw(model.profile, len(rows), model.sample.data.d, generator))
     if (factors := model.factors_at(kept)) is not None:
         places *= factors[rows, None]
-    places += x.take(rows, axis=0)
+    if radius is None:
+        places += centres
+    else:
+        widths = float(flat.std[0]) * (xp.ones(len(rows)) if factors is None else factors[rows])
+        ends = moved(model.profile, centres[:, :3], places, radius, widths, generator)
+        places = xp.column_stack([ends, places[:, 2:] + centres[:, 3:]])
     if model.sample.domain is not None:
         fold_into(model.sample.domain, places)
     return places
 
 
 def draws(rng: np.random.Generator, model: Model, flat: Array) -> None:
-    """Fill `flat` with a row of d numbers for each draw."""
-    if size := len(flat) // model.sample.points.d:
+    """Fill `flat` with a row of d numbers for each draw, in the data's units."""
+    if size := len(flat) // model.sample.data.d:
         generator = generator_for(model.sample.xp, rng)
-        flat[:] = _around(model, generator.random(size), generator).ravel()
+        flat[:] = model.sample.coordinates.from_engine(_around(model, generator.random(size), generator)).ravel()
 
 
 def log_levels(model: Model, probabilities: NDArray) -> NDArray:

@@ -1,0 +1,204 @@
+"""Dates and time spans as numbers of days, and back."""
+
+import contextlib
+import datetime
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.interop.libraries import is_instance
+from gpukde.interop.numbers import real_array
+
+DATES, ZONED, SPANS = "dates without a time zone", "times with a time zone", "time spans"
+
+_DAY = np.timedelta64(1, "D")
+_UNITS_IN_A_DAY = {"w": 1 / 7, "d": 1, "h": 24, "min": 1440, "s": 86400, "ms": 864e5, "us": 864e8, "ns": 864e11}
+_SPAN = re.compile(rf"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS_IN_A_DAY)})\s*", re.IGNORECASE)
+# So many days from 1970, nanoseconds and microseconds still fit in 64 bits.
+_REACHES = {"ns": 106_750, "us": 106_750_000, "s": math.inf}
+_TIME_TYPES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
+
+
+class UtcTimes(np.ndarray):
+    """An array of `datetime64` that says that they are in UTC, which NumPy's own cannot."""
+
+
+def _kind(times: NDArray) -> str:
+    return SPANS if times.dtype.kind == "m" else ZONED if isinstance(times, UtcTimes) else DATES
+
+
+def _mixed(name: str, found: str, wanted: str) -> Exception:
+    if {found, wanted} == {DATES, ZONED}:
+        return ValueError(
+            f"{name} holds {found}, and they cannot be mixed with {wanted}. Give them all a zone, as "
+            "tz_localize does in pandas, or take the zone away from all."
+        )
+    return TypeError(f"{name} holds {found}, where {wanted} are needed.")
+
+
+def parse_span(text: str) -> float | None:
+    """The days in text such as "3d" or "90min", or None if it is no span."""
+    match = _SPAN.fullmatch(text)
+    return None if match is None else float(match[1]) / _UNITS_IN_A_DAY[match[2].lower()]
+
+
+def _scalar(value: Any, name: str) -> tuple[Any, str | None]:
+    """As one of NumPy's, and its kind. What is missing has none."""
+    if is_instance(value, "pyarrow", "Scalar"):
+        value = value.as_py()
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = datetime.datetime.fromisoformat(value)
+    if value is None or is_instance(value, "pandas.api.typing", "NAType") or value != value:
+        return None, None
+    if isinstance(value, datetime.time) and value.tzinfo is None:
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return np.timedelta64(getattr(value, "asm8", value)), SPANS
+    if not isinstance(value, datetime.date | np.datetime64):
+        raise TypeError(f"{name} is on an axis of time, and {value!r} is neither a date nor a time span.")
+    offset = value.utcoffset() if isinstance(value, datetime.datetime) else None
+    if hasattr(value, "asm8"):
+        # A Timestamp of pandas has nanoseconds, and keeps them in UTC.
+        return value.asm8, DATES if offset is None else ZONED
+    if offset is None:
+        return np.datetime64(value), DATES
+    return np.datetime64(value.replace(tzinfo=None)) - np.timedelta64(offset), ZONED  # type: ignore[call-arg,union-attr]
+
+
+def is_time(value: Any) -> bool:
+    return isinstance(value, _TIME_TYPES)
+
+
+def holds_times(values: NDArray) -> bool:
+    return values.dtype.kind in "Mm" or (values.dtype.kind == "O" and any(map(is_time, values.flat)))
+
+
+def as_times(values: NDArray, name: str) -> NDArray:
+    """As `datetime64`, `UtcTimes` or `timedelta64`, with NaT for what is missing."""
+    if values.dtype.kind in "Mm":
+        return values.filled(values.dtype.type("NaT")) if isinstance(values, np.ma.MaskedArray) else values
+    scalars = [_scalar(value, name) for value in values.astype(object).flat]
+    kind, *others = sorted({kind for _, kind in scalars if kind}) or [DATES]
+    if others:
+        raise _mixed(name, others[0], kind)
+    times = np.array([time for time, _ in scalars], "m8" if kind == SPANS else "M8").reshape(values.shape)
+    return times.view(UtcTimes) if kind == ZONED else times
+
+
+def _ticks(times: NDArray, name: str) -> tuple[NDArray, int]:
+    """As whole numbers of one unit, and how many of those make a day."""
+    unit = np.datetime_data(times.dtype)[0]
+    if times.dtype.kind == "m" and unit in ("Y", "M", "generic"):
+        raise ValueError(f"{name} is in {times.dtype}, which has no fixed length. Give it in days, such as 365.25d.")
+    unit = "D" if unit in ("Y", "M", "W", "generic") else "ns" if unit in ("ps", "fs", "as") else unit
+    ticks = np.asarray(times, f"{times.dtype.kind}8[{unit}]").view(np.int64)
+    return ticks, int(_DAY // np.timedelta64(1, unit))  # type: ignore[call-overload]
+
+
+class Clock(NamedTuple):
+    """How a column of one `kind` is counted: in days from the midnight that is `origin` days after 1970.
+
+    Near that origin, float64 still tells nanoseconds apart. It is None for spans, and if there are no dates.
+    """
+
+    kind: str
+    origin: int | None = None
+
+    @classmethod
+    def of(cls, times: NDArray, name: str) -> "Clock":
+        """The one that starts on the day of the earliest."""
+        if _kind(times) == SPANS or not times.size or np.isnat(first := np.fmin.reduce(np.asarray(times), None)):
+            return cls(_kind(times))
+        ticks, in_a_day = _ticks(np.array(first), name)
+        return cls(_kind(times), int(ticks // in_a_day))
+
+    def earlier(self, other: "Clock", name: str) -> "Clock":
+        if other.origin is not None and self.origin is not None and other.kind != self.kind:
+            raise _mixed(name, other.kind, self.kind)
+        return min(self, other, key=lambda clock: math.inf if clock.origin is None else clock.origin)
+
+    def offset(self, other: "Clock", name: str) -> int:
+        """What must be added to the days of another clock to give those of this one."""
+        if other.kind != self.kind:
+            raise _mixed(name, other.kind, self.kind)
+        return (other.origin or 0) - (self.origin or 0)
+
+    def days(self, values: NDArray, name: str) -> NDArray:
+        """Float64, with NaN for what is missing. Of bare numbers it takes only infinity, which is an open end."""
+        if values.dtype.kind not in "Mm":
+            objects = values.astype(object)
+            ends = np.array([value if isinstance(value, float) else 0.0 for value in objects.flat], np.float64)
+            if (infinite := np.isinf(ends := ends.reshape(values.shape))).any():
+                return np.where(infinite, ends, self.days(np.where(infinite, None, objects), name))  # type: ignore[call-overload]
+            if self.kind == SPANS and all(isinstance(value, str) for value in objects.flat):
+                return np.array([span_days(text, name) for text in objects.flat]).reshape(values.shape)
+        missing = np.isnat(np.asarray(times := as_times(values, name)))
+        if missing.all():
+            return np.full(values.shape, np.nan)
+        shift, (ticks, in_a_day) = self.offset(Clock(_kind(times), 0), name), _ticks(times, name)
+        # Whole days are set apart first, so that every unit rounds alike.
+        whole = ticks // in_a_day
+        days = (ticks - whole * in_a_day) / in_a_day + (whole + shift)
+        return np.where(missing, np.nan, days) if missing.any() else np.asarray(days)
+
+    def times(self, days: NDArray) -> NDArray:
+        """The inverse of `days`, in nanoseconds where those reach. What is not finite becomes NaT."""
+        finite = np.isfinite(days)
+        days = np.where(finite, days, 0)
+        whole = np.floor(days) + (self.origin or 0)
+        unit = next(unit for unit, reach in _REACHES.items() if np.abs(whole).max(initial=0) < reach)
+        in_a_day = int(_UNITS_IN_A_DAY[unit])
+        ticks = whole.astype(np.int64) * in_a_day + np.rint(days % 1 * in_a_day).astype(np.int64)
+        times = np.where(finite, ticks, np.iinfo(np.int64).min).view(f"{'m' if self.kind == SPANS else 'M'}8[{unit}]")
+        return times.view(UtcTimes) if self.kind == ZONED else times
+
+
+# For each column, its clock if it holds times. It is empty if none does.
+Clocks = tuple[Clock | None, ...]
+
+
+def as_objects(times: NDArray) -> NDArray:
+    """Each as a scalar of its own. Only Python's can say their zone, and they stop at microseconds."""
+    if not isinstance(times, UtcTimes):
+        return np.fromiter(times.flat, object, times.size).reshape(times.shape)
+    plain = times.astype("M8[us]").ravel().tolist()
+    return np.array([time and time.replace(tzinfo=datetime.UTC) for time in plain], object).reshape(times.shape)
+
+
+def span_days(value: Any, name: str) -> float:
+    """A length on an axis of time."""
+    if isinstance(value, str) and (days := parse_span(value)) is not None:
+        return days
+    if not isinstance(value, datetime.timedelta | np.timedelta64):
+        raise TypeError(
+            f"{name} needs a time span such as '3d' or np.timedelta64(3, 'D'), as its column holds dates or spans. "
+            f"{value!r} does not say whether it is days or seconds."
+        )
+    return float(Clock(SPANS).days(as_times(np.array([value]), name), name)[0])
+
+
+def read_column(values: NDArray, name: str, clocks: Clocks | None, k: int = 0) -> tuple[NDArray, Clock | None]:
+    """Column k as real numbers, and its clock: the one in `clocks`, or if that is None, one of its own."""
+    if clocks is None and holds_times(values):
+        clock: Clock | None = Clock.of(values := as_times(values, name), name)
+    else:
+        clock = clocks[k] if clocks and k < len(clocks) else None
+    return real_array(values, name) if clock is None else clock.days(values, name), clock
+
+
+def read_array(values: NDArray, name: str, clocks: Clocks | None) -> tuple[NDArray, Clocks]:
+    """`read_column`, for an array whose last axis lists the columns unless there is only one."""
+    if clocks == () or (clocks is None and not holds_times(values)):
+        return real_array(values, name), ()
+    if (len(clocks) if clocks else values.shape[1] if values.ndim == 2 else 1) == 1:
+        numbers, clock = read_column(values, name, clocks)
+        return numbers, (clock,)
+    if clocks and values.shape[-1:] != (len(clocks),):
+        # The caller has more to say about the shape.
+        return np.full(values.shape, np.nan), clocks
+    read = [read_column(values[..., k], f"column {k} of {name}", clocks, k) for k in range(values.shape[-1])]
+    return np.stack([numbers for numbers, _ in read], axis=-1), tuple(clock for _, clock in read)

@@ -1,0 +1,165 @@
+"""Densities on a sphere, against a plain sum over the haversine formula, and points from GeoPandas."""
+
+import pickle
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from gpukde import KDE, Grid, evaluate
+from gpukde.model.kernels import KERNELS
+from tests.emulator import cupy
+
+EARTH = 6371.0088
+
+
+def chords(at, x, radius=EARTH):
+    (east, north), (other_east, other_north) = np.radians(at).T[:2, :, None], np.radians(x).T[:2]
+    across = np.cos(north) * np.cos(other_north) * np.sin((east - other_east) / 2) ** 2
+    return 2 * radius * np.sqrt(np.sin((north - other_north) / 2) ** 2 + across)
+
+
+def von_mises_fisher(at, x, h, radius=EARTH):
+    """(locations, points). `h` may have a width for each point."""
+    mass = -np.expm1(-2 * (radius / h) ** 2)
+    return np.exp(-((chords(at, x, radius) / h) ** 2) / 2) / (2 * np.pi * h**2 * mass)
+
+
+def nodes(grid):
+    return np.stack(np.meshgrid(*grid.axes, indexing="ij"), axis=-1).reshape(-1, len(grid.axes))
+
+
+@pytest.fixture
+def places(rng):
+    """Across the date line, around the north pole, and on it."""
+    line = np.column_stack([(rng.normal(0, 4, 60) + 360) % 360 - 180, rng.normal(-20, 4, 60)])
+    return np.vstack([line, np.column_stack([rng.uniform(-180, 180, 39), rng.uniform(80, 90, 39)]), [[0, 90]]])
+
+
+GLOBE = Grid(np.linspace(-180, 180, 13), np.linspace(-90, 90, 10))
+
+
+@pytest.mark.parametrize("h", [200, 6000, 1e6])
+def test_the_gaussian_is_von_mises_fisher(backend, places, rng, h):
+    w, options = rng.random((100, 2)), {"sphere": "earth", "backend": backend}
+    terms = von_mises_fisher(nodes(GLOBE), places, h)
+    assert_allclose(evaluate(places, GLOBE, h, **options).ravel(), terms.mean(axis=1), rtol=1e-9, atol=1e-300)
+    found = evaluate(places, nodes(GLOBE), h, weights=w, **options)
+    assert_allclose(found, terms @ w / w.sum(axis=0), rtol=1e-9, atol=1e-300)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("h", [0.05, 0.7, 3])
+def test_the_mass_is_one_for_every_kernel(kernel, h):
+    kde = KDE([[25, 90]], h, sphere=1, kernel=kernel)
+    # Rings about the pole have the area 2 pi r dr, for the chord r.
+    r = (np.arange(20_000) + 0.5) / 10_000
+    f = kde.pdf(np.column_stack([np.zeros_like(r), 90 - 2 * np.degrees(np.arcsin(r / 2))]))
+    masses = (2 * np.pi * r * f / 10_000).cumsum()
+    assert masses[-1] == pytest.approx(1, abs=2e-3 if kernel == "uniform" else 1e-6)
+    drawn = chords(kde.sample(1000, 1), [[0, 90]], 1)[:, 0]
+    assert stats.kstest(drawn, lambda at: np.interp(at, r, masses)).pvalue > 1e-3
+
+
+def test_a_radius_is_a_chord():
+    at = [[0, np.degrees(2 * np.arcsin(chord / 2 / EARTH))] for chord in (499.9, 500.1)]
+    found = evaluate([[0, 0]], at, radius=500, kernel="uniform", sphere="earth")
+    assert_allclose(found, [1 / (np.pi * 500**2), 0])
+
+
+@pytest.mark.parametrize("h", [300, 5000])
+def test_widths_for_each_point_keep_their_mass(backend, places, rng, h):
+    w, at = rng.random(100), nodes(GLOBE)
+    kde = KDE(places, h, sphere="earth", weights=w, adaptive="abramson", backend=backend)
+    pilot = np.log(von_mises_fisher(places, places, h) @ w)
+    assert_allclose(kde.bw_factors, np.exp((np.average(pilot, weights=w) - pilot) / 2), rtol=1e-9)
+    terms = von_mises_fisher(at, places, h * kde.bw_factors)
+    for each in kde, pickle.loads(pickle.dumps(kde)), kde.marginal([0, 1]):
+        assert_allclose(each.pdf(at), terms @ w / w.sum(), rtol=1e-9, atol=1e-300)
+    others = von_mises_fisher(places, places, h * kde.bw_factors) * (1 - np.eye(100))
+    assert_allclose(kde.leave_one_out(), others @ w / (w.sum() - w), rtol=1e-9)
+
+
+def test_further_columns_are_ordinary_axes(backend, places, rng):
+    x, grid = np.column_stack([places, rng.lognormal(size=100)]), Grid([178, -170], [-20, 85], [0.5, 1, 2])
+    options = {"sphere": "earth", "transform": [None, None, "log"], "backend": backend}
+    kde, at = KDE(x, [400, 0.5], **options), nodes(grid)
+    on_map, in_depth = von_mises_fisher(at, x, 400), stats.lognorm.pdf(at[:, 2:], 0.5, scale=x[:, 2])
+    assert_allclose(kde.pdf(grid).ravel(), (on_map * in_depth).mean(axis=1), rtol=1e-9)
+    assert_allclose(kde.marginal([0, 1]).pdf(at[:, :2]), on_map.mean(axis=1), rtol=1e-9)
+    assert_allclose(kde.marginal(2).pdf(at[:, 2]), in_depth.mean(axis=1), rtol=1e-9)
+    assert_allclose(kde.bandwidth.std, [400, 0.5])
+    slopes = np.column_stack([kde.pdf(at + step) - kde.pdf(at - step) for step in np.eye(3) * 1e-5]) / 2e-5
+    assert_allclose(kde.gradient(at), slopes, rtol=1e-5)
+    assert_allclose(kde.gradient(at, log=True), slopes / kde.pdf(at)[:, None], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "first", "last"), [(slice(60), 140, 220), (slice(None), -180, 180)])
+def test_the_default_grid_and_levels_hold_the_mass(places, rows, first, last):
+    kde = KDE(places[rows], 300, sphere="earth")
+    east, north = (grid := kde.grid()).axes
+    f = kde.pdf(grid)
+    areas = np.cos(np.radians(north)) * np.radians(EARTH) ** 2
+    assert first <= east[0] < east[-1] <= last
+    assert np.trapezoid(np.trapezoid(f * areas, north), east) == pytest.approx(1, abs=2e-3)
+    assert np.trapezoid(np.trapezoid(f * (f > kde.levels(0.8)) * areas, north), east) == pytest.approx(0.8, abs=0.015)
+
+
+def test_odd_locations_dask_and_device_arrays(emulator, places):
+    at = np.array([[179, -20], [179 - 720, -20], [np.inf, 0], [0, np.nan]])
+    expected = [*von_mises_fisher(at[:2], places, 300).mean(axis=1), 0, np.nan]
+    assert_allclose(evaluate(da.from_array(places, (30, 1)), da.from_array(at), 300, sphere="earth"), expected)
+    kde = KDE(cupy.asarray(places), 300, sphere="earth", bw_factors=np.ones(100))
+    assert_allclose(kde.pdf(cupy.asarray(at)).get(), expected)
+    assert_allclose(kde.pdf(GLOBE).get().ravel(), von_mises_fisher(nodes(GLOBE), places, 300).mean(axis=1), atol=1e-300)
+    assert np.abs(kde.sample(50, 0).get()[:, 1]).max() <= 90
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: KDE(x[:, ::-1], 9, sphere=1), "points has the latitude .* swapped"),
+        (lambda x: evaluate(x, Grid([0], [91]), 9, sphere=1), "grid has the latitude 91.0.* swapped"),
+        (lambda x: evaluate(x, [[0, -91]], 9, sphere=1), "grid has the latitude -91.0.* swapped"),
+        (lambda x: KDE(x, np.eye(2), sphere=1), "cannot be a matrix"),
+        (lambda x: KDE(x, [1, 2], sphere=1), "one length"),
+        (lambda x: KDE(x, {0: 1, 1: 2}, sphere=1), "one length"),
+        (lambda x: KDE(x, 1, sphere="mars"), "'earth'"),
+        (lambda x: KDE(x, 1, sphere=0), "positive radius"),
+        (lambda x: KDE(x[:, 0], 1, sphere=1), "first two columns"),
+        (lambda x: KDE(x, 1, sphere=1, period=[360, None]), "period for longitude"),
+        (lambda x: KDE(x, 1, sphere=1, transform="log"), "no transform"),
+        (lambda x: KDE(x[:, [0, 1, 1]], 1, sphere=1, kernel="biweight"), "biweight kernel with further columns"),
+        (lambda x: KDE(x, 1, sphere=1, bw_factors=np.ones(100), weights=np.ones((100, 2))), "bw_factors with columns"),
+        (lambda x: KDE(x, 1, sphere=1).cdf([[0, 0]]), "cdf is not supported on a sphere"),
+        (lambda x: KDE(x, 1, sphere=1).marginal(1), "parts longitude and latitude"),
+    ],
+)
+def test_what_the_sphere_lacks_is_refused_by_name(places, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(places)
+
+
+def test_geopandas_points_keep_their_crs(places):
+    geopandas = pytest.importorskip("geopandas")
+    x, when = places[:60], pd.date_range("2024-01-01", periods=60)
+    events = geopandas.GeoDataFrame({"name": "a", "when": when}, geometry=geopandas.points_from_xy(*x.T), crs=4326)
+    kde, projected = pickle.loads(pickle.dumps(KDE(events, 300))), events.to_crs(3832)
+    terms = von_mises_fisher(x, x, 300)
+    assert kde.crs == events.crs
+    for at in x, events, projected.geometry, events.geometry.array:
+        assert_allclose(kde.pdf(at), terms.mean(axis=1), rtol=1e-7)
+    assert_allclose(evaluate(x, projected, 300, sphere="earth"), terms.mean(axis=1), rtol=1e-7)
+    metres = projected.get_coordinates().to_numpy()
+    assert_allclose(evaluate(projected, events, 3e5), evaluate(metres, metres, 3e5), rtol=1e-7)
+    in_time = stats.norm.pdf(np.arange(60)[:, None], np.arange(60), 3)
+    assert_allclose(evaluate(events, events, {"geometry": 300, "when": "3d"}), (terms * in_time).mean(axis=1))
+    events.loc[0, "geometry"] = None
+    assert_allclose(evaluate(events, x, 300, nan_policy="omit"), terms[:, 1:].mean(axis=1))
+    with pytest.raises(TypeError, match="row 0 is a Polygon"):
+        KDE(projected.buffer(1), 1)
+    with pytest.raises(ValueError, match="is projected"):
+        KDE(projected, 1, sphere="earth")
