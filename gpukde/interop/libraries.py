@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.protocol import Backend, BackendError
+from gpukde.backend.protocol import Backend, BackendError, DeviceBackend
 from gpukde.backend.records import DeviceView
 
 # DLPack's numbers for plain and pinned host memory, and for CUDA's device and managed memory.
@@ -60,7 +60,7 @@ class Library:
         """Float64 memory on the GPU, to be filled and passed to `adopt`."""
         return backend.empty(shape)
 
-    def adopt(self, array: Any) -> Any:
+    def adopt(self, array: Any, backend: DeviceBackend) -> Any:
         return array
 
     def assign(self, out: Any, array: NDArray) -> None:
@@ -234,9 +234,10 @@ class _Jax(Library):
 
         return backend.empty(shape, jax.dtypes.canonicalize_dtype(np.float64))
 
-    def adopt(self, array: Any) -> Any:
+    def adopt(self, array: Any, backend: DeviceBackend) -> Any:
         import jax.numpy as jnp
 
+        backend.synchronize()
         # JAX borrows the memory, so the copy must finish while `array` is alive.
         return jnp.array(array, copy=True).block_until_ready()
 

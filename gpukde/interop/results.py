@@ -148,8 +148,7 @@ class Result:
             self._check_room(cast(DeviceBackend, backend).total_memory)
             memory = library.empty(self._shape, backend)
             compute(_DeviceSink(library.view(memory)))
-            backend.synchronize()
-            return library.adopt(memory)
+            return library.adopt(memory, cast(DeviceBackend, backend))
         array = np.empty(self._shape) if target is None or target.view is not None else target.values
         compute(_HostSink(array))
         return self._deliver(array)

@@ -13,10 +13,11 @@ from gpukde.backend.protocol import Backend
 from gpukde.backend.records import DeviceView, Profile, Whitening
 from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
-from gpukde.engine.operator import Listener, kernel_sum
+from gpukde.engine.operator import kernel_sum
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.request import Request
+from gpukde.engine.sinks import Listener
 from gpukde.engine.tables import Table
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
