@@ -31,9 +31,24 @@ def test_against_scipy_where_the_fast_paths_run(backend, rng, priors):
     assert (model.predict(at) == np.array(["a", "b", "c"])[expected.argmax(axis=1)]).all()
 
 
-def test_check_estimator():
-    results = check_estimator(KDEClassifier(), on_fail=None, on_skip=None)
-    assert [(result["check_name"], result["exception"]) for result in results if result["status"] == "failed"] == []
+@pytest.mark.parametrize("bw", ["scott", 1.0])
+def test_check_estimator(bw):
+    results = check_estimator(KDEClassifier(bw), on_fail=None, on_skip=None)
+    failed = [(result["check_name"], str(result["exception"])) for result in results if result["status"] == "failed"]
+    # Some checks of weights have classes that are too flat for Scott's rule.
+    assert [own for own in failed if not ("sample_weight" in own[0] and "bw='scott' cannot" in own[1])] == []
+
+
+def test_weights(rng):
+    x, y, weights = rng.normal(size=(200, 2)), rng.choice(["a", "b", "c"], 200), rng.exponential(size=200)
+    weights[y == "c"], weights[y == "b"], at = 0, 3 * weights[y == "b"], rng.normal(size=(9, 2))
+    model = KDEClassifier().fit(x, y, sample_weight=pd.Series(weights))
+    joint = [stats.gaussian_kde(x[y == c].T, weights=weights[y == c])(at.T) * weights[y == c].sum() for c in "ab"]
+    assert model.classes_.tolist() == ["a", "b"]
+    np.testing.assert_allclose(model.predict_proba(at), np.transpose(joint / sum(joint)), rtol=1e-9)
+    for wrong, message in ((-weights, "negative"), (weights * np.nan, "row 0"), (weights[1:], r"\(200,\).*\(199,\)")):
+        with pytest.raises(ValueError, match=message):
+            model.fit(x, y, wrong)
 
 
 def test_a_grid_search(rng):

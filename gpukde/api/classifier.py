@@ -15,6 +15,7 @@ from gpukde.interop.grid import Grid
 from gpukde.interop.labels import is_missing
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import check_rtol
+from gpukde.interop.row_weights import read_row_weights
 from gpukde.queries.default_grid import grid_over
 from gpukde.queries.footprint import Footprint, footprint_of
 from gpukde.saving import Saved
@@ -39,7 +40,7 @@ class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
     ----------
     bw : as in `evaluate`, or a mapping from each class to such a value
     priors : one number for each of `classes_`, or a mapping from each class to one
-        The default is the classes' frequencies.
+        The default is the classes' shares of the rows, or of their weights.
 
     The other parameters are those of `evaluate`. `estimators_` holds each class's `KDE`, and `class_prior_` its prior.
 
@@ -90,9 +91,13 @@ class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
             )
         return priors / priors.sum()
 
-    def fit(self, X: Any, y: Any) -> "KDEClassifier":
-        """Estimate the density of the rows of `X` in each class of `y`."""
-        X, y = collect(X=X, y=y)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "KDEClassifier":
+        """Estimate the density of the rows of `X` in each class of `y`.
+
+        `sample_weight` weighs the rows in each class's density, and in the default priors. A row whose weight is zero
+        is left out, and so is a class that has only such rows.
+        """
+        X, y, sample_weight = collect(X=X, y=y, sample_weight=sample_weight)
         if isinstance(y, list | tuple) or hasattr(as_frame(y), "dtype"):
             labels = y if isinstance(y, list | tuple) else as_frame(y).to_list()
             if (
@@ -104,14 +109,22 @@ class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
                 raise ValueError(f"y is missing in row {row}. Leave such rows out.")
         X, y = validate_data(self, _numbers(X), y, dtype=np.float64)
         check_classification_targets(y)
+        weights = None if sample_weight is None else read_row_weights(sample_weight, "sample_weight", len(X))
+        if weights is not None:
+            if len(missing := np.flatnonzero(np.isnan(weights))):
+                raise ValueError(f"sample_weight is missing or infinite in row {missing[0]}. Leave such rows out.")
+            X, y, weights = (own[weights > 0] for own in (X, y, weights))
         self.classes_, membership, counts = np.unique(y, return_inverse=True, return_counts=True)
-        self.class_prior_ = self._priors(counts)
+        self.class_prior_ = self._priors(
+            counts if weights is None else np.bincount(membership, weights / weights.max())
+        )
         widths = self._for_each_class(self.bw, "bw") if isinstance(self.bw, Mapping) else [self.bw] * len(counts)
         options = {name: value for name, value in self.get_params().items() if name not in ("bw", "priors")}
         names = tuple(getattr(self, "feature_names_in_", ())) or None
         # A probability is the ratio of two sums.
         options["rtol"], estimators = check_rtol(self.rtol) / 2, []
         for k, (label, bw, count) in enumerate(zip(self.classes_.tolist(), widths, counts.tolist(), strict=True)):
+            options["weights"] = None if weights is None else weights[membership == k]
             try:
                 estimators.append(KDE(Array(X[membership == k], NUMPY, names=names), bw, **options))
             except ValueError as error:
