@@ -15,7 +15,6 @@ from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.window import whiten
 from gpukde.engine.pairs.sums import PairMethod
 from gpukde.engine.products.operands import ProductMethod
-from gpukde.engine.tables import some_rows
 
 # Float32 holds the scales of factors up to this, and down to its inverse.
 _FLOAT32_FACTOR = 1e6
@@ -40,17 +39,17 @@ class Probe(NamedTuple):
     too_coarse: bool
 
 
-def sampled_points(job: Job, point_set: PointSet, size: int) -> NDArray:
-    """About so many of them, on the host."""
+def sampled_points(job: Job, point_set: PointSet, size: int, targets: Targets, count: int) -> NDArray:
+    """About so many of them, on the host. A sample of `count` targets comes in the same wait."""
     whole = job.points.is_narrow and point_set.key == point_set.sign
     chunks = job.points.pieces(job.backend, point_set.sign) if whole else point_set.chunks()
-    samples = [some_rows(job.backend, chunk.x, -(-size * len(chunk.x) // point_set.n)) for chunk in chunks]
-    return np.concatenate(samples, dtype=np.float64)
+    shares = ((chunk.x, -(-size * len(chunk.x) // point_set.n)) for chunk in chunks)
+    return np.concatenate(targets.sample_beside(shares, count), dtype=np.float64)
 
 
-def _survey_sample(job: Job, point_set: PointSet) -> tuple[NDArray, NDArray, NDArray, float, float]:
+def _survey_sample(job: Job, point_set: PointSet, targets: Targets) -> tuple[NDArray, NDArray, NDArray, float, float]:
     size, host = tuning.PROBE_POINTS, registry.host(job.backend)
-    x = sampled_points(job, point_set, size)
+    x = sampled_points(job, point_set, size, targets, tuning.PROBE_LOCATIONS)
     # Reordered so that the first eighth is a sample too.
     x = x[np.arange(size).reshape(-1, 8).T.ravel() * len(x) // size]
     z = whiten(job, x, job.whitening.origin)
@@ -68,7 +67,9 @@ def _margin(job: Job) -> float:
 
 
 def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
-    x, columns, middle, peak, width = job.prepared(point_set.key, "sample", lambda: _survey_sample(job, point_set))
+    x, columns, middle, peak, width = job.prepared(
+        point_set.key, "sample", lambda: _survey_sample(job, point_set, targets)
+    )
     d, tolerance, host = job.points.d, job.budget.tolerance, registry.host(job.backend)
     locations = targets.sample(tuning.PROBE_LOCATIONS)
     z = whiten(job, locations, job.whitening.origin)

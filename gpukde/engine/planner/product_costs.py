@@ -34,8 +34,8 @@ def _about(job: Job, x: NDArray, centre: NDArray) -> _Sample:
     return _Sample(z, np.einsum("ij,ij->i", z, z), np.abs(z).max(axis=1))
 
 
-def _survey_points(job: Job, point_set: PointSet) -> tuple[NDArray, _Sample]:
-    x = sampled_points(job, point_set, tuning.PRODUCT_PROBE[0])
+def _survey_points(job: Job, point_set: PointSet, targets: Targets) -> tuple[NDArray, _Sample]:
+    x = sampled_points(job, point_set, tuning.PRODUCT_PROBE[0], targets, tuning.PRODUCT_PROBE[1])
     upright = x if job.whitening.is_diagonal else registry.host(job.backend).whiten_sample(x, job.whitening)
     # A mean that a few outliers do not move.
     ordered, cut = np.sort(upright[:: -(-len(x) // 128)].T), min(len(x), 128) // 32
@@ -77,7 +77,7 @@ def product_cost(
         return None
     order, slow = moment_order(job), max(1, backend.float64_cost * rate.float64_share)
     formats = [f for f in backend.formats if f.sums != prune and not (f.sums and order)]
-    centre, points = job.prepared(point_set.key, "products", lambda: _survey_points(job, point_set))
+    centre, points = job.prepared(point_set.key, "products", lambda: _survey_points(job, point_set, targets))
     at = _about(job, targets.sample(tuning.PRODUCT_PROBE[1]), centre)
     exponents, scale = _exponents(job, points, at), n / len(points.z)
     top = exponents.max(axis=1)
