@@ -3,7 +3,7 @@
 With whitened rows z and y about one centre, a term is w 2^-|z - y|^2 = 2^(2 z.y + log2 w - |z|^2) / 2^|y|^2. Both sides
 are rounded to a `Format` and packed, so the product gives that first exponent only to within a margin.
 
-A `state` is (parts, MOMENTS, targets) float64. Each part takes its own share of the sources, and calls add to it.
+A `state` is (parts, STATE_ROWS, targets) float64. Each part takes its own share of the sources, and calls add to it.
 """
 
 from typing import NamedTuple, Protocol
@@ -17,6 +17,8 @@ from gpukde.backend.records import Buffer, Report
 WILD, INT16_LENGTH = 2.0**60, 32000
 # Roundings in a term that comes from a product: the exponential, and additions before the sum is widened.
 PRODUCT_ROUNDINGS = 16
+# After SUM, SHIFT and SLACK, a filter notes which row last set the shift. Targets that agree in it are near each other.
+HOME, STATE_ROWS = 3, 4
 
 
 class Format(NamedTuple):

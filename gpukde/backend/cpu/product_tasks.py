@@ -13,7 +13,7 @@ from gpukde.backend.products import FLOAT32, FLOAT64, INT8, INT16, Format, Locat
 from gpukde.backend.records import Report
 
 # A task takes so many targets, which share each block of sources while that is in a core's own cache.
-_TASK_TARGETS, _BLOCK_BYTES, _BLOCK_ROWS = 256, 1 << 19, 1536
+_TASK_TARGETS, _BLOCK_BYTES, _BLOCK_ROWS = 256, 1 << 20, 1536
 # So many numbers of the sources go to all the tasks before the next do. They fit the shared cache.
 _SLAB_NUMBERS = 1 << 22
 
@@ -56,12 +56,10 @@ class CpuProducts(Host):
         self.split(lambda *span: products.pack(*inputs, packed.digits, words, packed.steps, measures, *span), size, d)
         return packed, measures
 
-    def _over_blocks(
-        self, work: Callable[..., None], sources: Sources, row_bytes: int, state: NDArray, report: Report
-    ) -> None:
+    def _over_blocks(self, work: Callable[..., None], sources: Sources, state: NDArray, report: Report) -> None:
         """Run `work(part, block, first, last, start, stop)` over all sources and targets."""
         (parts, _, m), size, lanes = state.shape, len(sources.biases), _lanes(sources.packed.format)
-        block = max(min(_BLOCK_BYTES // row_bytes, _BLOCK_ROWS) // ROWS, 1) * ROWS
+        block = max(min(_BLOCK_BYTES // sources.packed.digits[0].nbytes, _BLOCK_ROWS) // ROWS, 1) * ROWS
         step = min(_TASK_TARGETS, -(-m * parts // (4 * self.threads * lanes)) * lanes)
         slabs = -(-size * sources.x.shape[1] // (_SLAB_NUMBERS * parts))
         edges = [size // ROWS * k // (slabs * parts) * ROWS for k in range(slabs * parts + 1)]
@@ -82,7 +80,7 @@ class CpuProducts(Host):
         def work(part: int, *spans: int) -> None:
             products.sum_products(*inputs, _tile(format, format.real), _tile(format, "float64"), *spans, state[part])
 
-        self._over_blocks(work, sources, digits[0].nbytes, state, report)
+        self._over_blocks(work, sources, state, report)
 
     def filter_products(
         self, sources: Sources, targets: Locations, refinement: Refinement, state: NDArray, report: Report
@@ -97,4 +95,4 @@ class CpuProducts(Host):
         def work(part: int, *spans: int) -> None:
             products.filter_products(*inputs, _tile(format, format.real), *spans, state[part], refinement.moments[part])
 
-        self._over_blocks(work, sources, digits[0].nbytes + sources.x[0].nbytes, state, report)
+        self._over_blocks(work, sources, state, report)

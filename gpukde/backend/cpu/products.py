@@ -26,7 +26,7 @@ from gpukde.backend.cpu.vectors import (
     where,
     widened,
 )
-from gpukde.backend.products import INT16_LENGTH, WILD
+from gpukde.backend.products import HOME, INT16_LENGTH, WILD
 
 # Floats are added up in runs of RUN words, those in groups of RUNS, and the groups in float64. So no product passes
 # through more than RUN + RUNS roundings in float32, however many axes there are.
@@ -169,15 +169,28 @@ def _gap(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int
 
 
 @inline
-def _squared_distance(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray) -> float:
-    d, rest = x.shape[1], 0.0
-    total = other = splat(_load_axes(axes, 0), 0)
+def _add_square(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int, total: Any) -> Any:
+    gaps = _gaps(x, source, y, target, axes, k)
+    return multiply_add(gaps, gaps, total)
+
+
+@inline
+def _squared_distances(
+    x: NDArray, rows: NDArray, index: int, y: NDArray, target: int, axes: NDArray, out: NDArray
+) -> None:
+    """To the four `rows` from `index` on. They share the target's loads, and wait for memory together."""
+    d = x.shape[1]
+    a, b, c, e = at(rows, index) * d, at(rows, index + 1) * d, at(rows, index + 2) * d, at(rows, index + 3) * d
+    first = second = third = fourth = splat(_load_axes(axes, 0), 0)
     for k in range(0, d - _AXES + 1, _AXES):
-        gaps = _gaps(x, source, y, target, axes, k)
-        total, other = other, multiply_add(gaps, gaps, total)
-    for k in range(d - d % _AXES, d):
-        rest += _gap(x, source, y, target, axes, k) ** 2
-    return sum_lanes(total + other) + rest
+        first, second = _add_square(x, a, y, target, axes, k, first), _add_square(x, b, y, target, axes, k, second)
+        third, fourth = _add_square(x, c, y, target, axes, k, third), _add_square(x, e, y, target, axes, k, fourth)
+    sums = sum_lanes(first), sum_lanes(second), sum_lanes(third), sum_lanes(fourth)
+    for row in range(4):
+        total = sums[row]
+        for k in range(d - d % _AXES, d):
+            total += _gap(x, at(rows, index + row) * d, y, target, axes, k) ** 2
+        put(out, index + row, total)
 
 
 @inline
@@ -215,6 +228,7 @@ def _refine(
     target: int,
     own: float,
     refinement: tuple,
+    weights: NDArray,
     terms: NDArray,
     state: NDArray,
     moments: NDArray,
@@ -222,17 +236,25 @@ def _refine(
     """Add the `listed` sources at one target."""
     (x, rows, log2_weights), (axes, bits, order), d, top = sources, refinement, y.shape[1], -np.inf
     for index in range(count):
-        place, exponent = at(listed, index), -np.inf
-        if at(rows, place) != own:
-            exponent = at(log2_weights, place) - _squared_distance(x, at(rows, place) * d, y, target * d, axes)
-        put(terms, index, exponent)
-        top = larger(exponent, top)
+        place = at(listed, index)
+        put(listed, index, at(rows, place))
+        put(weights, index, at(log2_weights, place) if at(rows, place) != own else -np.inf)
+    for index in range(count, count + 3):
+        put(listed, index, at(listed, count - 1))
+    for index in range(0, count, 4):
+        _squared_distances(x, listed, index, y, target * d, axes, terms)
+    for index in range(count):
+        put(terms, index, at(weights, index) - at(terms, index))
+        top = larger(at(terms, index), top)
     if top == -np.inf:
         return
     total, shift = state[SUM, target], state[SHIFT, target]
     if total == 0 or top + shift > HEADROOM:
         factor, shift = np.exp2(min(np.floor(-top) - shift, 0)), np.floor(-top)
         total *= factor
+        for index in range(count):
+            if at(terms, index) == top:
+                state[HOME, target] = at(listed, index)
         for k in range(2 * target * d, 2 * (target + 1) * d if order else 0):
             put(moments, k, at(moments, k) * factor)
     subtotal = splat(_load_terms(terms, 0), 0)
@@ -245,7 +267,7 @@ def _refine(
     for index in range(count if order else 0):
         term = at(terms, index)
         if term > 0:
-            _add_moments(x, at(rows, at(listed, index)) * d, y, target * d, axes, term, order, moments)
+            _add_moments(x, at(listed, index) * d, y, target * d, axes, term, order, moments)
     total += sum_lanes(subtotal)
     least = min(total, _least_output(y, target * d, axes, moments)) if order == 1 else total
     state[SUM, target], state[SHIFT, target] = total, shift
@@ -268,8 +290,12 @@ def filter_products(
 ) -> None:
     """As `sum_products`. The first blocks are short, because no pair is left out before some have been summed."""
     (digits, steps, biases, exact), (panels, own_steps, y, offsets, own), lanes = sources, targets, out.shape[1]
-    lists, counts, limits = np.empty((lanes, block), np.int32), np.empty(lanes, np.int64), np.empty(lanes, np.float32)
-    terms, words, low = np.empty(block + _TERMS), panels.shape[1] - 1, first
+    lists, counts, limits = (
+        np.empty((lanes, block + 3), np.int32),
+        np.empty(lanes, np.int64),
+        np.empty(lanes, np.float32),
+    )
+    weights, terms, words, low = np.empty(block), np.empty(block + _TERMS), panels.shape[1] - 1, first
     while low < last:
         high = min(low + min(block, max((low - first) // ROWS // 2, 2) * ROWS), last)
         for target in range(start, stop, lanes):
@@ -284,12 +310,22 @@ def filter_products(
                     passed = least < multiply_add(products, at(steps, row), at(biases, row))
                     while passed:
                         lane, passed = lowest_bit(passed), passed & (passed - 1)
-                        put(lists, lane * block + at(counts, lane), np.int32(row))
+                        put(lists, lane * (block + 3) + at(counts, lane), np.int32(row))
                         put(counts, lane, at(counts, lane) + 1)
             for lane in range(lanes):
                 if counts[lane]:
                     skipped = own[target + lane] if len(own) else -1.0
                     _refine(
-                        exact, lists[lane], counts[lane], y, target + lane, skipped, refinement, terms, state, moments
+                        exact,
+                        lists[lane],
+                        counts[lane],
+                        y,
+                        target + lane,
+                        skipped,
+                        refinement,
+                        weights,
+                        terms,
+                        state,
+                        moments,
                     )
         low = high

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import MOMENTS, SHIFT, SLACK, SUM, UNITS
-from gpukde.backend.products import PRODUCT_ROUNDINGS, Locations, Refinement, Sources
+from gpukde.backend.products import HOME, PRODUCT_ROUNDINGS, STATE_ROWS, Locations, Refinement, Sources
 from gpukde.backend.records import Buffer, Report
 from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.pairs.details import pair_details, source_details
@@ -76,46 +76,59 @@ def _parts(job: Job, n: int, m: int) -> int:
     return max(1, min(int(tuning.PART_TARGETS * job.backend.power / m), n // tuning.PART_POINTS))
 
 
-def _extent(job: Job) -> Buffer:
-    return job.backend.upload(np.array([axis_scales(job), *job.points.box]))
+def _filter(
+    job: Job,
+    method: ProductMethod,
+    point_set: PointSet,
+    targets: Targets,
+    limits: Array | float,
+    sources: Callable[[Chunk], Sources],
+    report: Report,
+) -> tuple[Array, Array]:
+    """The state and the moments. Each pair that is left out may take its equal share of the tolerance."""
+    backend, m, order, n = job.backend, targets.size, moment_order(job) or 0, point_set.n
+    at, start = pack_targets(job, method, targets.x())[0], backend.xp.zeros((_parts(job, n, m), STATE_ROWS, m))
+    start[:, SLACK] = limits
+    state, moments = backend.upload(start), backend.zeros((len(start), m if order else 0, 2, job.points.d))
+    bits = math.log2(n / job.budget.tolerance / (1 - _ADDING_SHARE))
+    refinement = Refinement(backend.upload(np.array([axis_scales(job), *job.points.box])), bits, order, moments)
+    for chunk, progress in _pieces(job, point_set, report):
+        backend.filter_products(sources(chunk), _leaving_out(job, chunk, targets, at), refinement, state, progress)
+    return backend.array(state), backend.array(moments)
 
 
-def _filtered(job: Job, method: ProductMethod, point_set: PointSet, targets: Targets, report: Report) -> Array:
-    """The state of the sums. Each pair that is left out may take its equal share of the tolerance, or of the floor."""
-    backend, xp, (tolerance, log2_floor), order = job.backend, job.backend.xp, job.budget, moment_order(job) or 0
-    n, m, d, (at, _, _) = point_set.n, targets.size, job.points.d, pack_targets(job, method, targets.x())
-    parts, bits, axes = _parts(job, n, m), math.log2(n / tolerance / (1 - _ADDING_SHARE)), _extent(job)
-    if order and log2_floor > -math.inf:
+def _sample(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
+    x = chunk.x if job.whitening.is_diagonal else _sources(job, method, chunk).x
+    return pack_sources(job, method, chunk, x, -(-len(x) // tuning.PRODUCT_SAMPLE))
+
+
+def _filtered(
+    job: Job, method: ProductMethod, point_set: PointSet, targets: Targets, report: Report
+) -> tuple[Targets, Array]:
+    """The targets in a new order, and the state of their sums."""
+    backend, xp, order, n = job.backend, job.backend.xp, moment_order(job), point_set.n
+    limits: Array = job.budget.log2_floor - math.log2(n)
+    if order and limits > -math.inf:
         # A term at the floor is so far away, and its polynomial so large.
-        log2_floor -= math.log2(64 + 4 * abs(log2_floor - math.log2(n)))
-
-    def run(limits: Array | float, sources: Callable[[Chunk], Sources], report: Report) -> tuple[Array, Array]:
-        start = xp.zeros((parts, MOMENTS, m))
-        start[:, SLACK] = limits
-        state, moments = backend.upload(start), backend.zeros((parts, m if order else 0, 2, d))
-        for chunk, progress in _pieces(job, point_set, report):
-            inputs = sources(chunk), _leaving_out(job, chunk, targets, at), Refinement(axes, bits, order, moments)
-            backend.filter_products(*inputs, state, progress)
-        return backend.array(state), backend.array(moments)
-
-    def sample(chunk: Chunk) -> Sources:
-        count = -(-len(chunk.x) // tuning.PRODUCT_SAMPLE)
-        if job.whitening.is_diagonal:
-            return pack_sources(job, method, chunk, chunk.x, count)
-        return pack_sources(job, method, chunk, _sources(job, method, chunk).x, count)
-
-    limits: Array | float = log2_floor - math.log2(n)
-    if job.points.has_several_pieces(backend):
-        # If the rows are sorted, the first pieces may hold no near point. A sample of them all finds one early.
-        limits = run(limits, sample, lambda done: None)[0][:, SLACK].max(axis=0)
-    state, moments = run(limits, partial(_sources, job, method), report)
+        limits -= math.log2(64 + 4 * abs(limits))
+    if job.points.has_several_pieces(backend) or method.redone * n > tuning.ORDERED_PAIRS:
+        # A sample of all the pieces finds near points early, though the rows be sorted. It also shows which targets
+        # need the same points, and so should be summed while those are in a cache.
+        seen, _ = _filter(job, method, point_set, targets, limits, partial(_sample, job, method), lambda done: None)
+        together = xp.argsort(seen[0, HOME])
+        targets, limits = (
+            targets.subset(backend.upload(together.astype(np.int32))),
+            seen[:, SLACK].max(axis=0)[together],
+        )
+    state, moments = _filter(job, method, point_set, targets, limits, partial(_sources, job, method), report)
     if not order:
-        return state
-    whole = xp.zeros((parts, MOMENTS + 2 * d, m))
-    whole[:, :MOMENTS], whole[:, MOMENTS::2] = state, moments[:, :, order - 1].transpose(0, 2, 1) / UNITS**order
+        return targets, state
+    whole = xp.zeros((len(state), MOMENTS + 2 * job.points.d, targets.size))
+    whole[:, :MOMENTS] = state[:, :MOMENTS]
+    whole[:, MOMENTS::2] = moments[:, :, order - 1].transpose(0, 2, 1) / UNITS**order
     if order == 2:
         whole[:, MOMENTS + 1 :: 2] = -state[:, SUM, None]
-    return whole
+    return targets, whole
 
 
 def _summed(
@@ -123,7 +136,10 @@ def _summed(
 ) -> tuple[Array, Array]:
     """The state of the sums, and which of them are not certified and so left at zero."""
     backend, xp, (tolerance, log2_floor), n, m = job.backend, job.backend.xp, job.budget, point_set.n, targets.size
-    (at, squares, margin), sums = pack_targets(job, method, targets.x()), backend.zeros((_parts(job, n, m), MOMENTS, m))
+    (at, squares, margin), sums = (
+        pack_targets(job, method, targets.x()),
+        backend.zeros((_parts(job, n, m), STATE_ROWS, m)),
+    )
     for chunk, progress in _pieces(job, point_set, report):
         backend.sum_products(_sources(job, method, chunk), _leaving_out(job, chunk, targets, at), sums, progress)
     state, real = backend.array(sums).sum(axis=0)[None], np.finfo(method.format.real)
@@ -147,6 +163,6 @@ def add_products(
         state, failed = _summed(job, method, point_set, targets, report)
         failures = backend.xp.flatnonzero(failed).astype(np.int32)
     else:
-        state = _filtered(job, method, point_set, targets, report)
+        targets, state = _filtered(job, method, point_set, targets, report)
     merge_state(job, point_set, backend.upload(state), targets.rows, totals)
     return backend.upload(failures)

@@ -51,5 +51,7 @@ UNPROBED_PRODUCT = 8
 PIECE_NUMBERS, PRODUCT_SAMPLE = 1 << 24, 64
 # About so many pairs pass a filter at each location before its sum has settled.
 FIRST_PAIRS = 40
+# If more than so many pass in all, the locations are put in order first.
+ORDERED_PAIRS = 50
 # Points are split into parts until each core has so many targets, or a part so few points.
 PART_TARGETS, PART_POINTS = 128, 4096
