@@ -185,6 +185,8 @@ BLOCK_ENTRIES, SPARSE_COST = 1 << 24, 4
 LATTICE_WIDTH, PAIR_WIDTH, NARROW_COST = 32, 512, 1.5
 # Sharing must promise to take under this share of the time of single columns, since its gain is less sure.
 SHARED_GAIN = 0.8
+# An estimator keeps up to so many columns apart, if they hold at most so many weights for each point.
+KEPT_COLUMNS, KEPT_WEIGHTS = 16, 2
 # Threads that survey dense columns on a GPU.
 SURVEY_THREADS = 1 << 14
 # A shared lattice certifies values at least so many bandwidths from the points. Beyond, pairs visit so many tiles.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpukde.backend.channels import SparseColumns
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
-from gpukde.engine import accuracy
+from gpukde.engine import accuracy, tuning
 from gpukde.engine.cache import chunk_rows
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
@@ -61,9 +61,17 @@ def column_points(points: Points, payload: Payload, backend: Backend, column: in
     return Points(BufferTable(table), BufferTable(weights), backend), part.rows
 
 
+def keeps_columns(request: Request, payload: Payload) -> bool:
+    """Whether each column keeps its own tiles and lattices for later calls, which then gain more than by sharing."""
+    few = payload.k <= tuning.KEPT_COLUMNS or request.spec.caps is not None
+    return request.lasting and few and payload.counts.sum() <= tuning.KEPT_WEIGHTS * request.points.n
+
+
 def column_request(request: Request, payload: Payload, backend: Backend, column: int) -> Request:
-    (points, rows), spec = column_points(request.points, payload, backend, column), request.spec
+    make, spec = partial(column_points, request.points, payload, backend, column), request.spec
+    kept = keeps_columns(request, payload)
+    points, rows = request.points.cache(backend).get(backend, (payload, column), make) if kept else make()
     if rows is not None and spec.factors is not None:
         spec = spec._replace(factors=spec.factors[rows])
     log2_scale = request.log2_scale + float(np.nan_to_num(payload.log2_scales[column]))
-    return request._replace(points=points, log2_scale=log2_scale, lasting=False, spec=spec, payload=None)
+    return request._replace(points=points, log2_scale=log2_scale, lasting=kept, spec=spec, payload=None)

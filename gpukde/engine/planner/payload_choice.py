@@ -92,6 +92,7 @@ def _can_share(payload: Payload, job: Job) -> bool:
     points, tolerance = job.points, job.budget.tolerance
     return (
         bool((payload.fit & (payload.counts > 0)).any())
+        and job.spec.caps is None
         and points.table.n <= chunk_rows(job.backend, points.d)
         and points.d * max(abs(math.log2(factor)) for factor in job.spec.factor_range) <= _HEIGHTS
         and pair_rounding(points.n) <= tolerance / 2
