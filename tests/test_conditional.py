@@ -11,6 +11,7 @@ from scipy import special, stats
 from gpukde import ConditionalKDE
 from gpukde.conditional import search
 from tests.test_against_r import DATA, FAITHFUL, PIMA, R
+from tests.test_gpu import Arrays
 
 MIXED = pd.concat(
     [PIMA[["glu", "bmi"]], PIMA.npreg.astype(pd.CategoricalDtype(ordered=True)), pd.read_csv(DATA / "pima_noise.csv")],
@@ -71,6 +72,7 @@ def log_kernel(name, bw, data, at):
 
 def log_density(data, xs, ys, bw, at, left_out=False):
     weights = sum(log_kernel(name, bw[name], data, at) for name in xs)
+    weights += np.log(np.asarray(data.get("weight", 1)))
     if left_out:
         np.fill_diagonal(weights, -np.inf)
     joint = weights + sum(log_kernel(name, bw[name], data, at) for name in ys)
@@ -100,12 +102,12 @@ def test_densities(backend, rng, xs, ys, n):
 def criterion(selector, data, xs, ys, bw):
     logs = log_density(data, xs, ys, bw, data, left_out=True)
     if selector == "cv-ml":
-        return -logs.mean()
+        return -np.average(logs, weights=data.get("weight"))
     nodes, squares = {"b": np.arange(-8, 14, 0.125), "flag": [False, True], "rank": ["low", "mid", "high"]}, 0
     for outcome in itertools.product(*(nodes[name] for name in ys)):
         at = data.assign(**dict(zip(ys, outcome, strict=True)))
         squares += np.exp(2 * log_density(data, xs, ys, bw, at, left_out=True)) * (0.125 if "b" in ys else 1)
-    return (squares - 2 * np.exp(logs)).mean()
+    return np.average(squares - 2 * np.exp(logs), weights=data.get("weight"))
 
 
 @pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
@@ -129,7 +131,8 @@ def test_criteria_and_their_slopes(backend, rng, xs, ys, selector):
     """At a size where tiles are pruned, and on the CPU where lattices run."""
     cheap = selector == "cv-ml" or "b" not in ys
     data, bw = table(rng, (2500 if backend == "cpu" else 400) if cheap else 30), {name: BW[name] for name in xs + ys}
-    model = ConditionalKDE(data[xs], data[ys], bw, backend=backend, rtol=1e-9)
+    data["weight"] = rng.exponential(size=len(data))
+    model = ConditionalKDE(data[xs], data[ys], bw, weights=data.weight, backend=backend, rtol=1e-9)
 
     def judge(strengths):
         return search.CRITERIA[selector](model._parts, strengths)
@@ -159,6 +162,49 @@ def test_counts_get_half_their_spacing(rng, selector):
     widths = ConditionalKDE(x, rng.poisson(np.exp(x / 2 - 1)), selector).bandwidths
     assert 0.5 <= widths["y"] < 0.5001
     assert widths["x"] > 0.1
+
+
+@pytest.mark.parametrize(("xs", "ys"), SIDES)
+def test_weights_count_as_repeated_rows(backend, rng, xs, ys):
+    data, at, bw = table(rng, 200), table(rng, 20), {name: BW[name] for name in xs + ys}
+    counts = rng.integers(4, size=200)
+    weighted = ConditionalKDE(data[xs], data[ys], bw, weights=counts * 1e300, backend=backend)
+    weighted, data = pickle.loads(pickle.dumps(weighted)), data.loc[data.index.repeat(counts)]
+    np.testing.assert_allclose(weighted.logpdf(at[xs], at[ys]), log_density(data, xs, ys, bw, at), atol=1e-5)
+    if ys == ["b"]:
+        repeated = ConditionalKDE(data[xs], data[ys], bw)
+        for member, more in (("mean", ()), ("cdf", (at.b,)), ("quantile", (0.3,))):
+            found, expected = (getattr(model, member)(at[xs], *more) for model in (weighted, repeated))
+            np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_many_classes_are_columns_of_one_sum(backend, rng):
+    x, y, at = rng.normal(size=1500), rng.integers(10, 40, 1500), np.append(rng.normal(size=200), 30)
+    shares = special.softmax(stats.norm.logpdf(at[:, None], x, 0.3), axis=1)
+    found = ConditionalKDE(x, y.astype(str), {"x": 0.3, "y": 0}, backend=backend).predict_proba(at)
+    np.testing.assert_allclose(found, shares @ (y[:, None] == np.arange(10, 40)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("selector", ["cv-ml", "cv-ls"])
+@pytest.mark.parametrize(("n", "most"), [(30, 2), (120, 4), (120, 1)])
+def test_a_row_is_left_out_with_its_copies(rng, selector, n, most):
+    x, y = (rng.normal(size=(n, 2)) @ [[1, 1], [0, 0.5]]).T
+    counts = rng.integers(1, most + 1, n) + (np.arange(n) % 10 == 0)
+    copied = ConditionalKDE(x.repeat(counts), y.repeat(counts), selector).bandwidths
+    assert copied == pytest.approx(ConditionalKDE(x, y, selector, weights=counts).bandwidths, rel=1e-3)
+    doubled = ConditionalKDE(np.tile(x, 2), np.tile(y, 2), selector).bandwidths
+    assert doubled == pytest.approx(ConditionalKDE(x, y, selector).bandwidths, rel=1e-3)
+
+
+@pytest.mark.parametrize(("selector", "classes"), [("cv-ml", False), ("cv-ls", False), ("cv-ls", True)])
+def test_a_search_on_device_data_fetches_only_its_criterion(gpu, rng, monkeypatch, selector, classes):
+    (x, y), put, kinds = (rng.normal(size=(25, 2)) @ [[1, 1], [0, 0.5]]).T.copy(), Arrays(gpu).put, set()
+    weights, judge = rng.uniform(1, 2, 25), search.CRITERIA[selector]
+    expected = ConditionalKDE(x, y > 0 if classes else y, selector, weights=weights, backend="cpu")
+    monkeypatch.setitem(search.CRITERIA, selector, lambda parts, at: kinds.add(type(parts.table)) or judge(parts, at))
+    found = ConditionalKDE(put(x), y > 0 if classes else put(y), selector, weights=put(weights), backend=gpu)
+    assert found.bandwidths == pytest.approx(expected.bandwidths, rel=1e-3, abs=1e-6)
+    assert (np.ndarray in kinds) == (gpu != "cupy")
 
 
 def test_many_rows_are_refined_from_a_few(monkeypatch, rng):
@@ -270,6 +316,10 @@ X, Y = np.arange(12.0), np.arange(12.0) ** 2 % 7 + np.arange(12) / 30
         (lambda: ConditionalKDE({"a": np.c_[X, X]}, Y), "has 2 columns"),
         (lambda: ConditionalKDE({"a": X}, {"b": Y}).pdf({"b": 1}, {"a": 1}), "lacks the columns"),
         (lambda: ConditionalKDE([], []), "no row"),
+        (lambda: ConditionalKDE(X, Y, weights=X - 1), "negative.*row 0"),
+        (lambda: ConditionalKDE(X, Y, weights=X * 0), "every weight"),
+        (lambda: ConditionalKDE(X, Y, weights=np.c_[X, X]), r"\(12,\).*\(12, 2\)"),
+        (lambda: ConditionalKDE(X, Y, weights=np.where(X == 3, np.nan, 1)), "row 3, in weights.*omit"),
         (lambda: ConditionalKDE(X.astype("datetime64[D]"), Y), "dates"),
         (lambda: ConditionalKDE((X, X), Y), "tuple of arrays"),
         (lambda: ConditionalKDE(X, Y).predict_proba(X), "predict_proba needs"),

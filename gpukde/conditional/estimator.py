@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.records import DeviceView
 from gpukde.conditional.outcome import ContinuousOutcome
-from gpukde.conditional.parts import Layout, Parts
+from gpukde.conditional.parts import Layout, Parts, sample_of
 from gpukde.conditional.search import CRITERIA, cross_validate
 from gpukde.conditional.variables import Variable, describe, encode
 from gpukde.interop.columns import CONTINUOUS, Column, read_columns
-from gpukde.interop.containers import read_probabilities
+from gpukde.interop.containers import read, read_probabilities
 from gpukde.interop.dask_alignment import collect
 from gpukde.interop.grid import Grid
+from gpukde.interop.libraries import library_of
 from gpukde.interop.options import Options, check_options, choice, whole_number
+from gpukde.interop.row_weights import read_row_weights
 from gpukde.model.overflow import exp_in_range, too_large
 from gpukde.model.states import options_from_state
 from gpukde.queries.default_grid import grid_over
@@ -38,24 +41,42 @@ def _named(columns: list[Column], side: str) -> list[Column]:
     ]
 
 
-def _complete_rows(columns: list[Column], nan_policy: str) -> list[Column]:
+def _views(*arguments: Any) -> tuple[DeviceView, ...]:
+    """That of the first array on a GPU, if there is one. It names no stream, because the estimator outlives that."""
+    values = [own for each in arguments for own in (each.values() if isinstance(each, Mapping) else [each])]
+    views = (read(own, "x or y").view for own in values if library_of(own).on_gpu)
+    return tuple(view._replace(stream=None) for view in views if view)[:1]
+
+
+def _complete_rows(columns: list[Column], weights: Any, nan_policy: str) -> tuple[list[Column], NDArray | None]:
+    """The rows that have weight and lack no value."""
     if len(lengths := {len(column.values) for column in columns}) > 1:
         raise ValueError(
             f"x and y need one row for each observation, and their lengths are {sorted(lengths)}. Is one transposed?"
         )
     if len({column.name for column in columns}) < len(columns):
         raise ValueError(f"the columns of x and y need distinct names, not {[column.name for column in columns]}.")
-    missing = np.array([column.missing() for column in columns])
+    places, missing = [f"column {own.name!r}" for own in columns], np.array([own.missing() for own in columns])
+    if weights is not None:
+        weights = read_row_weights(weights, "weights", missing.shape[1])
+        places, missing = [*places, "weights"], np.vstack([missing, np.isnan(weights)])
     bad = np.flatnonzero(missing.any(axis=0))
     if len(bad) and nan_policy == "raise":
         raise ValueError(
             f"{len(bad)} row{'s' * (len(bad) > 1)} of x and y hold{'s' * (len(bad) == 1)} a missing or infinite value; "
-            f"the first is row {bad[0]}, in column {columns[missing[:, bad[0]].argmax()].name!r}. "
+            f"the first is row {bad[0]}, in {places[missing[:, bad[0]].argmax()]}. "
             "Pass nan_policy='omit' to leave such rows out."
         )
-    if len(bad) == missing.shape[1]:
-        raise ValueError("x and y have no row that is free of missing values.")
-    return [column._replace(values=np.delete(column.values, bad)) for column in columns]
+    kept = ~missing.any(axis=0)
+    if weights is not None:
+        # Only their ratios matter.
+        weights = np.where(kept, weights, 0) / (weights[kept].max(initial=0) or 1)
+        weights = weights[kept := weights > 0]
+    if not kept.any():
+        raise ValueError(
+            f"x and y have no row that {'has weight and ' * (weights is not None)}is free of missing values."
+        )
+    return [column._replace(values=column.values[kept]) for column in columns], weights
 
 
 def _paired(*tables: NDArray) -> NDArray:
@@ -77,6 +98,8 @@ class ConditionalKDE(Saved):
         type is ordered.
     bw : "cv-ml", "cv-ls" or mapping
         How to cross-validate, or each column's width or lambda, as in `bandwidths`.
+    weights : array of shape (n,), optional
+        How much each row counts. They must not be negative, and a row whose weight is zero is left out.
 
     The other parameters are those of `evaluate`. Results are NumPy arrays with one value for each row.
 
@@ -107,6 +130,7 @@ class ConditionalKDE(Saved):
         y: Any,
         bw: Any = "cv-ml",
         *,
+        weights: Any = None,
         nan_policy: str = "raise",
         rtol: float = 1e-5,
         backend: str | None = None,
@@ -117,32 +141,36 @@ class ConditionalKDE(Saved):
         options = check_options(given)
         if not isinstance(bw, Mapping):
             choice(bw, "bw, if it is not a mapping from column names,", CRITERIA)
-        x, y = collect(x=x, y=y)
+        x, y, weights = collect(x=x, y=y, weights=weights)
+        views = _views(x, y, weights)
         conditions, outcomes = read_columns(x, "x"), read_columns(y, "y")
         self._x_named, self._y_named = (all(own.name is not None for own in side) for side in (conditions, outcomes))
-        columns = _complete_rows(_named(conditions, "x") + _named(outcomes, "y"), options.nan_policy)
+        columns, weights = _complete_rows(_named(conditions, "x") + _named(outcomes, "y"), weights, options.nan_policy)
         sides = ["x"] * len(conditions) + ["y"] * len(outcomes)
         variables = list(map(describe, columns, sides))
         self._x, self._y = variables[: len(conditions)], variables[len(conditions) :]
-        self._prepare(np.column_stack(list(map(Variable.coordinates, variables, columns, sides))), bw, options)
+        coordinates = np.column_stack(list(map(Variable.coordinates, variables, columns, sides)))
+        self._prepare(coordinates, weights, bw, options, views)
 
-    def _prepare(self, coordinates: NDArray, bw: Any, options: Options) -> None:
+    def _prepare(
+        self, coordinates: NDArray, weights: NDArray | None, bw: Any, options: Options, views: tuple[DeviceView, ...]
+    ) -> None:
         """`coordinates` has the columns of `x` and then those of `y`."""
         variables, sides = self._x + self._y, ["x"] * len(self._x) + ["y"] * len(self._y)
         self._order = sorted(range(len(sides)), key=lambda k: sides[k] == "y" and variables[k].kind != CONTINUOUS)
         summed = len(self._x) + sum(variable.kind == CONTINUOUS for variable in self._y)
         layout = Layout(tuple(variables[k] for k in self._order), len(self._x), summed)
-        table = np.asarray(coordinates).take(self._order, axis=1)
+        # A density is the ratio of two sums.
+        self._options, halved = options, options._replace(rtol=options.rtol / 2)
+        rows = sample_of(np.asarray(coordinates).take(self._order, axis=1), weights, halved, views)
         if not isinstance(bw, Mapping):
-            chosen = dict(zip(self._order, cross_validate(bw, layout, table, options).tolist(), strict=True))
+            chosen = dict(zip(self._order, cross_validate(bw, layout, rows).tolist(), strict=True))
             bw = {variable.name: variable.bandwidth(chosen[k]) for k, variable in enumerate(variables)}
         elif set(bw) != {variable.name for variable in variables}:
             raise ValueError(f"bw must have one entry for each of {[own.name for own in variables]}, not {list(bw)}.")
         self._strengths = np.array([variables[k].strength(bw[variables[k].name], sides[k]) for k in self._order])
         self._bandwidths = {variable.name: float(bw[variable.name]) for variable in variables}
-        # A density is the ratio of two sums.
-        self._options = options._replace(rtol=options.rtol / 2)
-        self._parts = Parts(layout, table, self._options, lasting=True)
+        self._parts = Parts(layout, rows._replace(lasting=True))
 
     def _to_state(self) -> dict[str, Any]:
         return {
@@ -151,14 +179,16 @@ class ConditionalKDE(Saved):
             "x_named": self._x_named,
             "y_named": self._y_named,
             "coordinates": self._parts.table.take(np.argsort(self._order), axis=1),
+            "weights": self._parts.weights,
             "bandwidths": self._bandwidths,
-            "options": self._options._replace(rtol=2 * self._options.rtol)._asdict(),
+            "options": self._options._asdict(),
         }
 
     def _from_state(self, state: dict[str, Any]) -> None:
         self._x, self._y = ([Variable(**fields) for fields in state[side]] for side in "xy")
         self._x_named, self._y_named = state["x_named"], state["y_named"]
-        self._prepare(state["coordinates"], state["bandwidths"], options_from_state(state["options"]))
+        options = options_from_state(state["options"])
+        self._prepare(state["coordinates"], state.get("weights"), state["bandwidths"], options, ())
 
     def __repr__(self) -> str:
         names = (", ".join(repr(variable.name) for variable in side) for side in (self._y, self._x))
@@ -187,7 +217,7 @@ class ConditionalKDE(Saved):
             raise ValueError("grid needs every column of x to be continuous.")
         # A column that is smoothed away has an infinite width.
         widths = [min(self._bandwidths[variable.name], variable.scale) for variable in self._x]
-        return [footprint_of_rows(self._parts.table[:, : len(self._x)], None, np.array(widths))]
+        return [footprint_of_rows(self._parts.table[:, : len(self._x)], self._parts.weights, np.array(widths))]
 
     def grid(self, size: int = 200) -> Grid:
         """A `Grid` over the range of `x`, which must be continuous, without far outliers that make it too coarse."""
@@ -218,7 +248,7 @@ class ConditionalKDE(Saved):
     def _group_logs(self, rows: NDArray) -> NDArray:
         """The log of each group's part of the conditional density."""
         parts, (variables, conditions, summed), strengths = self._parts, self._parts.layout, self._strengths
-        logs = np.array([sums.logs(strengths[:summed], rows[:, :summed]) for sums in parts.joint])
+        logs = parts.joint.logs(strengths[:summed], rows[:, :summed])
         if parts.marginal is None:
             logs -= logs.max(axis=0)
             return logs - np.log(np.exp(logs).sum(axis=0))
@@ -254,7 +284,7 @@ class ConditionalKDE(Saved):
 
     @cached_property
     def _prepared_outcome(self) -> ContinuousOutcome:
-        return ContinuousOutcome(self._parts, self._strengths, self._options)
+        return ContinuousOutcome(self._parts, self._strengths)
 
     def _outcome(self, member: str) -> tuple[ContinuousOutcome, Variable]:
         if len(self._y) > 1 or self._y[0].kind != CONTINUOUS:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from gpukde.conditional.parts import Parts
 from gpukde.conditional.sums import KernelSums
-from gpukde.interop.options import Options
+from gpukde.interop.tables import HostTable
+from gpukde.model.reductions import values_at_shares
 from gpukde.model.roots import solve
 from gpukde.model.stretches import covering_nodes
 
@@ -24,30 +25,30 @@ _BLOCK = 1 << 21
 class ContinuousOutcome:
     """Its methods take rows of conditions, with any value to go with them last."""
 
-    def __init__(self, parts: Parts, strengths: NDArray, options: Options) -> None:
-        self._parts, self._strengths, self._options, self._y = parts, strengths, options, parts.table[:, -1]
-        self._middle = float(np.median(self._y))
+    def __init__(self, parts: Parts, strengths: NDArray) -> None:
+        self._parts, self._strengths, self._rtol, self._y = (
+            parts,
+            strengths,
+            parts.rows.options.rtol,
+            parts.table[:, -1],
+        )
+        self._middle = float(values_at_shares(self._y, np.array([0.5]), parts.weights)[0])
         self._narrow = parts.layout.variables[-1].scale / math.sqrt(2 * strengths[-1])
-        exponent = math.log(16 / options.rtol)
+        exponent = math.log(16 / self._rtol)
         self._reach = self._narrow * math.sqrt(2 * exponent)
         self._nodes = covering_nodes(self._y, self._narrow * math.pi / math.sqrt(exponent), self._reach)
 
     @cached_property
-    def _sides(self) -> list[tuple[int, KernelSums]]:
-        """The outcomes above their median and those below it, as weights, which are positive and so have logs."""
-        table, variables = np.ascontiguousarray(self._parts.table[:, :-1]), self._parts.layout.variables[:-1]
-        weights = {sign: np.maximum(sign * (self._y - self._middle), 0) for sign in (1, -1)}
-        return [
-            (sign, KernelSums(table, own, variables, self._options, True)) for sign, own in weights.items() if own.any()
-        ]
+    def _sides(self) -> KernelSums:
+        """Of the weights, and of those times the distance above the median and below it. All three have logs."""
+        parts, gaps = self._parts, self._y - self._middle
+        columns = np.column_stack([np.ones(len(gaps)), np.maximum(gaps, 0), np.maximum(-gaps, 0)])
+        columns *= 1.0 if parts.weights is None else parts.weights[:, None] / 2
+        return KernelSums(parts.rows, parts.layout.variables[:-1], columns=HostTable(columns))
 
     def mean(self, rows: NDArray) -> NDArray:
-        assert self._parts.marginal is not None
-        strengths, means = self._strengths[:-1], np.full(len(rows), self._middle)
-        logs = self._parts.marginal.logs(strengths, rows)
-        for sign, sums in self._sides:
-            means += sign * np.exp(sums.logs(strengths, rows) - logs)
-        return means
+        total, above, below = self._sides.logs(self._strengths[:-1], rows)
+        return self._middle + np.exp(above - total) - np.exp(below - total)
 
     def _over_masses(self, rows: NDArray, work: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
         """Call `work` with the masses of blocks of rows, and with their last column. Equal conditions share sums."""
@@ -57,7 +58,7 @@ class ContinuousOutcome:
             block = rows[order[start : start + step]]
             conditions, which = np.unique(block[:, :-1], axis=0, return_inverse=True)
             at = np.column_stack([conditions.repeat(len(nodes), axis=0), np.tile(nodes, len(conditions))])
-            logs = self._parts.joint[0].logs(strengths, at).reshape(len(conditions), len(nodes))
+            logs = self._parts.joint.logs(strengths, at).reshape(len(conditions), len(nodes))
             masses = np.exp(logs - logs.max(axis=1, keepdims=True))
             masses /= masses.sum(axis=1, keepdims=True)
             results[order[start : start + step]] = work(masses[which.ravel()], block[:, -1])
@@ -83,7 +84,7 @@ class ContinuousOutcome:
             limits,
             (self._narrow, math.inf),
             0,
-            np.minimum(self._options.rtol / 4, np.minimum(p, 1 - p) / 1000),
+            np.minimum(self._rtol / 4, np.minimum(p, 1 - p) / 1000),
         )
         return results
 

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.conditional import criteria
-from gpukde.conditional.parts import Layout, Parts
+from gpukde.conditional.parts import Layout, Parts, sample_of
 from gpukde.engine.tables import scattered_rows
 from gpukde.interop.columns import CONTINUOUS
-from gpukde.interop.options import Options
+from gpukde.model.reductions import distinct_rows, sums_by_key
+from gpukde.model.sample import Sample
 from gpukde.selectors.screening import Screened, kept_shares, screen
 
 CRITERIA = {"cv-ml": criteria.likelihood, "cv-ls": criteria.squares}
@@ -22,6 +24,8 @@ _SEARCH_ROWS, _GROWTH = 1500, 8
 _RTOL = 1e-8
 # A search stops once it is this near to where another one ended.
 _SAME_OPTIMUM = 0.3
+# Beside ties that do not come from rounding, rows are copies if under this share of them are distinct.
+_MOST_DISTINCT = 0.8
 
 
 class _Optimum(NamedTuple):
@@ -106,39 +110,68 @@ def _grown(strengths: NDArray, continuous: NDArray, growth: float) -> NDArray:
     return np.where(continuous, strengths * factor, strengths / (strengths + (1 - strengths) * factor))
 
 
-def _screened(layout: Layout, table: NDArray) -> tuple[NDArray, list[Screened]]:
-    """The rows without outliers, and without point masses in an outcome. Those in a condition do no harm."""
-    columns = [
-        screen(column, masses=k >= layout.conditions) if variable.kind == CONTINUOUS else Screened(0, False, 0, None)
-        for k, (column, variable) in enumerate(zip(table.T, layout.variables, strict=True))
+def _columns(layout: Layout, table: NDArray, weights: NDArray | None) -> list[Screened]:
+    """Point masses count only in an outcome. Those in a condition do no harm."""
+    return [
+        screen(column, weights, masses=k >= layout.conditions)
+        if own.kind == CONTINUOUS
+        else Screened(0, False, 0, None)
+        for k, (column, own) in enumerate(zip(table.T, layout.variables, strict=True))
     ]
-    if (kept := kept_shares(columns)) is None:
-        return table, columns
-    # Rows have no weights here, so shares of rows add up to whole ones.
-    return table[np.diff(np.floor(kept.cumsum() + 0.5), prepend=0) > 0], columns
 
 
-def cross_validate(selector: str, layout: Layout, table: NDArray, options: Options) -> NDArray:
+def _screened(
+    layout: Layout, table: NDArray, weights: NDArray | None
+) -> tuple[NDArray, NDArray | None, list[Screened]]:
+    """The rows without outliers and point masses, and their weights."""
+    columns = _columns(layout, table, weights)
+    if (shares := kept_shares(columns)) is None:
+        return table, weights, columns
+    # Shares of rows add up to whole ones.
+    kept = np.diff(np.floor(shares.cumsum() + 0.5), prepend=0) > 0
+    return table[kept], None if weights is None else weights[kept], columns
+
+
+def _with_copies_merged(
+    layout: Layout, table: NDArray, weights: NDArray | None, columns: list[Screened]
+) -> tuple[NDArray, NDArray | None, list[Screened]]:
+    """Copies of a row would predict each other, so they are left out together. Rounded rows that coincide are not."""
+    tied = [k for k, column in enumerate(columns) if column.spacing > 0]
+    if not tied or len((found := distinct_rows(table))[0]) == len(table):
+        return table, weights, columns
+    distinct, places = found
+    totals = sums_by_key(places, np.ones(len(table)) if weights is None else weights, len(distinct))
+    after, many = _columns(layout, distinct, totals), len(distinct) < _MOST_DISTINCT * len(table)
+    if any(after[k].spacing == 0 or (many and not columns[k].rounded) for k in tied):
+        return distinct, totals, after
+    return table, weights, columns
+
+
+def _optima(selector: str, layout: Layout, space: _Space, starts: list[NDArray], rows: Sample) -> list[_Optimum]:
+    judge, found = partial(CRITERIA[selector], Parts(layout, rows)), list[_Optimum]()
+    for start in starts:
+        found.append(_descend(judge, space, start, found))
+    return found
+
+
+def cross_validate(selector: str, layout: Layout, given: Sample) -> NDArray:
     """The strengths."""
-    given, (table, columns) = len(table), _screened(layout, table)
-    n, names = len(table), [variable.name for variable in layout.variables]
-    aside = " without outliers and point masses" * (n < given)
+    table, weights, columns = _screened(layout, *given.all_rows())
+    aside = " without outliers and point masses" * (len(table) < given.points.n)
+    table, weights, columns = _with_copies_merged(layout, table, weights, columns)
+    n, names, options = len(table), [variable.name for variable in layout.variables], given.options._replace(rtol=_RTOL)
     if n < 3:
         raise ValueError(
-            f"bw={selector!r} needs at least 3 rows, and there are {n}{aside}. Pass a bandwidth for each column."
+            f"bw={selector!r} needs at least 3 rows that differ, and there are {n}{aside}. "
+            "Pass a bandwidth for each column."
         )
     levels = math.ceil(math.log(n / _SEARCH_ROWS, _GROWTH)) if n > 2 * _SEARCH_ROWS else 0
     carried: NDArray | None = None
     for size in np.geomspace(_SEARCH_ROWS if levels else n, n, levels + 1).round().astype(int).tolist():
-        rows = table[scattered_rows(n, size)]
-        space, parts = _Space(layout, rows, columns), Parts(layout, rows, options._replace(rtol=_RTOL), lasting=False)
-
-        def judge(strengths: NDArray, parts: Parts = parts) -> tuple[float, NDArray]:
-            return CRITERIA[selector](parts, strengths)
-
-        found: list[_Optimum] = []
-        for start in space.starts() if carried is None else [space.place(carried)]:
-            found.append(_descend(judge, space, start, found))
+        space = _Space(layout, some := table[rows := scattered_rows(n, size)], columns)
+        starts = list(space.starts()) if carried is None else [space.place(carried)]
+        sample = sample_of(some, None if weights is None else weights[rows], options, given.views)
+        found = sample.resident(partial(_optima, selector, layout, space, starts))
         best = min(found, key=lambda own: (space.collapsed(own.place).any(), space.floored(own.place).any(), own.value))
         carried = _grown(space.strengths(best.place), space.continuous, (n / _SEARCH_ROWS) ** (1 / max(levels, 1)))
     if (collapsed := space.collapsed(best.place)).any():

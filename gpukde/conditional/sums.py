@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array
 from gpukde.backend.constants import UNITS
 from gpukde.conditional.variables import Variable
 from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import KernelSpec, Moments
-from gpukde.interop.arguments import host_data
+from gpukde.engine.payload.columns import DenseTable, Payload, SparseTable
 from gpukde.interop.columns import CONTINUOUS, ORDERED
-from gpukde.interop.options import Options
-from gpukde.interop.tables import HostTable
+from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
-from gpukde.model.sample import survey
+from gpukde.model.sample import Sample
 
 # A column counts for nothing at this strength, and a category that does not match at so many halvings.
 _FAINTEST, _MOST_HALVINGS = 1e-30, 2.0**20
@@ -24,13 +24,21 @@ _LATTICE_STRENGTH = 1e-2
 
 
 class KernelSums:
-    """Sums of weight times a product kernel of height 1, over the rows of `table`, whose columns are `variables`."""
+    """Sums of weight times a product kernel of height 1, over the first columns of some `rows`, which are `variables`.
+
+    The rows' own weights do not count. `weights` take their place, or else `columns` of weights.
+    """
 
     def __init__(
-        self, table: NDArray, weights: NDArray | None, variables: Sequence[Variable], options: Options, lasting: bool
+        self,
+        rows: Sample,
+        variables: Sequence[Variable],
+        weights: Array | None = None,
+        columns: DenseTable | SparseTable | None = None,
     ) -> None:
-        data = host_data(table, weights)
-        self._sample = survey(data, options._replace(normalize=False), None, False)._replace(lasting=lasting)
+        table = rows.xp.ascontiguousarray(rows.read(rows.data.table)[:, : len(variables)])
+        self._sample = sample = rows.with_rows(table, weights)._replace(lasting=rows.lasting)
+        self._payload = columns and Payload.of(columns, sample.data.table, sample.backend)
         self._continuous = np.array([variable.kind == CONTINUOUS for variable in variables])
         self._ordered = np.array([variable.kind == ORDERED for variable in variables])
         self._scales = np.array([variable.scale for variable in variables])
@@ -44,24 +52,23 @@ class KernelSums:
         )
         points = self._sample.points
         whitening = make_whitening(points.box, 1 / scales, None, 1.0)
-        return Model(
-            self._sample, Bandwidth(UNITS / scales), KernelSpec(caps=caps), whitening, points.weight_exponent
-        ), halvings
+        model = Model(self._sample, Bandwidth(UNITS / scales), KernelSpec(caps=caps), whitening, points.weight_exponent)
+        return model.with_payload(self._payload), halvings
 
-    def logs(self, strengths: NDArray, at: NDArray) -> NDArray:
+    def logs(self, strengths: NDArray, at: Array) -> Array:
+        """(columns of weights, locations)."""
         model = self._model(strengths)[0]
-        return model.values(model.request(HostTable(at), True)._replace(tag=strengths.tobytes()))
+        return model.values(model.request(table_of(at), True)._replace(tag=strengths.tobytes())).reshape(len(at), -1).T
 
-    def of_others(self, strengths: NDArray, at: NDArray | None = None) -> tuple[NDArray, NDArray]:
+    def of_others(self, strengths: NDArray, at: Array | None = None) -> tuple[Array, Array]:
         """The log sums that leave out each row in turn, at itself or at `at`; and their slopes in log strength."""
-        (model, halvings), continuous = self._model(strengths), self._continuous
+        (model, halvings), continuous, xp = self._model(strengths), self._continuous, self._sample.xp
         hermites = np.array([[[k, 1 + own]] for k, own in enumerate(continuous)], np.int32)
         spec = model.spec._replace(skips=True, moments=Moments(hermites, np.zeros(len(hermites))))
-        request = model.request(self._sample.data.table if at is None else HostTable(at), True)._replace(spec=spec)
+        request = model.request(self._sample.data.table if at is None else table_of(at), True)._replace(spec=spec)
         request = request._replace(lasting=False)
         if (strengths[continuous] < _LATTICE_STRENGTH).any():
             request = request._replace(method="pruned")
-        results = np.hstack(model.moments(request, lambda rows, sums: np.array(sums)))
-        slopes = (results[1:] + continuous[:, None]) * np.where(continuous, -0.5, 1 / halvings)[:, None]
-        slopes[:, results[0] == -np.inf] = 0
-        return results[0], slopes
+        results = xp.hstack(model.moments(request, lambda rows, sums: xp.stack(sums)))
+        offsets, factors = xp.asarray(np.array([continuous, np.where(continuous, -0.5, 1 / halvings)])[:, :, None])
+        return results[0], xp.where(results[0] == -np.inf, 0.0, (results[1:] + offsets) * factors)
