@@ -142,11 +142,3 @@ def near_images(
         put(found, count, row)
         count += squares < at(room, row)
     return count
-
-
-@kernel
-def move(x: NDArray, rows: NDArray, signs: NDArray, offsets: NDArray, moved: NDArray, start: int, stop: int) -> None:
-    d = x.shape[1]
-    for index in range(start, stop):
-        for k in range(d):
-            put(moved, index * d + k, at(signs, k) * at(x, at(rows, index) * d + k) + at(offsets, k))
