@@ -14,7 +14,7 @@ INLINE double horner(const double*& polynomial, double x) {
 // A warp fills one of the up to `longest` nodes of a block. The arguments are those of `fill_bands`, its twin on the
 // CPU, but `tables` joins the positions, the blocks and the three polynomials.
 KERNEL kde_fill_bands(const double* __restrict__ tables, i64 count, i64 longest, i64 size, double step, double reach,
-                      double edge, i64 odd, double blur, double* values, double* uppers) {
+                      double valid, double edge, i64 odd, double blur, double* values, double* uppers) {
   const i64 index = warp_index() / longest, row = warp_index() % longest;
   if (index >= count) return;
   const double *block = tables + count * BAND + 4 * index, *polynomials = tables + count * (BAND + 4);
@@ -26,7 +26,7 @@ KERNEL kde_fill_bands(const double* __restrict__ tables, i64 count, i64 longest,
   const double gaussian = gap * step <= reach ? exp2(fma(t * t, -0.5 / LN2, (double)LATTICE_SHIFT)) : 0;
   double value = horner(polynomials, t * t) * (!odd ? 1 : here < node ? t : -t);
   double error = horner(polynomials, t * t) + (t + 1) * blur + (t * t + 16) * 0x1p-51;
-  if (guarding) value = 0, error = 1.01;
+  if (guarding || t > valid) value = 0, error = 1.01;
   const i64 at = ((i64)block[2] + row) * BAND + lane_index();
   values[at] = value * gaussian, uppers[at] = (fabs(value) + error) * horner(polynomials, t * t) * gaussian;
 }

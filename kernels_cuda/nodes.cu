@@ -39,13 +39,7 @@ KERNEL kde_certify(const double* values, const double* uppers, i64 m, double tol
 
 KERNEL kde_find_cells(const double* x, i64 n, i64 d, const double* mesh, int* cells) {
   const i64 row = thread_index();
-  if (row >= n) return;
-  i64 cell = 0;
-  for (i64 axis = 0; axis < d; axis++) {
-    const i64 size = mesh_size(mesh, d, axis);
-    cell = cell * size + (i64)fmin(fmax(place(x + row * d, mesh, d, axis), 0.0), size - 1.0);
-  }
-  cells[row] = (int)cell;
+  if (row < n) cells[row] = cell_of(x + row * d, mesh, d);
 }
 
 KERNEL kde_weigh_cells(const int* cells, const double* w, i64 n, double scale, i64 copies, i64 size, double* masses) {

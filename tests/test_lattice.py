@@ -13,6 +13,7 @@ from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice import bands, culling, spline
 from gpukde.engine.lattice import sums as lattice
+from gpukde.engine.lattice.core import Core
 from gpukde.engine.lattice.window import Window
 from gpukde.engine.planner import candidates
 from gpukde.engine.points import Points
@@ -83,27 +84,45 @@ def test_the_sweep_fails_with_a_bound_ten_times_too_small(backend, monkeypatch):
             sweep(backend, shape, 2, on_grid=True)
 
 
+def check_one_point(method, place):
+    """Errors add up over points and multiply over axes, so this is all that the bound rests on."""
+    backend, distances = registry.cpu(1), np.linspace(-42, 42, 2001)
+    points = Points(HostTable(np.array([[place]])), None, backend)
+    job = Job(backend, points, make_whitening(points.box, np.ones(1), None), Budget(1e-5, -np.inf), None)
+    point_set = PointSet(1, 1.0, 1, None, functools.partial(points.chunks, backend, 1))
+    targets = Targets(backend, GridTable((distances,), (0,)))
+    values, uppers = lattice._read(job, method, point_set, targets, lambda done: None, [])
+    exact, cut_off = (np.exp(200 * np.log(2) - t**2 / 2) for t in (distances - place, method.reach))
+    allowed = np.abs(uppers - values) + 3 * cut_off + 2e-16 * ((distances - place) ** 2 + 300) * exact
+    assert not distances[~(np.abs(values - exact) <= allowed)].tolist(), (method[:5], place)
+
+
 @pytest.mark.parametrize("ratio", [None, 1, 2, 16])
 @pytest.mark.parametrize("order", spline.ORDERS)
 def test_the_bound_holds_for_one_point_at_any_distance(order, ratio):
-    """Errors add up over points and multiply over axes, so this is all that the bound rests on."""
-    backend, distances = registry.cpu(1), np.linspace(-42, 42, 2001)
     for step in spline.STEPS:
         reader = ratio and spline.Spline(order if ratio == 1 else 8 if order < 8 else 12, step * ratio)
         reach = min(spline.MOST_PHASE / step / (ratio or 1), 39.5)
         if reach < 4:
             continue
         for guarded, place in [(False, step * u) for u in np.linspace(0, 1, 9)] + [(True, 1 + 2 * step), (True, -7.3)]:
-            points = Points(HostTable(np.array([[place]])), None, backend)
-            job = Job(backend, points, make_whitening(points.box, np.ones(1), None), Budget(1e-5, -np.inf), None)
             window = Window((0.0,), (0.0,), (1.0,))
-            method = lattice.LatticeMethod(spline.Spline(order, step), window, guarded, reach, reader, 43)
-            point_set = PointSet(1, 1.0, 1, None, functools.partial(points.chunks, backend, 1))
-            targets = Targets(backend, GridTable((distances,), (0,)))
-            values, uppers = lattice._read(job, method, point_set, targets, lambda done: None)
-            exact, cut_off = (np.exp(200 * np.log(2) - t**2 / 2) for t in (distances - place, reach))
-            allowed = np.abs(uppers - values) + 3 * cut_off + 2e-16 * ((distances - place) ** 2 + 300) * exact
-            assert not distances[~(np.abs(values - exact) <= allowed)].tolist(), (step, guarded, place)
+            check_one_point(
+                lattice.LatticeMethod(spline.Spline(order, step), window, guarded, reach, reader, 43), place
+            )
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize("order", spline.ORDERS[:-1])
+def test_the_bound_holds_for_a_core_beyond_its_own_reach(order, gathers):
+    rim, cells = spline.Spline(12, 1 / 8), b"\1" * tuning.CULLING_CELLS[1]
+    for step in spline.STEPS[:15]:
+        core = Core(spline.Spline(order, step), Window((0.0,), (0.0,), (1.0,)), cells, 0.01)
+        method = lattice.LatticeMethod(
+            rim, Window((0.0,), (-0.7,), (2.0,)), False, 24, rim if gathers else None, 43, core
+        )
+        for place in step * np.linspace(0, 1, 5):
+            check_one_point(method, place)
 
 
 @pytest.mark.parametrize("d", [1, 2, 3])

@@ -64,11 +64,12 @@ def test_a_flattened_meshgrid_is_read_as_a_grid(stages, rng, columns):
 @pytest.mark.parametrize(("d", "method", "work"), [(2, "lattice", "spread"), (5, "pruned", "localise")])
 def test_a_second_call_does_not_pay_for_the_points_again(monkeypatch, rng, d, method, work):
     points, calls, original = rng.normal(size=(200_000, d)), [], getattr(CpuBackend, work)
-    monkeypatch.setattr(CpuBackend, work, lambda *arguments: calls.append(original(*arguments)))
+    monkeypatch.setattr(CpuBackend, work, lambda *arguments: calls.append(work) or original(*arguments))
     kde, first, second = gpukde.KDE(points, backend="cpu"), points[:5000], 0.3 * rng.normal(size=(4000, d)) + 1
     assert gpukde.explain(points, first, backend="cpu").method == method
     kde.pdf(first)
-    assert len(calls) == 1
+    assert calls
+    calls.clear()
     values = kde.pdf(second)
-    assert len(calls) == 1
+    assert not calls
     Reference(points, second[:50], kde.bandwidth.covariance).check(values[:50])

@@ -1,18 +1,58 @@
 """What a back end provides for the lattice method."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from gpukde.backend.records import Band, BandFormula, Buffer, Certificate, Mesh
+from gpukde.backend.records import Band, Buffer, Certificate, Mesh
+
+
+class BandFormula(NamedTuple):
+    """The entries of a band, for nodes `step` bandwidths apart and at distances t up to `reach`.
+
+    A value is the Gaussian times `sharpened`, and if `odd` times t. Its upper bound adds `envelope` and what a
+    rounding of t by `blur` can do, and is multiplied by `weight`. The polynomials are in t^2, and hold up to `valid`.
+    Beyond that, and for a guard, the value is zero and the whole Gaussian counts as error. A guard's points are
+    anywhere in the `edge` nodes at its end, or beyond.
+    """
+
+    step: float
+    reach: float
+    valid: float
+    edge: float
+    sharpened: NDArray
+    odd: bool
+    envelope: NDArray
+    weight: NDArray
+    blur: float
+
+
+class Sieve(NamedTuple):
+    """Lets those rows through whose cell of the `mesh` has a 1 in the bytes `wanted`."""
+
+    mesh: Mesh
+    wanted: Buffer
 
 
 class LatticeKernels(Protocol):
     def copies(self, nodes: int, n: int) -> int:
         """How many copies of a lattice let `n` points be spread in parallel."""
 
-    def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
-        """Add scale |w| to the (copies, nodes) of a lattice, with the spline whose polynomials are `taps`."""
+    def spread(
+        self,
+        x: Buffer,
+        w: Buffer | None,
+        scale: float,
+        mesh: Mesh,
+        taps: NDArray,
+        single: bool,
+        sieve: Sieve | None,
+        copies: Buffer,
+    ) -> Buffer:
+        """Add scale |w| to the (copies, nodes) of a lattice, with the spline whose polynomials are `taps`.
+
+        If `single`, the taps may be float32. Return the indices of the rows that the `sieve` holds back.
+        """
 
     def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
         """Add the copies to the lattice. With a `carry`, do so by Kahan's sum and clear them for more."""

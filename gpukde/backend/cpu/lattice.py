@@ -78,6 +78,15 @@ def _locate(columns: tuple, mesh: tuple, order: int, corners: NDArray, places: N
 
 
 @inline
+def _cells(columns: tuple, transform: NDArray, sizes: tuple) -> Any:
+    cell = splat(columns[0], 0)
+    for axis in range(len(sizes)):
+        position = smaller(larger(_place(columns, transform, axis), 0), sizes[axis] - 1)
+        cell = multiply_add(cell, sizes[axis], floor(position))
+    return cell
+
+
+@inline
 def _weigh_ahead(spline: tuple, places: NDArray, weights: NDArray) -> None:
     for index in range(len(places) if len(spline) > _IN_REGISTERS else 0):
         store(weights, index * len(spline), horner(spline, at(places, index)))
@@ -109,21 +118,35 @@ def spread(
     guard: int,
     taps: NDArray,
     stencil: tuple,
+    sieve: tuple,
     start: int,
     stop: int,
     lattice: NDArray,
-) -> None:
+    held: NDArray,
+) -> int:
+    """`sieve` is a mesh's transform and sizes, and bytes if it is in use. Return how many rows it has `held` back."""
     d, order, mesh = len(sizes), len(stencil), (transform, sizes, guard)
+    (cell_transform, cell_sizes, wanted), cells, found = sieve, np.empty(TILE, np.int32), 0
     corners, places, spline = np.empty(TILE, np.int32), np.empty(d * TILE), load_square(taps, stencil)
     weights, depths = np.empty(d * TILE * order), np.empty(order)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        _locate(_columns(x, rows, block, count, sizes, places), mesh, order, corners, places)
+        columns = _columns(x, rows, block, count, sizes, places)
+        if len(wanted):
+            store(cells, 0, _cells(columns, cell_transform, cell_sizes))
+        _locate(columns, mesh, order, corners, places)
         _weigh_ahead(spline, places, weights)
         for row in range(count):
+            index = at(rows, block + row) if len(rows) else block + row
+            # The next tile arrives while this one is spread.
+            prefetch(x, (index + 2 * TILE) * d)
+            if len(wanted) and not at(wanted, at(cells, row)):
+                put(held, found, index)
+                found += 1
+                continue
             corner, along = at(corners, row), _weights(spline, places, weights, d - 1, row)
             if len(w):
-                along *= abs(at(w, at(rows, block + row) if len(rows) else block + row)) * scale
+                along *= abs(at(w, index)) * scale
             if d == 1:
                 store(lattice, corner, load_like(lattice, corner, stencil) + along)
                 continue
@@ -134,6 +157,7 @@ def spread(
             store(depths, 0, _weights(spline, places, weights, 0, row))
             for i in range(order):
                 _add_plane(lattice, corner + i * stride * sizes[d - 2], stride, down, along * at(depths, i), stencil)
+    return found
 
 
 @kernel
@@ -206,6 +230,14 @@ def gather(
                 values[target], uppers[target] = 0.0, np.inf
 
 
+@inline
+def _is_empty(lattice: NDArray, start: int, columns: tuple) -> bool:
+    total = 0.0
+    for column in columns:
+        total += abs(at(lattice, start + column))
+    return total == 0
+
+
 @kernel
 def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, out: NDArray, start: int, stop: int) -> None:
     """Do the tasks `start` to `stop` of a banded product. A task is one block of the band on 64 columns."""
@@ -213,16 +245,22 @@ def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, out: NDArray, start
     spare = np.empty(4 * lanes)
     for task in range(start, stop):
         block, left = task % len(blocks), task // len(blocks) * 64
-        first, last, offset = blocks[block, 0], blocks[block, 1], blocks[block, 2]
         for column in range(left, min(left + 64, width), 4):
             c1, c2, c3 = min(column + 1, width - 1), min(column + 2, width - 1), min(column + 3, width - 1)
+            first, last = at(blocks, 3 * block), at(blocks, 3 * block + 1)
+            offset = at(blocks, 3 * block + 2) - first
+            # Empty space costs next to nothing.
+            while first < last and _is_empty(lattice, first * width, (column, c1, c2, c3)):
+                first += 1
+            while first < last and _is_empty(lattice, (last - 1) * width, (column, c1, c2, c3)):
+                last -= 1
             for output in range(block * BAND, min((block + 1) * BAND, outputs), lanes):
                 entry = offset * BAND + output % BAND
                 s0 = s1 = s2 = s3 = splat(load_group(spare, 0), 0)
                 for node in range(first, last if width == 1 else first):
-                    s0 = multiply_add(load_group(matrix, entry + (node - first) * BAND), at(lattice, node), s0)
+                    s0 = multiply_add(load_group(matrix, entry + node * BAND), at(lattice, node), s0)
                 for node in range(first, last if width > 1 else first):
-                    entries = load_group(matrix, entry + (node - first) * BAND)
+                    entries = load_group(matrix, entry + node * BAND)
                     s0 = multiply_add(entries, at(lattice, node * width + column), s0)
                     s1 = multiply_add(entries, at(lattice, node * width + c1), s1)
                     s2 = multiply_add(entries, at(lattice, node * width + c2), s2)
@@ -284,12 +322,7 @@ def find_cells(x: NDArray, transform: NDArray, sizes: tuple, cells: NDArray, sta
     scratch, found = np.empty(len(sizes) * TILE), np.empty(TILE, np.int32)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        columns = _columns(x, found[:0], block, count, sizes, scratch)
-        cell = splat(columns[0], 0)
-        for axis in range(len(sizes)):
-            position = smaller(larger(_place(columns, transform, axis), 0), sizes[axis] - 1)
-            cell = multiply_add(cell, sizes[axis], floor(position))
-        store(found, 0, cell)
+        store(found, 0, _cells(_columns(x, found[:0], block, count, sizes, scratch), transform, sizes))
         for row in range(count):
             put(cells, block + row, at(found, row))
 

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.constants import BAND
 from gpukde.backend.cpu import lattice as kernels
-from gpukde.backend.cpu import pool, tree
+from gpukde.backend.cpu import pool, steering, tree
 from gpukde.backend.cpu.host import NO_ROWS, NO_VALUES, Host, read_only, weights_or_empty
+from gpukde.backend.lattice import BandFormula, Sieve
 from gpukde.backend.records import Band, Certificate, Mesh
 
 # All threads' copies of a lattice have at most so many nodes. A larger lattice is shared, in columns.
@@ -19,6 +21,7 @@ _COPIED_NODES = 1 << 22
 _COLUMN = 16
 # Fewer rows are not worth a sort, or another thread.
 _LEAST_SORTED = 20_000
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 class CpuLattice(Host):
@@ -27,10 +30,10 @@ class CpuLattice(Host):
             return 1
         return max(1, min(self.threads, n // _LEAST_SORTED, 8 * n // nodes))
 
-    def _into_copies(self, add: Callable[[int, int, NDArray], None], n: int, copies: NDArray) -> None:
+    def _into_copies(self, add: Callable[[int, int, NDArray], Any], n: int, copies: NDArray) -> list[Any]:
         """Each copy takes a fixed share of the rows, so the result does not depend on timing."""
         count = len(copies)
-        pool.run(
+        return pool.run(
             lambda copy: add(n * copy // count, n * (copy + 1) // count, copies[copy]),
             range(count),
             self.threads,
@@ -54,20 +57,46 @@ class CpuLattice(Host):
         depth, bounds = math.prod(sizes[2:]), np.cumsum([0, *np.bincount(colours, minlength=4)])
         return order, [ends[first : last + 1 : depth] for first, last in pairwise(bounds)]
 
-    def spread(self, x: NDArray, w: NDArray | None, scale: float, mesh: Mesh, taps: NDArray, copies: NDArray) -> None:
+    def spread(
+        self,
+        x: NDArray,
+        w: NDArray | None,
+        scale: float,
+        mesh: Mesh,
+        taps: NDArray,
+        single: bool,
+        sieve: Sieve | None,
+        copies: NDArray,
+    ) -> NDArray:
         shared = copies.shape[1] * self.threads > _COPIED_NODES and len(x) >= _LEAST_SORTED
         rows, classes = self._columns(x, mesh) if shared else (NO_ROWS, [])
-        add = partial(kernels.spread, read_only(x), weights_or_empty(w), rows, scale, *mesh, taps, (0,) * len(taps))
-        if not shared:
-            self._into_copies(add, len(x), copies)
+        (cells, wanted), held = sieve or (mesh, _NO_BYTES), self.empty((len(x),), np.int32) if sieve else NO_ROWS
+        inputs = read_only(x), weights_or_empty(w), rows, scale, *mesh, taps, (0,) * len(taps)
+        sifting = cells.transform, cells.sizes, read_only(wanted)
+
+        def add(start: int, stop: int, lattice: NDArray) -> NDArray:
+            return held[start : start + kernels.spread(*inputs, sifting, start, stop, lattice, held[start:stop])]
+
+        lists = [] if shared else self._into_copies(add, len(x), copies)
         for starts in classes:
             shares = np.linspace(starts[0], starts[-1], 8 * self.threads + 1)
             tasks = list(pairwise(np.unique(starts[np.searchsorted(starts, shares)]).tolist()))
-            pool.run(lambda task: add(*task, copies[0]), tasks, self.threads)
+            lists += pool.run(lambda task: add(*task, copies[0]), tasks, self.threads)
+        return np.concatenate(lists)
 
     def add_copies(self, copies: NDArray, lattice: NDArray, carry: NDArray | None) -> None:
         carried = NO_VALUES if carry is None else carry
         self.split(lambda *span: kernels.add_copies(copies, lattice, carried, *span), len(lattice), 0.6 * len(copies))
+
+    def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[NDArray]:
+        rows = int((blocks[:, 1] - blocks[:, 0]).sum())
+        matrices = [self.empty((rows, BAND)), self.empty((rows, BAND))]
+        self.split(
+            lambda *span: steering.fill_bands(nodes, blocks, size, *formula, *matrices, *span),
+            len(blocks),
+            BAND * (1 + rows / len(blocks)),
+        )
+        return matrices
 
     def band(self, lattice: NDArray, band: Band) -> NDArray:
         width, blocks = lattice.shape[1], band.blocks

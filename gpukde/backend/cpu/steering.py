@@ -73,6 +73,7 @@ def fill_bands(
     size: int,
     step: float,
     reach: float,
+    valid: float,
     edge: float,
     sharpened: NDArray,
     odd: bool,
@@ -106,6 +107,7 @@ def fill_bands(
                 if odd:
                     value *= where(here < node, t, 0 - t)
                 error = horner(envelope, t * t) + (t + 1) * blur + (t * t + 16) * 2.0**-51
+                value, error = where(t <= valid, value, 0), where(t <= valid, error, 1.01)
             store(values, (offset + node - first) * BAND, value * gaussian)
             store(uppers, (offset + node - first) * BAND, (magnitude(value) + error) * horner(weight, t * t) * gaussian)
 

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from gpukde.backend.constants import BAND
 from gpukde.backend.cuda.device import Device
 from gpukde.backend.cuda.source import COLUMNS, WARP, Program, splines
-from gpukde.backend.records import Band, BandFormula, Buffer, Certificate, Mesh
+from gpukde.backend.lattice import BandFormula, Sieve
+from gpukde.backend.records import Band, Buffer, Certificate, Mesh
 
 _NODES, _BANDS = Program("nodes.cu"), Program("bands.cu")
 # Copies of a small lattice keep atomics apart. Together they should still fit the L2 cache.
@@ -22,20 +23,36 @@ class CudaLattice(Device):
     def copies(self, nodes: int, n: int) -> int:
         return max(1, min(_MOST_COPIES, _COPIED_NODES // nodes, n // nodes))
 
-    def spread(self, x: Buffer, w: Buffer | None, scale: float, mesh: Mesh, taps: NDArray, copies: Buffer) -> None:
-        (n, d), (layout, weights) = x.shape, self._mesh(mesh, taps)
-        arguments = x, w, n, scale, layout, mesh.guard, weights, len(copies), copies
-        self.launch(splines(d, len(taps)), "kde_spread", n, *arguments)
+    def spread(
+        self,
+        x: Buffer,
+        w: Buffer | None,
+        scale: float,
+        mesh: Mesh,
+        taps: NDArray,
+        single: bool,
+        sieve: Sieve | None,
+        copies: Buffer,
+    ) -> Buffer:
+        (n, d), arguments = x.shape, (x, w, len(x), scale, self._mesh(mesh)[0], mesh.guard, len(copies), copies)
+        program = splines(d, len(taps))
+        if single:
+            program = program._replace(macros=(*program.macros, ("TAP", "float")))
+        if sieve:
+            return self.collect(program, "kde_spread", n, *arguments, self._mesh(sieve.mesh)[0], sieve.wanted)
+        self.launch(program, "kde_spread", n, *arguments, None, None, None, None)
+        return self.empty((0,), np.int32)
 
     def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
         self.launch(_NODES, "kde_add_copies", len(lattice), copies, *copies.shape, lattice, carry)
 
     def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
-        (step, reach, edge, value, odd, error, weight, blur), lengths = formula, (blocks[:, 1] - blocks[:, 0]).tolist()
+        step, reach, valid, edge, value, odd, error, weight, blur = formula
+        lengths = (blocks[:, 1] - blocks[:, 0]).tolist()
         polynomials = [len(value)], value, [len(error)], error, [len(weight)], weight
         tables = self.upload(np.concatenate([places.ravel(), blocks.ravel(), *polynomials]))
         matrices, count, longest = [self.empty((sum(lengths), BAND)) for _ in range(2)], len(blocks), max(lengths)
-        inputs = tables, count, longest, size, step, reach, edge, odd, blur
+        inputs = tables, count, longest, size, step, reach, valid, edge, odd, blur
         self.launch(_BANDS, "kde_fill_bands", count * longest * WARP, *inputs, *matrices)
         return matrices
 
@@ -48,7 +65,7 @@ class CudaLattice(Device):
     def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
         m, d = x.shape
         results = self.empty((m,)), self.empty((m,))
-        self.launch(splines(d, len(taps)), "kde_gather", m, x, m, *self._mesh(mesh, taps), value, upper, *results)
+        self.launch(splines(d, len(taps)), "kde_gather", m, x, m, self._mesh(mesh)[0], value, upper, *results)
         return results
 
     def certify(

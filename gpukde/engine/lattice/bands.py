@@ -4,28 +4,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND
+from gpukde.backend.lattice import BandFormula
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Band, BandFormula, Mesh
-from gpukde.engine.lattice.spline import Spline, envelope, sharpened
+from gpukde.backend.records import Band, Mesh
+from gpukde.engine.lattice.spline import MOST_PHASE, Spline, envelope, sharpened
 
 UNIT = 2.0**-53
 _ONE = np.ones(1)
 
 
-def _blocks(
-    nodes: NDArray, reach: float, size: int, guard: int, edge: float, regular: bool
-) -> tuple[NDArray, NDArray, NDArray]:
+def _blocks(nodes: NDArray, reach: float, size: int, guard: int, edge: float) -> tuple[NDArray, NDArray, NDArray]:
     """Lay out a band to places that are `nodes` along an axis, with a `reach` in nodes.
 
     Return its blocks, those of them that have to be filled (each with its guard), and the places of those.
     """
-    first_block = nodes[0] + (nodes[1] - nodes[0]) * np.arange(BAND) if regular else None
+    regular = len(nodes) > BAND and (pitch := nodes[1] - nodes[0]) % 1 == 0 < pitch and (np.diff(nodes) == pitch).all()
+    first_block = nodes[:BAND] if regular else None
     places = np.append(nodes, np.full(-len(nodes) % BAND, nodes[-1])).reshape(-1, BAND)
     start, stop = np.ceil(places.min(axis=1) - reach), np.floor(places.max(axis=1) + reach) + 1
     # A guard stands for all that lies beyond it, so every place on its side reads it.
     first = np.where(start <= edge, 0, np.minimum(start, size - guard))
     last = np.where(stop >= size - edge, size, np.maximum(stop, guard))
-    # On regular places, every block that touches no guard is a part of one and the same block.
+    # On places a whole number of nodes apart, every block that touches no guard is a part of one and the same block.
     own = np.full(len(first), True) if first_block is None else (guard > 0) & ((first == 0) | (last == size))
     filled, places = np.column_stack([first, last, first, np.full(len(first), guard)])[own], places[own]
     if first_block is not None:
@@ -59,9 +59,8 @@ class Bands:
         step, self._size = splines[0].step, mesh.sizes[axis]
         # A guard's points lie up to here, plus the half stencil by which a reader looks around.
         self._edge = sum(s.order / 2 * s.step / step for s in splines) + mesh.guard if mesh.guard else 0.0
-        regular = len(splines) > 1 and not images
         blocks, self._filled, self._places = _blocks(
-            np.clip(nodes, -1e15, 1e15), reach / step, self._size, mesh.guard, self._edge, regular
+            np.clip(nodes, -1e15, 1e15), reach / step, self._size, mesh.guard, self._edge
         )
         self._blocks = backend.upload(blocks)
         # A position's rounding grows with the raw distances that go into it.
@@ -71,7 +70,8 @@ class Bands:
         self._hermites: dict[int, Band] = {}
 
     def _fill(self, value: NDArray, odd: bool, error: NDArray, weight: NDArray) -> list[Band]:
-        formula = BandFormula(self.splines[0].step, self.reach, self._edge, value, odd, error, weight, self._blur)
+        step, valid = self.splines[0].step, MOST_PHASE / max(spline.step for spline in self.splines)
+        formula = BandFormula(step, self.reach, valid, self._edge, value, odd, error, weight, self._blur)
         matrices = self._backend.band_matrices(self._places, self._filled, self._size, formula)
         return [Band(self._outputs, self._blocks, matrix) for matrix in matrices]
 

@@ -7,17 +7,18 @@ Points and locations are counted in coarse cells. Bounds on the kernel between t
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend import registry
 from gpukde.backend.arrays import namespace
-from gpukde.backend.constants import UNITS
-from gpukde.backend.records import Budget, Buffer, Mesh
+from gpukde.backend.constants import DECAY, UNITS
+from gpukde.backend.records import Budget, Buffer
 from gpukde.engine import tuning
 from gpukde.engine.cache import Cache
 from gpukde.engine.job import Job, PointSet, Targets
+from gpukde.engine.lattice.cells import Cells, largest_terms
 from gpukde.engine.lattice.window import Window, whitened_box
 from gpukde.engine.pairs.details import own_terms
 from gpukde.engine.points import Chunk
@@ -26,79 +27,82 @@ from gpukde.engine.points import Chunk
 _SHARE = 1 / 16
 # Beyond so many bandwidths from the window, locations share one cell. Their densities underflow.
 _HORIZON = 45
+# With fewer, a pass over all the points costs little more than trying the rim first.
+_POINTS_A_CELL = 200
 
 
-def _cells(job: Job, anchor: NDArray, low: NDArray, high: NDArray) -> tuple[Mesh, NDArray, NDArray]:
-    """Cells over a box, with one more at each end for all beyond, and where each starts and stops on each axis."""
-    inner = tuning.CULLING_CELLS[len(low)] - 2
-    low, high = low - 0.01, high + 0.01
-    pitch = (high - low) / inner
-    transform = np.vstack([anchor, 1 - low / pitch, job.to_bandwidths / pitch[:, None]])
-    edges = low[:, None] + pitch[:, None] * np.arange(-1, inner + 2)
-    edges[:, 0], edges[:, -1] = -np.inf, np.inf
-    # Rounding may put a row a little outside its cell.
-    return Mesh(transform, (inner + 2,) * len(low)), edges[:, :-1] - 1e-4, edges[:, 1:] + 1e-4
+class Rim(NamedTuple):
+    """All the points that are not in the cells of the `core`. Far locations seldom need any others."""
+
+    points: PointSet
+    core: NDArray
 
 
-def _largest(job: Job, matrices: list[NDArray], values: NDArray) -> NDArray:
-    for matrix in matrices:
-        values = registry.host(job.backend).max_plus(matrix, values.reshape(matrix.shape[1], -1)).T
-    return values.reshape(-1)
-
-
-def _masses(job: Job, point_set: PointSet, mesh: Mesh) -> tuple[NDArray, list[Buffer]]:
+def _masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[Buffer]]:
     """The weight in each cell, and where they can be kept, the cells of each chunk's points."""
-    backend, masses, kept = job.backend, np.zeros(math.prod(mesh.sizes)), []
+    backend, masses, kept = job.backend, np.zeros(cells.size), []
     for x, w, *_ in point_set.chunks():
-        cells = backend.cells(x, mesh)
-        masses += backend.weigh_cells(cells, w, job.points.weight_scale, len(masses))
+        found = backend.cells(x, cells.mesh)
+        masses += backend.weigh_cells(found, w, job.points.weight_scale, len(masses))
         # A GPU may list a chunk's rows in another order when it loads them again.
         if backend.device is None and point_set.n <= tuning.KEPT_CELLS:
-            kept.append(cells)
+            kept.append(found)
     return masses, kept
 
 
-def cull(job: Job, point_set: PointSet, window: Window, targets: Targets) -> tuple[Job, PointSet]:
-    """The points that the targets need, and the job with what is left of its budget."""
+def _wanted(job: Job, point_set: PointSet, window: Window, targets: Targets, least: NDArray, most: NDArray) -> NDArray:
+    """Which of the window's cells matter to the targets, if each weighs between the `least` and the `most`."""
     backend, (tolerance, log2_floor), x = job.backend, job.budget, targets.x()
     anchor, low, high = map(np.array, window)
-    mesh, starts, stops = _cells(job, anchor, low, high)
-    masses, known_cells = job.prepared(point_set.key, window, partial(_masses, job, point_set, mesh))
-
     near, box = (low - _HORIZON, high + _HORIZON), backend.box(x)
-    own_mesh, own_starts, own_stops = _cells(
-        job, anchor, *(near if box is None else np.clip(whitened_box(job, box, anchor), *near))
-    )
-    occupied = backend.weigh_cells(backend.cells(x, own_mesh), None, 1.0, len(masses)) > 0
+    around = near if box is None else np.clip(whitened_box(job, box, anchor), *near)
+    (_, starts, stops), own = Cells.over(job, window), Cells.over(job, Window(window.anchor, *map(tuple, around)))
+    occupied = backend.weigh_cells(backend.cells(x, own.mesh), None, 1.0, own.size) > 0
 
-    ahead, behind = starts[:, None, :] - own_stops[:, :, None], own_starts[:, :, None] - stops[:, None, :]
+    ahead, behind = starts[:, None, :] - own.stops[:, :, None], own.starts[:, :, None] - stops[:, None, :]
     gaps = np.maximum(np.maximum(ahead, behind), 0)
     closest = -np.square(UNITS * gaps)
+    if job.spec.profile.family != DECAY:
+        return (most > 0) & (largest_terms(job, list(closest.mT), np.where(occupied, 0, -np.inf)) > -1)
     farthest = -np.square(
-        UNITS * np.maximum(stops[:, None, :] - own_starts[:, :, None], own_stops[:, :, None] - starts[:, None, :])
+        UNITS * np.maximum(stops[:, None, :] - own.starts[:, :, None], own.stops[:, :, None] - starts[:, None, :])
     )
     left_out = own_terms(job, point_set.sign, targets)[0] if job.spec.skips else 0.0
-    sure = masses - 1.01 * float(namespace(left_out).max(left_out))
+    sure = least - 1.01 * float(namespace(left_out).max(left_out))
     with np.errstate(divide="ignore"):
-        log_masses, log_sure = np.log2(masses), np.log2(np.where(sure > 1e-280, sure, 0))
+        log_masses, log_sure = np.log2(most), np.log2(np.where(sure > 1e-280, sure, 0))
         if job.spec.moments is not None and job.spec.slopes:
             # The bounds serve both the terms and their slopes.
             axis = job.spec.moments.hermites[0, 0, 0]
             closest[axis] += np.log2(np.maximum(gaps[axis], 1))
             farthest[axis] += np.log2(np.minimum(gaps[axis], 1))
-    least_sums = _largest(job, list(farthest), log_sure)
+    least_sums = largest_terms(job, list(farthest), log_sure)
     allowed = np.maximum(least_sums + math.log2(tolerance), max(log2_floor, -1e300))
-    influence = _largest(job, [matrix.T for matrix in closest], np.where(occupied, -allowed, -np.inf))
-    wanted = (log_masses + influence > math.log2(_SHARE / np.count_nonzero(masses))).view(np.uint8)
+    influence = largest_terms(job, list(closest.mT), np.where(occupied, -allowed, -np.inf))
+    return log_masses + influence > math.log2(_SHARE / np.count_nonzero(most))
+
+
+def cull(
+    job: Job, point_set: PointSet, window: Window, targets: Targets, rim: Rim | None = None
+) -> tuple[Job, PointSet]:
+    """The points that the targets need, and the job with what is left of its budget."""
+    backend, (tolerance, log2_floor), cells = job.backend, job.budget, Cells.over(job, window)
+    rim = rim if point_set.n > _POINTS_A_CELL * cells.size else None
+    searched = rim.points if rim else point_set
+    masses, known_cells = job.prepared(searched.key, window, partial(_masses, job, searched, cells))
+    most = np.where(rim.core, point_set.weight, masses) if rim else masses
+    wanted = _wanted(job, point_set, window, targets, masses, most).view(np.uint8)
+    if rim and (wanted & rim.core).any():
+        return cull(job, point_set, window, targets)
 
     def keep(index: int, chunk: Chunk) -> Chunk:
-        cells = known_cells[index] if known_cells else backend.cells(chunk.x, mesh)
-        return chunk.subset(backend, backend.select_cells(cells, wanted))
+        found = known_cells[index] if known_cells else backend.cells(chunk.x, cells.mesh)
+        return chunk.subset(backend, backend.select_cells(found, wanted))
 
     cache = Cache(tuning.CACHE_SHARE / 2)
 
     def chunks() -> Iterator[Chunk]:
-        for index, chunk in enumerate(point_set.chunks()):
+        for index, chunk in enumerate(searched.chunks()):
             kept = cache.get(backend, index, partial(keep, index, chunk))
             if len(kept.x):
                 yield kept

@@ -1,25 +1,33 @@
 """The lattice method: spread, blur axis by axis, read, and certify. Lengths are in bandwidths."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import LATTICE_SHIFT, UNITS
+from gpukde.backend.lattice import Sieve
 from gpukde.backend.records import Buffer, Certificate, Mesh, Report
 from gpukde.engine import tuning
 from gpukde.engine.boundaries.bands import FoldedBand, FoldedBands
 from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.bands import UNIT
+from gpukde.engine.lattice.cells import Cells
+from gpukde.engine.lattice.core import Core
+from gpukde.engine.lattice.culling import Rim
 from gpukde.engine.lattice.spline import Spline, taps
 from gpukde.engine.lattice.window import Window
 from gpukde.engine.pairs.details import own_terms
+from gpukde.engine.points import Chunk
 from gpukde.engine.tables import GridTable
+
+# A rim of more points is not kept for culling.
+_KEPT_RIM = 1 << 21
 
 
 class LatticeMethod(NamedTuple):
@@ -27,6 +35,7 @@ class LatticeMethod(NamedTuple):
 
     If `guarded`, points may lie outside the window. With no `reader`, a grid is read straight off the lattice.
     Otherwise that spline gathers from a second lattice, wider by `margin`, whose step is a multiple of the first's.
+    If there is a `core`, `spline` spreads only the rim around it.
     """
 
     spline: Spline
@@ -35,6 +44,13 @@ class LatticeMethod(NamedTuple):
     reach: float
     reader: Spline | None
     margin: float
+    core: Core | None = None
+
+    def layers(self) -> list["LatticeMethod"]:
+        """The lattices whose sums are added up."""
+        if self.core is None:
+            return [self]
+        return [self, self._replace(spline=self.core.spline, window=self.core.window, guarded=False)]
 
 
 def longest_run(tolerance: float) -> int:
@@ -47,6 +63,13 @@ def longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:
     return (
         min(n, longest_run(job.lattice_tolerance)) + job.points.d * (2 * reach / spline.step + 4 * spline.order) + 100
     )
+
+
+def tap_rounding(job: Job, order: Any) -> Any:
+    """The relative error of a stencil in float32, or zero unless that is faster and takes little of the tolerance."""
+    rounding = 2.0**-24 * (job.points.d * (4 * order - 6) + 3)
+    pays = job.backend.float64_cost > 1 and not job.spec.slopes
+    return rounding * (pays & (rounding < job.budget.tolerance / 3))
 
 
 def lattice_mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
@@ -77,23 +100,64 @@ def second_lattice(method: LatticeMethod, mesh: Mesh) -> tuple[Mesh, list[NDArra
     return Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes), places
 
 
-def _spread(job: Job, point_set: PointSet, mesh: Mesh, order: int, report: Report) -> Buffer:
-    backend, nodes, run = job.backend, math.prod(mesh.sizes), longest_run(job.lattice_tolerance)
-    copies = backend.zeros((backend.copies(nodes, min(point_set.n, run)), nodes))
-    lattice, carry = (backend.zeros((nodes,)), backend.zeros((nodes,))) if point_set.n > run else (None, None)
-    step, done = min(run, tuning.SPREAD_ROWS), 0
-    for x, w, *_ in point_set.chunks():
-        for start in range(0, len(x), step):
-            rows = slice(start, start + step)
-            backend.spread(x[rows], w if w is None else w[rows], job.points.weight_scale, mesh, taps(order), copies)
-            if lattice is not None:
-                backend.add_copies(copies, lattice, carry)
-            report((done := done + len(x[rows])) / point_set.n)
-    if lattice is None:
-        lattice = copies[:1].reshape(nodes)
-        if len(copies) > 1:
-            backend.add_copies(copies[1:], lattice, None)
-    return lattice
+class _Spreader:
+    """Spreads about `n` points onto one layer. Long sums go in runs, which are joined by Kahan's sum."""
+
+    def __init__(self, job: Job, layer: LatticeMethod, axes: tuple[int, ...], n: int, long: bool) -> None:
+        self._job, self._mesh, self._order = job, lattice_mesh(job, layer, axes), layer.spline.order
+        backend, nodes, run = job.backend, math.prod(self._mesh.sizes), longest_run(job.lattice_tolerance)
+        self._step = min(run, tuning.SPREAD_ROWS)
+        self._copies = backend.zeros((backend.copies(nodes, min(n, run)), nodes))
+        self._total = (backend.zeros((nodes,)), backend.zeros((nodes,))) if long else None
+
+    def add(self, chunk: Chunk, sieve: Sieve | None, report: Callable[[int], None]) -> Chunk | None:
+        """Return the points that the sieve holds back."""
+        job, backend, (x, w, *_), held = self._job, self._job.backend, chunk, []
+        how = job.points.weight_scale, self._mesh, taps(self._order), tap_rounding(job, self._order) > 0, sieve
+        for start in range(0, len(x), self._step):
+            rows = slice(start, start + self._step)
+            held.append((start, backend.spread(x[rows], w if w is None else w[rows], *how, self._copies)))
+            if self._total:
+                backend.add_copies(self._copies, *self._total)
+            report(len(x[rows]))
+        lists = [backend.array(rows) + start for start, rows in held if len(rows)]
+        return chunk.subset(backend, backend.upload(backend.xp.concatenate(lists))) if lists else None
+
+    def lattice(self) -> Buffer:
+        if self._total:
+            return self._total[0]
+        lattice = self._copies[:1].reshape(self._copies.shape[1])
+        if len(self._copies) > 1:
+            self._job.backend.add_copies(self._copies[1:], lattice, None)
+        return lattice
+
+
+def _spread(
+    job: Job, method: LatticeMethod, point_set: PointSet, axes: tuple[int, ...], report: Report
+) -> tuple[list[Buffer], list[Chunk] | None]:
+    """The lattice of each layer, and the points of the rim if there is one and it is small enough to keep."""
+    n, core, done, sieve = point_set.n, method.core, 0, None
+    counts, long = (math.ceil(n * core.rim_share), n) if core else (n,), n > longest_run(job.lattice_tolerance)
+    layers = [_Spreader(job, layer, axes, count, long) for layer, count in zip(method.layers(), counts, strict=True)]
+    rim: list[Chunk] | None = None
+    if core:
+        sieve, rim = Sieve(Cells.over(job, method.window).mesh, job.backend.upload(core.mask)), []
+
+    def count(rows: int) -> None:
+        nonlocal done
+        report((done := done + rows) / n)
+
+    for chunk in point_set.chunks():
+        if held := layers[-1].add(chunk, sieve, count):
+            layers[0].add(held, None, lambda rows: None)
+            rim = [*rim, held] if rim is not None and sum(len(each.x) for each in (*rim, held)) <= _KEPT_RIM else None
+    return [layer.lattice() for layer in layers], rim
+
+
+def _total(job: Job, total: Buffer, *others: Buffer) -> Buffer:
+    for other in others:
+        job.backend.add_copies(other.reshape(1, len(other)), total, None)
+    return total
 
 
 def _blurs(job: Job, bands: list[FoldedBands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> Iterator[Buffer]:
@@ -116,34 +180,58 @@ def _blurs(job: Job, bands: list[FoldedBands], mesh: Mesh, lattice: Buffer, axes
             # The rounding of each of the three products.
             rounding = 3 * UNIT * longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
             values[axis], uppers[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
-            excess, credit = product(uppers), product(values)
-            job.backend.add_copies(credit.reshape(1, len(credit)), excess, None)
-            yield excess
+            yield _total(job, product(uppers), product(values))
 
 
-def _read(job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets, report: Report) -> list[Buffer]:
+def _moved(method: LatticeMethod, layer: LatticeMethod, places: list[NDArray]) -> list[NDArray]:
+    """Places among the nodes of the method's own lattice, on each whitened axis, among those of one of its layers."""
+    if layer is method:
+        return places
+    start, own_start = (each.spline.order * (each.guarded + 0.5) - 0.5 for each in (method, layer))
+    gaps = np.subtract(method.window.low, layer.window.low)
+    return [
+        ((nodes - start) * method.spline.step + gap) / layer.spline.step + own_start
+        for nodes, gap in zip(places, gaps, strict=True)
+    ]
+
+
+def _read(
+    job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets, report: Report, rims: list[Rim]
+) -> list[Buffer]:
     """At the targets: the plain sums and their upper bounds, then each moment, and for a slope its error's excess.
 
     A slope that is not for a log comes without the plain sums.
     """
-    order, reader, moments = method.spline.order, method.reader, job.spec.moments
+    reader, moments, core = method.reader, job.spec.moments, method.core
     grid = None if reader else targets.grid
     axes = grid.columns if grid else tuple(range(job.points.d))
-    mesh = lattice_mesh(job, method, axes)
-    details = method.spline, method.window, method.guarded, axes, job.budget.tolerance, job.lattice_tolerance
+    details = *method[:3], core, axes, job.budget.tolerance, job.lattice_tolerance
+    lattices, rim = job.prepared(point_set.key, details, partial(_spread, job, method, point_set, axes, report))
+    if core and rim:
+        key = None if point_set.key is None else (point_set.key, details)
+        points = point_set._replace(n=sum(len(chunk.x) for chunk in rim), key=key, chunks=lambda: rim)
+        rims.append(Rim(points, core.mask))
 
-    def blur(places: list[NDArray]) -> Iterator[Buffer]:
-        lattice = job.prepared(point_set.key, details, partial(_spread, job, point_set, mesh, order, report))
-        splines = (method.spline, reader) if reader else (method.spline,)
-        extent = method.window.raw_extent(job)
-        bands = [FoldedBands(job, splines, method.reach, mesh, a, extent, nodes) for a, nodes in enumerate(places)]
-        return _blurs(job, bands, mesh, lattice, axes)
+    def blur(places_on: Callable[[LatticeMethod, Mesh], list[NDArray]]) -> Iterator[Buffer]:
+        blurs = []
+        for layer in method.layers():
+            mesh, splines = lattice_mesh(job, layer, axes), (layer.spline, reader) if reader else (layer.spline,)
+            # The core's places may have gone through the rim's mesh.
+            extent = method.window.raw_extent(job) * (1 if layer is method else 3)
+            places = enumerate(places_on(layer, mesh))
+            bands = [FoldedBands(job, splines, method.reach, mesh, a, extent, nodes) for a, nodes in places]
+            blurs.append(_blurs(job, bands, mesh, lattices[len(blurs)], axes))
+        return map(partial(_total, job), *blurs)
 
     if grid:
-        return list(blur(grid_places(method, mesh, grid)))
+        return list(blur(partial(grid_places, grid=grid)))
 
     assert reader is not None
-    wider, places = second_lattice(method, mesh)
+    wider, regular = second_lattice(method, lattice_mesh(job, method, axes))
+
+    def places(layer: LatticeMethod, mesh: Mesh) -> list[NDArray]:
+        return _moved(method, layer, regular)
+
     if job.cache is None:
         # Two at a time, so that many moments take no more memory than one.
         blurred = blur(places)
@@ -182,13 +270,28 @@ def _own(job: Job, point_set: PointSet, targets: Targets, shift: float) -> Itera
 
 
 def add_lattice(
-    job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report
+    job: Job,
+    method: LatticeMethod,
+    point_set: PointSet,
+    targets: Targets,
+    totals: Sequence[Totals],
+    report: Report,
+    rims: list[Rim] | None = None,
 ) -> Buffer:
-    """Add the point set's sums to the totals wherever they can be certified. Return the other targets' indices."""
+    """Add the point set's sums to the totals wherever they can be certified. Return the other targets' indices.
+
+    If the method leaves a rim for culling, that is put in `rims`.
+    """
     backend, d, (tolerance, log2_floor), slopes = job.backend, job.points.d, job.budget, job.spec.slopes
-    results, shift = _read(job, method, point_set, targets, report), float(d * LATTICE_SHIFT)
+    results, shift = (
+        _read(job, method, point_set, targets, report, [] if rims is None else rims),
+        float(d * LATTICE_SHIFT),
+    )
     # Every sum has terms of one sign, so its relative rounding is at most UNIT for each term.
-    rounding = UNIT * longest_sum(job, point_set.n, method.spline, method.reach)
+    rounding = max(
+        UNIT * longest_sum(job, point_set.n, layer.spline, method.reach) + tap_rounding(job, layer.spline.order)
+        for layer in method.layers()
+    )
     # What the bands cut off, and what underflows.
     lost = 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + point_set.n * 2.0 ** (shift - 1060)
     floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * job.image_gain * (method.reach**2 if slopes else 1)

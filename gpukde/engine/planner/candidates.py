@@ -19,6 +19,8 @@ _LONGEST_REACH = 39.5
 _SPOILED = 5
 # How far beyond the points a job's first lattice gathers.
 _FIRST_MARGIN = 3.0
+# The share of the tolerance that a core's spline may take where the density is flat.
+_CORE_SHARE = 0.55
 
 
 class Splines(NamedTuple):
@@ -71,6 +73,14 @@ def splines(job: Job, point_set: PointSet, seen: Probe, gathers: bool) -> Spline
     valid = reach * reader_step <= spline.MOST_PHASE
     fields = order, step, reader_order, reader_step, certified, reach, reach >= to_floor
     return Splines(*(field[valid] for field in fields))
+
+
+@functools.lru_cache(maxsize=64)
+def cores(tolerance: float, d: int) -> tuple[NDArray, NDArray]:
+    """The orders and steps of the cheapest splines that pass among dense points."""
+    order, step = np.array(spline.ORDERS[:-1])[:, None], np.array(spline.STEPS)
+    passes = d * spline.aliasing(order, step, order / 3) <= _CORE_SHARE * tolerance
+    return order[passes.any(axis=1), 0], step[passes.argmax(axis=1)[passes.any(axis=1)]]
 
 
 class Windows(NamedTuple):

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from gpukde.backend.constants import BAND
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
+from gpukde.engine.lattice.core import Core, find_core
 from gpukde.engine.lattice.spline import Spline
-from gpukde.engine.lattice.sums import LatticeMethod, longest_run
+from gpukde.engine.lattice.sums import LatticeMethod, longest_run, tap_rounding
 from gpukde.engine.lattice.window import Window, whiten
 from gpukde.engine.planner import candidates
 from gpukde.engine.planner.candidates import Splines, Windows
@@ -23,6 +24,10 @@ _LEAST_DISTANCE = 3.5
 _IMAGES_MARGIN = 9.0
 # For a forced lattice, these outweigh any time: the share that it leaves out, and above that, a useless spline.
 _LEFT_OUT, _USELESS = 1e12, 1e14
+# By dimension: the latencies that it takes to find a core, and the share of the points that one usually leaves.
+_SEARCH_LATENCIES, _USUAL_RIM = {1: math.inf, 2: 28, 3: 160}, {2: 0.05, 3: 0.08}
+# The share of a window's length that a core usually spans.
+_CORE_SPAN = 0.7
 
 
 class LatticeCost(NamedTuple):
@@ -34,9 +39,18 @@ class LatticeCost(NamedTuple):
     total: float
 
 
-def _stencil(order: NDArray, d: int, rate: tuning.Rates) -> NDArray:
+class _Work(NamedTuple):
+    """The time to `spread` all the points, and for the `rest` of making a lattice and blurring it."""
+
+    nodes: NDArray
+    spread: NDArray
+    rest: NDArray
+    memory: NDArray
+
+
+def _stencil(order: NDArray, d: int, rate: Any) -> NDArray:
     """A stencil's cost in cache lines: those that it touches, and the work on its weights."""
-    return order ** (d - 1) * (order + 7) / 8 + order**3 * rate.stencil * (2 if d == 1 else 1)
+    return order ** (d - 1) * (order + 7) / 8 + order**3 * rate * (2 if d == 1 else 1)
 
 
 def _results(job: Job) -> int:
@@ -45,10 +59,7 @@ def _results(job: Job) -> int:
     return 2 if moments is None else 3 + job.log if moments.axes else 2 + len(moments.hermites)
 
 
-def _build(
-    job: Job, n: int, grid: GridTable | None, boxes: Windows, menu: Splines, margin: NDArray
-) -> tuple[NDArray, NDArray, NDArray]:
-    """The nodes, the time to spread and blur, and the bytes."""
+def _build(job: Job, n: int, grid: GridTable | None, boxes: Windows, menu: Splines, margin: NDArray) -> _Work:
     d, rate, guarded = job.points.d, rates(job), boxes.guarded[:, None]
     sizes = np.minimum(boxes.high - boxes.low, 1e12).T[:, :, None] / menu.step + menu.order * (1 + 2 * guarded)
     nodes = largest = current = sizes.prod(axis=0)
@@ -63,12 +74,32 @@ def _build(
     # Rows are sorted before they touch a lattice that no cache holds.
     sorting = rate.order * np.minimum(nodes / tuning.CACHED_NODES, 1) ** 2
     folds = n // longest_run(job.lattice_tolerance)
-    work += n * (_stencil(menu.order, d, rate) * rate.spread + sorting) + folds * 2 * rate.node * nodes
-    work += entries * rate.entry
+    taps = np.where(tap_rounding(job, menu.order) > 0, tuning.GPU.stencil, rate.stencil)
+    spread = n * (_stencil(menu.order, d, taps) * rate.spread + sorting)
+    work += entries * rate.entry + folds * 2 * rate.node * nodes
     on_host = (4 + folds / 20) * rate.latency
     # Many moments are gathered a few at a time, unless images will read them again.
     held = _results(job) if grid or job.has_images else min(_results(job), 4)
-    return nodes, work / job.backend.power + on_host, 8 * (nodes + (held + 1) * largest + _results(job) * entries)
+    memory = 8 * (nodes + (held + 1) * largest + _results(job) * entries)
+    return _Work(nodes, spread / job.backend.power, work / job.backend.power + on_host, memory)
+
+
+def _best_core(
+    job: Job, n: int, grid: GridTable | None, boxes: Windows, box: np.intp, menu: Splines, best: np.intp, margin: float
+) -> tuple[Spline, float, float] | None:
+    """The spline for a core within one of the candidates, with its time and its bytes."""
+    order, step = candidates.cores(job.lattice_tolerance, job.points.d)
+    if not len(order):
+        return None
+    span = (boxes.high - boxes.low)[box, None]
+    inner = boxes._replace(low=0 * span, high=_CORE_SPAN * span, guarded=np.zeros(1, bool))
+    cores = Splines(order, step, *(field[best] for field in menu[2:]))
+    work = _build(job, n, grid, inner, cores, np.array(margin + (1 - _CORE_SPAN) * span.mean() / 2))
+    # Each point is sifted, and the two lattices' results are added.
+    extra = rates(job).node * (0.6 * n + (grid.n if grid else 0)) / job.backend.power
+    times = (work.spread + work.rest)[0] + extra
+    index = times.argmin()
+    return Spline(int(order[index]), float(step[index])), times[index], work.memory[0, index]
 
 
 def method_of(
@@ -83,6 +114,11 @@ def method_of(
         Spline(int(menu.reader_order[best]), float(menu.reader_step[best])) if gathers else None,
         float(margin[box, best]),
     )
+
+
+def _find_core(job: Job, point_set: PointSet, method: LatticeMethod, spline: Spline) -> Core | None:
+    details = method.window, spline, method.reach
+    return job.prepared(point_set.key, (details, job.lattice_tolerance), lambda: find_core(job, point_set, *details))
 
 
 def lattice_cost(
@@ -108,15 +144,15 @@ def lattice_cost(
     margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
     if first and job.has_images:
         margin = np.where(margin > 0, _IMAGES_MARGIN, margin)
-    nodes, fixed, memory = _build(job, n, grid, boxes, menu, margin)
+    nodes, by_point, fixed, memory = _build(job, n, grid, boxes, menu, margin)
     fixed += (pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
-    read = (3 * rate.node + (0 if grid else _stencil(menu.reader_order, d, rate) * rate.gather)) / power
+    read = (3 * rate.node + (0 if grid else _stencil(menu.reader_order, d, rate.stencil) * rate.gather)) / power
     read = read * _results(job) / 2
 
     if first:
         # Without a look at the locations: a share that falls with the distance certified is in the tails.
         tails = np.exp((3 - menu.certified) / tuning.TAIL_LENGTH) / power
-        fixed += n * tails * rate.tail_point
+        by_point += n * tails * rate.tail_point
         read = read + tails * rate.tail_location * (1 if targets.grid else 0.3) * 3.5 ** (d - 2)
         if rate.stage:
             # A grid's corners lie beyond its farthest sampled node.
@@ -138,9 +174,22 @@ def lattice_cost(
         score += _LEFT_OUT * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
     room = min(job.backend.room // 2, *(base + (n + m) * more for base, more in tuning.LATTICE_BYTES))
     score[memory > room] = np.inf
-    box, best = np.unravel_index(score.argmin(), score.shape)
+    box, best = np.unravel_index((score + by_point).argmin(), score.shape)
     if score[box, best] == np.inf:
         return None
-    method = method_of(anchor, boxes, box, menu, best, margin, not grid)
-    total = (fixed + m * read)[box, best]
+    method, points_time = method_of(anchor, boxes, box, menu, best, margin, not grid), by_point[box, best]
+
+    search = _SEARCH_LATENCIES[d] * rate.latency + rate.stage / 4
+    if points_time > 2 * search and (found := _best_core(job, n, grid, boxes, box, menu, best, method.margin)):
+        spline, core_time, core_memory = found
+        limit, rest = score[box, best] + points_time, np.where(memory[box] + core_memory > room, np.inf, score[box])
+        if (
+            (rest + core_time + _USUAL_RIM[d] * by_point[box]).min() + search < limit
+            and (core := _find_core(job, point_set, method, spline))
+            and (rest + (times := core_time + core.rim_share * by_point[box])).min() < limit
+        ):
+            best = (rest + times).argmin()
+            method = method_of(anchor, boxes, box, menu, best, margin, not grid)._replace(core=core)
+            points_time = times[best]
+    total = (fixed + m * read)[box, best] + points_time
     return LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))
