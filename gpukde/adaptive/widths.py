@@ -80,7 +80,7 @@ def _balloon_logs(model: Model, coarsening: Coarsening, x: Array, neighbors: flo
     if adjust != 1:
         log_factors = (log_factors + math.log(adjust)).clip(-_LIMIT, _LIMIT)
         logs = _log_sums(model, x, xp.exp(log_factors))
-    return xp.where(tied, np.inf, logs - points.d * log_factors)
+    return xp.where(tied, np.inf, logs - model.log_volumes(log_factors))
 
 
 def balloon(model: Model, locations: Table, log: bool, out: Array) -> None:

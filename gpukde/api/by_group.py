@@ -29,6 +29,7 @@ from gpukde.model.sample import NoEstimateError, survey
 from gpukde.queries.default_grid import warn_of_fill_values, window_for
 from gpukde.queries.density import flat_density
 from gpukde.queries.footprint import Footprint, footprint_of, footprint_of_rows, padding_of
+from gpukde.queries.jacobian import groups_in_data_units
 from gpukde.selectors.group_rules import Runs, grouped_rule
 from gpukde.selectors.rules import FACTORS
 
@@ -75,15 +76,26 @@ class Grouping:
         span = self._span(group)
         return np.arange(span.start, span.stop) if self._rows is None else self._rows[span]
 
+    def _sample_size(self, span: slice) -> float | None:
+        """A group's share of it, by weight."""
+        if (size := self._checked.sample_size) is None:
+            return None
+        points = self._sample.points
+        weight = len(self._x[span]) if self._w is None else float((self._w[span] * points.weight_scale).sum())
+        if not size * weight > points.total > 0:
+            raise NoEstimateError("its share of sample_size, by weight, is not over 1.")
+        return size * weight / points.total
+
     def model(self, group: int) -> Model | None:
         """One group's estimate, or None if it has none."""
         if group in self._models:
             return self._models[group]
         span = self._span(group)
         weights = None if self._w is None else HostTable(self._w[span, None])
-        data = Data(HostTable(self._x[span]), weights, NUMPY, self.data.names, self.data.flat)
+        data = self.data._replace(table=HostTable(self._x[span]), weights=weights, library=NUMPY, ordered=True)
         shape = self._shape._replace(bw_factors=None if self._factors is None else self._factors[self.rows(group)])
         try:
+            shape = shape._replace(sample_size=self._sample_size(span))
             model = fit(data, shape, self._options._replace(progress=False), lasting=False)
         except NoEstimateError as error:
             self._failures[group] = str(error)
@@ -147,6 +159,7 @@ class Grouping:
         """The groups that can be one job, and their widths and tilts."""
         bw, d, filled = self._checked.bw, self.data.table.d, np.flatnonzero(self.counts)
         plain = self._checked.domain is None and self._shape.adaptive is None and self._factors is None
+        plain &= self.data.coordinates.sphere is None and self._checked.sample_size is None
         small = routes.groups_together(runs.counts, m, d)
         if not (plain and small.any() and self._options.method in ("auto", "direct")):
             return filled[:0], np.empty((0, d)), None
@@ -232,8 +245,12 @@ class Grouping:
             at = at if isinstance(locations, int) else locations.rows(host, 0, locations.n)[None]
             job = self._job(at, size, log)
         if job is not None:
-            action = partial(run_groups, job, self._options.progress, out)
-            self._sample.fastest_at_pairs(action, len(self._x), job.locations.shape[1])
+
+            def run(job: GroupJob, out: NDArray) -> None:
+                action = partial(run_groups, job, self._options.progress, out)
+                self._sample.fastest_at_pairs(action, len(self._x), job.locations.shape[1])
+
+            groups_in_data_units(job, self.data.coordinates, out, run)
             if size is None and len(odd := np.flatnonzero(~np.isfinite(at[0]).all(axis=1))):
                 out[:, odd] = np.where(np.isnan(at[0, odd]).any(axis=1), np.nan, -math.inf if log else 0)
         others = np.delete(np.arange(len(out)), [] if job is None else job.rows).tolist()

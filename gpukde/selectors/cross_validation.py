@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ _MOST_DISTINCT = 0.8
 _NARROWEST = math.log(1e-14)
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
     """A criterion, which is to be small, and its gradient."""
 
     widths: NDArray
@@ -80,9 +81,9 @@ class _Criteria:
         share = self._xp.exp(logs - both)
         return [both, *(share * others + (1 - share) * peak for others, peak in zip(slopes, peak_slopes, strict=True))]
 
-    def likelihood(self, widths: NDArray) -> _Trial:
+    def likelihood(self, widths: NDArray) -> Trial:
         means = -fetch(*(dot(self._points.shares, values) for values in self._left_out(widths)))
-        return _Trial(widths, means[0], means[1:])
+        return Trial(widths, means[0], means[1:])
 
     def _mean(self, weights: Array, logs: Array, *slopes: Array) -> NDArray:
         """The weighted sum of some densities, and then its gradient."""
@@ -91,18 +92,18 @@ class _Criteria:
         terms = weights * self._xp.exp(self._xp.minimum(logs - self._unit, 600.0))
         return fetch(terms.sum(), *(dot(terms, values) for values in slopes))
 
-    def squares(self, widths: NDArray) -> _Trial:
+    def squares(self, widths: NDArray) -> Trial:
         # The integral of the squared estimate is the mean of a wider one at the points, between walls too.
         integral = self._mean(self._points.shares, *self._sums(widths + ~self.held * math.log(2) / 2, skips=False))
         total = integral - 2 * self._mean(self._weights, *self._left_out(widths))
-        return _Trial(widths, total[0], total[1:])
+        return Trial(widths, total[0], total[1:])
 
 
-def _scan(judge: Callable[[NDArray], _Trial], start: NDArray, lower: NDArray, upper: NDArray, n: int) -> list[_Trial]:
+def _scan(judge: Callable[[NDArray], Trial], start: NDArray, lower: NDArray, upper: NDArray, n: int) -> list[Trial]:
     """Trials of multiples of some widths, from wide to narrow, until they have long been getting worse."""
     step, patience = (math.log(2) / 2, 8) if n <= _FEW else (math.log(2), 1)
 
-    def trial(count: int) -> _Trial:
+    def trial(count: int) -> Trial:
         return judge(np.clip(start - count * step, lower, upper))
 
     trials, count = [trial(0)], 0
@@ -116,7 +117,7 @@ def _scan(judge: Callable[[NDArray], _Trial], start: NDArray, lower: NDArray, up
     return trials
 
 
-def _starts(trials: list[_Trial]) -> list[tuple[NDArray, float]]:
+def _starts(trials: list[Trial]) -> list[tuple[NDArray, float]]:
     """Widths near each optimum of a scan, the most promising first, with the criterion's curvature on one axis."""
     found, d = [], len(trials[0].widths)
     for wide, narrow in pairwise(trials):
@@ -138,7 +139,7 @@ def _starts(trials: list[_Trial]) -> list[tuple[NDArray, float]]:
 
 
 def _descend(
-    judge: Callable[[NDArray], _Trial], widths: NDArray, curvature: float, lower: NDArray, upper: NDArray
+    judge: Callable[[NDArray], Trial], widths: NDArray, curvature: float, lower: NDArray, upper: NDArray
 ) -> NDArray:
     from scipy.optimize import minimize
 
@@ -168,15 +169,19 @@ def _with_repeats_merged(points: Prepared) -> Prepared:
     return points._replace(problem=problem._replace(given=False), sample=sample, x=x, shares=shares)
 
 
-def cross_validate(points: Prepared) -> Bandwidth:
+def cross_validate(points: Prepared, on_sphere: Callable[[Callable, NDArray], Trial] | None = None) -> Bandwidth:
+    """`on_sphere` judges widths whose first serves three axes. The limits of the points are then for those widths."""
     points = _with_repeats_merged(points)
     problem, criteria, (first, last), d = points.problem, _Criteria(points), points.sample.points.box, len(points.cap)
     judge = criteria.likelihood if problem.selector == "cv-ml" else criteria.squares
+    judge, columns = (judge, d) if on_sphere is None else (partial(on_sphere, judge), d + 1)
     lower = np.log(np.maximum(points.floor, 1e-15)).clip(_NARROWEST)
-    upper = np.log(np.minimum(points.cap, np.where(points.domain.period > 0, np.inf, 4 * (last - first)))).clip(lower)
+    upper = np.log(np.minimum(points.cap, np.where(points.domain.period > 0, np.inf, 4 * (last - first))[-d:])).clip(
+        lower
+    )
     # Far clusters and heavy tails make up a spread that is no guide to the width.
     start = np.log(np.where(points.local_scale < 0.3, points.local_scale, 1)) + math.log(2) * (len(points.x) <= _FEW)
-    start -= math.log(criteria.size) / (d + 4)
+    start -= math.log(criteria.size) / (columns + 4)
     starts, optima = _starts(_scan(judge, start, lower, upper, len(points.x))), []
     criteria.rtol = _DESCENT_RTOL
     for widths, curvature in starts:
@@ -192,4 +197,4 @@ def cross_validate(points: Prepared) -> Bandwidth:
     if judge == criteria.squares and 0 < criteria.held.sum() < d:
         # Otherwise the other axes would shrink, to make up for the peaks that the floor has lowered.
         widths = _descend(judge, widths, starts[best][1], lower, np.where(criteria.held, lower, upper))
-    return Bandwidth(np.exp(widths) * np.where(criteria.held, 1, (criteria.size / problem.size) ** (1 / (d + 4))))
+    return Bandwidth(np.exp(widths) * np.where(criteria.held, 1, (criteria.size / problem.size) ** (1 / (columns + 4))))
