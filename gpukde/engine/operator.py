@@ -7,9 +7,7 @@ from gpukde.engine.payload.run import sum_blocks
 from gpukde.engine.progress import Progress
 from gpukde.engine.request import Request
 from gpukde.engine.run import sum_batches
-from gpukde.engine.sinks import ColumnSink, Listener, Sink
-
-__all__ = ["Listener", "kernel_sum"]
+from gpukde.engine.sinks import ColumnSink, Sink
 
 
 def kernel_sum(request: Request, backend: Backend, show_progress: bool, sink: Sink | ColumnSink) -> None:

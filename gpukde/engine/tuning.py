@@ -185,6 +185,8 @@ BLOCK_ENTRIES, SPARSE_COST = 1 << 24, 4
 LATTICE_WIDTH, PAIR_WIDTH, NARROW_COST = 32, 512, 1.5
 # Sharing must promise to take under this share of the time of single columns, since its gain is less sure.
 SHARED_GAIN = 0.8
+# Sharing a job that is long enough to be planned from samples takes at least so many latencies.
+SHARED_LATENCIES = 20
 # An estimator keeps up to so many columns apart, if they hold at most so many weights for each point.
 KEPT_COLUMNS, KEPT_WEIGHTS = 16, 2
 # Threads that survey dense columns on a GPU.

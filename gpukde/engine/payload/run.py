@@ -23,7 +23,7 @@ from gpukde.engine.boundaries.images import add_images, fold_targets
 from gpukde.engine.job import Job, Targets, Totals
 from gpukde.engine.pairs.tiles import spatial_order
 from gpukde.engine.payload.columns import Block, Payload
-from gpukde.engine.payload.single import BufferTable, column_request, keeps_columns, log2_floors
+from gpukde.engine.payload.single import BufferTable, column_request, log2_floors
 from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, Sources, Workspace
 from gpukde.engine.planner.payload_choice import Sharing, choose_sharing
 from gpukde.engine.planner.payload_costs import channel_rates, image_bits, most_numbers
@@ -201,7 +201,7 @@ def sum_blocks(request: Request, payload: Payload, backend: Backend, sink: Colum
     """`kernel_sum`, for a request with a payload. Each column is as accurate as its own request would be."""
     if not request.locations.n:
         return
-    way = None if keeps_columns(request, payload) else choose_sharing(request, payload, backend).shared
+    way = choose_sharing(request, payload, backend).shared
     blocks = way and _Blocks(request, payload, backend, way)
     # After a block that gained nothing by sharing, ever more of the next ones do not try.
     start, rest, pause = 0, 0, 0

@@ -90,13 +90,13 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
 
 def _plan_columns(request: Request, payload: Payload, backend: Backend, reasons: list[str]) -> Plan:
     choice, n, d = choose_sharing(request, payload, backend), request.points.n, request.points.d
-    times = [f"one by one they would take about {_time(choice.alone)}"]
+    times = [f"one by one they would take about {_time(choice.alone())}"]
     times += [f"sharing {'a lattice' if way.lattice else 'pairs'} {_time(way.time)}" for way in choice.ways]
     count = f"{payload.k:,} column{'s' * (payload.k > 1)}"
     if (way := choice.shared) is None:
         one = make_plan(column_request(request, payload, backend, typical_column(payload)), backend)
         reasons.append(f"Weights: {count}, to be summed one by one; {', '.join(times)}. For a typical one:")
-        return replace(one, seconds=choice.alone / 1e9, reasons=(*reasons, *one.reasons[len(reasons) - 1 :]))
+        return replace(one, seconds=choice.alone() / 1e9, reasons=(*reasons, *one.reasons[len(reasons) - 1 :]))
     size = min(way.width, payload.k)
     reasons.append(
         f"Weights: {count}, to share {'a lattice' if way.lattice else 'pairs'}, up to {size} at a time; "

@@ -1,6 +1,8 @@
 """Chooses how to sum many columns: on a shared lattice, by shared pairs, or one by one. Times are nanoseconds."""
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from gpukde.engine import accuracy, tuning
 from gpukde.engine.cache import chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.payload.columns import Payload
-from gpukde.engine.payload.single import column_request
+from gpukde.engine.payload.single import column_request, keeps_columns
 from gpukde.engine.payload.stages import pair_rounding
 from gpukde.engine.planner import payload_costs
 from gpukde.engine.planner.choice import choose
@@ -44,16 +46,11 @@ class Sharing(NamedTuple):
 
 
 class PayloadChoice(NamedTuple):
-    """The time of the columns one by one, and the ways of sharing that apply."""
+    """What gives the time of the columns one by one, the ways of sharing that apply, and the one to take, if any."""
 
-    alone: float
-    ways: tuple[Sharing, ...] = ()
-
-    @property
-    def shared(self) -> Sharing | None:
-        """The best way, or None if the columns are better summed one by one."""
-        best = min(self.ways, key=lambda way: way.time, default=None)
-        return best if best and best.time < tuning.SHARED_GAIN * self.alone else None
+    alone: Callable[[], float]
+    ways: tuple[Sharing, ...]
+    shared: Sharing | None
 
 
 def typical_column(payload: Payload) -> int:
@@ -100,25 +97,21 @@ def _can_share(payload: Payload, job: Job) -> bool:
     )
 
 
-def choose_sharing(request: Request, payload: Payload, backend: Backend) -> PayloadChoice:
-    """For a request with at least one location."""
-    job, m, n, most = request.job(backend), request.locations.n, request.points.n, payload_costs.most_numbers(backend)
-    _, targets = next(request.batches(backend, most // tuning.LATTICE_WIDTH))
-    alone = _time_alone(request, payload, backend, targets)
-    if not _can_share(payload, job):
-        return PayloadChoice(alone)
-
+def _ways(request: Request, payload: Payload, job: Job, targets: Targets, alone: Callable[[], float]) -> list[Sharing]:
+    backend, m, n, most = job.backend, request.locations.n, request.points.n, payload_costs.most_numbers(job.backend)
     rate, latency, (point_set,) = payload_costs.channel_rates(backend), rates(job).latency, request.point_sets(backend)
     channels = payload.k + int(np.count_nonzero(payload.negatives))
     # What packing reads of one column, and so how many columns fit a block.
     read = tuning.SPARSE_COST * max(payload.counts.mean(), n / TILE) if payload.is_sparse else payload.table.n
     fitting = max(int(most // read), 1)
     common = ((n + m) * 2 * rates(job).order + channels * (read * rate.entry + m * rate.value)) / backend.power
-    common += 40 * latency
 
     width = min(tuning.PAIR_WIDTH, fitting, channels)
     blocks, pair = -(-channels // width), payload_costs.pair_time(job, payload, width)
     is_long = n * m * blocks * pair > tuning.PROBE_LATENCIES * latency
+    least = common + tuning.SHARED_LATENCIES * latency
+    if is_long and tuning.SHARED_GAIN * alone() < least:
+        return []
     seen = probe(job, point_set, targets) if is_long or request.method == "lattice" else None
     images, ways = payload_costs.count_images(request, payload, job), []
     if request.method != "lattice" and images <= tuning.SHARED_IMAGES:
@@ -126,18 +119,29 @@ def choose_sharing(request: Request, payload: Payload, backend: Backend) -> Payl
         visited = payload_costs.visited_by_channels(job, min(m, most // width), seen) if prune and seen else n
         each = max(m, rate.group * backend.power) * visited * pair * math.sqrt(images)
         on_host = prune and backend.ordered_run(job.points.d) <= TILE
-        trees = on_host * tuning.TREE * (n + m) / min(2, backend.threads)
-        ways.append(Sharing(common + trees + blocks * (each + 4 * latency), min(tuning.PAIR_WIDTH, fitting), prune))
+        setup = (least if seen else common) + on_host * tuning.TREE * (n + m) / min(2, backend.threads)
+        ways.append(Sharing(setup + blocks * (each + 3 * images * latency), min(tuning.PAIR_WIDTH, fitting), prune))
 
     fits = request.method in ("auto", "lattice") and job.points.d <= LATTICE_DIMENSIONS and job.spec.fits_lattice
     if seen and fits and (found := payload_costs.shared_lattice_cost(request, payload, job, point_set, targets, seen)):
         lattice, width = found[0], min(found[1], fitting)
         blocks = -(-channels // width)
-        time = common + blocks * (
-            -(-channels // blocks // CHANNEL_LANES) * CHANNEL_LANES * lattice.total + 20 * latency
-        )
-        if time < alone and blocks <= tuning.FEW_BLOCKS and lattice.certified < tuning.SHARED_FAR:
-            time += alone * _share_apart(request, payload, backend, targets, lattice.certified)
+        time = least + blocks * (-(-channels // blocks // CHANNEL_LANES) * CHANNEL_LANES * lattice.total + 20 * latency)
+        if time < alone() and blocks <= tuning.FEW_BLOCKS and lattice.certified < tuning.SHARED_FAR:
+            time += alone() * _share_apart(request, payload, backend, targets, lattice.certified)
         tail = payload_costs.tail_time(job, payload) if images <= tuning.SHARED_IMAGES else math.inf
         ways.append(Sharing(time, width, True, lattice, tail))
-    return PayloadChoice(alone, tuple(ways))
+    return ways
+
+
+def choose_sharing(request: Request, payload: Payload, backend: Backend) -> PayloadChoice:
+    """For a request with at least one location."""
+    job, column = request.job(backend), payload_costs.channel_rates(backend).column
+    _, targets = next(request.batches(backend, payload_costs.most_numbers(backend) // tuning.LATTICE_WIDTH))
+    # Pricing a single column takes about as long as summing a small one, so it is done only if need be.
+    alone = cache(partial(_time_alone, request, payload, backend, targets))
+    shares = _can_share(payload, job) and not keeps_columns(request, payload)
+    ways = _ways(request, payload, job, targets, alone) if shares else []
+    best = min(ways, key=lambda way: way.time, default=None)
+    pays = best and (best.time < payload.k * column or best.time < tuning.SHARED_GAIN * alone())
+    return PayloadChoice(alone, tuple(ways), best if pays else None)
