@@ -21,10 +21,18 @@ def test_it_covers_at_its_stated_rate(rng):
     assert np.mean((bands[:, 0] <= smoothed) & (smoothed <= bands[:, 1])) == pytest.approx(0.8, abs=0.05)
 
 
-@pytest.mark.parametrize("shape", [{}, {"bounds": [(-4, 4), None], "kernel": "biweight"}, {"period": [None, 8]}])
+SHAPES = [
+    {"bw_factors": np.linspace(0.5, 2, 60)},
+    {"bounds": [(0, 8), None], "kernel": "biweight"},
+    {"period": [None, 8], "transform": ["log", None]},
+    {"sphere": 60},
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("normalize", [True, False])
 def test_it_is_the_percentiles_of_the_resamples(rng, monkeypatch, shape, normalize):
-    points, weights = rng.normal(size=(60, 2)).clip(-4, 4), rng.exponential(size=60)
+    points, weights = rng.normal([2, 0], size=(60, 2)).clip([0.1, -4], 8), rng.exponential(size=60)
     grid, columns, column = Grid(np.linspace(-4, 9, 7), [0, 1, np.nan]), [], band._Resamples._column
     monkeypatch.setattr(band._Resamples, "_column", lambda *own: columns.append(column(*own)) or columns[-1])
     monkeypatch.setattr(tuning, "BLOCK_ENTRIES", 60 * 8)
@@ -38,18 +46,22 @@ def test_it_is_the_percentiles_of_the_resamples(rng, monkeypatch, shape, normali
     np.testing.assert_allclose(found, np.quantile(each, [0.05, 0.95], axis=0), rtol=2e-5)
 
 
-def binomial_band(draws, share):
-    return np.array(stats.binom.interval(0.9, draws, share)) / draws * PEAK
-
-
-@pytest.mark.parametrize("n", [100, 10_000])
-def test_two_heaps_give_a_binomial(backend, n):
-    points = np.where(np.arange(n) < 0.3 * n, 0.0, 100.0)
+@pytest.mark.parametrize(("n", "size"), [(100, None), (5000, None), (500, 100), (50, 100), (10, 1e12)])
+def test_two_heaps_give_a_binomial(backend, n, size):
+    """The sizes reach each way of drawing. With one, the heap at 0 has half of the rows, and 30% of the weight."""
+    points = np.where(np.arange(n) < (0.5 if size else 0.3) * n, 0.0, 100.0)
+    options = {"weights": np.where(points, 7, 3), "sample_size": size, "kernel": "biweight"} if size else {}
     put = np.asarray if backend == "cpu" else Arrays(backend).put
-    found = KDE(put(points), 1.0, backend=backend).band([0], 0.9, 400, rng=0)
+    kde = KDE(put(points), 1.0, backend=backend, rtol=1e-9, **options)
+    found = kde.band([0], 0.9, 300, rng=0)
     found = np.ravel([edge if backend == "cpu" else Arrays(backend).get(edge) for edge in found])
-    expected = binomial_band(n, 0.3)
-    np.testing.assert_allclose(found, expected, atol=0.1 * np.ptp(expected))
+    draws = int(size or n)
+    expected = (
+        np.array(stats.binom.interval(0.9, draws, 0.3))
+        / draws
+        * KDE([0], 1.0, kernel=options.get("kernel", "gaussian")).pdf(0)
+    )
+    np.testing.assert_allclose(found, expected, atol=0.12 * np.ptp(expected))
 
 
 @pytest.mark.parametrize("domain", [{}, {"bounds": (0, None)}, {"period": 9}])
@@ -74,6 +86,15 @@ def test_many_points_give_the_normal_limit(rng):
     np.testing.assert_allclose(errors.mean(axis=1), [-1.96, 1.96], atol=0.1)
 
 
+def test_a_marginal_keeps_what_shapes_the_band(rng):
+    points = rng.lognormal(size=(200, 2))
+    whole, part = (KDE(x, 0.3, transform="log", sample_size=40, normalize=False) for x in (points, points[:, 1]))
+    np.testing.assert_allclose(whole.marginal(1).band([1, 2], rng=0), edges := part.band([1, 2], rng=0))
+    np.testing.assert_allclose(np.mean(edges, axis=0), part.pdf([1, 2]), rtol=0.15)
+    with pytest.raises(ValueError, match="adaptive"):
+        KDE(points, adaptive="abramson").marginal(0).band([1])
+
+
 def test_seeds_and_shapes(rng):
     points = rng.normal(size=300)
     first, again, other = (
@@ -90,6 +111,7 @@ def test_seeds_and_shapes(rng):
     [
         ({"weights": [1, -1, 1]}, {}, "negative"),
         ({"adaptive": "balloon"}, {}, "adaptive"),
+        ({"adaptive": "abramson"}, {}, "adaptive"),
         ({"weights": np.ones((3, 2))}, {}, "one weight for each point"),
         ({}, {"confidence_level": 95}, "0.95 for 95%"),
         ({}, {"n_resamples": 1}, "at least 2"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 from gpukde import KDE
 from gpukde.model.kernels import KERNELS
@@ -74,6 +74,14 @@ def test_it_holds_the_mass_where_the_density_is_highest(rng, kernel):
         kde, exact = (KDE(points, 0.2, weights=weights, kernel=kernel, rtol=own, **options) for own in (rtol, 1e-12))
         for probability in rng.uniform(0, 1, 2):
             assert_highest(exact, kde.intervals(probability), probability, at, rtol)
+
+
+@pytest.mark.parametrize(("bw", "probability"), [(0.2, 0.9), (1, 0.5), (3, 0.01), (3, 0.95)])
+def test_a_log_normal(bw, probability):
+    """Its density is the same at the two values whose logs lie evenly around that of its mode."""
+    half = optimize.brentq(lambda z: stats.norm.cdf(z - bw) - stats.norm.cdf(-z - bw) - probability, 0, 20)
+    found = KDE([50.0], bw, transform="log").intervals(probability)
+    np.testing.assert_allclose(found, [50 * np.exp(bw * (np.array([-half, half]) - bw))], rtol=1e-4)
 
 
 def test_a_peak_that_barely_passes_the_level():

@@ -19,6 +19,7 @@ from gpukde.model.estimate import Model
 from gpukde.model.overflow import DENSITY
 from gpukde.model.reductions import sums_by_key
 from gpukde.queries.condensing import condensed
+from gpukde.queries.jacobian import in_data_units
 from gpukde.queries.sampling import generator_for
 
 # With so many times as many draws as rows, each row's count is drawn. With so many times fewer, columns are sparse.
@@ -117,14 +118,21 @@ def band(
     model: Model, locations: Locations, confidence_level: Any, n_resamples: Any, rng: Any, sample_size: float | None
 ) -> tuple[Any, Any]:
     """The low and the high edge, in the caller's library."""
+    if model.abramson:
+        raise ValueError(
+            "band is not defined for adaptive='abramson', whose widths would change with each resample. "
+            "To hold them fixed, make a KDE with bw_factors=kde.bw_factors."
+        )
+    if model.spec.factors is not None:
+        model.sample.coordinates.refuse_sphere("band with bw_factors", "Use one width for all the points.")
     if not 0 < (level := number(confidence_level, "confidence_level")) < 1:
         raise ValueError(f"confidence_level must be between 0 and 1, such as 0.95 for 95%, not {confidence_level!r}.")
     if (k := whole_number(n_resamples, "n_resamples")) < 2:
         raise ValueError(f"n_resamples must be at least 2, not {k}.")
     m, seed = locations.table.n, int(np.random.default_rng(rng).integers(1 << 63))
     # Each edge lies between two of the sorted values, as in NumPy's quantile.
-    outer, share = divmod((k - 1) * (1 - level) / 2, 1)
-    count = int(outer) + 2
+    beyond, share = divmod((k - 1) * (1 - level) / 2, 1)
+    count = int(beyond) + 2
     if (needed := 8 * m * min(10 * count, 3 * k)) > host_memory():
         raise ResultTooLargeError(
             f"a band at {m:,} locations from {k:,} resamples needs {describe_bytes(needed)} of memory, and there is "
@@ -139,11 +147,14 @@ def band(
                 yield resamples.densities(range(start, min(start + step, k)), locations)
                 progress(min(start + step, k) / k)
 
+    def fill(model: Model, edges: Array) -> None:
+        ranked = _extremes(blocks(model), count)
+        for side, (outer, inner) in enumerate(((count - 2, count - 1), (1 - count, -count))):
+            edges[:, side] = ranked[:, outer] + share * (ranked[:, inner] - ranked[:, outer])
+
     def compute(model: Model, flat: Array) -> None:
         if m:
-            ranked = _extremes(blocks(model), count)
-            for edge, last, inner in ((flat[:m], count - 2, count - 1), (flat[m:], 1 - count, -count)):
-                edge[:] = ranked[:, last] + share * (ranked[:, inner] - ranked[:, last])
+            in_data_units(model, locations.table, False, flat.reshape(2, m).T, fill)
 
     result = Result((2, *locations.shape), locations.library or model.sample.data.library, None, ())
     edges = model.answer(result, compute, locations.views, DENSITY if model.may_overflow else None)
