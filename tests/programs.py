@@ -26,6 +26,7 @@ def programs(dimensions=(2, 40)):
             yield from map(pair_loop, DETAILED)
         elif file.name == "lattice.cu":
             yield from (splines(d, order) for d, order in ((1, 4), (2, 6), (2, 8), (3, 12)))
+            yield splines(2, 4)._replace(macros=(*splines(2, 4).macros, ("TAP", "float")))
         elif file.name.endswith(".cu") and "REAL" in file.read_text():
             yield from (in_precision(file.name, precision) for precision in PRECISIONS)
         elif file.name.endswith(".cu"):

@@ -162,24 +162,6 @@ class Band(NamedTuple):
     matrix: Buffer
 
 
-class BandFormula(NamedTuple):
-    """The entries of a band, for nodes `step` bandwidths apart and at distances t up to `reach`.
-
-    A value is the Gaussian times `sharpened`, and if `odd` times t. Its upper bound adds `envelope` and what a
-    rounding of t by `blur` can do, and is multiplied by `weight`. The polynomials are in t^2. A guard's points are
-    anywhere in the `edge` nodes at its end, or beyond.
-    """
-
-    step: float
-    reach: float
-    edge: float
-    sharpened: NDArray
-    odd: bool
-    envelope: NDArray
-    weight: NDArray
-    blur: float
-
-
 class Nearness(NamedTuple):
     """For each of some locations, what a sample of points shows. Lengths are in bandwidths.
 

@@ -15,7 +15,7 @@ from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.boundaries.images import add_images, fold_targets
 from gpukde.engine.job import Job, PointSet, Targets, Totals
-from gpukde.engine.lattice.culling import cull
+from gpukde.engine.lattice.culling import Rim, cull
 from gpukde.engine.lattice.sums import add_lattice
 from gpukde.engine.lattice.window import whitened_box
 from gpukde.engine.pairs.small_groups import is_tiny, sum_tiny
@@ -83,8 +83,9 @@ class _Batch:
         if lattice is None and job.walls is None:
             self._add_pairs(job, point_set, targets, choice, report)
             return
+        rims: list[Rim] = []
         if lattice is not None:
-            failures = add_lattice(job, lattice, point_set, targets, self._totals, stretch(report, 0, 0.7))
+            failures = add_lattice(job, lattice, point_set, targets, self._totals, stretch(report, 0, 0.7), rims)
             if len(failures) == 0:
                 return
             stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size
@@ -94,7 +95,7 @@ class _Batch:
         def add_rest(job: Job, left: Targets) -> None:
             points = point_set
             if lattice is not None and points.n >= tuning.LEAST_CULLED:
-                job, points = cull(job, points, lattice.window, left)
+                job, points = cull(job, points, lattice.window, left, *rims)
             if points.n:
                 planned = lattice is None and left is targets
                 following = choice if planned else choose(job, points, left, left.size, method, first=False)

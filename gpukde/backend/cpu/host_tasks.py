@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import BAND, DECAY, SHIFT, SLACK, SUM, TILE
+from gpukde.backend.constants import DECAY, SHIFT, SLACK, SUM, TILE
 from gpukde.backend.cpu import pool, profiles, rows, steering, sweeps, tree
 from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
-from gpukde.backend.records import BandFormula, Nearness, Profile, Tree, Whitening
+from gpukde.backend.records import Nearness, Profile, Tree, Whitening
 
 # Each task of a sweep may pass over all the points, so tasks are only as short as Ctrl-C needs.
 _SWEEP_TARGETS = 1 << 19
@@ -45,16 +45,6 @@ class HostTasks(Host):
         out = np.empty((len(Nearness._fields), len(locations)))
         steering.probe(points, np.ascontiguousarray(locations), margin, out)
         return Nearness(*out)
-
-    def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[NDArray]:
-        rows = int((blocks[:, 1] - blocks[:, 0]).sum())
-        matrices = [self.empty((rows, BAND)), self.empty((rows, BAND))]
-        self.split(
-            lambda *span: steering.fill_bands(nodes, blocks, size, *formula, *matrices, *span),
-            len(blocks),
-            BAND * (1 + rows / len(blocks)),
-        )
-        return matrices
 
     def max_plus(self, matrix: NDArray, values: NDArray) -> NDArray:
         matrix, values, out = (
