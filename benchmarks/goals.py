@@ -62,6 +62,7 @@ def cpu_goals(avx512):
         Goal("a contour picture of 20,000 points", "gpukde", ("seaborn",), 30),
         Goal("KDEClassifier, 1e5 rows, d = 4", "gpukde", ("scikit-learn",), 100),
         Goal("10,000 groups of 200 → 256", "gpukde", ("SciPy",), 50),
+        Goal("a band from 1,000 resamples of 1e5 points", "gpukde", ("a loop over KDEpy",), 5),
         Goal("500 columns at 1e5 points", "gpukde", ("a loop",), 5),
         Goal("500 columns → 512²", EQUAL_ERROR, ("binning",), 2),
     ]
