@@ -160,3 +160,15 @@ def test_a_group_without_a_range_is_named():
         found = gpukde.evaluate_groups([0, 1, 2], list("aab"), None, 1.0, size=4, weights=[1, 1, 0], normalize=False)
     assert np.isnan(found.density).all(axis=1).tolist() == [False, True]
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("options", [{"bounds": [(0, 1), None]}, {"period": 1, "kernel": "biweight"}])
+def test_groups_of_one_width_are_columns(backend, monkeypatch, rng, options):
+    points, labels, weights, at = rng.random((300, 2)), rng.integers(7, size=300), rng.random(300), rng.random((9, 2))
+    alone, model = [], Grouping.model
+    monkeypatch.setattr(Grouping, "model", lambda self, group: alone.append(group) or model(self, group))
+    monkeypatch.setattr(tuning, "GROUP_COLUMNS", 4)
+    weights[labels.tolist().index(3)] = -0.01
+    result = gpukde.evaluate_groups(points, labels, at, [0.2, 0.1], weights=weights, backend=backend, **options)
+    assert alone == [3]
+    assert_like_a_loop(result, points, labels, [0.2, 0.1], at, weights=weights, **options)

@@ -1,9 +1,12 @@
-"""Splits a sample by label, and estimates each group: the small ones together, and the others one by one."""
+"""Splits a sample by label, and estimates each group.
+
+Small groups are one job. Others that share a width and locations are weight columns, and the rest go one by one.
+"""
 
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +25,7 @@ from gpukde.interop.labels import read_labels
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options
 from gpukde.interop.tables import HostTable
+from gpukde.interop.weight_columns import SparseWeights, WeightColumns
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
 from gpukde.model.kernels import scale_of
@@ -39,6 +43,10 @@ class Widths(NamedTuple):
 
     std: NDArray
     correlations: NDArray
+
+    def record(self, groups: int | NDArray, bandwidth: Bandwidth) -> None:
+        tilt = np.eye(len(bandwidth.std)) if bandwidth.tilt is None else bandwidth.tilt
+        self.std[groups], self.correlations[groups] = bandwidth.std, tilt @ tilt.T
 
 
 class Grouping:
@@ -100,8 +108,7 @@ class Grouping:
         except NoEstimateError as error:
             self._failures[group] = str(error)
             return None
-        tilt = np.eye(data.table.d) if model.bandwidth.tilt is None else model.bandwidth.tilt
-        self.widths.std[group], self.widths.correlations[group] = model.bandwidth.std, tilt @ tilt.T
+        self.widths.record(group, model.bandwidth)
         return model
 
     def kept_model(self, group: int) -> Model | None:
@@ -233,6 +240,28 @@ class Grouping:
             runs.x, runs.w, spans, np.ascontiguousarray(matrices), at, profile, log2_scales, groups, rtol, log
         )
 
+    def _alike(self, groups: NDArray) -> NDArray:
+        """Those of the groups that can be columns of weights: they have one given width, and positive weights."""
+        given = isinstance(self._checked.bw, Bandwidth) and self._shape.adaptive is None and self._factors is None
+        fits = self.counts * given > 0
+        if self._w is not None and fits.any():
+            fits[fits] = np.minimum.reduceat(self._w, self._starts[fits]) > 0
+        return groups[fits[groups]]
+
+    def _as_columns(self, groups: NDArray, locations: Table, log: bool) -> NDArray:
+        """Their densities, with a row for each location."""
+        from scipy import sparse
+
+        ends = np.append(0, self.counts[groups].cumsum())
+        places = np.arange(ends[-1])
+        rows = places + (self._starts[groups] - ends[:-1]).repeat(self.counts[groups])
+        weights = sparse.csc_array((np.ones(len(rows)) if self._w is None else self._w[rows], places, ends))
+        columns, table = WeightColumns(SparseWeights(weights), None), HostTable(self._x.take(rows, axis=0))
+        data = self.data._replace(table=table, weights=None, library=NUMPY, ordered=True, weight_columns=columns)
+        model = fit(data, self._shape, self._options._replace(progress=False), lasting=False)
+        self.widths.record(groups, model.bandwidth)
+        return flat_density(model, locations, log)
+
     def fill(self, locations: Table | int, log: bool, out: NDArray) -> NDArray | None:
         """Fill `out`, which is (groups, locations).
 
@@ -253,9 +282,14 @@ class Grouping:
             groups_in_data_units(job, self.data.coordinates, out, run)
             if size is None and len(odd := np.flatnonzero(~np.isfinite(at[0]).all(axis=1))):
                 out[:, odd] = np.where(np.isnan(at[0, odd]).any(axis=1), np.nan, -math.inf if log else 0)
-        others = np.delete(np.arange(len(out)), [] if job is None else job.rows).tolist()
+        others = np.delete(np.arange(len(out)), [] if job is None else job.rows)
+        alike, step = self._alike(others if size is None else others[:0]), routes.groups_as_columns(out.shape[1])
         with Progress(self._options.progress) as progress:
-            for done, group in enumerate(others):
+            for start in range(0, len(alike), step):
+                some = alike[start : start + step]
+                out[some] = self._as_columns(some, cast(Table, locations), log).T
+                progress((start + len(some)) / len(others))
+            for done, group in enumerate(np.setdiff1d(others, alike).tolist(), len(alike)):
                 model, out[group] = self.model(group), np.nan
                 if model is not None and not isinstance(locations, int):
                     out[group] = flat_density(model, locations, log)

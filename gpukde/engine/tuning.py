@@ -118,6 +118,8 @@ CLASS_DEPTH = 10
 TINY_WORK = 150_000
 # Groups are one job if they have up to so many rows, pairs and dimensions. The last sizes their batches.
 GROUP_ROWS, GROUP_PAIRS, GROUP_DIMENSIONS, GROUP_BATCH = 20_000, 1 << 23, 16, 1 << 22
+# So many other groups of one width are the columns of one request.
+GROUP_COLUMNS = 64
 
 # Dask partitions are joined for a lattice until a task has so many rows, or there are only so many tasks.
 TASK_ROWS, LEAST_TASKS = 1 << 22, 8

@@ -38,6 +38,11 @@ def groups_together(counts: Array, m: int, d: int) -> Array:
     return (counts <= tuning.GROUP_ROWS) & (counts * m <= tuning.GROUP_PAIRS) & (d <= tuning.GROUP_DIMENSIONS)
 
 
+def groups_as_columns(m: int) -> int:
+    """How many groups make one request at `m` locations. Every column looks at every tile, so more would not pay."""
+    return max(1, min(tuning.GROUP_COLUMNS, tuning.BLOCK_ENTRIES // max(m, 1)))
+
+
 def most_table_nodes(backend: Backend, n: int, d: int, boxes: int, corners: int, forced: bool) -> float:
     """Up to how many nodes a table of the distribution function is faster than pairs. It may be negative."""
     speed = speedup(backend, float64=True)
