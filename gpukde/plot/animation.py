@@ -11,11 +11,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from gpukde.api.evaluate import evaluate
-from gpukde.interop.containers import Array
-from gpukde.interop.libraries import NUMPY
-from gpukde.interop.options import whole_number
+from gpukde.interop.options import flag, whole_number
 from gpukde.plot import canvas, palette
-from gpukde.plot.mesh import read_mesh
 from gpukde.plot.subjects import PictureData
 
 _WRITERS = {".gif": "pillow", ".mp4": "ffmpeg"}
@@ -38,12 +35,14 @@ def animate(
     frames: int = 200,
     fps: int = 20,
     grid: Any = None,
+    log_axes: bool = True,
     **options: Any,
 ) -> animation.FuncAnimation:
     """Add the kernels of 1-D or 2-D `points`, in their order, to a running sum. Return the animation.
 
     Each frame adds one kernel, or with more points than `frames`, as many as it takes. The last frame is the estimate.
-    A `path` that ends in .gif or .mp4 saves it; the latter needs ffmpeg. `bw` and `options` are those of `KDE`.
+    A `path` that ends in .gif or .mp4 saves it; the latter needs ffmpeg. `bw` and `options` are those of `KDE`,
+    and `ax`, `grid` and `log_axes` those of `density`.
 
     Examples
     --------
@@ -60,18 +59,24 @@ def animate(
     data = PictureData(points, {"bw": bw, **options})
     data.need_columns("animate", (1, 2))
     (subject,), ax = data.subjects(), canvas.axes_or_current(ax)
-    kde, (x, weights, kept), mesh = subject.kde, subject.rows(), read_mesh(grid, [subject.footprint()], light=True)
+    kde, (x, weights, kept), scales = subject.kde, subject.rows(), subject.scales(flag(log_axes, "log_axes"))
+    (laid_out,) = scales.meshes(grid, [subject.footprint()], light=True)
+    mesh, x = scales.shown(laid_out), scales.placed(scales.within(x, laid_out.window))
     weights = np.ones(len(x)) if weights is None else weights
     weights = weights / weights.sum() if options.get("normalize", True) else weights
-    factors = None if kde.bw_factors is None else kde.bw_factors[kept]
-    shape = {name: value for name, value in options.items() if name not in ("adjust", "radius", "adaptive")}
+    factors, numbers = None if kde.bw_factors is None else kde.bw_factors[kept], np.flatnonzero(kept)
+    settled = {"bw": kde.bandwidth, "normalize": False, "adjust": 1} | dict.fromkeys(
+        ("radius", "adaptive", "sample_size")
+    )
     ends = np.linspace(0, len(x), min(frames, len(x)) + 1).round().astype(int)
+    at, gain = scales.asked(laid_out.locations), scales.gain(laid_out.locations)
 
     def added(frame: int) -> Any:
         rows = slice(ends[frame], ends[frame + 1])
-        own = {"weights": weights[rows], "bw_factors": None if factors is None else factors[rows], "normalize": False}
-        return evaluate(Array(x[rows], NUMPY, names=data.columns), mesh.locations, kde.bandwidth, **{**shape, **own})
+        own = {"weights": weights[rows], "bw_factors": None if factors is None else factors[rows]}
+        return evaluate(grid=at, **data.arguments(numbers[rows]) | settled | own) * gain
 
+    scales.prepare(ax, laid_out.window)
     sums, flat = np.cumsum([added(frame).astype(np.float32) for frame in range(len(ends) - 1)], axis=0), x.shape[1] == 1
     colour, limits = palette.next_look(ax).colour, {"vmin": min(0, sums.min()), "vmax": sums.max()}
     if flat:
@@ -83,7 +88,7 @@ def animate(
         heat = canvas.HeatMap(ax, mesh, sums[-1], cmap=palette.colour_map(None, "Blues"), **limits)
         (dots,) = ax.plot([], [], ".", color="black", markersize=3)
     count = ax.text(0.98, 0.97, "", ha="right", va="top", transform=ax.transAxes)
-    canvas.label(ax, data.names[0], "density" if flat else data.names[1])
+    canvas.label(ax, *[*scales.names(data.names), scales.title()][:2])
     canvas.note_left_out(ax, mesh.window)
 
     def draw(frame: int) -> list[Artist]:

@@ -88,6 +88,9 @@ def legend_of_all(ax: Axes, title: Any = None, more: Sequence[Artist] = (), **pl
 
 
 def colour_bar(ax: Axes, colours: ScalarMappable, words: Any, **style: Any) -> None:
+    """Axes with a fixed shape may be lower than their place, and then so is the bar."""
+    height = ax.get_position().height / ax.get_position(original=True).height
+    style["shrink"] = 1 if height > 0.99 else max(0.9 * height, 0.3)
     literal(ax.figure.colorbar(colours, ax=ax, label="label", **style).long_axis.label, words)
 
 
@@ -131,7 +134,8 @@ def _specks(ax: Axes, x: NDArray, y: NDArray, z: NDArray) -> NDArray:
 
 def mark_specks(ax: Axes, lines: Sequence[NDArray], window: Window, colour: Any) -> None:
     """A dot for each of these lines that is too small to be seen."""
-    specks = [line[0] for line in lines if len(line) and (np.ptp(line, axis=0) < window.spans / _DOTS).all()]
+    least = np.ptp(ax.transScale.transform(window.ends), axis=0) / _DOTS
+    specks = [line[0] for line in lines if len(line) and (np.ptp(ax.transScale.transform(line), axis=0) < least).all()]
     if specks:
         ax.plot(*np.transpose(specks), "o", color=colour, markersize=3, zorder=5)
 
@@ -183,11 +187,13 @@ def frame_bulk(ax: Axes, x: NDArray) -> NDArray:
     """
     if not (finite := np.isfinite(x).all(axis=1)).any():
         return finite
+    scales = [axis.get_transform() for axis in (ax.xaxis, ax.yaxis)[: x.shape[1]]]
+    x = np.column_stack([scale.transform(values) for scale, values in zip(scales, x.T, strict=True)])
     window = footprint_of_rows(x[finite], None, np.ones(x.shape[1])).bulk(_MARGIN, MOST_FILLED)
     low, high = window.ends + np.outer([-0.05, 0.05], window.spans)
     if (outside := ((x < low) | (x > high)) & finite[:, None]).any():
         for k in np.flatnonzero(outside.any(axis=0)):
-            (ax.set_xlim, ax.set_ylim)[k](low[k], high[k])
+            (ax.set_xlim, ax.set_ylim)[k](scales[k].inverted().transform(np.array([low[k], high[k]])))
         count = np.count_nonzero(outside.any(axis=1))
         note(ax, f"{count:,} far {'point is' if count == 1 else 'points are'} out of view")
     return finite & ~outside.any(axis=1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
@@ -59,6 +60,7 @@ def density(
     color: Any = None,
     cmap: Any = None,
     colorbar: bool = True,
+    log_axes: bool = True,
     **keywords: Any,
 ) -> Axes:
     """Draw the density of one column as a curve, or of two columns as a heat map or as contours.
@@ -91,6 +93,9 @@ def density(
     color : one colour, or a list or mapping with one for each class
     cmap, colorbar
         A heat map's colour map, and whether it gets a colour bar.
+    log_axes : bool
+        With ``transform="log"``, use log axes, and draw the density per decade so that areas still stand for mass.
+        With False, the axes are left as they are, and the density is `KDE.pdf`, in the data's units.
     **keywords
         The options of `KDE`. Any others style the curve, the contours or the heat map, as `linewidth` does.
 
@@ -117,10 +122,12 @@ def density(
     shares = None if levels is None and (flat or heat) else read_shares((0.5, 0.8, 0.95) if levels is None else levels)
     bare = flat and not (fill or band is not None or levels is not None)
     rug, histogram = bare if rug is None else rug, bare if histogram is None else histogram
-    style = Style(heat, shares, rug, histogram, fill, log, band, artist.pop("c", color), cmap, colorbar, artist=artist)
+    color, log_axes = artist.pop("c", color), flag(log_axes, "log_axes")
+    style = Style(heat, shares, rug, histogram, fill, log, band, color, cmap, colorbar, log_axes, artist=artist)
     subjects, ax = data.subjects(), canvas.axes_or_current(ax)
     keys = draw_estimates(ax, subjects, grid, style)
-    canvas.label(ax, data.names[0], "density" if flat else data.names[1])
+    scales = subjects[0].scales(log_axes)
+    canvas.label(ax, *[*scales.names(data.names), scales.title()][:2])
     if by is not None or label is not None:
         for key, subject in zip(keys, subjects, strict=True):
             canvas.name(ax, key, label, subject.name)
@@ -139,6 +146,7 @@ def scatter(
     s: float | None = None,
     cmap: Any = None,
     colorbar: bool = True,
+    log_axes: bool = True,
     **keywords: Any,
 ) -> Axes:
     """Draw 2-D points in the colours of their density, with the densest on top.
@@ -167,10 +175,13 @@ def scatter(
     data = PictureData(points, {"bw": bw, **options}, None, _columns(x, y))
     data.need_columns("scatter", (2,), "Pick them with x and y")
     (subject,), ax = data.subjects(), canvas.axes_or_current(ax)
-    at = subject.rows().x
-    values = subject.kde.logpdf(at) if log else subject.kde.pdf(at)
-    dots = canvas.coloured_dots(ax, at, values, s, cmap=palette.colour_map(cmap, "viridis"), **artist)
+    scales, window = subject.scales(flag(log_axes, "log_axes")), subject.footprint().whole()
+    at = scales.within(subject.rows().x, window)
+    asked, gain = scales.asked(at), scales.gain(at)
+    values = subject.kde.logpdf(asked) + np.log(gain) if log else subject.kde.pdf(asked) * gain
+    scales.prepare(ax, window)
+    dots = canvas.coloured_dots(ax, scales.placed(at), values, s, cmap=palette.colour_map(cmap, "viridis"), **artist)
     if colorbar:
-        canvas.colour_bar(ax, dots, "log density" if log else "density")
-    canvas.label(ax, *data.names)
+        canvas.colour_bar(ax, dots, scales.title("log density" if log else "density"))
+    canvas.label(ax, *scales.names(data.names))
     return ax

@@ -13,10 +13,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
-from gpukde.interop.grid import Grid
+from gpukde.api.kde import estimator_of
 from gpukde.plot import canvas, palette
-from gpukde.plot.mesh import Mesh, picture_window, read_mesh
+from gpukde.plot.mesh import Mesh
 from gpukde.plot.palette import Look
+from gpukde.plot.scales import Scales
 from gpukde.plot.subjects import Subject
 from gpukde.queries.footprint import Window
 
@@ -42,29 +43,45 @@ class Style(NamedTuple):
     color: Any = None
     cmap: Any = None
     colorbar: bool = True
+    log_axes: bool = True
     # Whether contours say what they hold, and the picture what it leaves out.
     remarks: bool = True
     artist: Mapping[str, Any] = {}
 
 
 class Layer(NamedTuple):
-    """The values `z` of one estimate on its mesh."""
+    """One estimate on its `mesh`. The values `z` are drawn at the nodes that are `shown`."""
 
     subject: Subject
+    scales: Scales
     mesh: Mesh
+    shown: Mesh
     z: NDArray
+
+    @classmethod
+    def of(cls, subject: Subject, scales: Scales, mesh: Mesh) -> "Layer":
+        z = subject.kde.pdf(scales.asked(mesh.locations)) * scales.gain(mesh.locations)
+        return cls(subject, scales, mesh, scales.shown(mesh), z)
+
+    def points(self) -> NDArray:
+        """Where those in the window are drawn."""
+        x = self.scales.within(self.subject.rows().x, self.mesh.window)
+        return self.scales.placed(x[self.mesh.covers(x)])
 
     def levels(self, shares: NDArray) -> NDArray:
         """As `KDE.levels`. They are read off a mesh that has nearly all of the mass, in small enough pieces."""
         model = self.subject.kde._mixture("levels", drawable=True)
-        if self.mesh.resolves and model.sample.options.normalize:
+        scales, at = self.scales, self.mesh.locations
+        if self.mesh.resolves and model.sample.options.normalize and scales.coordinates.sphere is None:
             order = self.z.argsort(axis=None)[::-1]
-            masses = (self.z * self.mesh.cells()).ravel()[order]
+            sizes = self.mesh.cells() * (math.log(10) ** -scales.decades if scales.decades else scales.stretch(at))
+            masses = (self.z * sizes).ravel()[order]
             totals = masses.cumsum()
             whole = abs(totals[-1] - 1) < min(_SLACK, (1 - shares.max()) / 5)
             if whole and masses[totals.searchsorted(shares)].max() < _SLACK:
                 return np.interp(shares, totals - masses / 2, self.z.ravel()[order])
-        return self.subject.kde.levels(shares)
+        model = model.in_engine_units() if scales.decades else model
+        return estimator_of(model).levels(shares) * math.log(10) ** scales.decades
 
 
 def percent(share: float) -> str:
@@ -95,14 +112,13 @@ def _histogram(ax: Axes, layer: Layer, bins: Any, colour: Any) -> None:
     span = shown.min(), shown.max()
     if bins is True:
         bins, span = _default_bins(shown, model.bandwidth.std[0])
+    elif np.ndim(bins):
+        bins = layer.scales.given(0, bins, "histogram")
     masses, edges = np.histogram(x[:, 0], bins, span, weights=weights)
+    places = layer.scales.place(0, edges)
+    widths = np.diff(edges / math.log(10) if layer.scales.decades else places)
     total = (len(x) if weights is None else weights.sum()) if model.sample.options.normalize else 1
-    ax.stairs(masses / total / np.diff(edges), edges, fill=True, color=colour, alpha=0.2, linewidth=0)
-
-
-def _marked_points(layer: Layer) -> NDArray:
-    x = layer.subject.rows().x
-    return x[layer.mesh.covers(x)]
+    ax.stairs(masses / total / widths, places, fill=True, color=colour, alpha=0.2, linewidth=0)
 
 
 def _shade_regions(ax: Axes, x: NDArray, y: NDArray, levels: NDArray, colour: Any) -> None:
@@ -116,7 +132,7 @@ def _shade_regions(ax: Axes, x: NDArray, y: NDArray, levels: NDArray, colour: An
 
 
 def _curve(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
-    (subject, mesh, z), (x, y) = layer, layer.mesh.ordered(layer.z)
+    x, y = layer.shown.ordered(layer.z)
     keywords = {"color": look.colour, "linestyle": look.dashes} | normalize_kwargs(dict(style.artist), Line2D)
     (line,) = ax.plot(x, y, **keywords)
     line.sticky_edges.y.append(0)
@@ -128,14 +144,15 @@ def _curve(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
     elif style.fill:
         ax.fill_between(x, y, color=colour, alpha=keywords.get("alpha") or _PALE, linewidth=0)
     if style.band is not None:
-        low, high = (mesh.ordered(end)[1] for end in subject.kde.band(mesh.locations, style.band, rng=0))
+        ends = layer.subject.kde.band(layer.scales.asked(layer.mesh.locations), style.band, rng=0)
+        low, high = (layer.shown.ordered(end * layer.scales.gain(layer.mesh.locations))[1] for end in ends)
         ax.fill_between(x, low, high, color=colour, alpha=0.3, linewidth=0)
     if style.rug:
-        canvas.rug(ax, _marked_points(layer)[:, 0], colour)
+        canvas.rug(ax, layer.points()[:, 0], colour)
     if style.log:
         # The far tails would take up all the room.
         tops = [np.nanmax(each.get_ydata(orig=False), initial=0) for each in ax.lines]
-        ax.set(yscale="log", ylim=(max(np.nanmin(z), _LOG_FLOOR * min(filter(None, tops))), 2 * max(tops)))
+        ax.set(yscale="log", ylim=(max(np.nanmin(y), _LOG_FLOOR * min(filter(None, tops))), 2 * max(tops)))
     return line
 
 
@@ -147,14 +164,14 @@ def _heat(ax: Axes, layer: Layer, style: Style) -> None:
         cmap = cmap.with_extremes(bad=cmap.get_under())
     elif "norm" not in keywords:
         keywords.setdefault("vmin", min(0, least))
-    colours = canvas.HeatMap(ax, layer.mesh, z, cmap=cmap, **keywords).colours
+    colours = canvas.HeatMap(ax, layer.shown, z, cmap=cmap, **keywords).colours
     if style.colorbar:
-        canvas.colour_bar(ax, colours, "density", extend="min" if style.log else None)
+        canvas.colour_bar(ax, colours, layer.scales.title(), extend="min" if style.log else None)
 
 
 def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look) -> Line2D:
     """Return a line that stands for them in a legend, which cannot show contours."""
-    (_, mesh, z), keywords = layer, {} if style.heat else normalize_kwargs(dict(style.artist), Collection)
+    mesh, z, keywords = layer.shown, layer.z, {} if style.heat else normalize_kwargs(dict(style.artist), Collection)
     (heights, first), colour = np.unique(layer.levels(shares), return_index=True), look.colour
     widths = keywords.pop("linewidth", np.linspace(1, 1 if style.fill else 1.8, len(heights)))
     dashes, nodes = keywords.pop("linestyle", look.dashes), mesh.ordered(z)
@@ -187,7 +204,7 @@ def _map(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
     if style.shares is not None:
         key = _contours(ax, layer, style, style.shares, look)
     if style.rug:
-        ax.plot(*_marked_points(layer).T, ".", color=look.colour, markersize=3, alpha=0.6)
+        ax.plot(*layer.points().T, ".", color=look.colour, markersize=3, alpha=0.6)
     return key
 
 
@@ -202,15 +219,14 @@ def draw_estimates(
     """Draw each on a mesh that resolves it, in one window. Return their keys for a legend."""
     footprints, keys = [subject.footprint() for subject in subjects], []
     flat = footprints[0].box.shape[1] == 1
-    heat = style.heat and not flat
+    heat, scales = style.heat and not flat, subjects[0].scales(style.log_axes)
     subjects[0].kde._model.check_log(style.log)
-    if window is None and not isinstance(grid, Grid):
-        window = picture_window(footprints, core=heat and style.shares is None and not style.log)
+    meshes = scales.meshes(grid, footprints, window, core=heat and style.shares is None and not style.log)
+    scales.prepare(ax, meshes[0].window)
     color = "black" if heat and style.color is None else style.color
     looks = looks or palette.looks(ax, [subject.name for subject in subjects], color)
-    for subject, footprint, look in zip(subjects, footprints, looks, strict=True):
-        mesh = read_mesh(grid, [footprint], window)
-        keys.append((_curve if flat else _map)(ax, Layer(subject, mesh, subject.kde.pdf(mesh.locations)), style, look))
+    for subject, mesh, look in zip(subjects, meshes, looks, strict=True):
+        keys.append((_curve if flat else _map)(ax, Layer.of(subject, scales, mesh), style, look))
     if style.remarks:
         canvas.note_left_out(ax, mesh.window)
     return keys

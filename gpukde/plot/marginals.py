@@ -15,11 +15,14 @@ from matplotlib.transforms import blended_transform_factory
 from numpy.typing import NDArray
 
 from gpukde.interop.options import flag
+from gpukde.interop.transforms import is_selector
+from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.sample import NoEstimateError
 from gpukde.plot import canvas, palette
 from gpukde.plot.densities import read_shares
 from gpukde.plot.layers import Style, draw_estimates, percent, region_shades
 from gpukde.plot.mesh import central_window
+from gpukde.plot.scales import Scales
 from gpukde.plot.subjects import PictureData, Subject, split_keywords
 from gpukde.queries.footprint import Window, union
 from gpukde.selectors import SELECTORS
@@ -82,19 +85,19 @@ def _pair(data: PictureData, first: Subject, second: Subject) -> Subject:
     """With its own bandwidth if there can be one, and else with the widths of its two columns."""
     bw = data.options["bw"]
     partly_named = isinstance(bw, Mapping) and len(bw) == 1
-    if not (partly_named or (isinstance(bw, str) and SELECTORS[bw][1] == 1)):
+    if not (partly_named or (is_selector(bw) and SELECTORS[bw][1] == 1)):
         try:
             return data.subject(first.name)
         except NoEstimateError:
             pass
     # The best width falls as n^(-1/5) in one dimension, and as n^(-1/6) in two.
     points, named = first.kde._model.sample.points, bw if isinstance(bw, Mapping) else ()
-    wider = (data.options.get("sample_size") or points.total**2 / points.squares) ** (1 / 30)
+    wider = (first.kde._model.sample_size or points.total**2 / points.squares) ** (1 / 30)
     widths = [
         each.kde.bandwidth.std[0] * (1 if key in named else wider)
         for key, each in zip(data.columns or (0, 1), (first, second), strict=True)
     ]
-    return data.subject(first.name, bw=widths, adjust=1)
+    return data.subject(first.name, bw=Bandwidth(np.array(widths)), adjust=1)
 
 
 def _read_truths(truths: Any, data: PictureData) -> list:
@@ -142,6 +145,7 @@ def corner(
     label: Any = None,
     color: Any = None,
     grid: int | None = None,
+    log_axes: bool = True,
     figure: FigureBase | None = None,
     ax: Any = None,
     **keywords: Any,
@@ -174,7 +178,8 @@ def corner(
     ax : array of Matplotlib's `Axes`, ``(d, d)``
         Draw on these, in place of a `figure`.
     **keywords
-        The options of `KDE`. Any others style the curves and the contours, and `color` is as in `density`.
+        The options of `KDE`. Any others style the curves and the contours.
+        `color` and `log_axes` are as in `density`.
 
     Returns
     -------
@@ -194,7 +199,12 @@ def corner(
     data = PictureData(points, {"bw": bw, "weights": weights, "truths": truths, **options}, by, chosen)
     if not 1 <= (d := data.x.shape[1]) <= _MOST_COLUMNS:
         raise ValueError(f"corner draws up to {_MOST_COLUMNS} columns, not {d}. Pass columns, or are they transposed?")
-    marks = _read_truths(data.options.pop("truths"), data)
+    truths, scales = data.options.pop("truths"), Scales(data.coordinates(), flag(log_axes, "log_axes"))
+    scales.coordinates.refuse_sphere("a corner plot", "Draw longitude and latitude with plot.density.")
+    marks = [
+        None if value is None else float(scales.place(k, scales.given(k, [value], "truths"))[0])
+        for k, value in enumerate(_read_truths(truths, data))
+    ]
     # Each panel reads its columns in one piece, and a row that is omitted from one panel is omitted from all.
     data.x = np.array(data.x, order="F")
     if options.get("nan_policy") == "omit":
@@ -204,13 +214,14 @@ def corner(
     panels, ends = _panels(ax, figure, d), [window.ends[:, 0] for window in windows]
     first = panels[0, 0]
     looks = palette.looks(first, [subject.name for subject in singles[0]], artist.pop("c", color))
-    style = Style(heat=False, shares=shares, fill=flag(fill, "fill"), remarks=False, artist=artist)
+    style = Style(heat=False, shares=shares, fill=flag(fill, "fill"), log_axes=log_axes, remarks=False, artist=artist)
     curves = style if fill else style._replace(shares=None)
+    names, limits = scales.names(data.names), [scales.place(k, ends[k]) for k in range(d)]
     if first.has_data():
-        ends = [np.sort([*panels[k, k].get_xlim(), *ends[k]])[[0, -1]] for k in range(d)]
+        limits = [np.sort([*panels[k, k].get_xlim(), *limits[k]])[[0, -1]] for k in range(d)]
     for k in range(d):
         keys = draw_estimates(panel := panels[k, k], singles[k], grid, curves, Window(ends[k][:, None]), looks)
-        _frame(panel, [data.names[k]], [ends[k]], (k == d - 1, False))
+        _frame(panel, [names[k]], [limits[k]], (k == d - 1, False))
         panel.set_yticks([])
         canvas.note_left_out(panel, windows[k])
         if panel is first and (by is not None or label is not None):
@@ -220,7 +231,7 @@ def corner(
         pair, window = data.only([i, j]), Window(np.column_stack([ends[i], ends[j]]))
         subjects = [_pair(pair, *both) for both in zip(singles[i], singles[j], strict=True)]
         draw_estimates(panels[j, i], subjects, grid, style, window, looks)
-        _frame(panels[j, i], pair.names, [ends[i], ends[j]], (j == d - 1, i == 0))
+        _frame(panels[j, i], [names[i], names[j]], [limits[i], limits[j]], (j == d - 1, i == 0))
     line = {"color": palette.ink(), "linewidth": 0.8, "linestyle": "--", "alpha": 0.7}
     for (j, i), panel in panels.items():
         if marks[i] is not None:

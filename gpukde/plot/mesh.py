@@ -191,12 +191,3 @@ def picture_mesh(
         return Mesh(Grid(*axes), window, False)
     across, up = np.meshgrid(*axes, indexing="ij")
     return Mesh(np.stack([across, (up + slope * across).clip(*window.ends[:, 1])], axis=-1), window, False)
-
-
-def read_mesh(grid: Any, footprints: Sequence[Footprint], window: Window | None = None, light: bool = False) -> Mesh:
-    """`grid` is a `Grid`, its size, or None."""
-    if not isinstance(grid, Grid):
-        return picture_mesh(footprints, window or picture_window(footprints), grid, light)
-    if len(grid.axes) != (d := footprints[0].box.shape[1]):
-        raise ValueError(f"grid has {len(grid.axes)} axes, but points has {d} columns.")
-    return mesh_of(grid)

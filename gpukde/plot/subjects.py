@@ -13,14 +13,20 @@ from numpy.typing import NDArray
 from gpukde.api.kde import KDE
 from gpukde.backend import registry
 from gpukde.engine.boundaries.domain import Domain
-from gpukde.interop.containers import Array, read
+from gpukde.interop.arguments import read_data
+from gpukde.interop.containers import Array, read, read_points
+from gpukde.interop.coordinates import Coordinates
 from gpukde.interop.dask_alignment import collect
 from gpukde.interop.frames import as_frame
+from gpukde.interop.geometry import is_geometry
 from gpukde.interop.labels import read_labels
 from gpukde.interop.libraries import NUMPY
+from gpukde.interop.options import number
+from gpukde.interop.transforms import transformed
 from gpukde.interop.weight_columns import one_column_error, read_weights
 from gpukde.model.bandwidth import Bandwidth, given_bandwidth
 from gpukde.model.sample import NoEstimateError
+from gpukde.plot.scales import Scales
 from gpukde.queries.footprint import Footprint, footprint_of
 from gpukde.queries.sampling import fold_into
 
@@ -30,7 +36,7 @@ _OF_THE_ESTIMATE = frozenset(inspect.signature(KDE).parameters)
 
 
 class Rows(NamedTuple):
-    """The complete rows, which `kept` marks among all. Rows that weigh nothing are among them."""
+    """The complete rows, as a mesh would have them. `kept` marks them among all. Some may weigh nothing."""
 
     x: NDArray
     weights: NDArray | None
@@ -42,6 +48,9 @@ class Subject(NamedTuple):
 
     name: Any
     kde: KDE
+
+    def scales(self, log_axes: bool = True) -> Scales:
+        return Scales(self.kde._model.sample.coordinates, log_axes)
 
     def footprint(self) -> Footprint:
         self.kde._model.sample.refuse_no_points("to draw.")
@@ -56,7 +65,7 @@ class Subject(NamedTuple):
             # Only periods: a row that weighs nothing may lie beyond a wall.
             low, high = np.where(domain.period > 0, [domain.low, domain.high], [[-np.inf], [np.inf]])
             fold_into(Domain(low, high, domain.period), x)
-        return Rows(x, None if weights is None else weights[kept], kept)
+        return Rows(sample.coordinates.unrolled(x), None if weights is None else weights[kept], kept)
 
 
 def split_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -127,18 +136,36 @@ class PictureData:
         chosen = [_key(column, keys, what) for what, column in columns if keys] or [k for k in keys if k not in taken]
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"the columns to draw must differ, and are {chosen}.")
-        array = read(points, "points", tuple(chosen) if keys else None)
+        mapped = not columns and is_geometry(points)
+        array = read_points(points) if mapped else read(points, "points", tuple(chosen) if keys else None, None)
+        self._array = Array(None, NUMPY, None, array.names, clocks=array.clocks, crs=array.crs)
         x = np.asarray(array.to_host(), np.float64)
-        x, self.columns = x[:, None] if x.ndim == 1 else x, array.names
+        x = x[:, None] if x.ndim == 1 else x
         if x.ndim != 2:
             raise ValueError(f"points must have shape (n, columns) or (n,), not {x.shape}.")
+        self.x, self.names = x, array.names or (getattr(frame, "name", None) or None,) * x.shape[1]
+        if mapped:
+            return
         if not keys:
-            keys = list(range(x.shape[1]))
-            chosen = [_key(column, keys, what) for what, column in columns] or keys
-            x = x[:, chosen] if columns else x
-        self.x, self.names = x, self.columns or (getattr(frame, "name", None) or None,) * x.shape[1]
+            keys = chosen = list(range(x.shape[1]))
+            if columns:
+                self._keep(chosen := [_key(column, keys, what) for what, column in columns])
         for name in self.options.keys() & _FOR_EACH_COLUMN:
             self.options[name] = _rekeyed(self.options[name], name, keys, chosen, bool(self.columns))
+
+    @property
+    def columns(self) -> tuple | None:
+        """The names of a data frame's."""
+        return self._array.names
+
+    def _keep(self, axes: list[int]) -> None:
+        self.x, self.names = np.column_stack([self.x[:, k] for k in axes]), tuple(self.names[k] for k in axes)
+        clocks = tuple(self._array.clocks[k] for k in axes) if self._array.clocks else ()
+        self._array = self._array._replace(names=self.columns and self.names, clocks=clocks if any(clocks) else ())
+
+    def coordinates(self) -> Coordinates:
+        given = (self.options.get(name) for name in ("transform", "sphere", "bounds"))
+        return transformed(read_data(self._array._replace(values=self.x[:1]), None), *given).coordinates
 
     def _sort(self, by: Any) -> dict[Any, slice]:
         labels, codes = read_labels(by, "by", len(self.x))
@@ -185,8 +212,7 @@ class PictureData:
     def only(self, axes: list[int]) -> "PictureData":
         """Some of the columns, by position."""
         fewer = copy.copy(self)
-        fewer.x, fewer.names = np.column_stack([self.x[:, k] for k in axes]), tuple(self.names[k] for k in axes)
-        fewer.columns = self.columns and fewer.names
+        fewer._keep(axes)
         fewer.options = self.options | {
             name: self._picked(name, axes) for name in self.options.keys() & _FOR_EACH_COLUMN
         }
@@ -194,14 +220,19 @@ class PictureData:
 
     def arguments(self, rows: NDArray | slice) -> dict[str, Any]:
         """Those of `KDE`, for some rows."""
-        points = Array(self.x[rows], NUMPY, names=self.columns)
+        points = self._array._replace(values=self.x[rows])
         return (
             self.options | {name: values[rows] for name, values in self._for_each_point().items()} | {"points": points}
         )
 
     def subject(self, name: Any, **changes: Any) -> Subject:
+        """The classes share a `sample_size` by their weights, as in `evaluate_groups`."""
+        rows, size, weights = self.classes[name], self.options.get("sample_size"), self.options.get("weights")
+        if size is not None and name is not None:
+            weights = np.ones(len(self.x)) if weights is None else np.nan_to_num(weights, posinf=0, neginf=0)
+            changes["sample_size"] = number(size, "sample_size") * weights[rows].sum() / weights.sum()
         try:
-            return Subject(name, KDE(**self.arguments(self.classes[name]) | changes))
+            return Subject(name, KDE(**self.arguments(rows) | changes))
         except ValueError as error:
             kind = NoEstimateError if isinstance(error, NoEstimateError) else ValueError
             raise (error if name is None else kind(f"for class {name!r}: {error}")) from None

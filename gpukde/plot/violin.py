@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from gpukde.api.groups import evaluate_groups
 from gpukde.interop.labels import Coded
 from gpukde.interop.options import choice, flag, number, whole_number
+from gpukde.interop.transforms import is_selector
 from gpukde.model.reductions import values_at_shares
 from gpukde.plot import canvas, palette
+from gpukde.plot.scales import Scales
 from gpukde.plot.subjects import PictureData, split_keywords
 
 _MOST_GROUPS = 1000
@@ -44,23 +46,29 @@ def _summary(x: NDArray, weights: NDArray | None) -> NDArray:
     return lower + part * (upper - lower)
 
 
-def _shapes(data: PictureData, names: list, size: int | None) -> _Shapes:
+def _shapes(data: PictureData, scales: Scales, names: list, size: int | None) -> _Shapes:
     spans, weights, bw = [data.classes[name] for name in names], data.options["weights"], data.options["bw"]
     summaries = np.array([_summary(data.x[rows, 0], None if weights is None else weights[rows]) for rows in spans])
     # A selector finds no width for a group with one value.
-    given = data.options.get("radius") is not None or not (bw is None or isinstance(bw, str))
+    given = data.options.get("radius") is not None or not (bw is None or is_selector(bw))
     drawn = np.flatnonzero(summaries[:, 0] <= summaries[:, -1] if given else summaries[:, 0] < summaries[:, -1])
     drawn = drawn[np.argsort([spans[k].start for k in drawn])]
     counts = [spans[k].stop - spans[k].start for k in drawn]
     rows = slice(None) if sum(counts) == len(data.x) else np.r_[(*(spans[k] for k in drawn), slice(0, 0))]
     labels = np.fromiter((names[k] for k in drawn), object, len(drawn))
     arguments = data.arguments(rows) | {"groups": Coded(labels, np.arange(len(drawn), dtype=np.int32).repeat(counts))}
-    result = evaluate_groups(size=size or _SIZE, **arguments)
-    widths = np.fmax.reduce(np.ptp(result.locations, axis=1) / result.bandwidths[:, 0], initial=0)
+
+    def estimate(size: int) -> tuple[NDArray, NDArray, float]:
+        result = evaluate_groups(size=size, **arguments)
+        at = scales.given(0, result.locations.ravel(), "locations").reshape(result.density.shape)
+        return at, result.density, np.fmax.reduce(np.ptp(at, axis=1) / result.bandwidths[:, 0], initial=0)
+
+    at, density, widths = estimate(_SIZE if size is None else size)
     if size is None and widths > _SIZE / 2:
-        result = evaluate_groups(size=int(min(_RATE * widths, _MOST_SIZE)), **arguments)
-    places, heights = np.full((2, len(names), result.density.shape[1]), np.nan)
-    places[drawn], heights[drawn] = result.locations, result.density
+        at, density, _ = estimate(int(min(_RATE * widths, _MOST_SIZE)))
+    places, heights = np.full((2, len(names), at.shape[1]), np.nan)
+    places[drawn], heights[drawn] = scales.place(0, at), density * scales.gain(at[..., None])
+    summaries = scales.place(0, scales.coordinates.scaled(0, summaries))
     # Beyond the points, the kernels' faint rims would be drawn as long hairs.
     among = (summaries[:, :1] <= places) & (places <= summaries[:, -1:])
     shown = among | (abs(heights) >= _FAINT * np.fmax.reduce(heights, axis=1, keepdims=True))
@@ -117,6 +125,7 @@ def violins(
     quartiles: bool = True,
     color: Any = None,
     grid: int | None = None,
+    log_axes: bool = True,
     **keywords: Any,
 ) -> Axes:
     """Draw a violin for each group, or with `ridge` a ridge. Each group has its own bandwidth.
@@ -146,7 +155,8 @@ def violins(
     grid : int
         The number of nodes in each violin.
     **keywords
-        The options of `KDE`. Any others style the `PolyCollection`, and `ax` and `color` are as in `density`.
+        The options of `KDE`. Any others style the `PolyCollection`.
+        `ax`, `color` and `log_axes` are as in `density`.
 
     Returns
     -------
@@ -169,14 +179,15 @@ def violins(
     upright = choice(orientation or usual, "orientation", ("vertical", "horizontal")) == "vertical"
     if not 0 < (width := number((1.8 if ridge else 0.85) if width is None else width, "width")) < np.inf:
         raise ValueError(f"width must be positive and finite, not {width}.")
-    names = _read_order(order, data)
-    places, heights, summaries = _shapes(data, names, None if grid is None else whole_number(grid, "grid"))
+    names, scales = _read_order(order, data), Scales(data.coordinates(), flag(log_axes, "log_axes"))
+    places, heights, summaries = _shapes(data, scales, names, None if grid is None else whole_number(grid, "grid"))
     if np.isnan(summaries).all():
         raise ValueError("no group has a point with any weight, so there is nothing to draw.")
     peaks = np.fmax.reduce(heights, axis=1, keepdims=True)
     if not options.get("normalize", True) if common_scale is None else common_scale:
         peaks = np.fmax.reduce(peaks, axis=None)
     ax, slots, turn = canvas.axes_or_current(ax), np.arange(len(names)), slice(None, None, -1 if upright else 1)
+    scales.prepare_axis(0, ax.yaxis if upright else ax.xaxis)
     # Flat groups are read from the top, so that axis is inverted, and a ridge rises towards lower numbers.
     sides = np.array(([0, 1] if upright else [0, -1]) if ridge else [-0.5, 0.5]) * width
     near, far = (slots[:, None] + side * heights / peaks for side in sides)
@@ -204,5 +215,5 @@ def violins(
     ends = min(sides.min(), -0.45) - 0.15, len(names) - 1 + max(sides.max(), 0.45) + 0.15
     ax.set_xlim(ends) if upright else ax.set_ylim(ends[::-1])
     _name_groups(ax, upright, [""] if by is None else names)
-    canvas.label(ax, *(data.names[0], data.by_name)[turn])
+    canvas.label(ax, *(*scales.names(data.names), data.by_name)[turn])
     return ax
