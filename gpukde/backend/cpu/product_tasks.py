@@ -33,8 +33,8 @@ def _roundings(format: Format, d: int) -> NDArray:
     return (left + later + 3) * (np.finfo(format.real).eps / 2).item() + d / run * 2.0**-53
 
 
-def _tile(format: Format, dtype: str) -> NDArray:
-    return scratch.allocate(ROWS * _lanes(format) * np.dtype(dtype).itemsize).view(dtype).reshape(ROWS, -1)
+def _tile(format: Format, dtype: str, rows: int = ROWS) -> NDArray:
+    return scratch.allocate(rows * _lanes(format) * np.dtype(dtype).itemsize).view(dtype).reshape(rows, -1)
 
 
 class CpuProducts(Host):
@@ -93,6 +93,7 @@ class CpuProducts(Host):
         )
 
         def work(part: int, *spans: int) -> None:
-            products.filter_products(*inputs, _tile(format, format.real), *spans, state[part], refinement.moments[part])
+            workspace = _tile(format, "float32"), _tile(format, "float32", spans[0]), _tile(format, "int32", spans[0])
+            products.filter_products(*inputs, *workspace, *spans, state[part], refinement.moments[part])
 
         self._over_blocks(work, sources, state, report)

@@ -32,6 +32,8 @@ from gpukde.backend.products import HOME, INT16_LENGTH, WILD
 # through more than RUN + RUNS roundings in float32, however many axes there are.
 RUN, RUNS = 32, 8
 _AXES, _TERMS = 16, 8
+# The terms of a block that are summed first are within so many bits of its largest.
+_FIRST_BITS = 4
 _load_axes, _load_terms = loader(lambda itemsize: _AXES), loader(lambda itemsize: _TERMS)
 
 
@@ -239,7 +241,7 @@ def _refine(
         place = at(listed, index)
         put(listed, index, at(rows, place))
         put(weights, index, at(log2_weights, place) if at(rows, place) != own else -np.inf)
-    for index in range(count, count + 3):
+    for index in range(count, count + -count % 4):
         put(listed, index, at(listed, count - 1))
     for index in range(0, count, 4):
         _squared_distances(x, listed, index, y, target * d, axes, terms)
@@ -274,12 +276,23 @@ def _refine(
     state[SLACK, target] = max(state[SLACK, target], np.log2(least) - shift - bits)
 
 
+@inline
+def _limits(state: NDArray, offsets: NDArray, panel: int, stop: int, limits: NDArray) -> Any:
+    """What a product plus its bias must reach to matter, rounded down to float32."""
+    for lane in range(len(limits)):
+        limit = state[SLACK, panel + lane] + offsets[panel + lane] if panel + lane < stop else np.nan
+        limits[lane] = limit - (abs(limit) + 1) * 2.0**-22
+    return load_group(limits, 0)
+
+
 @kernel
 def filter_products(
     sources: tuple,
     targets: tuple,
     refinement: tuple,
     out: NDArray,
+    uppers: NDArray,
+    lists: NDArray,
     block: int,
     first: int,
     last: int,
@@ -288,44 +301,51 @@ def filter_products(
     state: NDArray,
     moments: NDArray,
 ) -> None:
-    """As `sum_products`. The first blocks are short, because no pair is left out before some have been summed."""
+    """As `sum_products`. `uppers` and `lists` are workspace of (block, lanes).
+
+    Terms under half of their limit are dropped at once. The other half of a block's limits pays for the smallest of
+    the rest. Before that, the largest are summed, because they raise the limit.
+    """
     (digits, steps, biases, exact), (panels, own_steps, y, offsets, own), lanes = sources, targets, out.shape[1]
-    lists, counts, limits = (
-        np.empty((lanes, block + 3), np.int32),
-        np.empty(lanes, np.int64),
-        np.empty(lanes, np.float32),
-    )
-    weights, terms, words, low = np.empty(block), np.empty(block + _TERMS), panels.shape[1] - 1, first
+    counts, limits, hits, low = np.zeros(lanes, np.int64), np.empty(lanes, np.float32), np.empty(block, np.int32), first
+    chosen, weights, terms = np.empty(block + 3, np.int32), np.empty(block), np.empty(block + _TERMS)
     while low < last:
-        high = min(low + min(block, max((low - first) // ROWS // 2, 2) * ROWS), last)
-        for target in range(start, stop, lanes):
-            for lane in range(lanes):
-                limit = state[SLACK, target + lane] + offsets[target + lane] if target + lane < stop else np.nan
-                limits[lane], counts[lane] = limit - abs(limit) * 2.0**-22, 0
-            least, doubled = load_group(limits, 0), load_group(own_steps, target) * 2
+        high = min(low + min(block, max(3 * low, 16 * ROWS)), last)
+        for panel in range(start, stop, lanes):
+            limit, doubled, found = _limits(state, offsets, panel, stop, limits), load_group(own_steps, panel) * 2, 0
+            least, top = limit - 1, splat(limit, -np.inf)
             for group in range(low, high, ROWS):
-                multiply(panels, target // lanes, digits, group, 0, words, out, False)
+                multiply(panels, panel // lanes, digits, group, 0, panels.shape[1] - 1, out, False)
                 for row in range(group, group + ROWS):
                     products = load_group(out, (row - group) * lanes) * doubled
-                    passed = least < multiply_add(products, at(steps, row), at(biases, row))
+                    exponents = multiply_add(products, at(steps, row), at(biases, row))
+                    store(uppers, found * lanes, exponents)
+                    put(hits, found, np.int32(row))
+                    top, found = larger(exponents, top), found + ((least < exponents) != 0)
+            for turn in range(2 if found else 0):
+                bar = larger(top - _FIRST_BITS, limit + refinement[1]) if turn == 0 else least
+                spare = splat(top, max(high - low - ROWS, 0) * 0.49)
+                for hit in range(found):
+                    exponents = load_group(uppers, hit * lanes)
+                    passed = bar < exponents
+                    if turn == 0:
+                        store(uppers, hit * lanes, where(passed, -np.inf, exponents))
+                    else:
+                        costs = exp2(exponents - limit)
+                        dropped = passed & (costs < spare * 0.25)
+                        passed, spare = passed & ~dropped, spare - where(dropped, costs, 0)
                     while passed:
                         lane, passed = lowest_bit(passed), passed & (passed - 1)
-                        put(lists, lane * (block + 3) + at(counts, lane), np.int32(row))
+                        put(lists, at(counts, lane) * lanes + lane, at(hits, hit))
                         put(counts, lane, at(counts, lane) + 1)
-            for lane in range(lanes):
-                if counts[lane]:
-                    skipped = own[target + lane] if len(own) else -1.0
-                    _refine(
-                        exact,
-                        lists[lane],
-                        counts[lane],
-                        y,
-                        target + lane,
-                        skipped,
-                        refinement,
-                        weights,
-                        terms,
-                        state,
-                        moments,
-                    )
+                for lane in range(lanes):
+                    count, counts[lane] = counts[lane], 0
+                    for index in range(count):
+                        put(chosen, index, at(lists, index * lanes + lane))
+                    if count:
+                        skipped = own[panel + lane] if len(own) else -1.0
+                        _refine(
+                            exact, chosen, count, y, panel + lane, skipped, refinement, weights, terms, state, moments
+                        )
+                limit = _limits(state, offsets, panel, stop, limits)
         low = high
