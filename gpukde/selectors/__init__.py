@@ -1,13 +1,13 @@
 """Bandwidth selectors, by name."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from gpukde.interop.arguments import MOST_DIMENSIONS, Data, read_data
 from gpukde.interop.domains import read_domain
-from gpukde.interop.options import Options, check_options, choice, number
-from gpukde.model.bandwidth import Bandwidth
+from gpukde.interop.options import Options, check_options, check_sample_size, choice
+from gpukde.interop.transforms import transformed
+from gpukde.model.bandwidth import Bandwidth, as_given
 from gpukde.model.sample import Sample, survey
 from gpukde.selectors import rules
 from gpukde.selectors.cross_validation import cross_validate
@@ -16,6 +16,7 @@ from gpukde.selectors.isotropic import isotropic_width
 from gpukde.selectors.plug_in import duong_hazelton, sheather_jones
 from gpukde.selectors.preparation import Prepared, prepare
 from gpukde.selectors.problem import pose
+from gpukde.selectors.spherical import ON_SPHERE, spherical_widths
 
 # Each with the most dimensions that it works in. Those without a function take points that have not been screened.
 SELECTORS: dict[str, tuple[Callable[[Prepared], Bandwidth] | None, int]] = {
@@ -33,7 +34,9 @@ SELECTORS: dict[str, tuple[Callable[[Prepared], Bandwidth] | None, int]] = {
 
 
 def check_selector(selector: Any, name: str, data: Data) -> str:
-    d, most = data.table.d, SELECTORS[choice(selector, name, SELECTORS)][1]
+    d, most = data.d, SELECTORS[choice(selector, name, SELECTORS)][1]
+    if selector not in ON_SPHERE:
+        data.coordinates.refuse_sphere(f"the selector {selector!r}", f"Use {', '.join(map(repr, ON_SPHERE))}.")
     if d > most:
         others = ", ".join(repr(other) for other, (_, limit) in SELECTORS.items() if limit >= d)
         limit = "one dimension" if most == 1 else f"up to {most} dimensions"
@@ -43,6 +46,8 @@ def check_selector(selector: Any, name: str, data: Data) -> str:
 
 def select(sample: Sample, selector: str, sample_size: float | None = None) -> Bandwidth:
     def work(sample: Sample) -> Bandwidth:
+        if sample.coordinates.sphere is not None:
+            return spherical_widths(selector, sample, sample_size)
         if selector == "isotropic":
             return isotropic_width(sample, sample_size)
         if (search := SELECTORS[selector][0]) is None:
@@ -61,6 +66,8 @@ def select_bandwidth(
     sample_size: float | None = None,
     bounds: Any = None,
     period: Any = None,
+    transform: Any = None,
+    sphere: float | str | None = None,
     nan_policy: str = "raise",
     backend: str | None = None,
     threads: int | None = None,
@@ -81,7 +88,7 @@ def select_bandwidth(
         How many observations the points stand for. The default is the effective size of the weights; if they are
         counts, pass their sum.
 
-    The other parameters are those of `evaluate`.
+    The other parameters are those of `evaluate`. On a sphere, the selectors are "scott", "silverman" and "cv-ml".
 
     Examples
     --------
@@ -89,9 +96,8 @@ def select_bandwidth(
     array([0.29172])
     """
     given = Options(normalize=False, nan_policy=nan_policy, backend=backend, threads=threads, progress=progress)  # type: ignore[arg-type]
-    options, data = check_options(given), read_data(points, weights)
+    options, data = check_options(given), transformed(read_data(points, weights), transform, sphere, bounds)
     data.refuse_columns("select_bandwidth", "For a width that serves every column, leave weights out.")
     check_selector(selector, "selector", data)
-    if sample_size is not None and not 1 < (sample_size := number(sample_size, "sample_size")) < math.inf:
-        raise ValueError(f"sample_size must be over 1 and finite, not {sample_size}.")
-    return select(survey(data, options, read_domain(bounds, period, data), False), selector, sample_size)
+    sample_size, domain = check_sample_size(sample_size), read_domain(bounds, period, data)
+    return as_given(select(survey(data, options, domain, False), selector, sample_size), data.coordinates)
