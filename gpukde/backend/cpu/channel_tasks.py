@@ -10,7 +10,7 @@ from gpukde.backend.channels import ChannelCertificate, Channels, SparseColumns
 from gpukde.backend.constants import CHANNEL_LANES, TILE
 from gpukde.backend.cpu import channel_lattice, channel_pairs, channel_rows, pool
 from gpukde.backend.cpu.host import NO_LOCATIONS, NO_ROWS, Host, read_only
-from gpukde.backend.cpu.lattice import spread
+from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.records import Band, Details, Mesh, Report, Tiles
 
@@ -74,12 +74,13 @@ class CpuChannels(Host):
         (nodes, width), apart = lattice.shape, spare.reshape(lattice.shape[::-1])
 
         def work(first: int, last: int) -> None:
-            own_x, own_w = self.empty(x.shape), self.empty((len(x),))
-            inputs = read_only(own_x), read_only(own_w), NO_ROWS, 1.0, *mesh, taps, (0,) * len(taps)
+            points, weights, alone = self.empty(x.shape), self.empty((len(x),)), CpuLattice(threads=1)
             for channel in range(first, last):
                 apart[channel].fill(0)
-                count = channel_lattice.unpack(read_only(x), tuple(channels), channel, own_x, own_w)
-                spread(*inputs, 0, count, apart[channel])
+                count = channel_lattice.unpack(read_only(x), tuple(channels), channel, points, weights)
+                alone.spread(
+                    points[:count], weights[:count], 1.0, mesh, taps, False, None, apart[channel : channel + 1]
+                )
 
         self.split(work, width, nodes / 4 + len(channels.values) / width * len(taps) ** (x.shape[1] - 1))
         self.split(partial(channel_lattice.transpose, apart, lattice), nodes, width / 2)
