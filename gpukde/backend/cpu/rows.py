@@ -184,7 +184,10 @@ def finish(
     last_shift, root = np.nan, 0.0
     for row in range(start, stop):
         value, shift = sums[row], shifts[row]
+        finite = True
         for k in range(x.shape[1]):
+            finite &= abs(x[row, k]) < np.inf
+        for k in range(0 if finite else x.shape[1]):
             if not abs(x[row, k]) < np.inf:
                 value = np.nan if math.isnan(x[row, k]) or math.isnan(value) else 0.0
         if log:
