@@ -243,7 +243,7 @@ class Grouping:
     def _alike(self, groups: NDArray) -> NDArray:
         """Those of the groups that can be columns of weights: they have one given width, and positive weights."""
         given = isinstance(self._checked.bw, Bandwidth) and self._shape.adaptive is None and self._factors is None
-        fits = self.counts * given > 0
+        fits = routes.groups_may_be_columns(self.counts) & given
         if self._w is not None and fits.any():
             fits[fits] = np.minimum.reduceat(self._w, self._starts[fits]) > 0
         return groups[fits[groups]]

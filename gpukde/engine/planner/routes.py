@@ -38,6 +38,11 @@ def groups_together(counts: Array, m: int, d: int) -> Array:
     return (counts <= tuning.GROUP_ROWS) & (counts * m <= tuning.GROUP_PAIRS) & (d <= tuning.GROUP_DIMENSIONS)
 
 
+def groups_may_be_columns(counts: NDArray) -> NDArray:
+    """Which groups are so small that a request of their own would be mostly its fixed cost."""
+    return (counts > 0) & (counts <= tuning.GROUP_ROWS)
+
+
 def groups_as_columns(m: int) -> int:
     """How many groups make one request at `m` locations. Every column looks at every tile, so more would not pay."""
     return max(1, min(tuning.GROUP_COLUMNS, tuning.BLOCK_ENTRIES // max(m, 1)))
