@@ -1,0 +1,42 @@
+"""Automatic differentiation of `evaluate`. A framework's adapter is imported when one of its arrays first needs it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _torch_tracks(torch: Any, value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (
+        value.requires_grad
+        or torch.compiler.is_compiling()
+        # Inside torch.vmap and the other transforms, tensors are wrapped.
+        or torch.func.debug_unwrap(value) is not value
+        or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    )
+
+
+def differentiable(evaluate: Function) -> Function:
+    """Send a call through PyTorch or JAX if that framework tracks one of its arguments.
+
+    torch.compile traces this wrapper, and everything that it calls up to the custom operator.
+    """
+
+    @functools.wraps(evaluate)
+    def wrapper(points: Any, grid: Any, bw: Any = None, **options: Any) -> Any:
+        arguments = {"points": points, "grid": grid, "bw": bw, **options}
+        torch = sys.modules.get("torch")
+        if torch and any(_torch_tracks(torch, value) for value in arguments.values()):
+            from gpukde.autograd import torch_adapter
+
+            return torch_adapter.evaluate(arguments)
+        jax = sys.modules.get("jax.core")
+        if jax and any(isinstance(value, jax.Tracer) for value in arguments.values()):
+            from gpukde.autograd import jax_adapter
+
+            return jax_adapter.evaluate(arguments)
+        return evaluate(points, grid, bw, **options)
+
+    return cast(Function, wrapper)

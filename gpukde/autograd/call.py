@@ -1,0 +1,161 @@
+"""A forward or a backward pass of `evaluate` as a function of arrays, which is all that an adapter has to wrap."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukde.api.evaluate import evaluate
+from gpukde.api.fitting import Shape, fit, read_rows
+from gpukde.autograd.backward import Loss, gradients
+from gpukde.autograd.widths import RULES, Width
+from gpukde.interop.arguments import read_locations
+from gpukde.interop.containers import read
+from gpukde.interop.grid import Grid
+from gpukde.interop.libraries import is_dask
+from gpukde.interop.options import Options, check_options, check_rtol
+from gpukde.interop.results import Result
+from gpukde.interop.transforms import is_selector
+from gpukde.model.estimate import Model
+
+_DIFFERENTIABLE = "points", "grid", "weights", "bw"
+SECOND_DERIVATIVES = "gpukde.evaluate has no second derivatives: its gradients cannot be differentiated again."
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
+
+
+def _dimensions(points: Any) -> int:
+    shape = _shape(points)
+    return shape[1] if len(shape) > 1 else 1
+
+
+def _model(arguments: dict[str, Any]) -> Model:
+    """The one that `evaluate` makes, but without its `atol`, which is in the density's units and no gradient's."""
+    shape, options = (
+        {name: arguments[name] for name in record._fields if name in arguments} for record in (Shape, Options)
+    )
+    data, shape, _ = read_rows(arguments["points"], arguments.get("weights"), Shape(**shape))
+    return fit(data, shape, check_options(Options(**{"backend": None, **options, "atol": 0.0}), settled=True), False)
+
+
+class Call(NamedTuple):
+    """The arguments in `names` come as arrays, in that order, and the others are `constants`.
+
+    A backward pass gives the gradients in the `wanted` arguments. It takes two more arrays: what the forward pass gave,
+    and the loss's gradient in that. An array named "axis" is the next axis of a `Grid`.
+    """
+
+    constants: dict[str, Any]
+    names: tuple[str, ...]
+    wanted: tuple[str, ...] = ()
+
+    @property
+    def rule(self) -> str | None:
+        """The selector that gives the width, if one does."""
+        if "bw" in self.names or "radius" in self.names or self.constants.get("radius") is not None:
+            return None
+        bw = self.constants["bw"]
+        return "scott" if bw is None else bw if is_selector(bw) else None
+
+    def backward(self, wanted: tuple[str, ...]) -> "Call":
+        """The backward pass, if those gradients exist."""
+        for name in wanted:
+            if name not in _DIFFERENTIABLE:
+                raise ValueError(
+                    f"{name} cannot be differentiated: evaluate has gradients in points, grid, weights and bw. "
+                    "Pass it as a constant, with detach() or jax.lax.stop_gradient."
+                )
+        if self.constants.get("adaptive") is not None:
+            raise ValueError(
+                "adaptive cannot be differentiated. Hold the widths fixed: pass "
+                "KDE(..., adaptive='abramson').bw_factors as bw_factors."
+            )
+        if (rule := self.rule) is not None and rule not in RULES:
+            raise ValueError(
+                f"bw={rule!r} cannot be differentiated. Use 'scott' or 'silverman', or hold the width fixed: "
+                f"pass the result of select_bandwidth(points, {rule!r}) as bw."
+            )
+        if self.constants.get("kernel") == "uniform" and (rule or wanted != ("weights",)):
+            raise ValueError(
+                "kernel='uniform' has no slope, so it can be differentiated only in weights, at a fixed width. "
+                "Use a kernel such as 'epanechnikov'."
+            )
+        return Call(self.constants, self.names, wanted)
+
+    def _arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        return {**self.constants, **dict(zip(self.names, arrays, strict=False))}
+
+    def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
+        """Those of the results. The arrays need only have shapes."""
+        given = self._arguments(arrays)
+        if self.wanted:
+            return [_shape(given[name]) for name in self.wanted]
+        if "axis" in given:
+            shape = tuple(array.shape[0] for name, array in zip(self.names, arrays, strict=True) if name == "axis")
+        else:
+            shape, flat = _shape(given["grid"]), _dimensions(given["points"]) == 1
+            if not (isinstance(given["grid"], Grid) or (len(shape) < 2 and (flat or shape == (0,)))):
+                shape = shape[:-1]
+        return [shape + _shape(given.get("weights"))[1:]]
+
+    def takes_batch(self, batched: Sequence[bool]) -> bool:
+        """Whether one call can serve a batch of those arrays, as it can if only the locations differ."""
+        shared = [name == "grid" for name in self.names] + [True, True] * bool(self.wanted)
+        return list(batched) == shared and self.wanted in ((), ("grid",))
+
+    def run(self, arrays: Sequence[Any], outs: Sequence[Any] | None = None) -> list[Any]:
+        """The results, in `outs` if those are given."""
+        options = self._arguments(arrays)
+        if options.pop("axis", None) is not None:
+            options["grid"] = Grid(*(array for name, array in zip(self.names, arrays, strict=False) if name == "axis"))
+        if not self.wanted:
+            for name in filter(lambda name: is_dask(options[name]), options):
+                raise ValueError(f"{name} is a Dask collection, which cannot be differentiated. Compute it first.")
+            if options.get("log"):
+                # The backward pass divides by the densities, so the two passes share the tolerance.
+                options["rtol"] = check_rtol(options.get("rtol", Options().rtol)) / 2
+            return [evaluate(**options, out=outs and outs[0])]
+        model, (values, upstream) = _model(options), (read(array, "values") for array in arrays[-2:])
+        data, shapes = model.sample.data, dict(zip(self.wanted, self.shapes(arrays), strict=True))
+        locations = read_locations(options["grid"], data)
+        size = locations.table.n, math.prod(data.each)
+        loss = Loss(
+            locations,
+            read(options["points"], "points").table(data.table.n, data.d) if "points" in shapes else None,
+            Width(self.rule, len(shapes.get("bw", (1, 1)))),
+            bool(options.get("log")),
+            values.table(*size),
+            values.values.dtype.itemsize < 8,
+            upstream.table(*size),
+        )
+        results = [Result(shape, upstream.library, outs and outs[k], ()) for k, shape in enumerate(shapes.values())]
+
+        def work(model: Model) -> list[Any]:
+            found = gradients(model, loss, self.wanted)
+            return [
+                result.fill_with(model.sample.gpu, found[name])
+                for name, result in zip(self.wanted, results, strict=True)
+            ]
+
+        return model.resident(work, locations.views + loss.upstream.views)
+
+
+def split(arguments: dict[str, Any], kind: type) -> tuple[Call, list[Any]]:
+    """The forward pass for these arguments, and those of them that are a framework's arrays, of that `kind`."""
+    constants, arrays = {}, {}
+    for name, value in arguments.items():
+        if name == "out":
+            if value is not None:
+                raise ValueError("out cannot be used when an argument is traced or requires gradients. Leave it out.")
+        elif isinstance(value, kind):
+            arrays[name] = value
+        else:
+            # The backward pass comes later, and must not see what the caller has changed by then.
+            constants[name] = value.copy() if type(value) is np.ndarray else value
+    if "grid" in arrays and len(arrays["grid"].shape) < 2 and _dimensions(arguments["points"]) == 1:
+        # With an axis for the coordinate, a batch of locations is again an array of locations.
+        arrays["grid"] = arrays["grid"][..., None]
+    return Call(constants, tuple(arrays)), list(arrays.values())
