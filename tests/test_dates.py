@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
+import gpukde
 from gpukde import KDE, Grid, evaluate
 
 DAYS = np.array([3, 0, 1, 7, 30, 31])
@@ -151,3 +152,10 @@ def test_dates_beside_numbers(frame):
 def test_bare_numbers_and_mixtures_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_groups_have_ranges_of_dates():
+    found, plain = (gpukde.evaluate_groups(x, list("aaabbb"), size=5) for x in (DATES, DAYS))
+    assert_allclose((found.locations - START) / DAY, plain.locations)
+    assert_allclose(found.density, plain.density)
+    assert_allclose(gpukde.select_bandwidth(DATES[:3]).std, found.bandwidths[0])

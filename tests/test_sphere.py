@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, stats
 
+import gpukde
 from gpukde import KDE, Grid, evaluate
 from gpukde.model.kernels import KERNELS
 from tests.emulator import cupy
@@ -163,3 +164,49 @@ def test_geopandas_points_keep_their_crs(places):
         KDE(projected.buffer(1), 1)
     with pytest.raises(ValueError, match="is projected"):
         KDE(projected, 1, sphere="earth")
+
+
+def test_scott_is_that_of_the_plane_on_a_small_map(rng):
+    km = rng.normal(size=(300, 3)) * [3, 4, 1]
+    x = np.column_stack([180 + np.degrees(km[:, 0] / EARTH) * 2, 60 + np.degrees(km[:, 1] / EARTH), km[:, 2]])
+    east, north, further = gpukde.select_bandwidth(km).std
+    expected = [np.sqrt((east**2 + north**2) / 2), further]
+    assert_allclose(gpukde.select_bandwidth(x, sphere="earth").std, expected, rtol=1e-3)
+    assert_allclose(KDE(da.from_array(x, 100), sphere="earth").bandwidth.std, expected, rtol=1e-3)
+    with pytest.raises(ValueError, match="'plugin' is not supported on a sphere"):
+        KDE(x, "plugin", sphere="earth")
+    with pytest.raises(ValueError, match="columns 0, 1 of points are constant"):
+        KDE(np.ones((5, 2)), sphere="earth")
+
+
+@pytest.mark.parametrize(("spread", "further"), [(0.01, 0), (0.8, 0), (0.1, 1)])
+def test_cv_ml_is_the_best_leave_one_out_likelihood(backend, rng, spread, further):
+    u = rng.normal(size=(120, 3)) * spread + [-0.3, 0, 1]
+    x = np.degrees([np.arctan2(u[:, 1], u[:, 0]), np.arctan2(u[:, 2], np.hypot(u[:, 0], u[:, 1]))]).T
+    x = np.hstack([x, rng.normal(size=(120, further))])
+
+    def loss(logs):
+        terms = von_mises_fisher(x, x, np.exp(logs[0])) * (1 - np.eye(120))
+        terms *= stats.norm.pdf(x[:, 2:], x[:, 2], np.exp(logs[1])) if further else 1
+        return -np.log(terms.sum(axis=1)).mean()
+
+    found = gpukde.select_bandwidth(x, "cv-ml", sphere="earth", backend=backend).std
+    assert_allclose(found, np.exp(optimize.minimize(loss, np.log(found) + 0.3).x), rtol=2e-3)
+
+
+def test_a_balloon_is_divided_by_its_mass_on_the_sphere(places):
+    for at, neighbors in ([[178, -20]], 5), ([[0, -50]], 70):
+
+        def excess(h, at=at, neighbors=neighbors):
+            return np.exp(-((chords(at, places) / h) ** 2) / 2).sum() - neighbors
+
+        expected = von_mises_fisher(at, places, optimize.brentq(excess, 1, 1e6)).mean()
+        found = evaluate(places, at, 100, sphere="earth", adaptive="balloon", neighbors=neighbors)
+        assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_groups_on_a_sphere(places):
+    found = gpukde.evaluate_groups(places, np.arange(100) < 60, GLOBE, sphere="earth")
+    for density, (h,), x in zip(found.density, found.bandwidths, (places[60:], places[:60]), strict=True):
+        assert h == pytest.approx(gpukde.select_bandwidth(x, sphere="earth").std[0])
+        assert_allclose(density.ravel(), von_mises_fisher(nodes(GLOBE), x, h).mean(axis=1), atol=1e-300)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
+import gpukde
 from gpukde import KDE, Grid, evaluate
 from gpukde.interop import tables
 from tests.emulator import cupy
@@ -134,3 +135,31 @@ def test_a_large_memory_map_stays_in_its_file(incomes, tmp_path, monkeypatch):
 def test_what_makes_no_sense_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         evaluate([1, 3], [2], 1.0, **options)
+
+
+@pytest.mark.parametrize("selector", ["scott", "sj", "cv-ml"])
+def test_selectors_see_the_logs_and_the_sample_size(incomes, selector):
+    expected = gpukde.select_bandwidth(np.log(incomes), selector, sample_size=40)
+    assert expected.std > gpukde.select_bandwidth(np.log(incomes), selector).std
+    options = {"transform": "log", "sample_size": 40}
+    assert_allclose(gpukde.select_bandwidth(incomes, selector, **options).std, expected.std)
+    assert_allclose(KDE(incomes, selector, **options).bandwidth.std, expected.std)
+    assert_allclose(evaluate(incomes, [2e4], selector, **options), evaluate(incomes, [2e4], expected, transform="log"))
+
+
+@pytest.mark.parametrize("options", [{}, {"log": True}, {"bounds": (1, None)}], ids=str)
+def test_groups_are_in_the_units_of_the_data(backend, incomes, options):
+    labels, at, options = np.arange(200) % 4, [-1, 0, 3e3, 2e4, 1e8], options | {"transform": "log", "backend": backend}
+    shared = gpukde.evaluate_groups(incomes, labels, at, **options)
+    own = gpukde.evaluate_groups(incomes, labels, size=9, **options)
+    for k in range(4):
+        assert_allclose(shared.density[k], evaluate(incomes[k::4], at, **options), rtol=1e-9)
+        assert_allclose(own.density[k], evaluate(incomes[k::4], own.locations[k], **options), rtol=1e-9)
+        assert 0 < own.locations[k, 0] < incomes[k::4].min()
+
+
+def test_groups_share_the_sample_size_by_weight(rng):
+    x, counts, labels = rng.normal(size=60), rng.integers(1, 9, 60), np.arange(60) % 2
+    found = gpukde.evaluate_groups(x, labels, [0], weights=counts, sample_size=counts.sum())
+    repeated = gpukde.evaluate_groups(x.repeat(counts), labels.repeat(counts), [0])
+    assert_allclose(found.bandwidths, repeated.bandwidths)
