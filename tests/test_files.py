@@ -1,6 +1,7 @@
 """The commands on files, as people save them. Most run in this process, and those about processes in their own."""
 
 import gzip
+import importlib.util
 import io
 import os
 import re
@@ -35,7 +36,7 @@ def run(tmp_path, monkeypatch, capfd):
     def run(words, status=0):
         found, (out, err) = cli.main(words.split() if isinstance(words, str) else words), capfd.readouterr()
         assert found == status, err
-        assert status == 0 or (out == "" and err.count("\n") == 1)
+        assert status == 0 or (out == "" and err.count("\n") - err.count("gpukde: warning") == 1)
         return SimpleNamespace(text=out, err=err, table=pd.read_csv(io.StringIO(out)) if out else None)
 
     return run
@@ -183,6 +184,8 @@ def test_a_bad_cell_in_a_folder_is_named_by_its_file(run, tmp_path, cell, cause)
 
 def test_the_examples_in_the_help_run(run, tmp_path, capfd, rng):
     table = pd.DataFrame(rng.random((60, 8)) * 99, columns=["age", "x", "y", "price", "a", "b", "c", "count"])
+    quakes = table.assign(lon=table.x, lat=table.y / 2, time=pd.date_range("2020", periods=60))
+    quakes.to_csv("quakes.csv", index=False)
     table["city"] = ["Oslo", "Lima"] * 30
     (tmp_path / "trips").mkdir()
     for name in ("data.csv", "table.csv"):
@@ -195,12 +198,12 @@ def test_the_examples_in_the_help_run(run, tmp_path, capfd, rng):
         with pytest.raises(SystemExit):
             cli.main([*words, "--help"])
     examples = re.findall(r"^(?:example:| ) (?:cat (\S+) \| )?gpukde (.+)", capfd.readouterr().out, re.MULTILINE)
-    assert len(examples) == 8
+    assert len(examples) == 10
     for piped, words in examples:
         if piped:
             subprocess.run([*COMMAND, *words.split()], input=(tmp_path / piped).read_bytes(), check=True)
             assert capfd.readouterr().out.startswith("x,y,density")
-        else:
+        elif "quakes" not in words or importlib.util.find_spec("rioxarray"):
             run(words)
 
 

@@ -4,34 +4,32 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import gpukde
-from gpukde.api.by_group import Grouping
-from gpukde.api.fitting import Shape, check_shape, fit
-from gpukde.api.group_grids import range_size, shared_grid
-from gpukde.api.groups import estimate_groups
-from gpukde.api.kde import estimator_of
+from gpukde.api.fitting import Shape, check_shape, read_rows
 from gpukde.backend import registry
-from gpukde.interop.arguments import read_data
+from gpukde.interop.containers import Array
 from gpukde.interop.extras import needs
+from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options, check_options
-from gpukde.queries.density import warn_if_transposed
 
 with needs("cli", "reading files"):
     import pyarrow as pa
 
-    from gpukde.cli.loading import Chosen, Loaded, choose, load, matching, result_array
+    from gpukde.cli.job import Job, for_each_axis
+    from gpukde.cli.loading import Chosen, choose, load, matching
     from gpukde.cli.opening import files_of, open_source
     from gpukde.cli.outcomes import Outcome, unused_name
     from gpukde.cli.sources import PARQUET, Dialect, Source
-    from gpukde.cli.writing import output_format, refuse_to_replace, whole_file, write_table
+    from gpukde.cli.writing import GEOJSON, GEOTIFF, NETCDF, output_format, refuse_to_replace, whole_file, write_table
+
+_LEVELS = 0.5, 0.95
 
 
 def _open(names: list[str], arguments: Namespace, scratch: Path) -> list[Source]:
@@ -44,74 +42,48 @@ def _scratch(stack: ExitStack) -> Path:
     return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpukde-")))
 
 
-def _for_each_axis(values: list | None, d: int, option: str) -> list | None:
-    if values is not None and len(values) not in (1, d):
-        raise ValueError(f"{option} needs one entry, or one for each of the {d} columns, not {len(values)}.")
-    return values and values * (d // len(values))
+def _maps(feature: str) -> Any:
+    with needs("geo", feature):
+        from gpukde.cli import maps
+    return maps
 
 
-def _describe(arguments: Namespace, d: int) -> tuple[Shape, Options]:
+def _per_axis(arguments: Namespace, d: int) -> dict[str, Any]:
+    return {name: for_each_axis(getattr(arguments, name), d, f"--{name}") for name in ("bounds", "period", "transform")}
+
+
+def _crs(arguments: Namespace, d: int) -> Any:
+    if arguments.crs is not None and d < 2:
+        raise ValueError("--crs needs x and y, or longitude and latitude, as the first two --columns.")
+    return None if arguments.crs is None else _maps("--crs").read_crs(arguments.crs)
+
+
+def _describe(arguments: Namespace, d: int, crs: Any) -> tuple[Shape, Options]:
     """The estimate and its options, checked before any file is read through."""
     options = check_options(Options(*(getattr(arguments, name) for name in Options._fields)))
-    per_axis = {
-        name: _for_each_axis(getattr(arguments, name), d, f"--{name}") for name in ("radius", "bounds", "period")
-    }
-    shape = Shape(
-        arguments.bw,
-        arguments.kernel,
-        **per_axis,
-        adaptive=arguments.adaptive,
-        neighbors=arguments.neighbors,
-        bw_factors=arguments.bw_factors,
-    )
-    check_shape(shape, read_data(np.broadcast_to(0.0, (d, d)), None), options)
+    shape = Shape(*(getattr(arguments, name) for name in Shape._fields))._replace(**_per_axis(arguments, d))
+    if shape.radius is not None and len(shape.radius) == 1:
+        shape = shape._replace(radius=shape.radius[0])
+    shape.refuse_idle_sample_size()
+    # Whether dates and time spans suit their columns is not known until those are read.
+    with suppress(TypeError):
+        check_shape(shape, read_rows(Array(np.broadcast_to(1.0, (d, d)), NUMPY, crs=crs), None, shape)[0], options)
     return shape, options
 
 
-def _grid(spans: list | None, cover: Any) -> gpukde.Grid:
-    """Each of `spans` is a size, or a first place, a last place and a size. `cover(sizes)` gives the other axes."""
-    if spans is None:
-        return cover(None)
-    own = cover([max(span[-1], 2) for span in spans]).axes if any(len(span) == 1 for span in spans) else spans
-    return gpukde.Grid(*(np.linspace(*span) if len(span) == 3 else axis for span, axis in zip(spans, own, strict=True)))
-
-
-def _compute(
-    data: Loaded, at: NDArray | None, arguments: Namespace, shape: Shape, options: Options, scratch: Path
-) -> Outcome:
-    points, log, own_rows = data.points, arguments.log, arguments.at_points or arguments.leave_one_out
-    (n, d), shape = points.shape, shape._replace(bw_factors=data.factors)
-    spans, title = _for_each_axis(arguments.grid, d, "--grid"), "log_density" if log else "density"
-    names, default = points.names or (), at is None and spans is None and not own_rows
-    rows = read_data(points, data.weights)
-    if data.groups is None:
-        # A lasting estimate would read a large memory map once more for each call, to see whether it has changed.
-        kde = estimator_of(fit(rows, shape, options, lasting=False))
-        warn_if_transposed(rows)
-        locations = points.values if own_rows else _grid(spans, kde.grid) if at is None else at
-        weights = rows.weight_columns.names or () if rows.weight_columns else ()
-        places = locations.shape if isinstance(locations, gpukde.Grid) else (len(locations),)
-        out = result_array((*places, *rows.each), scratch)
-        if arguments.leave_one_out:
-            kde.leave_one_out(log, out=out)
-        else:
-            (kde.logpdf if log else kde.pdf)(locations, out=out)
-        return Outcome(out, title, names, locations, estimate=(lambda _: kde) if default else None, weights=weights)
-    grouping = Grouping(rows, data.groups, shape, options)
-    if own_rows:
-        grouping.at_own_points(arguments.leave_one_out, log, out := result_array((n,), scratch))
-        grouping.warn()
-        return Outcome(out, title, names, points.values)
-    size, shared = None, None
-    if at is None and d == 1 and (spans is None or len(spans[0]) == 1):
-        size = range_size(grouping) if spans is None else spans[0][0]
-    else:
-        shared = _grid(spans, lambda sizes: shared_grid(grouping, sizes)) if at is None else at
-    each = (size,) if shared is None else shared.shape if isinstance(shared, gpukde.Grid) else (len(shared),)
-    out = result_array((len(data.groups.labels), *each), scratch)
-    found = estimate_groups(grouping, shared, size, log, out)
-    estimate = grouping.estimator if default else None
-    return Outcome(out, title, names, found.locations, (), found.labels, data.keys, estimate)
+def _check_map(arguments: Namespace, suffix: str, d: int) -> None:
+    """Refuse the flags that a format for a GIS cannot follow."""
+    if arguments.levels and suffix != GEOJSON:
+        raise ValueError("--levels picks the regions of a .geojson file. Pass -o with such a name, or leave it out.")
+    if suffix not in (*GEOTIFF, NETCDF, GEOJSON):
+        return
+    _maps(f"writing {suffix}")
+    for flag in ("at", "at_points", "leave_one_out", *(("grid", "log") if suffix == GEOJSON else ())):
+        if getattr(arguments, flag):
+            held = "regions, which are traced on a mesh of their own" if suffix == GEOJSON else "a grid"
+            raise ValueError(f"--{flag.replace('_', '-')} does not go with {suffix}, which holds {held}. Leave it out.")
+    if (suffix in GEOTIFF and d < 2) or (suffix == GEOJSON and d != 2):
+        raise ValueError(f"{suffix} needs the two columns of a map, not {d}. Pick them with --columns.")
 
 
 def _refuse_several_weights(chosen: Chosen, what: str) -> None:
@@ -133,6 +105,20 @@ def _coordinates(asked: list[Source], first: Source, columns: Sequence[int]) -> 
     alike = names <= set(source.names) and (source.is_named or source.names == first.names)
     positional = not (source.is_named and first.is_named) and not alike and len(source.names) == len(columns)
     return choose(asked, None) if positional else Chosen(matching(first, columns, source))
+
+
+def _write(stream: IO[bytes], name: str | None, suffix: str, outcome: Outcome) -> None:
+    if suffix == ".npy":
+        # Given the file itself, NumPy would not say why a write failed.
+        np.save(SimpleNamespace(write=stream.write), outcome.values)
+    elif suffix == ".npz":
+        np.savez(stream, **outcome.arrays())
+    elif suffix in GEOTIFF:
+        _maps(suffix).write_geotiff(stream, outcome)
+    elif suffix == NETCDF:
+        _maps(suffix).write_netcdf(stream, outcome)
+    elif suffix != GEOJSON:
+        write_table(stream, name, outcome.batches(typed=suffix in PARQUET))
 
 
 def evaluate(arguments: Namespace) -> int:
@@ -157,7 +143,10 @@ def evaluate(arguments: Namespace) -> int:
         for flag in ("by", "leave_one_out", "plot"):
             if getattr(arguments, flag):
                 _refuse_several_weights(chosen, f"--{flag.replace('_', '-')}")
-        shape, options = _describe(arguments, len(columns))
+        if suffix == GEOJSON:
+            _refuse_several_weights(chosen, GEOJSON)
+        _check_map(arguments, suffix, len(columns))
+        shape, options = _describe(arguments, len(columns), crs := _crs(arguments, len(columns)))
         kept = sources if arguments.at_points or arguments.leave_one_out else asked
         _check_whole_rows(kept)
         if arguments.plot:
@@ -169,19 +158,18 @@ def evaluate(arguments: Namespace) -> int:
 
         data, at = load(sources, chosen, options.nan_policy == "omit", options.progress, scratch), None
         if asked:
-            at = load(asked, _coordinates(asked, sources[0], columns), True, options.progress, scratch).points.values
+            places = _coordinates(asked, sources[0], columns)
+            at = load(asked, places, True, options.progress, scratch, data.points.clocks).points
         if drawing and data.groups is not None and kept is not sources:
             picture.check_picture(kind, len(columns), len(data.groups.labels))
-        outcome = _compute(data, at, arguments, shape, options, scratch)._replace(sources=kept)
-        if drawing:
-            picture.draw(outcome, drawing, kind)
-        if suffix == ".npy":
-            # Given the file itself, NumPy would not say why a write failed.
-            np.save(SimpleNamespace(write=stream.write), outcome.values)
-        elif suffix == ".npz":
-            np.savez(stream, **outcome.arrays())
-        else:
-            write_table(stream, arguments.output, outcome.batches(typed=suffix in PARQUET))
+        job = Job(data._replace(points=data.points._replace(crs=crs)), shape, options)
+        if suffix == GEOJSON:
+            _maps(suffix).write_geojson(stream, job.polygons(arguments.levels or _LEVELS), data.keys)
+        if drawing or suffix != GEOJSON:
+            outcome = job.outcome(at, arguments, suffix in (*GEOTIFF, NETCDF), scratch)._replace(sources=kept)
+            if drawing:
+                picture.draw(outcome, drawing, kind)
+            _write(stream, arguments.output, suffix, outcome)
     return 0
 
 
@@ -190,14 +178,15 @@ def bandwidth(arguments: Namespace) -> int:
         sources = _open(arguments.files, arguments, scratch := _scratch(stack))
         chosen = choose(sources, arguments.columns, arguments.weights)
         _refuse_several_weights(chosen, "gpukde bandwidth")
+        crs, names = _crs(arguments, len(chosen.points)), [sources[0].names[k] for k in chosen.points]
+        flags = "sphere", "sample_size", "nan_policy", "backend", "threads", "progress"
+        options = {name: getattr(arguments, name) for name in flags} | _per_axis(arguments, len(names))
         data = load(sources, chosen, arguments.nan_policy == "omit", arguments.progress, scratch)
-        names = list(data.points.names or ())
-        options = {
-            name: getattr(arguments, name) for name in ("sample_size", "nan_policy", "backend", "threads", "progress")
-        }
-        for name in ("bounds", "period"):
-            options[name] = _for_each_axis(getattr(arguments, name), len(names), f"--{name}")
-        found = gpukde.select_bandwidth(data.points, arguments.selector, weights=data.weights, **options)
+        points = data.points._replace(crs=crs)
+        found = gpukde.select_bandwidth(points, arguments.selector, weights=data.weights, **options)
+    if len(found.std) < len(names):
+        # A sphere has one length.
+        names[:2] = [" and ".join(names[:2])]
     table = {"column": names, "bw": found.std}
     if found.tilt is not None:
         for name, row in zip(names, found.covariance, strict=True):

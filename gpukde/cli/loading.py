@@ -22,6 +22,7 @@ from gpukde.cli.spellings import PLAIN
 from gpukde.engine.progress import DELAY
 from gpukde.interop.arguments import MOST_DIMENSIONS
 from gpukde.interop.containers import Array
+from gpukde.interop.dates import Clock, Clocks
 from gpukde.interop.labels import Coded, is_missing
 from gpukde.interop.libraries import NUMPY
 
@@ -155,6 +156,24 @@ def _refuse_missing(source: Source, columns: Sequence[int], values: Sequence[NDA
         )
 
 
+class _Times:
+    """The clock of each column that holds dates, and None for each that is known to hold numbers."""
+
+    def __init__(self, clocks: dict[int, Clock | None]) -> None:
+        self.clocks = clocks
+
+    def as_numbers(self, values: NDArray, place: int, source: Source, k: int) -> NDArray:
+        name, dated = f"column {source.names[k]!r} of {source.title}", values.dtype.kind == "M"
+        if place not in self.clocks or dated != bool(self.clocks[place]):
+            # Missing cells do not say what a column holds.
+            if not np.isfinite(values).any():
+                return np.full(len(values), np.nan) if dated else values
+            if dated != bool(self.clocks.setdefault(place, Clock.of(values, name) if dated else None)):
+                held, needed = ("dates", "numbers") if dated else ("numbers", "dates")
+                raise ValueError(f"{name} holds {held}, where {needed} are needed.")
+        return values if (clock := self.clocks[place]) is None else clock.days(values, name)
+
+
 class _Labels:
     def __init__(self) -> None:
         self._seen: dict[Any, int] = {}
@@ -203,13 +222,18 @@ def _groups(columns: Sequence[Coded]) -> tuple[Coded, list[NDArray]]:
     return groups, keys
 
 
-def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, scratch: Path) -> Loaded:
-    """Unless rows with missing values are to be `omit`ted later, the first is an error."""
+def load(
+    sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, scratch: Path, clocks: Clocks | None = None
+) -> Loaded:
+    """Unless rows with missing values are to be `omit`ted later, the first is an error.
+
+    Dates become days: on the given `clocks`, or else on their own.
+    """
     first = sources[0]
     names = tuple(first.names[k] for k in chosen.points)
     extras, labels = [*chosen.weights, *chosen.factors], [_Labels() for _ in chosen.by]
     whole = len(sources) == 1 and names == tuple(first.names) and not extras and not labels
-    if whole and isinstance(first, ArrayFile) and first.array.ndim == 2:
+    if whole and isinstance(first, ArrayFile) and first.array.dtype.kind in "biuf" and not clocks:
         parts = (first.array[start : start + BATCH_ROWS] for start in range(0, len(first.array), BATCH_ROWS))
         if omit or first.array.dtype.kind != "f" or all(np.isfinite(block).all() for block in parts):
             return Loaded(Array(first.array, NUMPY, names=names))
@@ -218,6 +242,7 @@ def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, 
         for source in sources
     ]
     widths = len(names), len(chosen.weights), len(chosen.factors)
+    times = _Times(dict.fromkeys(range(len(names) * (clocks is None), sum(widths))) | dict(enumerate(clocks or ())))
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in widths]
         bar = stack.enter_context(
@@ -233,8 +258,10 @@ def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, 
         for source, columns, by in plans:
             done = 0
             for values, cells in source.numbers(columns, by):
-                if any(own.dtype.kind == "M" for own in values):
-                    raise ValueError(f"{source.title} has a column of dates. Pick others with --columns.")
+                values = [
+                    times.as_numbers(own, place, source, k)
+                    for place, (k, own) in enumerate(zip(columns, values, strict=True))
+                ]
                 if not omit:
                     _refuse_missing(source, columns, values, done)
                 for k, seen, column in zip(by, labels, cells, strict=True):
@@ -251,4 +278,7 @@ def load(sources: Sequence[Source], chosen: Chosen, omit: bool, progress: bool, 
     several = Array(others[0], NUMPY, names=tuple(first.names[k] for k in chosen.weights)) if widths[1] > 1 else None
     groups, keys = _groups([seen.coded() for seen in labels]) if labels else (None, [])
     named = [(first.names[k], key) for k, key in zip(chosen.by, keys, strict=True)]
-    return Loaded(Array(x, NUMPY, names=names), several or weights, factors, groups, named)
+    clocks = tuple(map(times.clocks.get, range(len(names))))
+    return Loaded(
+        Array(x, NUMPY, names=names, clocks=clocks if any(clocks) else ()), several or weights, factors, groups, named
+    )

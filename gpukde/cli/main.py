@@ -28,6 +28,13 @@ _SPELLINGS = {
     ". Pass log=True, or use logpdf.": ". Pass --log.",
     ". Pass log=True.": ". Pass --log.",
     ". Pass size=.": ". Pass --grid.",
+    " as tz_localize does in pandas,": " as in 2020-01-31T12:00Z,",
+    " such as '3d' or np.timedelta64(3, 'D'),": " such as 3d or 12h,",
+    ". Leave sphere out, or pass points.to_crs(4326).": ". Leave --sphere out.",
+    " Pass points.to_crs(4326).": "",
+    " To use further columns of a GeoDataFrame, name them: {'geometry': 50, 'time': '3d'}.": "",
+    " or as a mapping such as {'income': 'log'}.": " as in --transform none,none,log.",
+    "sample_size is for a selector": "--sample-size is for a selector",
 }
 
 
@@ -64,7 +71,7 @@ _COMMANDS = {"info": _info, "demo": _demo, "evaluate": _on_files, "bandwidth": _
 def _say(message: object) -> None:
     """One line on standard error, with the library's arguments spelled as options."""
     text = re.sub(
-        r"\b(nan_policy|method|adaptive|kernel|bw)='([\w-]+)'",
+        r"\b(nan_policy|method|adaptive|kernel|bw|transform)='([\w-]+)'",
         lambda m: f"--{m[1].replace('_', '-')} {m[2]}",
         str(message),
     )

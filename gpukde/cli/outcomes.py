@@ -8,7 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpukde.cli.sources import BATCH_ROWS, Source, common_type, converted, same_columns
-from gpukde.engine.tables import GridTable
+from gpukde.interop.coordinates import PLAIN_COLUMNS, Coordinates
+from gpukde.interop.dates import UtcTimes
 from gpukde.interop.grid import Grid
 
 
@@ -17,6 +18,21 @@ def unused_name(name: str, taken: Sequence[str]) -> str:
     return next(
         own for own in (name, *(f"{name}_{k}" for k in range(2, len(taken) + 3))) if own.casefold() not in lower
     )
+
+
+def plain_labels(labels: NDArray) -> NDArray:
+    """As numbers or text, which a file can hold without a pickle."""
+    labels = np.array(labels.tolist())
+    return labels.astype(str) if labels.dtype == object else labels
+
+
+def _cells(places: NDArray) -> pa.Array:
+    """Times come without the decimals that none of them needs."""
+    if places.dtype.kind != "M":
+        return pa.array(places)
+    times = np.asarray(places)
+    unit = next(own for own in ("s", "ms", "us", "ns") if np.array_equal(times.astype(f"M8[{own}]"), times, True))
+    return pa.array(times.astype(f"M8[{unit}]"), pa.timestamp(unit, "UTC" if isinstance(places, UtcTimes) else None))
 
 
 class Outcome(NamedTuple):
@@ -37,6 +53,8 @@ class Outcome(NamedTuple):
     estimate: Callable[[int], Any] | None = None
     # The names of several columns of weights, for which the values then have a last axis.
     weights: tuple = ()
+    # What the columns are. Rows from `sources` hold days in place of dates, and other locations the dates themselves.
+    coordinates: Coordinates = PLAIN_COLUMNS
 
     @property
     def by(self) -> str:
@@ -57,20 +75,15 @@ class Outcome(NamedTuple):
         """The values, with a column for each column of weights."""
         return self.values.reshape(-1, len(self.weights) or 1)
 
-    def _places(self, group: NDArray, start: int, stop: int) -> list[NDArray]:
-        indices = np.arange(start, stop)
-        if not isinstance(self.locations, Grid):
-            return [self.locations.reshape(-1)[indices]]
-        table = GridTable(self.locations.axes, tuple(range(len(self.names))))
-        return list(table.sample(indices - group * table.n).T)
-
     def _made_rows(self) -> Iterator[pa.RecordBatch]:
         flat, keys = self._rows(), [pa.array(key.tolist()) for _, key in self.keys]
         each = len(flat) // (1 if self.labels is None else len(self.labels) or 1) or 1
+        at = self.locations
+        axes = list(map(_cells, at.axes if isinstance(at, Grid) else [at.reshape(-1)]))
         for start in range(0, max(len(flat), 1), BATCH_ROWS):
-            stop = min(start + BATCH_ROWS, len(flat))
-            group = np.arange(start, stop) // each
-            columns = [*(key.take(group) for key in keys), *self._places(group, start, stop), *flat[start:stop].T]
+            group, node = np.divmod(rows := np.arange(start, min(start + BATCH_ROWS, len(flat))), each)
+            places = map(pa.Array.take, axes, np.unravel_index(node, at.shape) if isinstance(at, Grid) else [rows])
+            columns = [*(key.take(group) for key in keys), *places, *flat[start : start + BATCH_ROWS].T]
             yield pa.record_batch(columns, self._header(self.names))
 
     def _source_rows(self, typed: bool) -> Iterator[pa.RecordBatch]:
@@ -106,9 +119,10 @@ class Outcome(NamedTuple):
         if self.weights:
             arrays["weights"] = np.array(self.weights)
         if self.labels is not None:
-            keys = [np.array(key.tolist()) for _, key in self.keys]
-            keys = [key.astype(str) if key.dtype == object or len(keys) > 1 else key for key in keys]
-            arrays["labels"] = np.column_stack(keys) if len(keys) > 1 else keys[0]
+            keys = [plain_labels(key) for _, key in self.keys]
+            arrays["labels"] = np.column_stack([key.astype(str) for key in keys]) if len(keys) > 1 else keys[0]
         if isinstance(self.locations, Grid):
-            return arrays | {f"axis{k}": axis for k, axis in enumerate(self.locations.axes)}
-        return arrays | {"locations": self.locations}
+            return arrays | {f"axis{k}": np.asarray(axis) for k, axis in enumerate(self.locations.axes)}
+        if self.sources and (clocks := self.coordinates.clocks):
+            return arrays | {"locations": np.add(self.locations, [(clock and clock.origin) or 0 for clock in clocks])}
+        return arrays | {"locations": np.asarray(self.locations)}

@@ -3,11 +3,13 @@
 import argparse
 import re
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import Any
 
 import gpukde
 from gpukde.backend import registry
 from gpukde.engine.request import METHODS
+from gpukde.interop.dates import parse_span
 from gpukde.model.kernels import KERNELS
 from gpukde.selectors import SELECTORS
 
@@ -16,6 +18,8 @@ _EVALUATE = """examples:
   gpukde evaluate trips/ --columns x,y --bw 50 --grid 1024 -o map.npz
   gpukde evaluate data.csv --columns price --by city --bounds 0: --grid 0:500:101
   gpukde evaluate data.parquet --columns a,b,c --leave-one-out --log -o scored.parquet
+  gpukde evaluate quakes.csv --columns lon,lat --sphere earth --bw 100 --grid 720,360 -o quakes.tif
+  gpukde evaluate quakes.csv --columns lon,lat,time --sphere earth --bw 50,3d --grid 90,45,30 -o quakes.nc
   cat data.txt | gpukde evaluate - --at places.csv
 
 Without -o, the result goes to standard output as CSV, with the density last."""
@@ -24,6 +28,9 @@ _BANDWIDTH = """examples:
   gpukde bandwidth table.csv --columns age --weights count --sample-size 5000
 
 It prints each column's width as CSV, and the covariance if the kernel is tilted."""
+# Colons stand within times, and between the two ends of a range.
+_DATE = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?(?:Z|[-+]\d\d(?::?\d\d)?)?"
+_ENDS = f"({_DATE}|[^:]*):({_DATE}|[^:]*)"
 
 
 class _Once(argparse.Action):
@@ -53,33 +60,63 @@ def _reader(what: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
     return checked
 
 
-def _each(what: str, read: Callable[[str], Any]) -> dict[str, Any]:
+def _each(what: str, read: Callable[[str], Any], item: str = "column") -> dict[str, Any]:
     """The settings of a flag that takes a value for each column, with commas between or by being repeated."""
-    what += ", or one such for each column with commas between"
+    what += f", or one such for each {item} with commas between"
     return {"action": "extend", "type": _reader(what, lambda text: [read(own.strip()) for own in text.split(",")])}
 
 
-def _optional(text: str) -> float | None:
-    return None if text.lower() in ("", "none") else float(text)
+def _length(text: str) -> float | str:
+    """A time span stays text."""
+    return float(text) if parse_span(text) is None else text.strip()
 
 
-def _walls(text: str) -> tuple[float | None, float | None]:
-    low, high = map(_optional, text.split(":") if ":" in text or _optional(text) is not None else ("", ""))
-    return low, high
+def _optional(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: None if text.lower() in ("", "none") else read(text)
+
+
+def _place(text: str) -> float | datetime:
+    if not re.fullmatch(_DATE, text):
+        return float(text)
+    return datetime.fromisoformat(re.sub(r"^(.{10})(?=[Z+-])", r"\1T00:00", text))
+
+
+def _fields(text: str, pattern: str) -> tuple[str, ...]:
+    if (found := re.fullmatch(pattern, text)) is None:
+        raise ValueError
+    return found.groups()
+
+
+def _walls(text: str) -> tuple:
+    return tuple(map(_optional(_place), _fields(":" if text.lower() in ("", "none") else text, _ENDS)))
 
 
 def _span(text: str) -> tuple:
-    *ends, size = text.split(":")
-    if len(ends) not in (0, 2) or not (1 if ends else 2) <= int(size) <= 1 << 28:
+    *ends, size = _fields(text, rf"{_ENDS}:([^:]*)" if ":" in text else "(.*)")
+    if not (1 if ends else 2) <= int(size) <= 1 << 28:
         raise ValueError
-    return *map(float, ends), int(size)
+    return *map(_place, ends), int(size)
 
 
 def _bw(text: str) -> Any:
     if text.lower() in SELECTORS:
         return text.lower()
-    rows = [[float(cell) for cell in row.split(",")] for row in text.split(";")]
+    rows = [list(map(_length, row.split(","))) for row in text.split(";")]
     return rows if len(rows) > 1 else rows[0] if len(rows[0]) > 1 else rows[0][0]
+
+
+def _transform(text: str) -> str:
+    return _fields(text.lower(), "(log)")[0]
+
+
+def _sphere(text: str) -> float | str:
+    return "earth" if text.lower() == "earth" else float(text)
+
+
+def _share(text: str) -> float:
+    if not 0 < (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) < 1:
+        raise ValueError
+    return share
 
 
 def _separator(text: str) -> str:
@@ -141,13 +178,27 @@ def _add_running(parser: argparse.ArgumentParser, exact: bool) -> None:
     group.add_argument("--progress", action=argparse.BooleanOptionalAction, default=True, help="show it on a terminal")
 
 
-def _add_domain(group: Any) -> None:
+def _add_shape(group: Any) -> None:
+    group.add_argument(
+        "--sphere",
+        nargs="?",
+        const="earth",
+        type=_reader("earth or a radius", _sphere),
+        metavar="earth|RADIUS",
+        help="the first two columns are longitude and latitude in degrees; on the earth, lengths are in km",
+    )
+    group.add_argument("--crs", help="the coordinate system of the first two columns, such as EPSG:32633")
+    group.add_argument(
+        "--transform", **_each("log or none", _optional(_transform)), metavar="log|none[,...]", help="smooth the logs"
+    )
+    sizes = "how many observations the rows stand for, when a selector chooses the width"
+    group.add_argument("--sample-size", type=float, metavar="N", help=sizes)
     group.add_argument(
         "--bounds", **_each("LOW:HIGH", _walls), metavar="LOW:HIGH[,...]", help="walls; leave an open end empty"
     )
     group.add_argument(
         "--period",
-        **_each("a number or none", _optional),
+        **_each("a number, a time span or none", _optional(_length)),
         metavar="P[,...]",
         help="none for a column that does not wrap",
     )
@@ -156,12 +207,15 @@ def _add_domain(group: Any) -> None:
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     _add_input(parser)
     group = parser.add_argument_group("the estimate")
-    widths = f"a standard deviation, one for each column, a covariance as A,B;C,D, or one of {', '.join(SELECTORS)}"
+    widths = "a standard deviation or a time span such as 3d, one for each column, a covariance as A,B;C,D, or one of "
+    widths += ", ".join(SELECTORS)
     group.add_argument("--bw", type=_reader(widths, _bw), help=f"{widths} (default: scott)")
     group.add_argument("--adjust", type=float, default=1.0, help="multiplies the width")
     group.add_argument("--kernel", choices=KERNELS, default="gaussian", metavar="NAME", help=", ".join(KERNELS))
-    group.add_argument("--radius", **_each("a number", float), help="a compact kernel's reach, in place of --bw")
-    _add_domain(group)
+    group.add_argument(
+        "--radius", **_each("a number or a time span", _length), help="a compact kernel's reach, in place of --bw"
+    )
+    _add_shape(group)
     group.add_argument("--adaptive", choices=("abramson", "balloon"))
     group.add_argument("--neighbors", type=float, help="for a balloon (default: the root of the number of rows)")
     group.add_argument("--bw-factors", metavar="COLUMN", help="a factor on the width for each row")
@@ -178,7 +232,12 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--leave-one-out", action="store_true", help="the same, from all the other rows")
     group = parser.add_argument_group("writing")
     group.add_argument("--log", action="store_true", help="give the log density")
-    group.add_argument("-o", "--output", metavar="OUT", help=".csv, .tsv (also .gz), .parquet, .npy or .npz")
+    formats = ".csv, .tsv (also .gz), .parquet, .npy or .npz; for a GIS, .tif, .nc or .geojson"
+    group.add_argument("-o", "--output", metavar="OUT", help=formats)
+    shares = "the shares of the mass in the regions of a .geojson file (default: 0.5,0.95)"
+    group.add_argument(
+        "--levels", **_each("a share such as 0.95 or 95%", _share, "region"), metavar="P[,...]", help=shares
+    )
     group.add_argument("--plot", metavar="PICTURE", help="also draw one or two columns, as .png, .pdf or .svg")
     _add_running(parser, exact=True)
 
@@ -202,8 +261,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_input(choosing)
     choosing.add_argument("--selector", choices=SELECTORS, default="scott")
-    choosing.add_argument("--sample-size", type=float, help="for weights that are counts, their sum")
-    _add_domain(choosing)
+    _add_shape(choosing)
     _add_running(choosing, exact=False)
     demo = commands.add_parser("demo", help="a million points on the best back end, checked, timed and drawn")
     demo.add_argument("-n", "--points", type=int, default=1_000_000, help="how many points (default: a million)")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.notices import warn
 from gpukde.cli.spellings import CALENDARS, COMMA, POINT, Spelling, is_value, narrow
+from gpukde.interop.dates import UtcTimes
 
 BATCH_ROWS = 1 << 18
 PARQUET = (".parquet", ".pq")
@@ -106,12 +107,13 @@ class Source(ABC):
             if not wrong.any():
                 if not done and k not in self._spellings and self._usual == COMMA and not self._dialect.decimal:
                     self._warn_of_points(cells, k)
-                return values
+                return values.view(UtcTimes) if self.spelling(k).zoned else values
             if is_value(cell := cells[row := int(wrong.argmax())].as_py()) and self._respell(k, done > 0):
                 return None
             raise self._bad_cell(done + row + 1, k, cell)
         if types.is_timestamp(kind) or types.is_date(kind):
-            return cells.cast(kind).to_numpy(zero_copy_only=False)
+            times = cells.cast(kind).to_numpy(zero_copy_only=False)
+            return times.view(UtcTimes) if getattr(kind, "tz", None) else times
         if types.is_decimal(kind):
             cells = converted(cells, pa.float64(), self.title)
         elif not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) or types.is_null(kind)):

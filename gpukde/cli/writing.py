@@ -23,13 +23,17 @@ from gpukde.cli.sources import PARQUET, as_text
 # What a spreadsheet would run as a formula, unless it is a plain number.
 _FORMULA, _NUMBER = r"^[\t\r]|^\s*[=+\-@]", r"^\s*[-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|(?i:inf|nan))\s*$"
 _TEXT = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
-_BINARY = (*PARQUET, ".npy", ".npz")
+GEOTIFF, NETCDF, GEOJSON = (".tif", ".tiff"), ".nc", ".geojson"
+_BINARY = (*PARQUET, ".npy", ".npz", *GEOTIFF, NETCDF, GEOJSON)
 
 
 def output_format(name: str | None) -> str:
     suffix = Path((name or "").lower().removesuffix(".gz")).suffix
     if suffix not in _TEXT and (suffix not in _BINARY or (name or "").lower().endswith(".gz")):
-        raise ValueError(f"the output must end in .csv, .tsv (either with .gz), .parquet, .npy or .npz, not {name!r}.")
+        raise ValueError(
+            "the output must end in .csv, .tsv (either with .gz), .parquet, .npy, .npz, .tif, .nc or .geojson, "
+            f"not {name!r}."
+        )
     return suffix
 
 

@@ -1,6 +1,5 @@
 """Values on a grid as an xarray `DataArray`, laid out as a GIS expects if they are a map."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,15 +70,16 @@ def north_up(array: Any, x: str, y: str, crs: Any) -> Any:
         return array
     import rioxarray  # noqa: F401
 
-    return array.rio.write_crs(crs, inplace=True).rio.write_coordinate_system(inplace=True)
+    array.rio.write_crs(crs, inplace=True).rio.write_coordinate_system(inplace=True)
+    # As an attribute, it lets xarray open a saved file as one array with its CRS.
+    array.attrs["grid_mapping"] = array.encoding.pop("grid_mapping")
+    return array
 
 
 def _dimensions(names: Sequence | None, coordinates: Coordinates, d: int) -> list[str]:
     if names is not None and len(set(map(str, names)) - {""}) == d:
         return list(map(str, names))
-    plain = ["x", "y", "z"][:d] if d <= 3 else [f"x{k}" for k in range(d)]
-    if coordinates.sphere is not None:
-        plain[:2] = "x", "y"
+    plain = ["x", "y", "z", *(f"x{k}" for k in range(3, d))][:d]
     times = [k for k in range(d) if coordinates.clock(k)]
     return ["time" if times == [k] else name for k, name in enumerate(plain)]
 
@@ -105,7 +105,7 @@ def to_xarray(model: Model, grid: Any) -> Any:
     """See `KDE.to_xarray`."""
     sample, data = model.sample, model.sample.data
     if not isinstance(grid, Grid):
-        if grid is not None and math.prod(np.shape(grid)) > data.d:
+        if grid is not None and np.size(grid) > data.d:
             raise TypeError("grid must be a Grid, or its size. For scattered locations, use pdf.")
         sample.refuse_no_points("for a grid to cover. Make one with gpukde.Grid.")
         sample.check_unchanged()

@@ -139,7 +139,11 @@ def _trace(mesh: _Mesh, keys: NDArray, heights: NDArray) -> Any:
     nodes, z = _nodes(keys[touched])[:, rows].reshape(-1, _CELLS + 1, 2), np.ma.array(heights[touched][:, rows])
     z[:, -1] = np.ma.masked
     tracer = contourpy.contour_generator(
-        nodes[..., 0], nodes[..., 1], z.reshape(-1, _CELLS + 1), fill_type="ChunkCombinedOffsetOffset", corner_mask=False
+        nodes[..., 0],
+        nodes[..., 1],
+        z.reshape(-1, _CELLS + 1),
+        fill_type="ChunkCombinedOffsetOffset",
+        corner_mask=False,
     )
     (corners,), (rings,), (outer,) = tracer.filled(1, np.inf)
     corners, offsets = np.round(corners / _GRAIN) * _GRAIN, (rings.astype(np.int64), outer.astype(np.int64))
