@@ -92,7 +92,7 @@ def density(
         Mark the points, and in 1-D draw bars behind the curve. A curve has both unless something else is shaded.
     color : one colour, or a list or mapping with one for each class
     cmap, colorbar
-        A heat map's colour map, and whether it gets a colour bar.
+        The colours of a heat map or of the contours, and whether a heat map gets a colour bar.
     log_axes : bool
         With ``transform="log"``, use log axes, and draw the density per decade so that areas still stand for mass.
         With False, the axes are left as they are, and the density is `KDE.pdf`, in the data's units.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
@@ -88,9 +89,10 @@ def percent(share: float) -> str:
     return f"{100 * share:.4g}%"
 
 
-def region_shades(colour: Any, count: int) -> list:
-    """From the outermost region inwards."""
-    return [to_rgba(colour, 0.6 * ((k + 1) / count) ** 1.3 if count > 1 else 0.35) for k in range(count)]
+def region_shades(colour: Any, count: int, alpha: float | None = None) -> list:
+    """From the outermost region inwards, where they reach `alpha`."""
+    alpha = (0.6 if count > 1 else 0.35) if alpha is None else alpha
+    return [to_rgba(colour, alpha * ((k + 1) / count) ** 1.3) for k in range(count)]
 
 
 def _default_bins(values: NDArray, width: float) -> tuple[int, tuple[float, float]]:
@@ -121,28 +123,29 @@ def _histogram(ax: Axes, layer: Layer, bins: Any, colour: Any) -> None:
     ax.stairs(masses / total / widths, places, fill=True, color=colour, alpha=0.2, linewidth=0)
 
 
-def _shade_regions(ax: Axes, x: NDArray, y: NDArray, levels: NDArray, colour: Any) -> None:
+def _shade_regions(ax: Axes, x: NDArray, y: NDArray, levels: NDArray, colour: Any, alpha: float | None) -> None:
     """Under the parts of a curve that lie between each of the rising `levels` and the next."""
     for level in levels:
         k = np.flatnonzero((y[:-1] >= level) != (y[1:] >= level))
         crossings = x[k] + (level - y[k]) / (y[k + 1] - y[k]) * (x[k + 1] - x[k])
         x, y = np.insert(x, k + 1, crossings), np.insert(y, k + 1, level)
-    for low, high, shade in zip(levels, [*levels[1:], np.inf], region_shades(colour, len(levels)), strict=True):
-        ax.fill_between(x, y, where=(low <= y) & (y <= high), color=shade, linewidth=0)
+    for low, high, shade in zip(levels, [*levels[1:], np.inf], region_shades(colour, len(levels), alpha), strict=True):
+        ax.fill_between(x, y, where=(low <= y) & (y <= high), color=shade, linewidth=0, antialiased=False)
 
 
 def _curve(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
     x, y = layer.shown.ordered(layer.z)
     keywords = {"color": look.colour, "linestyle": look.dashes} | normalize_kwargs(dict(style.artist), Line2D)
+    alpha = keywords.pop("alpha", None) if style.fill else None
     (line,) = ax.plot(x, y, **keywords)
     line.sticky_edges.y.append(0)
     colour = line.get_color()
     if style.histogram is not False:
         _histogram(ax, layer, style.histogram, colour)
     if style.shares is not None:
-        _shade_regions(ax, x, y, np.unique(layer.levels(style.shares)), colour)
+        _shade_regions(ax, x, y, np.unique(layer.levels(style.shares)), colour, alpha)
     elif style.fill:
-        ax.fill_between(x, y, color=colour, alpha=keywords.get("alpha") or _PALE, linewidth=0)
+        ax.fill_between(x, y, color=colour, alpha=_PALE if alpha is None else alpha, linewidth=0)
     if style.band is not None:
         ends = layer.subject.kde.band(layer.scales.asked(layer.mesh.locations), style.band, rng=0)
         low, high = (layer.shown.ordered(end * layer.scales.gain(layer.mesh.locations))[1] for end in ends)
@@ -175,13 +178,19 @@ def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look)
     (heights, first), colour = np.unique(layer.levels(shares), return_index=True), look.colour
     widths = keywords.pop("linewidth", np.linspace(1, 1 if style.fill else 1.8, len(heights)))
     dashes, nodes = keywords.pop("linestyle", look.dashes), mesh.ordered(z)
+    mapped = None
+    if style.cmap is not None and not style.heat:
+        mapped = mpl.colormaps.get_cmap(style.cmap)(np.linspace(0.3, 0.9, len(heights)), keywords.get("alpha"))
+    mapped = keywords.pop("colors", mapped)
     if style.fill:
-        shades = region_shades(colour, len(heights))
+        shades = region_shades(colour, len(heights), keywords.pop("alpha", None)) if mapped is None else mapped
         top = np.nextafter(max(np.nanmax(z), heights[-1]), np.inf)
         regions = ax.contourf(*nodes, [*heights, top], colors=shades, **keywords)
         regions.sticky_edges.x.clear()
         regions.sticky_edges.y.clear()
-    lines = ax.contour(*nodes, heights, colors=[colour], linewidths=widths, **keywords)
+    lines = ax.contour(
+        *nodes, heights, colors=[colour] if style.fill or mapped is None else mapped, linewidths=widths, **keywords
+    )
     lines.set_linestyle(dashes)
     if style.remarks:
         names = dict(zip(heights, map(percent, shares[first]), strict=True))
@@ -226,7 +235,10 @@ def draw_estimates(
     color = "black" if heat and style.color is None else style.color
     looks = looks or palette.looks(ax, [subject.name for subject in subjects], color)
     for subject, mesh, look in zip(subjects, meshes, looks, strict=True):
-        keys.append((_curve if flat else _map)(ax, Layer.of(subject, scales, mesh), style, look))
+        layer = Layer.of(subject, scales, mesh)
+        if style.log and not (layer.z > 0).any():
+            raise ValueError("the density is zero all over the grid, so it has no log scale. Leave out log or grid.")
+        keys.append((_curve if flat else _map)(ax, layer, style, look))
     if style.remarks:
         canvas.note_left_out(ax, mesh.window)
     return keys

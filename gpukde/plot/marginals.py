@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import blended_transform_factory
 from numpy.typing import NDArray
 
+from gpukde.interop.libraries import is_instance
 from gpukde.interop.options import flag
 from gpukde.interop.transforms import is_selector
 from gpukde.model.bandwidth import Bandwidth
@@ -115,7 +116,11 @@ def _frame(ax: Axes, names: Sequence[Any], ends: Sequence[NDArray], edges: tuple
         if edge:
             canvas.label(ax, *((name, None) if axis is ax.xaxis else (None, name)))
         axis.set_tick_params(label1On=edge, labelrotation=45 if axis is ax.xaxis else 0, labelsize="small")
-        axis.get_offset_text().set(visible=edge, size="small", va="top")
+        axis.get_offset_text().set(visible=edge, size="small")
+        if axis is ax.yaxis:
+            # Above the panel, a common factor would run into the next one.
+            axis.get_offset_text().set(x=0.03, va="top")
+            axis.OFFSETTEXTPAD = -3
         if axis.get_scale() == "linear" and not axis.have_units():
             axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
         (ax.set_xlim if axis is ax.xaxis else ax.set_ylim)(low, high)
@@ -195,7 +200,12 @@ def corner(
     6
     """
     (options, artist), shares = split_keywords(keywords), read_shares(levels)
-    chosen = [("each of columns", each) for each in ([columns] if isinstance(columns, str) else columns or ())]
+    chosen = (
+        []
+        if columns is None
+        else [("each of columns", each) for each in ([columns] if isinstance(columns, str) else columns)]
+    )
+    truths = truths.to_dict() if is_instance(truths, "pandas", "Series") else truths
     data = PictureData(points, {"bw": bw, "weights": weights, "truths": truths, **options}, by, chosen)
     if not 1 <= (d := data.x.shape[1]) <= _MOST_COLUMNS:
         raise ValueError(f"corner draws up to {_MOST_COLUMNS} columns, not {d}. Pass columns, or are they transposed?")

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib import dates
 from matplotlib.axes import Axes
@@ -127,11 +126,11 @@ class Scales(NamedTuple):
         if self.log_axes and k in self.coordinates.logs and axis.get_scale() != "log":
             (axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale)("log")
         if self._has_dates(k) and axis.get_converter() is None:
-            # Matplotlib's usual dates are so long that they run into each other.
-            usual = mpl.rcParams["date.converter"] == "auto"
+            # Matplotlib's usual dates are so long and so many that they run into each other.
             axis.update_units(np.array([_EPOCH]))
-            if usual:
-                axis.set_major_formatter(dates.ConciseDateFormatter(axis.get_major_locator()))
+            most = int(np.clip(0.75 * axis.get_tick_space(), 6, 11))
+            axis.set_major_locator(locator := dates.AutoDateLocator(minticks=2 if most < 8 else 3, maxticks=most))
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
     def prepare(self, ax: Axes, window: Window) -> None:
         """Give the axes their scales, and a map its true shape in the middle of the window."""

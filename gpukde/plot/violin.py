@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgb, to_rgba_array
+from matplotlib.textpath import text_to_path
 from numpy.typing import NDArray
 
 from gpukde.api.groups import evaluate_groups
@@ -97,10 +98,11 @@ def _segments(starts: tuple[NDArray, NDArray], stops: tuple[NDArray, NDArray], t
 def _name_groups(ax: Axes, upright: bool, names: list) -> None:
     words, axis = list(map(str, names)), ax.xaxis if upright else ax.yaxis
     style = canvas.as_written("".join(words))
-    # In points, the room for each name, and the size of a letter.
+    # In points, the room for each name, the size of a letter, and the length of the longest name.
     room = ax.bbox.size[0 if upright else 1] * 72 / ax.figure.dpi / len(words)
-    em = axis.get_major_ticks(1)[0].label1.get_fontsize()
-    turned = upright and 0.6 * em * (max(map(len, words)) + 1) > room
+    font = axis.get_major_ticks(1)[0].label1.get_fontproperties()
+    em, longest = font.get_size(), max("\n".join(words).split("\n"), key=len)
+    turned = upright and text_to_path.get_text_width_height_descent(longest, font, False)[0] + em / 3 > room
     if turned:
         axis.set_tick_params(labelrotation=90)
     if (turned or not upright) and room < em:
