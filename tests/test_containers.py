@@ -125,7 +125,7 @@ def test_torch():
     assert gpukde.evaluate(POINTS, AT, 2, out=out) is out
     assert_same(out.numpy(), expected(), 1e-6)
     with pytest.raises(ValueError, match=r"points requires gradients.*detach"):
-        gpukde.evaluate(points.requires_grad_(), AT, 2)
+        gpukde.KDE(points.requires_grad_(), 2)
 
 
 def test_jax():
@@ -137,7 +137,7 @@ def test_jax():
     with jax.enable_x64(True):
         assert_same(gpukde.evaluate(POINTS, jax.numpy.asarray(AT), 2), expected())
     with pytest.raises(TypeError, match="traced"):
-        jax.jit(lambda at: gpukde.evaluate(POINTS, at, 2))(AT)
+        jax.jit(gpukde.KDE(POINTS, 2).pdf)(AT)
 
 
 def test_memory_maps(backend, tmp_path):

@@ -9,6 +9,7 @@ from gpukde.adaptive.class_columns import columns_time
 from gpukde.adaptive.rungs import may_have_classes, plan_classes
 from gpukde.adaptive.widths import balloon_request
 from gpukde.api.fitting import Shape, fit, read_rows
+from gpukde.autograd import differentiable
 from gpukde.engine import dispatch
 from gpukde.engine.planner.explain import Plan, make_plan, through_nodes
 from gpukde.engine.request import Request
@@ -32,6 +33,7 @@ def _one_call(
     return model, locations, result
 
 
+@differentiable
 def evaluate(
     points: Any,
     grid: Any,
@@ -64,6 +66,8 @@ def evaluate(
 
     The density at y is ``sum(w[i] * K(y - points[i])) / sum(w)``, where the kernel K has mass 1.
     Every value is within ``rtol * exact + atol`` of that sum, tails included.
+
+    PyTorch and JAX can differentiate it in `points`, `grid`, `weights` and `bw`. See docs/autograd.md.
 
     Parameters
     ----------

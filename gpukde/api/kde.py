@@ -28,6 +28,7 @@ from gpukde.queries.intervals import intervals
 from gpukde.queries.jacobian import in_data_units
 from gpukde.queries.leave_one_out import leave_one_out
 from gpukde.queries.marginal import marginal
+from gpukde.queries.modes import Modes, check_modes, find_modes
 from gpukde.queries.sampling import draws, log_levels
 from gpukde.saving import Saved
 
@@ -285,6 +286,25 @@ class KDE(Saved):
         """
         model = self._mixture("band", drawable=True)
         return band(model, read_locations(grid, self._data), confidence_level, n_resamples, rng, model.sample_size)
+
+    def modes(self, starts: Any = None, *, log: bool = False) -> Modes:
+        """Climb the density from each of `starts`, by default the points, to its local maxima.
+
+        It returns their `locations`, ``(k, d)``, and their `density` or with `log` its log, ``(k,)``, highest first.
+        Its `labels` say which of them each start reaches. The kernel must be the Gaussian, of one width.
+
+        Examples
+        --------
+        >>> modes = KDE([1.0, 2.0, 9.0], bw=1.0).modes()
+        >>> modes.locations.round(3).tolist(), modes.labels.tolist()
+        ([[1.5], [9.0]], [0, 0, 1])
+        """
+        model, log = self._mixture("modes", drawable=True), flag(log, "log")
+        check_modes(model)
+        if starts is None and not self._data.ordered:
+            raise unordered_error("points")
+        locations = None if starts is None else read_locations(starts, self._data, "starts")
+        return model.resident(partial(find_modes, locations, log), locations.views if locations else ())
 
     def sample(self, size: int, rng: Any = None) -> Any:
         """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed.

@@ -178,7 +178,10 @@ class _Torch(Library):
         import torch
 
         if array.requires_grad:
-            raise ValueError(f"{name} requires gradients, which gpukde does not propagate. Pass {name}.detach().")
+            raise ValueError(
+                f"{name} requires gradients, which only the array arguments of gpukde.evaluate can have. "
+                "Use that, or call detach() first."
+            )
         native = not array.is_floating_point() or array.dtype in (torch.float16, torch.float32, torch.float64)
         return array.resolve_neg() if native else array.float()
 
@@ -211,7 +214,8 @@ class _Jax(Library):
 
         if isinstance(array, jax.core.Tracer):
             raise TypeError(
-                "gpukde cannot be traced. Call it outside jax.jit and jax.grad, or through jax.pure_callback."
+                "only the array arguments of gpukde.evaluate can be traced. Use that, or make this call outside "
+                "jax.jit and jax.grad."
             )
         first, *others = sorted(array.devices(), key=lambda device: device.id)
         # JAX's devices cannot be pickled.

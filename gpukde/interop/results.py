@@ -176,6 +176,14 @@ class Result:
 
         return self.fill(gpu, through)
 
+    def fill_with(self, gpu: Backend | None, values: Any) -> Any:
+        """As `fill_array`, for values that are worked out already."""
+
+        def copy(flat: Any) -> None:
+            flat[:] = values.ravel()
+
+        return self.fill_array(gpu, copy)
+
     def from_lazy(self, values: Any) -> Any:
         """What the caller should get for a Dask array with a row for each location: that, if theirs was one."""
         if self._library is DASK:
