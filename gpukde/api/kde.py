@@ -321,6 +321,46 @@ class KDE(Saved):
             x if not coordinates.clocks else coordinates.column(0, x) if data.flat else coordinates.rows(x, data.names)
         )
 
+    def to_xarray(self, grid: Any = None) -> Any:
+        """The density as an xarray `DataArray`, with a coordinate named after each column. It needs the `geo` extra.
+
+        On a sphere or with a CRS it is a raster as rioxarray reads it: its last dimensions are y, from north to
+        south, and x. Otherwise they are in the order of the columns. Columns of weights make a first dimension.
+
+        Parameters
+        ----------
+        grid : Grid or size, optional
+            By default, the centres of cells that cover the estimate. They end at any walls, and tile a period once.
+
+        Examples
+        --------
+        >>> KDE([10.0], bw=20.0, period=360).to_xarray(4).x.values
+        array([ 45., 135., 225., 315.])
+        """
+        with needs("geo", "KDE.to_xarray"):
+            from gpukde.geo.rasters import to_xarray
+
+            return to_xarray(self._model, grid)
+
+    def polygons(self, probabilities: Any) -> Any:
+        """In 2-D, the smallest regions that hold those shares of the mass, to 1% of it. It needs the `geo` extra.
+
+        Returns
+        -------
+        geopandas.GeoDataFrame
+            A row for each share, with its `probability`, the `level` of the density on its edge, its `area`, and
+            its `geometry`: a MultiPolygon, cut at the date line or a period's seam. On a sphere, `area` is in the
+            square of the radius's unit.
+
+        Examples
+        --------
+        >>> KDE([[0.0, 0.0]], bw=1.0).polygons([0.5, 0.95])["area"].round().tolist()
+        [4.0, 19.0]
+        """
+        with needs("geo", "KDE.polygons"):
+            from gpukde.geo.regions import regions
+        return regions(self._mixture("polygons", drawable=True), probabilities)
+
     def marginal(self, axes: Any) -> "KDE":
         """The estimate over some axes, given by position or by column name, with the others integrated out."""
         return estimator_of(marginal(self._mixture("marginal"), axes))
