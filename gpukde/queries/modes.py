@@ -68,6 +68,8 @@ _LEAP, _LONG_LEAP, _STEADY = 0.25, 1.0, 0.2
 _SAME = 1 / 128
 # The first cells whose corners climb for the starts in them, and how many starts make that worth while.
 _CELL, _MANY_STARTS = 0.5, 5000
+# Cells are shifted by this share, so that round numbers do not lie on their edges.
+_OFF_ROUND = 0.37
 # A push of this length lets mean shift fall off a saddle.
 _PUSH = 2e-3
 _MOST_STEPS = 3000
@@ -75,8 +77,21 @@ _MOST_STEPS = 3000
 _BATCH = 1 << 21
 
 
-def _squares(rows: Array) -> Array:
-    return namespace(rows).einsum("ik,ik->i", rows, rows)
+class _Climbers(NamedTuple):
+    """Where they are, how far they may leap, and their last step of mean shift and last move."""
+
+    x: Array
+    limits: Array
+    steps: Array
+    moves: Array
+
+    def some(self, rows: Array | slice) -> "_Climbers":
+        return _Climbers(*(own[rows] if isinstance(rows, slice) else own.take(rows, axis=0) for own in self))
+
+
+def _lengths(rows: Array) -> Array:
+    xp = namespace(rows)
+    return xp.sqrt(xp.einsum("ik,ik->i", rows, rows))
 
 
 def _groups(cells: Array) -> tuple[Array, Array]:
@@ -142,7 +157,7 @@ class _Landscape:
         for k in domain.axes:
             x[:, k] = domain.fold(k, x[:, k], box)[0] if k in self._stops else domain.bring_in(k, x[:, k], box)
         if self._sphere is not None:
-            x[:, :3] *= self._sphere / self._xp.sqrt(_squares(x[:, :3]))[:, None]
+            x[:, :3] *= self._sphere / _lengths(x[:, :3])[:, None]
         return x
 
     def _stopped(self, x: Array, steps: Array) -> Array:
@@ -169,38 +184,46 @@ class _Landscape:
         if self._sphere is not None:
             # The mean lies inside the sphere. At its very centre, no direction is better than staying.
             means = at[:, :3] + steps[:, :3] * self._std[0]
-            lengths = xp.sqrt(_squares(means))[:, None]
+            lengths = _lengths(means)[:, None]
             ahead = xp.where(lengths > 1e-9 * self._sphere, means * (self._sphere / lengths), at[:, :3])
             steps[:, :3] = (ahead - x[:, :3]) / self._std[0]
         return self._stopped(x, steps) if self._stops else steps
 
-    def _long_moves(self, x: Array, limits: Array, probes: Array, rtol: float) -> tuple[Array, Array]:
+    def _long_moves(self, climbers: _Climbers, probes: Array, rtol: float) -> tuple[Array, Array]:
         """The steps, and the leaps that the Hessian predicts. That comes from steps a little way along each axis."""
         xp, d = self._xp, self._d
         offsets = self._model.bandwidth.colour(xp.asarray(np.eye(d + 1, d, -1)))
-        steps = self._steps((x + offsets[:, None] * probes[:, None]).reshape(-1, d), rtol)
-        steps = xp.ascontiguousarray(steps.reshape(d + 1, -1, d).transpose(0, 2, 1))
-        step, hessians = steps[0], (steps[1:] - steps[0]).transpose(1, 0, 2) / probes
+        around = self._steps((climbers.x + offsets[:, None] * probes[:, None]).reshape(-1, d), rtol).reshape(
+            d + 1, -1, d
+        )
+        steps, around = around[0], xp.ascontiguousarray(around.transpose(2, 0, 1))
+        first, hessians = around[:, 0], (around[:, 1:] - around[:, :1]) / probes
         if self._overshoots:
             damping = 1 / xp.maximum(xp.sqrt(xp.square(hessians).sum(axis=(0, 1))), 1.0)
-            step, hessians = step * damping, hessians * damping
-        return steps[0].T, _leaps(step, hessians + xp.asarray(np.eye(d))[..., None], limits).T
+            first, hessians = first * damping, hessians * damping
+        steady = _lengths(steps - climbers.steps) < _STEADY * _lengths(steps)
+        limits = xp.maximum(climbers.limits, steady * xp.minimum(1.5 * _lengths(climbers.moves), _LONG_LEAP))
+        return steps, _leaps(first, hessians + xp.asarray(np.eye(d))[..., None], limits).T
 
-    def _moves(self, x: Array, limits: Array, stage: _Stage, leaping: bool) -> tuple[Array, Array, Array]:
-        """Each climber's step, its next move, and whether it has arrived."""
-        xp = self._xp
-        blur = xp.sqrt(_squares(x / self._std * self._rounding))
+    def _advance(self, climbers: _Climbers, stage: _Stage, leaping: bool) -> tuple[_Climbers, Array]:
+        """The climbers after one more move, and which of them have arrived."""
+        xp, x = self._xp, climbers.x
+        blur = _lengths(x / self._std * self._rounding)
         if leaping:
             probes, size = xp.minimum(stage.probe + 100 * blur, 0.1), max(_BATCH // self._d**2, 1)
             batches = (slice(start, start + size) for start in range(0, len(x), size))
-            parts = [self._long_moves(x[rows], limits[rows], probes[rows], stage.rtol) for rows in batches]
+            parts = [self._long_moves(climbers.some(rows), probes[rows], stage.rtol) for rows in batches]
             steps, moves = (xp.concatenate(part) for part in zip(*parts, strict=True))
         else:
             steps = moves = self._steps(x, stage.rtol)
         # A slope within the sums' error is no slope, which is what ends a climb along a flat ridge.
-        flat = xp.sqrt(_squares(steps)) <= stage.rtol * math.sqrt(self._d)
-        arrived = flat | (xp.sqrt(_squares(moves)) <= blur + stage.least * leaping) | (limits < stage.least)
-        return steps, xp.where(flat[:, None], steps, moves), arrived
+        flat = _lengths(steps) <= stage.rtol * math.sqrt(self._d)
+        moves = xp.where(flat[:, None], steps, moves)
+        # Plain steps never turn back, so a turn comes from too long a leap, or from the sums' error.
+        turned = xp.einsum("ik,ik->i", moves, climbers.moves) < 0
+        limits = xp.where(turned, climbers.limits / 2, xp.minimum(climbers.limits * 1.5, _LEAP))
+        arrived = flat | (_lengths(moves) <= blur + stage.least * leaping) | (limits < stage.least)
+        return _Climbers(self._inside(x + self._model.bandwidth.colour(moves)), limits, steps, moves), arrived
 
     def _merged(self, x: Array) -> tuple[Array, Array]:
         """Distinct places, and the one of each row. Shifted cells join what a cell's edge or a period's seam parts."""
@@ -217,24 +240,18 @@ class _Landscape:
         """The places that these starts reach, and the one of each."""
         xp, m = self._xp, len(x)
         ends, leaders, rows = x.copy(), xp.arange(m), xp.arange(m)
-        limits, last_steps, last_moves = xp.full(m, _LEAP), xp.zeros(x.shape), xp.zeros(x.shape)
+        climbers = _Climbers(x, xp.full(m, _LEAP), xp.zeros(x.shape), xp.zeros(x.shape))
         for count in range(_MOST_STEPS):
             # A Hessian costs d steps, so in many dimensions it is only for those that plain steps leave under way.
-            steps, moves, arrived = self._moves(x, limits, stage, self._overshoots or count >= 3 * (self._d - 3))
-            turned = xp.einsum("ik,ik->i", moves, last_moves) < 0
-            steady = _squares(steps - last_steps) < _STEADY**2 * _squares(steps)
-            limits = xp.where(turned, limits / 2, xp.minimum(limits * 1.5, xp.where(steady, _LONG_LEAP, _LEAP)))
-            x = self._inside(x + self._model.bandwidth.colour(moves))
-            ends[rows], going = x, xp.flatnonzero(~arrived)
-            if not len(going):
+            climbers, arrived = self._advance(climbers, stage, self._overshoots or count >= 3 * (self._d - 3))
+            ends[rows] = climbers.x
+            if not len(going := xp.flatnonzero(~arrived)):
                 break
-            firsts, places = _groups(xp.floor(self._whitened(x.take(going, axis=0)) / _SAME + 0.37))
+            firsts, places = _groups(xp.floor(self._whitened(climbers.x[going]) / _SAME + _OFF_ROUND))
             leaders[rows[going]] = rows[kept := going[firsts]][places]
-            x, rows, limits, last_steps, last_moves = (
-                own.take(kept, axis=0) for own in (x, rows, limits, steps, moves)
-            )
+            climbers, rows = climbers.some(kept), rows[kept]
         else:
-            warn(f"{len(x):,} climbs had not reached a mode after {_MOST_STEPS:,} steps, and count where they stopped.")
+            warn(f"{len(rows):,} climbs reached no mode in {_MOST_STEPS:,} steps, and count as one where they stopped.")
         for _ in range(count.bit_length()):
             leaders = leaders[leaders]
         finishers, labels = xp.flatnonzero(leaders == xp.arange(m)), xp.empty(m, np.int64)
@@ -246,13 +263,13 @@ class _Landscape:
         xp, d = self._xp, self._d
         if d > LATTICE_DIMENSIONS or len(x) < _MANY_STARTS or cell < _SAME:
             return self._climb(x, _ROUGH)
-        cells = xp.floor(self._whitened(x) / cell + 0.37)
+        cells = xp.floor(self._whitened(x) / cell + _OFF_ROUND)
         firsts, places = _groups(cells)
         corners = cells.take(firsts, axis=0)[:, None] + xp.asarray(np.array([*itertools.product((0.0, 1.0), repeat=d)]))
         distinct, corner_places = _groups(corners := corners.reshape(-1, d))
         if len(distinct) > len(x) / 2:
             return self._climb(x, _ROUGH)
-        starts = self._model.bandwidth.colour((corners.take(distinct, axis=0) - 0.37) * cell)
+        starts = self._model.bandwidth.colour((corners.take(distinct, axis=0) - _OFF_ROUND) * cell)
         ends, reached = self._climb(self._inside(starts), _ROUGH)
         reached = reached[corner_places].reshape(-1, 2**d)
         labels = xp.where((reached == reached[:, :1]).all(axis=1), reached[:, 0], -1)[places]
