@@ -88,7 +88,7 @@ def animate(
         heat = canvas.HeatMap(ax, mesh, sums[-1], cmap=palette.colour_map(None, "Blues"), **limits)
         (dots,) = ax.plot([], [], ".", color="black", markersize=3)
     count = ax.text(0.98, 0.97, "", ha="right", va="top", transform=ax.transAxes)
-    canvas.label(ax, *[*scales.names(data.names), scales.title()][:2])
+    scales.label(ax, data.names)
     canvas.note_left_out(ax, mesh.window)
 
     def draw(frame: int) -> list[Artist]:

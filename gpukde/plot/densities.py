@@ -126,8 +126,7 @@ def density(
     style = Style(heat, shares, rug, histogram, fill, log, band, color, cmap, colorbar, log_axes, artist=artist)
     subjects, ax = data.subjects(), canvas.axes_or_current(ax)
     keys = draw_estimates(ax, subjects, grid, style)
-    scales = subjects[0].scales(log_axes)
-    canvas.label(ax, *[*scales.names(data.names), scales.title()][:2])
+    subjects[0].scales(log_axes).label(ax, data.names)
     if by is not None or label is not None:
         for key, subject in zip(keys, subjects, strict=True):
             canvas.name(ax, key, label, subject.name)
@@ -183,5 +182,5 @@ def scatter(
     dots = canvas.coloured_dots(ax, scales.placed(at), values, s, cmap=palette.colour_map(cmap, "viridis"), **artist)
     if colorbar:
         canvas.colour_bar(ax, dots, scales.title("log density" if log else "density"))
-    canvas.label(ax, *scales.names(data.names))
+    scales.label(ax, data.names)
     return ax

@@ -21,6 +21,7 @@ from gpukde.interop.dates import SPANS
 from gpukde.interop.geometry import COLUMNS
 from gpukde.interop.grid import Grid
 from gpukde.interop.libraries import NUMPY
+from gpukde.plot import canvas
 from gpukde.plot.mesh import Mesh, mesh_of, picture_mesh, picture_window
 from gpukde.queries.footprint import Footprint, Window
 
@@ -121,6 +122,10 @@ class Scales(NamedTuple):
             if clock is not None and clock.kind == SPANS:
                 names[k] = "days" if names[k] is None else f"{names[k]} (days)"
         return names
+
+    def label(self, ax: Axes, columns: Sequence[Any], quantity: str = "density") -> None:
+        """For a picture of one column or two."""
+        canvas.label(ax, *[*self.names(columns), self.title(quantity)][:2])
 
     def prepare_axis(self, k: int, axis: Axis) -> None:
         if self.log_axes and k in self.coordinates.logs and axis.get_scale() != "log":
