@@ -127,7 +127,7 @@ def _widest_factor(model: Model) -> float:
     return float(values_at_shares(model.factors_at(kept), np.array([1 - _NEGLIGIBLE]), weights)[0])
 
 
-def _in_one_stretch(longitudes: NDArray) -> NDArray:
+def in_one_stretch(longitudes: NDArray) -> NDArray:
     """Those that lie within half a turn across the date line go on beyond 180."""
     eastward = longitudes % 360
     return eastward if np.ptp(eastward) < min(np.ptp(longitudes) - 1, 180) else longitudes
@@ -137,7 +137,7 @@ def _in_degrees(footprint: Footprint, radius: float) -> Footprint:
     """The ends of longitude and latitude are those of the sketch. Round a pole or the globe, longitude is a period."""
     sketch, std, widest = footprint.sketch(), footprint.bandwidth.std, footprint.factors[1]
     x = footprint.coordinates.unrolled(sketch.x)
-    x[:, 0] = _in_one_stretch(x[:, 0])
+    x[:, 0] = in_one_stretch(x[:, 0])
     box = np.hstack([[x[:, :2].min(axis=0), x[:, :2].max(axis=0)], footprint.box[:, 3:]])
     arc = 2 * math.asin(min(footprint.padding[0] * widest / (2 * radius), 1))
     farthest, nearest = np.abs(box[:, 1]).max() * DEGREE, max(box[0, 1], -box[1, 1], 0) * DEGREE
