@@ -55,7 +55,7 @@ def upright(job: Job, x: Buffer) -> Buffer:
         return x
     wide = x if x.dtype == np.float64 else backend.upload(backend.array(x).astype(np.float64))
     tiles = backend.array(pack(backend, wide, None, job.whitening).exact)
-    return backend.upload(tiles.transpose(0, 2, 1).reshape(-1, x.shape[1])[: len(x)])
+    return backend.upload(backend.xp.ascontiguousarray(tiles.transpose(0, 2, 1)).reshape(-1, x.shape[1])[: len(x)])
 
 
 def margins(method: ProductMethod, measures: Array, log2_weights: Array | float = 0.0) -> Array:
@@ -65,7 +65,7 @@ def margins(method: ProductMethod, measures: Array, log2_weights: Array | float 
     length = (xp.sqrt(squares) + xp.sqrt(lost)) ** 2
     margin = lost / method.balance + (method.balance + (len(method.centre) + 8) * 2.0**-53) * length + arithmetic
     # The bias is rounded, and so is the exponent that it is added to.
-    margin += np.finfo(method.format.real).eps.item() * (length + margin + abs(log2_weights))
+    margin += np.finfo(method.format.real).eps.item() * (1.5 * length + margin + abs(log2_weights))
     return xp.where(squares < WILD, margin * (1 + 2.0**-8) + 2.0**-100, np.inf)
 
 
