@@ -37,13 +37,17 @@ _GLOBE = np.array([[-180.0, -90.0], [180.0, 90.0], [360.0, 0.0]])
 
 
 class _Mesh(NamedTuple):
-    """Nodes `step` apart on the scale that is smoothed. Tiles count from the `origin`, and end at the walls."""
+    """Nodes `step` apart on the scale that is smoothed. Tiles count from the `origin`, and end at the walls.
+
+    Its rows rise by a `slope`, along which a tilted kernel lies.
+    """
 
     origin: NDArray
     step: NDArray
     walls: NDArray
     wraps: NDArray
     coordinates: Coordinates
+    slope: float
 
     @property
     def limits(self) -> NDArray:
@@ -51,7 +55,9 @@ class _Mesh(NamedTuple):
         return np.round((self.walls - self.origin) / self.step / _CELLS) - [[0], [1]]
 
     def tiles_at(self, places: NDArray) -> NDArray:
-        return np.floor((places - self.origin) / self.step / _CELLS).clip(*self.limits)
+        offsets = places - self.origin
+        offsets[:, 1] -= self.slope * offsets[:, 0]
+        return np.floor(offsets / self.step / _CELLS).clip(*self.limits)
 
     def beside(self, tiles: NDArray, k: int, side: int) -> NDArray:
         moved, (first, last) = tiles.copy(), self.limits[:, k]
@@ -61,11 +67,15 @@ class _Mesh(NamedTuple):
     def in_data_units(self, nodes: NDArray) -> NDArray:
         ends = _CELLS * (self.limits + np.array([[0], [1]]))
         places = np.where(nodes == ends[1], self.walls[1], self.origin + nodes * self.step).clip(*self.walls)
+        places[..., 1] += self.slope * self.step[0] * nodes[..., 0]
         return np.stack([self.coordinates.unscaled(k, places[..., k]) for k in range(2)], axis=-1)
 
 
 def _mesh(model: Model, step: NDArray, middle: NDArray) -> _Mesh:
     coordinates, domain = model.sample.coordinates, model.sample.domain
+    std, tilt, slope = model.bandwidth.std, model.bandwidth.tilt, 0.0
+    if tilt is not None and domain is None and coordinates.is_identity:
+        step, slope = step * [1 / tilt[1, 1], 1], tilt[1, 0] * std[1] / std[0]
     if coordinates.sphere is not None:
         # Edges are straight in degrees, so they must be short to follow the globe.
         (low, high, period), step = _GLOBE, np.minimum(step, 1)
@@ -74,7 +84,7 @@ def _mesh(model: Model, step: NDArray, middle: NDArray) -> _Mesh:
     origin = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high, middle))
     span = np.where(np.isfinite(high - low), high - low, _CELLS * step)
     step = span / np.ceil(span / (_CELLS * step)) / _CELLS
-    return _Mesh(origin, step, np.array([low, high]), period > 0, coordinates)
+    return _Mesh(origin, step, np.array([low, high]), period > 0, coordinates, slope)
 
 
 def _keys(tiles: NDArray) -> NDArray:
