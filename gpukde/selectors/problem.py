@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import NEGATIVE
 from gpukde.engine.boundaries.domain import wrap
 from gpukde.interop.arguments import Data
@@ -37,15 +38,19 @@ class Problem(NamedTuple):
         return failure(self.selector, cause, self.data)
 
 
+def circular_mean(values: Array, w: Array | None, period: float) -> float:
+    xp, angles = namespace(values), values * (2 * math.pi / period)
+    mean = math.atan2(*fetch(weighted_mean(xp.sin(angles), w), weighted_mean(xp.cos(angles), w)))
+    return mean * period / (2 * math.pi)
+
+
 def around_circular_means(sample: Sample) -> Sample:
     if sample.domain is None or not (period := sample.domain.period).any():
         return sample
-    (x, w, _), xp = sample.rows(), sample.xp
+    x, w, _ = sample.rows()
     x = x.copy()
     for k in np.flatnonzero(period).tolist():
-        angles = x[:, k] * (2 * math.pi / period[k])
-        mean = math.atan2(*fetch(weighted_mean(xp.sin(angles), w), weighted_mean(xp.cos(angles), w)))
-        x[:, k] = wrap(x[:, k], mean * period[k] / (2 * math.pi), period[k])
+        x[:, k] = wrap(x[:, k], circular_mean(x[:, k], w, period[k]), period[k])
     return sample.with_rows(x, w, sample.domain)
 
 
