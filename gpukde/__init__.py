@@ -10,6 +10,7 @@ from gpukde.backend.registry import BackendStatus, backends
 from gpukde.engine.planner.explain import Plan
 from gpukde.interop.grid import Grid
 from gpukde.model.bandwidth import Bandwidth
+from gpukde.queries.modes import Modes
 from gpukde.selectors import select_bandwidth
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ __all__ = [
     "ConditionalKDE",
     "Grid",
     "GroupEstimates",
+    "Modes",
     "Plan",
     "backends",
     "evaluate",
