@@ -23,17 +23,37 @@ DEGREE = math.pi / 180
 _POLE = 90 + 1e-9
 
 
-def _first(values: Array, wrong: Array) -> float:
-    return float(values[wrong][0])
-
-
 def check_latitudes(latitudes: Array, name: str) -> None:
-    size = abs(latitudes)
-    if (wrong := (size > _POLE) & (size < math.inf)).any():
+    if ((size := abs(latitudes)) > _POLE).any() and len(wrong := latitudes[(size > _POLE) & (size < math.inf)]):
         raise ValueError(
-            f"{name} has the latitude {_first(latitudes, wrong)}, which is beyond ±90. Are the columns swapped? "
+            f"{name} has the latitude {float(wrong[0])}, which is beyond ±90. Are the columns swapped? "
             "Longitude comes first, and both are in degrees."
         )
+
+
+def _check_positive(values: Array, k: int) -> None:
+    if (values <= 0).any() and len(wrong := values[(values <= 0) & (values > -math.inf)]):
+        raise ValueError(
+            f"transform='log' needs positive points, and column {k} holds {float(wrong[0])}. "
+            "Leave such rows out, or add a constant to the column."
+        )
+
+
+def cosines_and_sines(degrees: Array) -> tuple[Array, Array]:
+    """From the tangent of half the angle, which NumPy works out many times as fast as either."""
+    tangents = namespace(degrees).tan(degrees * (DEGREE / 2))
+    twice = 2 / (1 + tangents * tangents)
+    return twice - 1, twice * tangents
+
+
+@np.errstate(invalid="ignore")
+def _put_on_sphere(longitudes: Array, latitudes: Array, radius: float, z: Array) -> None:
+    xp, (cos, sin), (ring, up) = namespace(z), cosines_and_sines(longitudes), cosines_and_sines(latitudes)
+    ring *= radius
+    z[:, 0], z[:, 1], z[:, 2] = ring * cos, ring * sin, up * radius
+    if xp.isnan(z[:, 0]).any():
+        # As on a plane, an infinite location is far from every point.
+        xp.copyto(z[:, :3], math.inf, where=xp.isinf(abs(longitudes) + abs(latitudes))[:, None])
 
 
 class Coordinates(NamedTuple):
@@ -108,24 +128,12 @@ class Coordinates(NamedTuple):
         z = xp.empty((len(x), x.shape[1] + self.extra))
         if self.sphere is not None:
             check_latitudes(x[:, 1], name)
-            self._on_sphere(x[:, 0], x[:, 1], z)
+            _put_on_sphere(x[:, 0], x[:, 1], self.sphere, z)
         for k in range(2 * self.extra, x.shape[1]):
-            if positive and k in self.logs and (wrong := (x[:, k] <= 0) & (x[:, k] > -math.inf)).any():
-                raise ValueError(
-                    f"transform='log' needs positive points, and column {k} holds {_first(x[:, k], wrong)}. "
-                    "Leave such rows out, or add a constant to the column."
-                )
+            if positive and k in self.logs:
+                _check_positive(x[:, k], k)
             z[:, self.axis(k)] = self.scaled(k, x[:, k])
         return z
-
-    @np.errstate(invalid="ignore")
-    def _on_sphere(self, longitudes: Array, latitudes: Array, z: Array) -> None:
-        xp = namespace(z)
-        east, north = longitudes * DEGREE, latitudes * DEGREE
-        ring = xp.cos(north) * self.sphere
-        z[:, 0], z[:, 1], z[:, 2] = ring * xp.cos(east), ring * xp.sin(east), xp.sin(north) * self.sphere
-        # As on a plane, an infinite location is far from every point.
-        xp.copyto(z[:, :3], math.inf, where=xp.isinf(abs(east) + abs(north))[:, None])
 
     def unrolled(self, z: Array) -> Array:
         """The engine's rows with longitude and latitude in place of its first three axes. Logs stay logs."""
