@@ -158,6 +158,8 @@ cuda = SimpleNamespace(
         getDevice=lambda: 0,
         getDeviceProperties=lambda device: {
             "name": b"Emulator",
+            "major": 7,
+            "minor": 5,
             "multiProcessorCount": Gpu.processors,
             "totalGlobalMem": 1 << 32,
         },

@@ -44,6 +44,7 @@ class CupyRuntime:
         properties = cupy.cuda.runtime.getDeviceProperties(device)
         self.device, self.description = device, f"{properties['name'].decode()}, CuPy {cupy.__version__}"
         self.processors, self.total_memory = properties["multiProcessorCount"], properties["totalGlobalMem"]
+        self.capability = 10 * properties["major"] + properties["minor"]
         self.float64_ratio = cupy.cuda.runtime.deviceGetAttribute(_SINGLE_TO_DOUBLE_RATIO, device)
         self._module = functools.cache(lambda source: cupy.RawModule(code=source, options=("--std=c++17",)))
 

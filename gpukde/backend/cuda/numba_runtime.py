@@ -89,6 +89,7 @@ class NumbaRuntime:
             self.total_memory = int(self._driver.cuMemGetInfo()[1])
         gpu = self._context.device
         self.description = f"{gpu.name}, numba-cuda {numba_cuda.__version__}"
+        self.capability = 10 * gpu.compute_capability[0] + gpu.compute_capability[1]
         self.float64_ratio = int(gpu.SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)
         self.processors, self._pool = int(gpu.MULTIPROCESSOR_COUNT), Pool(self._allocate_block)
 

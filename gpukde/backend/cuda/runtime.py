@@ -26,6 +26,8 @@ class Runtime(Protocol):
     name: str
     device: int
     description: str
+    # The compute capability, such as 75 for 7.5.
+    capability: int
     processors: int
     total_memory: int
     # How many float32 operations it does in the time of one in float64.
