@@ -23,7 +23,7 @@ __version__ = "emulated"
 _ELEMENTWISE = """
     abs add arctan2 ceil clip copysign cos divide exp exp2 expm1 floor fmax fmin fmod frexp hypot isfinite isinf isnan
     ldexp log log1p log2 logaddexp logaddexp2 maximum minimum mod multiply nextafter rint sign sin sinc sqrt square
-    subtract
+    subtract tan
 """
 _OF_ANYTHING = """
     append arange einsum full hstack linspace ones vstack zeros
