@@ -24,7 +24,7 @@ class FoldedBand(NamedTuple):
     """A band to some places, and for each image: its band, the places that it adds to, and its sign."""
 
     band: Band
-    images: tuple[tuple[Band, NDArray, float], ...]
+    images: tuple[tuple[Band, NDArray | slice, float], ...]
 
     def apply(self, backend: Backend, product: Callable[[Band], Buffer]) -> Buffer:
         """The sum of the bands' products, which have their places on axis 1."""
@@ -32,13 +32,14 @@ class FoldedBand(NamedTuple):
             return product(self.band)
         result = backend.array(product(self.band))
         for band, places, sign in self.images:
-            result[:, places] += sign * backend.array(product(band))
+            part = backend.array(product(band))
+            result[:, places] += part if sign > 0 else -part
         return backend.upload(result)
 
 
 def _images(
     job: Job, domain: Domain, mesh: Mesh, axis: int, splines: tuple[Spline, ...], reach: float, nodes: NDArray
-) -> list[tuple[float, NDArray, NDArray]]:
+) -> list[tuple[float, NDArray | slice, NDArray]]:
     """The sign of each image of the places, those that it brings within `reach` of the points, and where to."""
     (anchor, offset, *matrix), (order, step) = mesh.transform, splines[0]
     k, centre = int(np.flatnonzero(matrix[axis])[0]), order / 2 - 1
@@ -53,7 +54,8 @@ def _images(
     for sign, shift in in_nodes.images(0, np.array([first, last]), reach)[1:]:
         moved = sign * nodes + shift
         if len(near := np.flatnonzero((moved >= first - reach) & (moved <= last + reach))):
-            found.append((sign, near, moved[near]))
+            places = slice(int(near[0]), int(near[-1]) + 1) if near[-1] - near[0] < len(near) else near
+            found.append((sign, places, moved[near]))
     return found
 
 
