@@ -8,6 +8,7 @@ from scipy import optimize, special, stats
 
 import gpukde
 from gpukde import select_bandwidth
+from gpukde.engine.planner import routes
 from gpukde.selectors import SELECTORS
 from tests import shapes
 
@@ -190,3 +191,17 @@ def test_cross_validation_of_far_clusters(rng):
     points = rng.normal(size=(6000, 2))
     points[::2, 0] += 1e6
     np.testing.assert_allclose(select_bandwidth(points, "cv-ml").std, 0.28, rtol=0.3)
+
+
+@pytest.mark.parametrize(
+    ("selector", "d", "options"),
+    [("sj", 1, {}), ("sj", 1, {"bounds": (0, None)}), ("plugin", 1, {"period": 5}), ("plugin", 2, {})],
+)
+def test_nodes_give_the_points_own_width(monkeypatch, rng, selector, d, options):
+    points, options = abs(rng.normal(size=(400, d))) @ np.tri(d), {"weights": rng.random(400), **options}
+    expected, asked = select_bandwidth(points, selector, **options), []
+    monkeypatch.setattr(routes, "selector_nodes_pay", lambda *sizes: not asked.append(sizes))
+    found = select_bandwidth(points, selector, **options)
+    assert asked
+    np.testing.assert_allclose(found.covariance, expected.covariance, rtol=1e-6)
+    assert (found.covariance != expected.covariance).any()

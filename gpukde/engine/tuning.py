@@ -107,6 +107,8 @@ MASS_NODES = 3e6
 MASS_LEAST_SORTED = 100
 # Wide balloons are summed over at most so many nodes for each point, if that spares so many pairs and more for each.
 COARSE_NODES, COARSE_PAIRS, COARSE_ROW = 4, 3e7, 200
+# A selector with at least so many points sums over nodes, if there are at most so many for each point.
+SELECTOR_POINTS, SELECTOR_NODES = 10_000, 0.25
 # Nanoseconds for a class of widths: to start, for a pair, and by dimension for a point.
 CLASS_START, CLASS_PAIR, CLASS_ROW = 3e6, 0.1, {1: 40, 2: 60, 3: 150}
 # A kernel matters out to so many of its rung's widths. A class may have so many nodes, and COARSE_NODES a point.

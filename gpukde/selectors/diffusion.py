@@ -25,16 +25,20 @@ _SETTINGS = {1: (1 << 14, 1 << 20, 0.1, 7), 2: (1 << 9, 1 << 11, 0.25, 5)}
 _RESOLVED, _WIDEST = 2.0, math.sqrt(0.1)
 # Radians a step, from which on a frequency is made by the rounding.
 _NYQUIST = math.pi * (1 - 1e-6)
+_GAP_SAMPLE = 1 << 14
 # So many frequencies stand in for each octave but the lowest ones.
 _OCTAVE_NODES = 16
 
 
 def _close_gaps(column: Array, step: float) -> Array:
     """Shorten the gaps that are longer than all shorter ones together, and which would only stretch the window."""
-    xp = namespace(column)
-    ranked = xp.sort(column)
-    gaps = xp.diff(ranked)
-    long = gaps > (ranked[-1] - ranked[0]) * 1e-3
+    xp, ends = namespace(column), [column.min()[None], column.max()[None]]
+    # The gaps in a sample only get shorter among all the points, and those usually show that none is so long.
+    for values in (xp.concatenate([column[:: len(column) // _GAP_SAMPLE + 1], *ends]), column):
+        gaps = xp.diff(xp.sort(values))
+        long = gaps > (ends[1] - ends[0]) * 1e-3
+        if gaps.max() <= xp.where(long, 0.0, gaps).sum():
+            return column
     ordered = np.sort(to_host(gaps[long]))
     short_sum, count = fetch(gaps[~long].sum(), xp.count_nonzero(gaps > step / 100))
     shorter = short_sum + np.append(0, ordered[:-1].cumsum())

@@ -11,8 +11,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.adaptive.nodes import node_masses, node_step
+from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.kernel_spec import KernelSpec, Moments
+from gpukde.engine.planner import routes
+from gpukde.engine.tables import GridTable
 from gpukde.model.bandwidth import Bandwidth, cholesky, from_covariance
+from gpukde.model.estimate import make_model
 from gpukde.model.reductions import dot, fetch
 from gpukde.selectors.preparation import Prepared
 from gpukde.selectors.rules import robust_scale
@@ -21,6 +26,8 @@ Orders = tuple[int, ...]
 # A functional is a small difference of large sums. A 3-D lattice affords only the second, at which the errors of
 # single points still cancel to about a millionth of the width.
 _RTOL, _RTOL_3D = 1e-9, 1e-6
+# Beyond so many widths, a Gaussian holds under 1e-14 of its mass.
+_NODE_REACH = 8.0
 # Pilot widths come from a normal density with the points' spread. Far clusters and heavy tails inflate that spread,
 # so where the local scale is under this share of it, the local scale is used instead.
 _LOCAL_SJ, _LOCAL_PLUGIN = 0.1, 0.2
@@ -35,15 +42,57 @@ def _tensor(d: int, total: int, entry: Callable[[Orders], float]) -> NDArray:
     return np.reshape([entry(tuple(map(axes.count, range(d)))) for axes in np.ndindex(shape)], shape)
 
 
-def _functionals(points: Prepared, shape: Bandwidth, width: float, total: int) -> NDArray:
-    """Those of one `total` order, as a symmetric tensor, for the points whitened by `shape` and this pilot `width`."""
-    d, width = len(points.cap), min(width, (points.cap / shape.std).min())
-    orders, volume = _orders(d, total), shape.whitening()[2]
-    hermites = np.array([list(enumerate(each)) for each in orders], np.int32)
-    spec = KernelSpec(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
-    model, request = points.trial(shape.scaled(width), spec, False, _RTOL_3D if d == 3 else _RTOL)
-    batches = model.moments(request, lambda rows, sums: fetch(*(dot(each, points.shares[rows]) for each in sums[1:])))
-    return _tensor(d, total, dict(zip(orders, np.sum(batches, axis=0), strict=True)).__getitem__)
+class _Functionals:
+    """For the points whitened by `shape`.
+
+    A pilot Gaussian is the blur of three. One takes each point of a pair to regular nodes, and the third joins those.
+    """
+
+    def __init__(self, points: Prepared, shape: Bandwidth) -> None:
+        self._points, self._shape, self._nodes, self._blur = points, shape, points, math.inf
+        self._rtol = _RTOL_3D if len(points.cap) == 3 else _RTOL
+
+    def _through_nodes(self, blur: float) -> Prepared | None:
+        """The nodes that the points' Gaussians of that width fall on, if they are far fewer."""
+        points, shape, sample = self._points, self._shape, self._points.sample
+        (first, last), (n, d) = sample.points.box, points.x.shape
+        # The narrowest that the kernel is along each axis. A derivative needs closer nodes than a density.
+        narrowest = shape.std / (1 if shape.tilt is None else np.linalg.norm(np.linalg.inv(shape.tilt), axis=0))
+        steps, reach = blur * narrowest * node_step(d, self._rtol * 1e-4), blur * shape.std * _NODE_REACH
+        sizes = (last - first + 2 * reach) / steps + 2
+        # A mirror turns derivatives of odd order round, and those come with a second axis.
+        if not routes.selector_nodes_pay(n, float(sizes.prod())) or (d > 1 and sample.domain is not None):
+            return None
+        axes = (low + step * np.arange(int(size)) for low, step, size in zip(first - reach, steps, sizes, strict=True))
+        open_sample = sample._replace(domain=None, options=sample.options._replace(rtol=self._rtol))
+        model = make_model(open_sample, shape.scaled(blur), GAUSSIAN)
+        x, masses = node_masses(
+            model, GridTable(tuple(axes), tuple(range(d))), steps.prod() ** (1 / d), self._rtol / 100
+        )
+        if sample.domain is not None:
+            x = sample.domain.bring_in(0, x[:, 0], sample.points.box)[:, None]
+        return points._replace(sample=sample.with_rows(x, masses, sample.domain), x=x, shares=masses)
+
+    def __call__(self, width: float, total: int) -> NDArray:
+        """Those of one `total` order for this pilot `width`, as a symmetric tensor."""
+        d, shape = len(self._points.cap), self._shape
+        width = min(width, (self._points.cap / shape.std).min())
+        if self._blur > width / 2:
+            # In 1-D nodes are cheap, so they are made fine enough for the later trials.
+            blur = width / (8 if d == 1 else 2)
+            nodes = self._through_nodes(blur)
+            self._nodes, self._blur = (self._points, math.inf) if nodes is None else (nodes, blur)
+        points = self._nodes
+        if points is not self._points:
+            width = math.sqrt(width**2 - 2 * self._blur**2)
+        orders, volume = _orders(d, total), shape.whitening()[2]
+        hermites = np.array([list(enumerate(each)) for each in orders], np.int32)
+        spec = KernelSpec(moments=Moments(hermites, np.full(len(orders), volume - total * math.log2(width))))
+        model, request = points.trial(shape.scaled(width), spec, False, self._rtol)
+        batches = model.moments(
+            request, lambda rows, sums: fetch(*(dot(each, points.shares[rows]) for each in sums[1:]))
+        )
+        return _tensor(d, total, dict(zip(orders, np.sum(batches, axis=0), strict=True)).__getitem__)
 
 
 def sheather_jones(points: Prepared) -> Bandwidth:
@@ -55,8 +104,10 @@ def sheather_jones(points: Prepared) -> Bandwidth:
     if points.local_scale[0] < _LOCAL_SJ * scale:
         scale = points.local_scale[0]
 
+    functionals = _Functionals(points, Bandwidth(np.ones(1)))
+
     def roughness(order: int, width: float) -> float:
-        return max(abs(_functionals(points, Bandwidth(np.ones(1)), width, order).item()) * n / (n - 1), 1e-100)
+        return max(abs(functionals(width, order).item()) * n / (n - 1), 1e-100)
 
     ratio = 1.357 * (roughness(4, 1.24 * scale * n ** (-1 / 7)) / roughness(6, 1.23 * scale * n ** (-1 / 9))) ** (1 / 7)
 
@@ -126,7 +177,8 @@ def _sphering(points: Prepared) -> Bandwidth:
     if not inflated.any():
         return Bandwidth(np.ones(d), points.problem.spread.tilt)
     window = Bandwidth(np.minimum(4 * np.minimum(points.local_scale, 1), points.cap))
-    squares = _functionals(points, window, 1, 2) / _functionals(points, window, 1, 0) + np.eye(d)
+    functionals = _Functionals(points, window)
+    squares = functionals(1, 2) / functionals(1, 0) + np.eye(d)
     std = np.sqrt(squares.diagonal().clip(1e-6))
     return Bandwidth(window.std * std / math.sqrt(2), cholesky(squares / np.outer(std, std)) if d > 1 else None)
 
@@ -145,8 +197,9 @@ def duong_hazelton(points: Prepared) -> Bandwidth:
     def normal_bias(orders: Orders) -> float:
         return -_at_zero(orders) * (sum(orders) + d) * 2 ** (-(sum(orders) + 2 + d) / 2)
 
-    sixth = _functionals(points, shape, _pilot_width(_tensor(d, 6, normal_bias), n), 6)
-    curvature = _convex(_functionals(points, shape, _pilot_width(np.trace(sixth), n), 4))
+    functionals = _Functionals(points, shape)
+    sixth = functionals(_pilot_width(_tensor(d, 6, normal_bias), n), 6)
+    curvature = _convex(functionals(_pilot_width(np.trace(sixth), n), 4))
     colouring = shape.colour(np.eye(d)).T
     # A flat axis has no best width. This much curvature puts it near the cap, and is lost beside any real curvature.
     axes = colouring / points.cap[:, None]

@@ -51,21 +51,29 @@ def _run_starts(differs: Array) -> Array:
     return xp.flatnonzero(xp.concatenate([xp.ones(1, bool), differs]))
 
 
-def _steps(ranked: Array) -> Array:
-    """Where sorted values differ. Arithmetic on rounded values leaves them tied but for their last digits."""
+def _steps(ranked: Array) -> Array | None:
+    """Where sorted values differ, or None if they all do.
+
+    Arithmetic on rounded values leaves them tied but for their last digits.
+    """
     xp, n = namespace(ranked), len(ranked)
     gaps, marks = xp.diff(ranked), to_host(ranked[np.append(np.arange(9) * (n - 1) // 8, n // 2)])
     eighth = float(np.median(np.diff(marks[:9])))
     noise = eighth * 1e-3 / n if eighth > 1e-14 * abs(marks[9]) else 1e-14 * abs(ranked[1:])
     differing, clear, wide = fetch(*(xp.count_nonzero(gaps > least) for least in (0.0, noise, 100 * noise)))
     # Such gaps stand apart from all others. Where values are merely crowded, there are gaps of every size.
-    return gaps > (noise if differing - clear > 10 * (clear - wide) else 0.0)
+    if differing - clear > 10 * (clear - wide):
+        return gaps > noise
+    return None if differing == n - 1 else gaps > 0
 
 
 def _tally(column: Array, weights: Array | None, counts: Array | None) -> _Tally:
     xp, order = namespace(column), None if weights is None else sorting_order(column)
     ranked = xp.sort(column) if order is None else column[order]
-    starts = _run_starts(_steps(ranked))
+    if (steps := _steps(ranked)) is None:
+        rows = xp.broadcast_to(xp.ones(1, np.int64), (len(column),)) if counts is None else counts[order]
+        return _Tally(ranked, rows, rows if weights is None else weights[order])
+    starts = _run_starts(steps)
     rows = xp.diff(starts, append=len(column)) if counts is None else run_sums(counts[order], starts)
     return _Tally(ranked[starts], rows, rows if weights is None else run_sums(weights[order], starts))
 

@@ -61,6 +61,11 @@ def nodes_may_pay(n: float, m: int) -> bool:
     return n * m >= tuning.COARSE_PAIRS
 
 
+def selector_nodes_pay(n: int, nodes: float) -> bool:
+    """Whether a selector's sums are faster over so many nodes than over the `n` points."""
+    return n >= tuning.SELECTOR_POINTS and nodes <= tuning.SELECTOR_NODES * n
+
+
 def balloon_nodes_pay(backend: Backend, n: int, m: int) -> bool:
     """Whether one more set of nodes spares enough pairs at the `m` locations that it would serve."""
     return n * m >= tuning.COARSE_PAIRS * speedup(backend) + tuning.COARSE_ROW * n
