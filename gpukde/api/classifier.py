@@ -39,8 +39,9 @@ class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
     Parameters
     ----------
     bw : as in `evaluate`, or a mapping from each class to such a value
+        A selector chooses for each class separately.
     priors : one number for each of `classes_`, or a mapping from each class to one
-        The default is the classes' shares of the rows, or of their weights.
+        The classes' probabilities before the features are seen. The default is their shares of the rows or the weight.
 
     The other parameters are those of `evaluate`. `estimators_` holds each class's `KDE`, and `class_prior_` its prior.
 
@@ -92,10 +93,22 @@ class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
         return priors / priors.sum()
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "KDEClassifier":
-        """Estimate the density of the rows of `X` in each class of `y`.
+        """Estimate the density of each class.
 
-        `sample_weight` weighs the rows in each class's density, and in the default priors. A row whose weight is zero
-        is left out, and so is a class that has only such rows.
+        Parameters
+        ----------
+        X : array or data frame, ``(n, d)``
+            The features, which are numbers.
+        y : array, ``(n,)``
+            The class of each row.
+        sample_weight : array, ``(n,)``, optional
+            How much each row counts in its class's density, and in the default priors. A row whose weight is zero is
+            left out, and so is a class that has only such rows.
+
+        Examples
+        --------
+        >>> KDEClassifier(bw=1.0).fit([[0.0], [1.0]], ["no", "yes"], sample_weight=[3, 1]).class_prior_
+        array([0.75, 0.25])
         """
         X, y, sample_weight = collect(X=X, y=y, sample_weight=sample_weight)
         if isinstance(y, list | tuple) or hasattr(as_frame(y), "dtype"):

@@ -30,7 +30,12 @@ def _integral_in_range(integrate: Callable[..., float], *arguments: Any) -> floa
 class gaussian_kde(Saved, stats.gaussian_kde):
     """A drop-in for `scipy.stats.gaussian_kde`: data are ``(d, n)``, and `bw_method` is a factor on their spread.
 
-    People difference and optimise through this class, so it works to `rtol` = 1e-10 unless given another.
+    Parameters
+    ----------
+    dataset, bw_method, weights
+        As in SciPy.
+    rtol : float
+        The relative error allowed. The default is tight enough for finite differences, and a looser one is faster.
 
     Examples
     --------

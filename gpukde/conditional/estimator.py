@@ -220,7 +220,14 @@ class ConditionalKDE(Saved):
         return [footprint_of_rows(self._parts.table[:, : len(self._x)], self._parts.weights, np.array(widths))]
 
     def grid(self, size: int = 200) -> Grid:
-        """A `Grid` over the range of `x`, which must be continuous, without far outliers that make it too coarse."""
+        """A `Grid` over the range of `x`, which must be continuous, without far outliers that make it too coarse.
+
+        Examples
+        --------
+        >>> model = ConditionalKDE([0.0, 10.0], [1.0, 5.0], bw={"x": 1.0, "y": 1.0})
+        >>> model.grid(3).axes
+        (array([ 0.,  5., 10.]),)
+        """
         if whole_number(size, "size") < 2:
             raise ValueError(f"size must be at least 2, not {size}.")
         return grid_over(self._footprints(), size)
@@ -256,7 +263,14 @@ class ConditionalKDE(Saved):
         return logs - parts.marginal.logs(strengths[:conditions], rows[:, :conditions]) + height
 
     def logpdf(self, x: Any, y: Any) -> NDArray:
-        """The log density of each row of `y` given that of `x`. Either may be a single row."""
+        """The log of `pdf`.
+
+        Examples
+        --------
+        >>> model = ConditionalKDE([0.0, 10.0], [1.0, 5.0], bw={"x": 1.0, "y": 1.0})
+        >>> model.logpdf(10.0, [5.0, 105.0]).round(2).tolist()
+        [-0.92, -5000.92]
+        """
         parts = self._parts
         matrices = [chances for chances, _ in parts.kernels(self._strengths)]
 
@@ -270,11 +284,34 @@ class ConditionalKDE(Saved):
         )
 
     def pdf(self, x: Any, y: Any) -> NDArray:
-        """The density, or for categories the probability, of each row of `y` given that of `x`."""
+        """The density, or for categories the probability, of each row of `y` given that of `x`.
+
+        Parameters
+        ----------
+        x, y : data frame, series, mapping of columns, or array
+            With the columns that were fitted. They have as many rows as each other, or one of them has a single row.
+
+        Returns
+        -------
+        ndarray, ``(m,)``
+            Within `rtol`. A row with a missing value gives NaN.
+
+        Examples
+        --------
+        >>> model = ConditionalKDE([0.0, 10.0], [1.0, 5.0], bw={"x": 1.0, "y": 1.0})
+        >>> model.pdf(10.0, [5.0, 6.0]).round(3)
+        array([0.399, 0.242])
+        """
         return exp_in_range(self.logpdf(x, y), too_large("a density", "Use logpdf."))
 
     def predict_proba(self, x: Any) -> NDArray:
-        """For a categorical `y`, the probability of each of `classes_`: ``(m, classes)``."""
+        """For a categorical `y`, the probability of each of `classes_`: ``(m, classes)``.
+
+        Examples
+        --------
+        >>> ConditionalKDE([0.0, 2.0], ["no", "yes"], bw={"x": 1.0, "y": 0.0}).predict_proba([1.0]).round(2)
+        array([[0.5, 0.5]])
+        """
         if not hasattr(self, "classes_"):
             raise ValueError("predict_proba needs y to be one column of text, booleans or categories. Use pdf.")
         ((chances, _),) = self._parts.kernels(self._strengths)
@@ -292,16 +329,44 @@ class ConditionalKDE(Saved):
         return self._prepared_outcome, self._y[0]
 
     def mean(self, x: Any) -> NDArray:
-        """The mean of a continuous `y` given each row of `x`."""
+        """The mean of a continuous `y` given each row of `x`.
+
+        Examples
+        --------
+        >>> model = ConditionalKDE([0.0, 10.0], [1.0, 5.0], bw={"x": 1.0, "y": 1.0})
+        >>> model.mean([0.0, 5.0, 10.0]).round(2)
+        array([1., 3., 5.])
+        """
         return self._by_batch(self._outcome("mean")[0].mean, self._conditions(x))
 
     def cdf(self, x: Any, y: Any) -> NDArray:
-        """The probability that a continuous outcome is at most `y` given `x`, row by row, to an absolute `rtol`."""
+        """The probability that a continuous outcome is at most `y` given `x`, row by row, to an absolute `rtol`.
+
+        Examples
+        --------
+        >>> model = ConditionalKDE([0.0, 10.0], [1.0, 5.0], bw={"x": 1.0, "y": 1.0})
+        >>> model.cdf(10.0, [5.0, 6.96]).round(3)
+        array([0.5  , 0.975])
+        """
         outcome, variable = self._outcome("cdf")
         return self._by_batch(outcome.cdf, _paired(self._conditions(x), encode(y, [variable], self._y_named, "y")))
 
     def quantile(self, x: Any, p: Any) -> NDArray:
-        """The inverse of `cdf`. `p` broadcasts against the rows of `x`, so ``[[0.1], [0.9]]`` gives ``(2, m)``."""
+        """The inverse of `cdf`.
+
+        Parameters
+        ----------
+        x : data frame, series, mapping of columns, or array
+            The conditions, in m rows.
+        p : number or array
+            The probabilities. They broadcast against the rows, so ``[[0.1], [0.9]]`` gives the shape ``(2, m)``.
+
+        Examples
+        --------
+        >>> model = ConditionalKDE([0.0, 10.0], [1.0, 5.0], bw={"x": 1.0, "y": 1.0})
+        >>> model.quantile([0.0, 10.0], 0.975).round(2)
+        array([2.96, 6.96])
+        """
         outcome, rows, shares = self._outcome("quantile")[0], self._conditions(x), read_probabilities(p, "p")
         if shares.shape[-1:] not in ((), (1,), (len(rows),)) and len(rows) != 1:
             raise ValueError(

@@ -43,7 +43,7 @@ class ContinuousOutcome:
         """Of the weights, and of those times the distance above the median and below it. All three have logs."""
         parts, gaps = self._parts, self._y - self._middle
         columns = np.column_stack([np.ones(len(gaps)), np.maximum(gaps, 0), np.maximum(-gaps, 0)])
-        columns *= 1.0 if parts.weights is None else parts.weights[:, None] / 2
+        columns *= 1.0 if parts.weights is None else parts.weights[:, None]
         return KernelSums(parts.rows, parts.layout.variables[:-1], columns=HostTable(columns))
 
     def mean(self, rows: NDArray) -> NDArray:

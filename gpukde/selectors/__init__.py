@@ -77,6 +77,8 @@ def select_bandwidth(
 
     Parameters
     ----------
+    points : array or data frame, ``(n, d)`` or ``(n,)``
+        One row for each point.
     selector : str
         "scott" and "silverman" are SciPy's factors on the covariance. "nrd0", "nrd" and "sj" are R's, in 1-D.
         "isj" is that of Botev, Grotowski and Kroese (2010), in 1-D and 2-D. "plugin" is the full matrix of Duong
@@ -89,6 +91,10 @@ def select_bandwidth(
         counts, pass their sum.
 
     The other parameters are those of `evaluate`. On a sphere, the selectors are "scott", "silverman" and "cv-ml".
+
+    Returns
+    -------
+    Bandwidth
 
     Examples
     --------
