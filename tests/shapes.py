@@ -118,3 +118,47 @@ def locations(rng, case, m):
     std = np.sqrt(np.diag(case.bw)) if np.ndim(case.bw) == 2 else case.bw
     near = points + 3 * std * rng.normal(size=points.shape)
     return np.choose(np.arange(m)[:, None] % 3, [points, near, rng.uniform(*case.box, size=points.shape)])
+
+
+class Generated:
+    """A shape that a seed makes up: a mixture of blobs, tails, boxes and curves, which may then be rounded, strewn
+    with outliers, sorted, weighted, or put in other units."""
+
+    def __init__(self, seed):
+        self._seed, self.__name__ = seed, f"seed_{seed}"
+
+    def __call__(self, rng, n, d):
+        # The seed alone decides what the shape is, whatever its size.
+        picks = np.random.default_rng([self._seed, d])
+        shares = picks.dirichlet(np.ones(picks.integers(1, 9)))
+        apart, counts = 10 ** picks.uniform(0, 1.3), rng.multinomial(n, shares)
+        points = np.vstack([self._part(picks, rng, count, d) + apart * picks.normal(size=d) for count in counts])
+        points = rng.permutation(points)
+        low, middle, high = np.quantile(points[:10_000], [0.05, 0.5, 0.95], axis=0)
+        bw = float((high - low).mean() / 3.3 * n ** (-1 / (d + 4)) * 10 ** picks.uniform(-1, 0.3))
+        low, high = np.quantile(points[:10_000], [0.001, 0.999], axis=0)
+        box = middle + (np.array([low - 3 * bw, high + 3 * bw]) - middle) * 10 ** picks.uniform(-0.3, 0.3)
+        rounded, strewn, filled, ordered, weighted, moved = picks.random(6) < 0.2
+        if rounded:
+            points = np.round(points / (spacing := bw * 10 ** picks.uniform(-1, 0.7))) * spacing
+        if strewn:
+            points[: n // 1000 + 1] *= 10 ** rng.uniform(0, 4, (n // 1000 + 1, 1))
+        if filled:
+            points[-(n // 50) :, 0] = -9999
+        if ordered:
+            points = points[np.argsort(points[:, 0])]
+        weights = np.exp(picks.uniform(0.5, 4) * rng.normal(size=n)) if weighted else None
+        units, origin = (10 ** picks.uniform(-2, 2, d), 10 ** picks.uniform(3, 8)) if moved else (1.0, 0.0)
+        return Case(points * units + origin, bw * units, box * units + origin, weights)
+
+    @staticmethod
+    def _part(picks, rng, n, d):
+        kind, mixing = picks.integers(5), (np.eye(d) + 0.5 * picks.normal(size=(d, d))) * 10 ** picks.uniform(-1, 0.3)
+        if kind == 0:
+            return rng.standard_t(picks.uniform(1, 5), (n, d)) @ mixing
+        if kind == 1:
+            return rng.uniform(-2, 2, (n, d)) @ mixing
+        if kind == 2:
+            path = 3 * np.sin(rng.uniform(0, 6, (n, 1)) * picks.uniform(0.3, 2, d) + picks.uniform(0, 6, d))
+            return (path + 10 ** picks.uniform(-3, -0.5) * rng.normal(size=(n, d))) @ mixing
+        return (rng.lognormal(size=(n, d)) if kind == 3 else rng.normal(size=(n, d))) @ mixing

@@ -31,9 +31,12 @@ _CORE_SPAN = 0.7
 
 
 class LatticeCost(NamedTuple):
-    """`certified` is the distance from a point, in bandwidths, out to which values should pass."""
+    """`certified` is the distance from a point, in bandwidths, out to which values should pass.
 
-    method: LatticeMethod
+    The `method` is a `LatticeMethod`, or for a compact kernel a `StripMethod`, which has no nodes.
+    """
+
+    method: Any
     certified: float
     nodes: float
     total: float

@@ -1,0 +1,60 @@
+"""Splits sums over strips into tasks for the CPU kernels."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend.cpu import pool, tree
+from gpukde.backend.cpu import strips as kernels
+from gpukde.backend.cpu.host import Host, read_only, weights_or_empty
+from gpukde.backend.strips import GROUP, MOMENT_LANES, Layout, Polynomial, Rounding, Sorted
+
+
+class CpuStrips(Host):
+    def sort_into_strips(self, x: NDArray, w: NDArray | None, scale: float, layout: Layout) -> Sorted:
+        (n, d), x, (mesh, blocks, strips, *shape, _) = x.shape, read_only(x), layout
+        keys, order, ends = self.empty((n,), np.int32), self.empty((n,), np.int32), np.zeros(strips[-1], np.int32)
+        self.split(lambda *span: kernels.find_keys(x, *mesh[:2], blocks, *shape, keys, *span), n, 2 * d)
+        tree.sort_by_key(keys, ends, order)
+        columns = self.empty((d + 1, n + GROUP))
+        columns[:, n:] = 0
+        inputs = x, weights_or_empty(w), scale, *mesh[:2], order, columns
+        self.split(lambda *span: kernels.fill_columns(*inputs, *span), n, 2 * d)
+        return Sorted(layout, blocks, order, ends, columns)
+
+    def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> NDArray:
+        (mesh, _, strips, *_), count = sources.layout, len(polynomial.terms)
+        picks = np.zeros((3, len(mesh.sizes) + 2, count + -count % MOMENT_LANES))
+        picks[np.arange(3), polynomial.terms[:, :3], np.arange(count)[:, None]] = 1
+        out = self.empty((len(sources.ends), picks.shape[2]))
+        inputs = sources.columns, mesh.sizes, sources.ends, strips, picks, out
+        nanoseconds = picks.shape[2] / 2 * len(sources.order) / (len(strips) - 1)
+        self.split(lambda *span: kernels.strip_moments(*inputs, *span), len(strips) - 1, nanoseconds)
+        return out
+
+    def sum_strips(
+        self,
+        sources: Sorted,
+        moments: NDArray,
+        targets: Sorted,
+        polynomial: Polynomial,
+        rounding: Rounding,
+        values: NDArray,
+        uppers: NDArray,
+    ) -> None:
+        layout, like = sources.layout, np.empty(0, rounding.precision)
+        most = int(layout.blocks[:, 1].max()) ** (len(layout.mesh.sizes) - 1)
+        inputs = (
+            (layout.blocks, layout.fineness, sources.ends, sources.columns, moments),
+            most,
+            layout.has_outliers,
+            targets.columns,
+            targets.order,
+            layout.mesh.sizes,
+            tuple(polynomial),
+            (float(np.finfo(like.dtype).epsneg), *rounding[1:]),
+            like,
+            values,
+            uppers,
+        )
+        spans = self._spans(len(targets.order), 30 + 3 * most, GROUP)
+        pool.run(lambda span: kernels.sum_strips(*inputs, *span), spans, self.threads)

@@ -1,0 +1,47 @@
+"""Launches the kernels that sum a compact kernel strip by strip."""
+
+import numpy as np
+
+from gpukde.backend.cuda.lattice import CudaLattice
+from gpukde.backend.cuda.source import in_precision
+from gpukde.backend.records import Buffer
+from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Sorted
+
+_STRIPS = in_precision("strips.cu", "float32")
+
+
+class CudaStrips(CudaLattice):
+    def sort_into_strips(self, x: Buffer, w: Buffer | None, scale: float, layout: Layout) -> Sorted:
+        (n, d), mesh, blocks = x.shape, self._mesh(layout.mesh)[0], self.upload(layout.blocks)
+        keys, columns = self.empty((n,), np.int32), self.empty((d + 1, n + GROUP))
+        self.launch(_STRIPS, "kde_strip_keys", n, x, n, d, mesh, blocks, layout.fineness, layout.winding, keys)
+        rows = (keys := self.array(keys)).argsort()
+        counts = self.xp.searchsorted(keys[rows], self.xp.arange(int(layout.strips[-1]), dtype=np.int32), "right")
+        order, ends = (self.upload(indices.astype(np.int32)) for indices in (rows, counts))
+        self.launch(_STRIPS, "kde_strip_columns", n, x, w, n, d, scale, mesh, order, columns)
+        return Sorted(layout, blocks, order, ends, columns)
+
+    def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> Buffer:
+        (power, terms), strips, (rows, length) = polynomial, sources.layout.strips, sources.columns.shape
+        moments, count = self.empty((len(sources.ends), len(terms))), len(strips) - 1
+        inputs = sources.columns, length, rows - 1, sources.ends, self.upload(strips), count, self.upload(terms)
+        self.launch(_STRIPS, "kde_strip_moments", count * len(terms), *inputs, len(terms), power, moments)
+        return moments
+
+    def sum_strips(
+        self,
+        sources: Sorted,
+        moments: Buffer,
+        targets: Sorted,
+        polynomial: Polynomial,
+        rounding: Rounding,
+        values: Buffer,
+        uppers: Buffer,
+    ) -> None:
+        (layout, blocks, _, ends, columns), (power, terms), m = sources, polynomial, len(targets.order)
+        inputs = blocks, layout.fineness, ends, columns, columns.shape[1], moments, layout.has_outliers
+        at = targets.columns, targets.order, m, len(columns) - 1, self._mesh(layout.mesh)[0]
+        how = self.upload(terms), len(terms), power, rounding.lightest, rounding.blur
+        self.launch(
+            in_precision("strips.cu", rounding.precision), "kde_sum_strips", m, *inputs, *at, *how, values, uppers
+        )

@@ -1,0 +1,87 @@
+"""What a back end provides for summing a compact kernel strip by strip. Lengths are in the kernel's radii."""
+
+from typing import NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from gpukde.backend.records import Buffer, Mesh
+
+# Targets that share one walk over the strips, and the multiple that moments come in.
+GROUP, MOMENT_LANES = 32, 8
+
+
+class Layout(NamedTuple):
+    """The cells of a `mesh` are blocks, 2 long on each axis. The outermost also take all that lies beyond.
+
+    A row of `blocks` holds a block's first cell and a number k. The block has k strips across each axis but the last.
+    A strip runs along that axis, and has an empty cell and then `fineness` k others. `strips` holds each strip's
+    first cell, and then the count of cells. In a `winding` layout, every other strip runs backwards.
+    """
+
+    mesh: Mesh
+    blocks: NDArray
+    strips: NDArray
+    fineness: int
+    winding: bool
+    # Whether any rows lie in the outermost blocks, or next to them.
+    has_outliers: bool
+
+
+class Sorted(NamedTuple):
+    """Rows in the `order` of their cells, and where each cell `ends` in it.
+
+    `columns` is (d + 1, rows + GROUP): their positions from the mesh's corner, and their weights.
+    """
+
+    layout: Layout
+    blocks: Buffer
+    order: Buffer
+    ends: Buffer
+    columns: Buffer
+
+
+class Polynomial(NamedTuple):
+    """(1 - |x - y|^2)^power as a sum of terms, each a function of x times one of y.
+
+    The base is the dot product of (1, x, |x|^2) and (1 - |y|^2, 2 y, -1). A row of `terms` holds the indices of
+    `power` of their entries, is filled up to three with zeros, and ends with the term's coefficient. The first is the
+    term of zeros.
+    """
+
+    power: int
+    terms: NDArray
+
+
+class Rounding(NamedTuple):
+    """Pairs at the rim are summed in `precision`, with weights of at least `lightest`. Positions move a squared
+    distance by at most `blur`."""
+
+    precision: str
+    lightest: float
+    blur: float
+
+
+class StripKernels(Protocol):
+    def sort_into_strips(self, x: Buffer, w: Buffer | None, scale: float, layout: Layout) -> Sorted:
+        """The rows, with weights of scale |w|."""
+
+    def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> Buffer:
+        """For each cell, the weighted sum of each term's function of x over its strip, up to the cell's end.
+
+        x is measured from the middle of its block.
+        """
+
+    def sum_strips(
+        self,
+        sources: Sorted,
+        moments: Buffer,
+        targets: Sorted,
+        polynomial: Polynomial,
+        rounding: Rounding,
+        values: Buffer,
+        uppers: Buffer,
+    ) -> None:
+        """Add the sums to `values`, and the same plus a bound on their error to `uppers`.
+
+        That bound is infinite where sources in the outermost blocks may count.
+        """

@@ -1,0 +1,110 @@
+"""Sums a kernel that is a polynomial within its rim, in 2-D and 3-D. docs/methods.md has the theory.
+
+Points are sorted into strips. Those that a whole group of locations reaches count through running sums of their
+moments, and only those near the rim are summed pair by pair.
+"""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukde.backend.constants import UNITS
+from gpukde.backend.records import Buffer, Certificate, Mesh, Report
+from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Sorted
+from gpukde.engine import tuning
+from gpukde.engine.cache import Cache
+from gpukde.engine.job import Job, PointSet, Targets, Totals
+from gpukde.engine.lattice.bands import UNIT
+from gpukde.engine.lattice.window import Window
+from gpukde.engine.pairs.details import own_terms
+from gpukde.engine.points import Chunk
+
+# A block is two radii long, which is so many bandwidths.
+BLOCK = 2 / UNITS
+# So many points share a piece of a strip that is as long as it is wide.
+POINTS_A_SQUARE = 10
+# Into how many cells such a piece is cut, for points and for locations.
+_POINT_CELLS, _LOCATION_CELLS = 2, 8
+# Each is summed in turn. No term inside the rim underflows with the least weight and the least blur.
+_PASSES = Rounding("float32", 2.0**-40, 2.0**-27), Rounding("float64", 2.0**-800, 0.0)
+
+
+class StripMethod(NamedTuple):
+    """Strips in blocks over a `window`. Locations fail where points beyond it may count.
+
+    The rim is first summed in `precision`.
+    """
+
+    window: Window
+    precision: str
+
+
+@functools.cache
+def _polynomial(power: int, d: int) -> Polynomial:
+    rows = []
+    for factors in itertools.combinations_with_replacement(range(d + 2), power):
+        coefficient = math.factorial(power) // math.prod(map(math.factorial, Counter(factors).values()))
+        rows.append([*factors, *[0] * (3 - power), coefficient])
+    return Polynomial(power, np.array(rows, np.int64))
+
+
+def _mesh(job: Job, window: Window) -> Mesh:
+    sizes = np.ceil(np.subtract(window.high, window.low) / BLOCK).astype(int) + 2
+    transform = np.vstack([window.anchor, 1 - np.array(window.low) / BLOCK, job.to_bandwidths / BLOCK])
+    return Mesh(transform, tuple(sizes.tolist()))
+
+
+def _sort(job: Job, mesh: Mesh, x: Buffer, w: Buffer | None, are_points: bool) -> Sorted:
+    """Each block gets as many strips as suit the rows in it."""
+    backend, d = job.backend, len(mesh.sizes)
+    counts = backend.weigh_cells(backend.cells(x, mesh), None, 1.0, math.prod(mesh.sizes))
+    share, fineness = (POINTS_A_SQUARE, _POINT_CELLS) if are_points else (GROUP, _LOCATION_CELLS)
+    used, blocks = np.flatnonzero(counts), np.zeros((len(counts), 2), np.int32)
+    across = np.maximum((counts[used] / share) ** (1 / d) + 0.5, 1).astype(np.int32)
+    strips = np.append(0, np.repeat(fineness * across + 1, across ** (d - 1)).cumsum()).astype(np.int32)
+    blocks[used] = np.column_stack([strips[np.cumsum(across ** (d - 1)) - across ** (d - 1)], across])
+    has_outliers = counts.reshape(mesh.sizes)[(slice(2, -2),) * d].sum() < len(x)
+    layout = Layout(mesh, blocks, strips, fineness, not are_points, bool(has_outliers))
+    return backend.sort_into_strips(x, w, job.points.weight_scale, layout)
+
+
+def _sources(job: Job, mesh: Mesh, chunk: Chunk, polynomial: Polynomial) -> tuple[Sorted, Buffer]:
+    sources = _sort(job, mesh, chunk.x, chunk.w, True)
+    return sources, job.backend.strip_moments(sources, polynomial)
+
+
+def add_strips(
+    job: Job, method: StripMethod, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report
+) -> Buffer:
+    """Add the point set's sums to the totals wherever they can be certified. Return the other targets' indices."""
+    backend, d, (tolerance, log2_floor) = job.backend, job.points.d, job.budget
+    mesh, polynomial = _mesh(job, method.window), _polynomial(job.spec.profile.b, d)
+    # A position's rounding grows with the raw distances that go into it.
+    blur = 64 * d * UNIT * float((np.abs(mesh.transform[2:]).dot(method.window.raw_extent(job)) + mesh.sizes).max())
+    kept, failures = job._replace(cache=job.cache or Cache(tuning.CACHE_SHARE)), None
+    for rounding in _PASSES[method.precision == "float64" :]:
+        left = targets if failures is None else targets.subset(failures)
+        sorted_targets, done = _sort(job, mesh, left.x(), None, False), 0
+        values, uppers = backend.zeros((left.size,)), backend.zeros((left.size,))
+        for chunks, chunk in enumerate(point_set.chunks(), 1):  # noqa: B007
+            make = functools.partial(_sources, job, mesh, chunk, polynomial)
+            sources = kept.prepared(chunk.key, (method.window, polynomial.power), make)
+            blurred = rounding._replace(blur=rounding.blur + blur)
+            backend.sum_strips(*sources, sorted_targets, polynomial, blurred, values, uppers)
+            if failures is None:
+                report((done := done + len(chunk.x)) / point_set.n)
+        own = None
+        if job.spec.skips:
+            own = backend.upload(backend.xp.zeros(left.size) + own_terms(job, point_set.sign, left)[0])
+        adding = 4 * UNIT * chunks
+        certificate = Certificate(tolerance, adding, 2**log2_floor, job.image.share if job.image else 0.0, 0.0, False)
+        found = backend.certify(values, uppers, certificate, own, None, left.rows, point_set.sign, *totals[0])
+        failures = found if failures is None else backend.take(failures, found)
+        if not len(failures):
+            break
+    return failures

@@ -1,0 +1,66 @@
+"""Prices summing a compact kernel strip by strip. Lengths are in the kernel's radii, and times in nanoseconds."""
+
+import math
+
+import numpy as np
+
+from gpukde.backend.constants import POWER, UNITS, UNSCALED
+from gpukde.backend.strips import GROUP
+from gpukde.engine import tuning
+from gpukde.engine.job import Job, PointSet, Targets
+from gpukde.engine.lattice.window import Window, whiten, whitened_box
+from gpukde.engine.pairs.strips import BLOCK, POINTS_A_SQUARE, StripMethod
+from gpukde.engine.planner.lattice_costs import LatticeCost
+from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
+
+# A window has at most so many blocks. Below this tolerance, too many sums would fail for their moments' rounding.
+_MOST_BLOCKS, _LEAST_TOLERANCE = 1 << 18, 5e-9
+# For a group of locations, in units of `Rates.pair`: a point at the rim, and a strip.
+_RIM_POINT, _STRIP = 170, 2500
+
+
+def _serves(job: Job) -> bool:
+    spec = job.spec
+    if spec.skips and (job.has_images or not job.at_points):
+        return False
+    is_polynomial = spec.profile[:2] == (POWER, 2) and spec.scaling == UNSCALED and not spec.is_fallback
+    return is_polynomial and job.points.d in (2, 3) and job.budget.tolerance >= _LEAST_TOLERANCE
+
+
+def _window(job: Job, seen: Probe) -> Window:
+    """All the points and a block around them, or as much of that as fits around their middle."""
+    low, high = whitened_box(job, job.points.box, seen.middle)
+    low, high, room = low - 1.01 * BLOCK, high + 1.01 * BLOCK, float(_MOST_BLOCKS)
+    for done, axis in enumerate(np.argsort(high - low)):
+        length = (room ** (1 / (len(low) - done)) - 3) * BLOCK
+        low[axis] = max(low[axis], min(high[axis] - length, -length / 2))
+        high[axis] = min(high[axis], low[axis] + length)
+        room /= (high[axis] - low[axis]) / BLOCK + 3
+    return Window(*(tuple(values.tolist()) for values in (seen.middle, low, high)))
+
+
+def strip_cost(
+    job: Job, point_set: PointSet, targets: Targets, m: int, seen: Probe, pairs: PairCost
+) -> LatticeCost | None:
+    """None if strips cannot serve the job."""
+    if not _serves(job):
+        return None
+    d, n, rate, window = job.points.d, point_set.n, rates(job), _window(job, seen)
+    z, ball = whiten(job, seen.locations, seen.middle), math.pi * (1 if d == 2 else 4 / 3)
+    inside = ((z > window.low) & (z < window.high)).all(axis=1)
+    held = np.mean(((x := whiten(job, seen.points, seen.middle)) > window.low) & (x < window.high), axis=0).min()
+    # Scattered locations are taken to gather where the points do.
+    density, span = seen.needed / ball + 1e-9, np.ptp(z[inside], axis=0) * UNITS if inside.any() else np.zeros(d)
+    crowding = np.maximum(m / np.prod(span + 0.1), 0 if targets.grid else density * m / n)
+    side, pitch = (
+        np.minimum((count / each) ** (1 / d), 2) for count, each in ((GROUP, crowding), (POINTS_A_SQUARE, density))
+    )
+    rim = density * np.minimum(d * ball * (1.4 * side + pitch), (2 + side) ** d)
+    strips = 1.6 * ((2 + side) / pitch) ** (d - 1)
+    single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL
+    group = (rim * _RIM_POINT * (1 if single else rate.float64) + strips * _STRIP) * rate.pair
+    each = float(np.mean(inside * group / np.clip(crowding * 2**d, 1, GROUP)))
+    total = 20 * rate.latency + rate.stage + ((n + 2 * m) * rate.order + m * each) / job.backend.power
+    if held < 1:
+        total += pairs.setup * (1 - held) + float(np.mean(~inside * pairs.each))
+    return LatticeCost(StripMethod(window, "float32" if single else "float64"), 0.0, 0.0, total)
