@@ -22,8 +22,8 @@ bayes = gpukde.KDEClassifier("nrd0").fit(pima[["glu"]], pima.type)
 # A bandwidth that is chosen for the probability itself gives a smoother curve.
 conditional = gpukde.ConditionalKDE(pima[["glu"]], pima.type)
 
-gpukde.plot.posterior(bayes, ax=right, grid=conditional.grid(), color="C2", label="Bayes' rule")
-gpukde.plot.posterior(conditional, ax=right, color="C3", label=f"conditional, bw = {conditional.bandwidths['glu']:.2f}")
+gpukde.plot.posterior(bayes, ax=right, grid=conditional.grid(), linestyle="--", label="Bayes' rule")
+gpukde.plot.posterior(conditional, ax=right, label=f"conditional, bw = {conditional.bandwidths['glu']:.2f}")
 right.legend()
 right.set_title("Diabetes given glucose")
 figure.savefig(Path(sys.argv[1] if len(sys.argv) > 1 else ".") / "diabetes.png", dpi=100)
