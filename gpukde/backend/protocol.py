@@ -20,7 +20,16 @@ from gpukde.saving import read_format, stamped
 
 
 class BackendError(RuntimeError):
-    """A back end is missing or broken."""
+    """A back end that was asked for by name is missing or broken. The message says why, and what to install.
+
+    Examples
+    --------
+    >>> from gpukde import evaluate
+    >>> try:
+    ...     density = evaluate([0.0], [0.0], bw=1.0, backend="cupy")
+    ... except BackendError:
+    ...     density = evaluate([0.0], [0.0], bw=1.0, backend="cpu")
+    """
 
     __module__ = "gpukde"
 

@@ -36,7 +36,14 @@ _warned: set[str] = set()
 
 
 class BackendStatus(NamedTuple):
-    """Whether a back end works. `detail` names its device, or says why it does not and what to install."""
+    """Whether a back end works. `detail` names its device, or says why it does not and what to install.
+
+    Examples
+    --------
+    >>> from gpukde import backends
+    >>> backends()["cpu"].available
+    True
+    """
 
     available: bool
     detail: str
@@ -157,6 +164,15 @@ def backends() -> dict[str, BackendStatus]:
     """Say which back ends work here, and for the others why not and what to install.
 
     This starts the GPU and runs a kernel on it, if there is one.
+
+    Returns
+    -------
+    dict from each back end's name to its `BackendStatus`
+
+    Examples
+    --------
+    >>> sorted(backends())
+    ['cpu', 'cupy', 'numba-cuda']
     """
     found = {}
     for name in _GPU:

@@ -23,6 +23,13 @@ class Plan(Saved):
 
     `precision` is that of the fast pass; values that it cannot certify are redone in float64. `memory` estimates
     the bytes that are needed beyond the inputs, and `seconds` is the cost model's rough guess at the time.
+
+    Examples
+    --------
+    >>> from gpukde import explain
+    >>> plan = explain([0.0, 1.0], [0.5], bw=1.0, backend="cpu")
+    >>> plan.backend, plan.method
+    ('cpu', 'direct')
     """
 
     backend: str
