@@ -158,12 +158,10 @@ cuda = SimpleNamespace(
         getDevice=lambda: 0,
         getDeviceProperties=lambda device: {
             "name": b"Emulator",
-            "major": 7,
-            "minor": 5,
             "multiProcessorCount": Gpu.processors,
             "totalGlobalMem": 1 << 32,
         },
-        deviceGetAttribute=lambda attribute, device: {87: Gpu.float64_ratio}[attribute],
+        deviceGetAttribute=lambda attribute, device: {75: 7, 76: 5, 87: Gpu.float64_ratio}[attribute],
         memGetInfo=lambda: (Gpu.claimed_free or Gpu.capacity - Gpu.used, Gpu.capacity),
         streamSynchronize=_synchronize,
         streamIsCapturing=lambda stream: False,

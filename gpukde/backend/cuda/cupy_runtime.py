@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from gpukde.backend.cuda.runtime import Launcher, Parameter
 
-_SINGLE_TO_DOUBLE_RATIO = 87
+# The compute capability, major and minor, and the ratio of float32 to float64 speed.
+_ATTRIBUTES = 75, 76, 87
 
 
 class _ForeignStream(NamedTuple):
@@ -44,8 +45,8 @@ class CupyRuntime:
         properties = cupy.cuda.runtime.getDeviceProperties(device)
         self.device, self.description = device, f"{properties['name'].decode()}, CuPy {cupy.__version__}"
         self.processors, self.total_memory = properties["multiProcessorCount"], properties["totalGlobalMem"]
-        self.capability = 10 * properties["major"] + properties["minor"]
-        self.float64_ratio = cupy.cuda.runtime.deviceGetAttribute(_SINGLE_TO_DOUBLE_RATIO, device)
+        major, minor, self.float64_ratio = (cupy.cuda.runtime.deviceGetAttribute(key, device) for key in _ATTRIBUTES)
+        self.capability = 10 * major + minor
         self._module = functools.cache(lambda source: cupy.RawModule(code=source, options=("--std=c++17",)))
 
     @contextmanager
