@@ -20,10 +20,27 @@ from gpukde.saving import Saved
 
 @dataclass(frozen=True, eq=False)
 class GroupEstimates(Saved):
-    """What `evaluate_groups` returns. Each field but a shared `locations` has a row for each of the sorted `labels`.
+    """What `evaluate_groups` returns, for g groups.
 
-    `counts` are the points that had weight. `bandwidths` is ``(g, d)`` of standard deviations, and `covariances` is
-    ``(g, d, d)``. `locations` is the grid as it was given, or with a `size`, ``(g, size)``.
+    Attributes
+    ----------
+    labels : ndarray, ``(g,)``
+        The labels, sorted. The other fields follow this order.
+    density : array, ``(g, ...)``
+        NaN for a group that has no estimate.
+    counts : ndarray, ``(g,)``
+        How many points had weight.
+    bandwidths, covariances : ndarray, ``(g, d)`` and ``(g, d, d)``
+        The kernels' standard deviations and covariances.
+    locations : array or `Grid`
+        The grid as it was given, or with a `size`, an array ``(g, size)``.
+
+    Examples
+    --------
+    >>> from gpukde import evaluate_groups
+    >>> groups = evaluate_groups([0, 1, 10], ["a", "a", "b"], bw=1, size=50)
+    >>> groups.counts.tolist(), groups.density.shape
+    ([2, 1], (2, 50))
     """
 
     labels: NDArray

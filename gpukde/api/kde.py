@@ -136,11 +136,35 @@ class KDE(Saved):
         return None if factors is None else to_host(factors).copy()
 
     def pdf(self, grid: Any, *, out: Any = None) -> Any:
-        """The density at `grid`. See `evaluate`."""
+        """The density at some locations.
+
+        Parameters
+        ----------
+        grid : array or data frame, ``(..., d)``, or `Grid`
+            The locations. In 1-D, a number or ``(m,)`` will do.
+        out : array or memory map, optional
+            Fill and return this instead of a new array.
+
+        Returns
+        -------
+        array, ``(...)``, or ``(..., k)`` for k columns of weights
+            Each value is within ``rtol * exact + atol``. See `evaluate`.
+
+        Examples
+        --------
+        >>> KDE([0.0], bw=1.0).pdf([0.0, 1.0]).round(4)
+        array([0.3989, 0.242 ])
+        """
         return density(self._model, *read_call(self._data, grid, out), log=False)
 
     def logpdf(self, grid: Any, *, out: Any = None) -> Any:
-        """The log density at `grid`. A Gaussian's is finite however far out. See `evaluate`."""
+        """The log of `pdf`, within `rtol`. With the Gaussian kernel, it is finite however far out.
+
+        Examples
+        --------
+        >>> KDE([0.0], bw=1.0).logpdf([0.0, 100.0]).round(2).tolist()
+        [-0.92, -5000.92]
+        """
         return density(self._model, *read_call(self._data, grid, out), log=True)
 
     def gradient(self, grid: Any, log: bool = False, *, out: Any = None) -> Any:
@@ -163,6 +187,11 @@ class KDE(Saved):
         """The density at each point from all the others, ``(n,)``, with NaN for rows that were omitted.
 
         Use it to find outliers: in many dimensions, a point's own kernel hides everything else.
+
+        Examples
+        --------
+        >>> KDE([0.0, 1.0, 9.0], bw=1.0).leave_one_out(log=True).round(1)
+        array([ -2.1,  -2.1, -33.6])
         """
         if not self._data.ordered:
             raise unordered_error("points")
@@ -178,8 +207,18 @@ class KDE(Saved):
     def grid(self, size: Any = None, *, step: Any = None) -> Grid:
         """A `Grid` that covers the estimate, within its walls or over one period.
 
-        Give the number of nodes as `size`, or their spacing as `step`: one value, or one per axis. With
-        ``transform="log"``, the nodes are even in the logs unless `step` is given.
+        Parameters
+        ----------
+        size : int, or one for each axis, optional
+            The number of nodes. The default shows the narrowest kernel. With ``transform="log"``, the nodes are evenly
+            spaced in the logs.
+        step : number, or one for each axis, optional
+            The spacing of the nodes, in place of `size`.
+
+        Examples
+        --------
+        >>> KDE([0.5], bw=1.0, bounds=(0, 1)).grid(3).axes
+        (array([0. , 0.5, 1. ]),)
         """
         self._model.sample.refuse_no_points("for a grid to cover. Make one with gpukde.Grid.")
         self._model.sample.check_unchanged()
@@ -201,6 +240,11 @@ class KDE(Saved):
         """The mass that is at or below `grid` on every axis, to an absolute `rtol`.
 
         On a periodic axis, it counts from the start of the period that `grid()` covers.
+
+        Examples
+        --------
+        >>> KDE([0.0], bw=1.0).cdf([0.0, 1.96]).round(3)
+        array([0.5  , 0.975])
         """
         return self._masses("cdf", None, read_locations(grid, self._data))
 
@@ -218,7 +262,13 @@ class KDE(Saved):
         return self._masses("probability", *corners)
 
     def quantile(self, p: Any) -> Any:
-        """In 1-D, the locations below which lie the shares `p` of the mass, to an absolute `rtol` in `p`."""
+        """In 1-D, the locations below which lie the shares `p` of the mass, to an absolute `rtol` in `p`.
+
+        Examples
+        --------
+        >>> KDE([10.0], bw=1.0).quantile([0.5, 0.975]).round(2)
+        array([10.  , 11.96])
+        """
         model, shares = self._mixture("quantile", drawable=True), read_probabilities(p, "p")
         if self._data.d > 1:
             raise ValueError(f"quantile needs one dimension, not {self._data.d}. Use marginal(axis).quantile(p).")
@@ -230,7 +280,24 @@ class KDE(Saved):
         return coordinates.column(0, np.asarray(coordinates.unscaled(0, places)))
 
     def levels(self, probabilities: Any, log: bool = False) -> Any:
-        """The densities, or their logs, above which lie those shares of the mass: to 1% of it, in the order given."""
+        """The densities whose contours enclose some shares of the mass.
+
+        Parameters
+        ----------
+        probabilities : number or array
+            The shares, from 0 to 1. Each is met to within 1% of the mass.
+        log : bool
+            Return the logs of the densities.
+
+        Returns
+        -------
+        ndarray with the shape of `probabilities`
+
+        Examples
+        --------
+        >>> KDE([[0.0, 0.0]], bw=1.0).levels([0.95, 0.5]).round(2)
+        array([0.01, 0.08])
+        """
         model, log = self._mixture("levels", drawable=True), flag(log, "log")
         logs = log_levels(model, read_probabilities(probabilities, "probabilities"))
         return NUMPY.from_host(logs if log else exp_in_range(logs, too_large("a level")))
@@ -310,6 +377,11 @@ class KDE(Saved):
         """Random draws: ``(size, d)``, or ``(size,)`` for ``(n,)`` points. `rng` is a NumPy generator or a seed.
 
         Draws from a data frame that has times among its columns come as a data frame.
+
+        Examples
+        --------
+        >>> KDE([[0.0, 0.0], [5.0, 5.0]], bw=1.0).sample(100, rng=0).shape
+        (100, 2)
         """
         model, data, generator = self._mixture("sample", drawable=True), self._data, np.random.default_rng(rng)
         if (size := whole_number(size, "size")) < 0:
@@ -362,7 +434,13 @@ class KDE(Saved):
         return regions(self._mixture("polygons", drawable=True), probabilities)
 
     def marginal(self, axes: Any) -> "KDE":
-        """The estimate over some axes, given by position or by column name, with the others integrated out."""
+        """The estimate over some axes, given by position or by column name, with the others integrated out.
+
+        Examples
+        --------
+        >>> KDE([[0.0, 7.0]], bw=[1.0, 2.0]).marginal(1).pdf([7.0]).round(4)
+        array([0.1995])
+        """
         return estimator_of(marginal(self._mixture("marginal"), axes))
 
 

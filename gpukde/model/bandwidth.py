@@ -32,6 +32,13 @@ class Bandwidth(Saved):
     Times count in days, and a column with ``transform="log"`` in log units. On a sphere, one length comes first.
 
     It is stored as widths and a correlation, which stay in range where their squares would not.
+
+    Examples
+    --------
+    >>> from gpukde import KDE
+    >>> bandwidth = KDE([[0.0, 0.0]], bw=[1.0, 2.0]).bandwidth
+    >>> bandwidth.std.tolist(), bandwidth.covariance.tolist()
+    ([1.0, 2.0], [[1.0, 0.0], [0.0, 4.0]])
     """
 
     __module__ = "gpukde"
