@@ -145,7 +145,7 @@ def test_rows_that_may_be_no_data_are_reported(run):
     Path("u.csv").write_text(lines("Rows,272", "", "id," + HEADER, *(f"a,{row}" for row in ROWS), "Total,948,19284"))
     done = run("evaluate u.csv -c waiting --at-points")
     assert (len(done.table), done.err.count("warning")) == (273, 2)
-    assert "pass --skip 2" in done.err
+    assert "such as ['Rows', '272'] are taken for a title" in done.err
     assert "last row, 'Total,948,19284'" in done.err
 
 

@@ -46,19 +46,28 @@ def _sample(lines: Iterable[str], sep: str) -> dict[int, list[str]]:
     return rows
 
 
+def _score(lines: Sequence[str], sep: str) -> tuple[bool, int] | None:
+    """If it splits most rows alike: whether a header matches them, and how much of them is numbers and dates."""
+    rows = [row for row in _sample(lines, sep).values() if row[0][:2] not in ("#", "# ")]
+    valued = [k for k, row in enumerate(rows) if any(map(is_value, row))]
+    width = mode([len(rows[k]) for k in valued] or [1])
+    body = [rows[k] for k in valued if len(rows[k]) == width]
+    if width == 1 or 2 * len(body) + 1 < sum(not is_marked(line) and any(map(str.isdigit, line)) for line in lines):
+        return None
+    headed = (first := rows.index(body[0])) > 0 and len(rows[first - 1]) == width
+    return headed, sum(len(cell) + 1 for cell in chain(*body) if is_value(cell))
+
+
 def find_separator(lines: Sequence[str], decimal: str | None) -> str:
-    """Of those that split most rows, the one that sets the most numbers and dates apart."""
-    lines = [line for line in lines if not is_marked(line)][1:] or lines
-    lines = [line[:9999] for line in lines if re.search(r"\d", line)] or lines
-    tables = {sep: list(_sample(lines, sep).values()) for sep in "\t;|, "}
-    spaced = all(len(row) > 1 and all(map(is_value, row)) for row in tables[" "])
-    if spaced or (decimal == "," and not any('",' in line or ',"' in line for line in lines)):
-        del tables[","]
-    seps = [sep for sep, rows in tables.items() if 2 * sum(len(row) > 1 for row in rows) >= max(len(rows), 1)]
-    if seps == [" "] and (spaced or not all(map(is_value, lines))):
-        return " "
-    covered = {sep: sum(len(cell) + 1 for cell in chain(*tables[sep]) if is_value(cell)) for sep in seps if sep != " "}
-    return max(covered, key=covered.__getitem__, default=";" if decimal == "," else ",")
+    """The one with the best score. Spaces also stand within cells, so they count only with a header or pure numbers."""
+    lines, plain = [line[:9999] for line in lines], [line for line in lines if line.strip() and not is_marked(line)]
+    commas = decimal != "," or any('",' in line or ',"' in line for line in plain)
+    scores = {sep: score for sep in "\t;|" + "," * commas + " " if (score := _score(lines, sep))}
+    last, unproven = (plain or lines)[-1], len(scores) > 1 and not scores.get(" ", [False])[0]
+    if "\t" in scores or ((unproven or is_value(last)) and not all(map(is_value, _WORD.findall(last)))):
+        scores.pop(" ", None)
+    usual = [sep for sep in "," * commas + ";\t" if plain and sep in plain[0]] or ["," if commas else ";"]
+    return max(scores, key=scores.__getitem__, default=usual[0])
 
 
 class Layout(NamedTuple):
@@ -77,22 +86,37 @@ class Layout(NamedTuple):
         cells = [row[k] for k in self.numeric if k >= first] if len(row) == self.width else []
         return any(map(is_value, cells)) and all(is_value(cell) or is_missing(cell) for cell in cells)
 
+    def of(self, table: dict[int, list[str]], start: int, names: list[str] | None) -> "Layout":
+        """With its first row at `start`, below any header."""
+        sample = [row for index, row in table.items() if index >= start]
+        width, names = len(names or sample[0]), names and [name.strip() for name in names]
+        above = [row for index, row in table.items() if index < start]
+        return Layout(width, [k for k in self.numeric if k < width], start, names, sample, above)
+
     def is_comment(self, row: list[str]) -> bool:
         if not is_marked(row[0]):
             return False
-        label = re.match(r"\s*#[-\d.]+$" if 0 in self.numeric else r"\s*#\S", row[0])
+        # Without a space after it, the mark may be a part of the first cell.
+        if not re.match(r"\s*#\S", row[0]):
+            return 0 in self.numeric or not self.fits(row, 1)
+        label = 0 not in self.numeric or is_value(row[0].lstrip(" #"))
         return not (self.fits(row, 1) or (label and len(row) == self.width))
+
+
+def _columns(rows: Iterable[list[str]]) -> Layout:
+    """As most of the rows that hold values have them."""
+    valued = [row for row in rows if any(map(is_value, row))]
+    valued = [row for row in valued if not is_marked(row[0])] or valued
+    width = mode(map(len, valued)) if valued else 0
+    columns = zip(*(row for row in valued if len(row) == width), strict=True)
+    filled = [[cell for cell in column if not is_missing(cell)] for column in columns]
+    return Layout(width, [k for k, cells in enumerate(filled) if 2 * sum(map(is_value, cells)) >= len(cells) > 0])
 
 
 def find_layout(lines: Sequence[str], sep: str, header: bool | None, titled: bool) -> Layout:
     """From a file's first lines. Only if it may be `titled` are any but comments skipped above the header."""
     rows = _sample(lines, sep)
-    valued = [row for row in rows.values() if any(map(is_value, row))]
-    valued = [row for row in valued if not is_marked(row[0])] or [row for row in valued if row[0][:2] != "# "]
-    width = mode(map(len, valued)) if valued else 0
-    columns = zip(*(row for row in valued if len(row) == width), strict=True)
-    filled = [[cell for cell in column if not is_missing(cell)] for column in columns]
-    layout = Layout(width, [k for k, cells in enumerate(filled) if 2 * sum(map(is_value, cells)) >= len(cells) > 0])
+    width = (layout := _columns(rows.values())).width
     table = {index: row for index, row in rows.items() if not layout.is_comment(row)}
     if not table:
         raise ValueError("is empty." if not rows else "starts with nothing but comments. Pass --skip.")
@@ -100,32 +124,35 @@ def find_layout(lines: Sequence[str], sep: str, header: bool | None, titled: boo
     def words(index: int) -> int:
         return sum(not (is_value(cell) or is_missing(cell) or _ERROR.match(cell)) for cell in table[index])
 
-    above, top = list(takewhile(lambda index: words(index) and not layout.fits(table[index]), table)), min(table)
-    if named := bool(above) and header is not False:
-        # The header has the most names. Of two such lines it is the first, unless an empty line is between them.
-        gaps = [index for index in range(above[-1]) if index not in rows]
-        ranks = {k: (len(table[k]) == width, words(k), sum(gap < k for gap in gaps)) for k in above}
-        top = max(ranks, key=ranks.__getitem__) if titled else top
+    above = list(takewhile(lambda index: words(index) and not layout.fits(table[index]), table))
+    body = list(table)[len(above) :]
+    # A title may be padded with separators, as a spreadsheet saves it.
+    padded = [k for k in above if titled and table[k][0] and not any(table[k][1:]) and len(table[k]) == width]
+    heads = [k for k in above if k not in padded or not any(layout.numeric)] if header is None else above
+    # The last comment above the table is its header if it has a name for each column, and no other line does.
+    note = next((line for line in reversed(lines[: min(body, default=0)]) if line.strip()), "")
+    noted = next(iter(_sample([note.strip().lstrip("# \t")] * is_marked(note), sep).values()), [])
+    if body and len(noted) == len(table[body[0]]) and all(len(table[k]) != len(noted) for k in heads):
+        return layout.of(table, body[0], noted)
+    # The header has the most names. Of two such lines it is the first, unless an empty line is between them.
+    gaps = [index for index in range(max(above, default=0)) if index not in rows]
+    ranks = {k: (len(table[k]) == width, words(k), sum(gap < k for gap in gaps)) for k in heads}
+    best = max(ranks, key=ranks.__getitem__, default=min(body or table))
+    top = best if titled and header is not False else min(table)
     first, sample = [cell.strip() for cell in table[top]], [row for index, row in table.items() if index > top]
-    comments = [line.strip().lstrip("# \t") for line in lines[:top] if line.strip()]
-    noted = next(iter(_sample(comments[-1:], sep).values()), [])
-    headless = Layout(len(first), [k for k in layout.numeric if k < len(first)], top, None, [first, *sample])
-    if not named and len(noted) == len(first):
-        return headless._replace(names=[name.strip() for name in noted])
-    tops = [first[k] for k in layout.numeric] if len(first) == width else []
-    mixed = named and (any(map(is_value, tops)) or ("" in tops[1:] and words(top) == 1))
+    tops, named = [first[k] for k in layout.numeric] if len(first) == width else [], top in above
+    mixed = named and any(map(is_value, tops))
     counted = len(tops := list(filter(None, tops))) > 1 and tops == list(map(str, range(len(tops))))
     if header is None and (mixed or (counted and (not first[0] or re.search(r"\d[.,]\d", str(sample))))):
         raise ValueError(
             f"starts with {first[:30]}, which may be names or data. Pass --header, --no-header, or for a title --skip."
         )
-    if not (named or header):
-        return headless
+    if not (named if header is None else header):
+        return layout.of(table, top, None)
     if len(first) == width - 1:
         # R leaves its row names out of the header.
         numbered = [row[0] for row in sample] == [str(k + 1) for k in range(max(len(sample), 3))]
         worded = sep == " " and (width > 2 or 0 not in layout.numeric or '"' in lines[top])
         first = ["", *first] if numbered or worded else first + [""] * all(row[-1] == "" for row in sample)
     first[0] = re.sub(r"^# (?=\S+$)", "", first[0])
-    numeric = [k for k in layout.numeric if k < len(first)]
-    return Layout(len(first), numeric, top + 1, first, sample, [table[k] for k in above if k < top])
+    return layout.of({k: row for k, row in table.items() if k != top}, top + 1, first)

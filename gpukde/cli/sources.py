@@ -88,7 +88,7 @@ class Source(ABC):
             hint = "A column's dates must be real, in one order, and all with a time zone or all without."
         elif re.match(r"\s*\d+([-/.])\w+\1\d\d?\b", cell):
             hint = "If it is a date, save it with a year of four digits."
-        elif re.fullmatch(r"[-+\d\s]*\d[,.'\s]\d[-+\d\s,.;'eE]*", cell):
+        elif re.fullmatch(r"[-+\d\s]*\d[,.'\s][-+\d\s,.;'eE]*\d", cell.strip()):
             hint = SPACES if re.search(r"\s(?!\d{3}\b)", cell.strip()) else f"{DECIMAL_COMMAS} {THOUSANDS}"
         elif row < 6:
             hint = (

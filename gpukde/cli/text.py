@@ -72,7 +72,7 @@ class TextFile(Source):
             raise ValueError(f"{title} {error}" + f" {SPACES}" * (sep == "\t")) from None
         self._layout, self._start = layout, skip + layout.start
         if any(any(map(is_value, row)) or sum(map(bool, row)) == layout.width for row in layout.above):
-            warn(f"{title}: all above line {self._start} is taken for a title. If so, pass --skip {self._start - 1}.")
+            warn(f"{title}: lines such as {layout.above[-1]} are taken for a title. To say where it ends, pass --skip.")
         marks = marks_shown(islice(chain(*layout.sample), 2000))
         # Other columns are no clue where the separator speaks against them.
         mark = marks.pop() if len(marks) == 1 and (sep, *marks) not in ((";", "."), (",", ",")) else ""
@@ -116,10 +116,11 @@ class TextFile(Source):
         if self._dialect.sep is not None or self._sep == " ":
             return
         # A cell with several words may be several cells, unless its column has a one-word name.
-        enough, sample = any if self._sep == "\t" else all, self._layout.sample
-        for column in (j for j in range(k) if not self.is_named or len(self.names[j].split()) != 1):
-            for cell in (row[column] for row in sample if column < len(row)):
-                if len(cell.split()) > 1 and enough(map(is_value, cell.split())) and ":" not in cell:
+        for column in (j for j in range(k + 1) if not self.is_named or len(self.names[j].split()) != 1):
+            enough = any if self._sep == "\t" and column < k else all
+            for cell in (row[column] for row in self._layout.sample if column < len(row)):
+                one_value = is_value(cell) and (self._sep == ";" or re.search("[:,]", cell))
+                if len(cell.split()) > 1 and enough(map(is_value, cell.split())) and not one_value:
                     raise ValueError(
                         f"{self.title} has both spaces and other separators, as in {cell[:60]!r}, so it is not clear "
                         f"which column is number {k + 1}. {SPACES} Or else name the separator, as in --sep tab."
