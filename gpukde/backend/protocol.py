@@ -16,6 +16,7 @@ from gpukde.backend.records import (
     Buffer,
     DeviceView,
 )
+from gpukde.backend.strips import StripKernels
 from gpukde.saving import read_format, stamped
 
 
@@ -40,7 +41,7 @@ class BackendError(RuntimeError):
         super().__setstate__(read_format(saved, type(self))[1])
 
 
-class Backend(PairKernels, LatticeKernels, ProductKernels, ChannelKernels, Protocol):
+class Backend(PairKernels, StripKernels, LatticeKernels, ProductKernels, ChannelKernels, Protocol):
     """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32."""
 
     name: str

@@ -19,6 +19,7 @@ from gpukde.engine.lattice.culling import Rim, cull
 from gpukde.engine.lattice.sums import add_lattice
 from gpukde.engine.lattice.window import whitened_box
 from gpukde.engine.pairs.small_groups import is_tiny, sum_tiny
+from gpukde.engine.pairs.strips import StripMethod, add_strips
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.sweep import add_sweep
 from gpukde.engine.pairs.ties import merge_ties
@@ -78,14 +79,15 @@ class _Batch:
     def _add_stages(
         self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report, stage: int = 1
     ) -> None:
-        """Lattices for as long as they pay, each on what the last one left, and then pairs."""
+        """Strips or lattices for as long as they pay, each on what the last one left, and then pairs."""
         lattice, method = choice.lattice.method if choice.lattice and choice.by_lattice else None, self._request.method
         if lattice is None and job.walls is None:
             self._add_pairs(job, point_set, targets, choice, report)
             return
         rims: list[Rim] = []
         if lattice is not None:
-            failures = add_lattice(job, lattice, point_set, targets, self._totals, stretch(report, 0, 0.7), rims)
+            call = job, lattice, point_set, targets, self._totals, stretch(report, 0, 0.7)
+            failures = add_strips(*call) if isinstance(lattice, StripMethod) else add_lattice(*call, rims)
             if len(failures) == 0:
                 return
             stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size

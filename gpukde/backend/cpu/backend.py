@@ -14,6 +14,7 @@ from gpukde.backend.cpu.host_tasks import HostTasks
 from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.cpu.product_tasks import CpuProducts
+from gpukde.backend.cpu.strip_tasks import CpuStrips
 from gpukde.backend.records import (
     Budget,
     Details,
@@ -35,7 +36,7 @@ def _fallback_time(targets: Tiles, details: Details | None) -> float:
     return 0.3 + 0.05 * targets.exact.shape[1] + (0 if details is None else 0.3 + 0.15 * details.hermites.size)
 
 
-class CpuBackend(CpuLattice, CpuProducts, CpuChannels, HostTasks):
+class CpuBackend(CpuLattice, CpuStrips, CpuProducts, CpuChannels, HostTasks):
     def box(self, x: NDArray) -> NDArray | None:
         x = read_only(x)
 

@@ -11,6 +11,7 @@ from gpukde.backend.cuda.channels import CudaChannels
 from gpukde.backend.cuda.products import CudaProducts
 from gpukde.backend.cuda.runtime import Runtime
 from gpukde.backend.cuda.source import RUN, WARP, Program, in_precision, pair_loop, targets_per_thread
+from gpukde.backend.cuda.strips import CudaStrips
 from gpukde.backend.records import (
     GAUSSIAN,
     Budget,
@@ -65,7 +66,7 @@ def _fallback_work(d: int, details: Details | None) -> float:
     return 2 * d + 30 + (0 if details is None else 30 + 10 * details.hermites.size)
 
 
-class CudaBackend(CudaChannels, CudaProducts):
+class CudaBackend(CudaChannels, CudaStrips, CudaProducts):
     def __init__(self, runtime: Runtime, threads: int, views: Sequence[DeviceView]) -> None:
         super().__init__(runtime, views)
         self.key: Hashable = (runtime.name, runtime.device)

@@ -7,6 +7,7 @@ from gpukde.backend.memory import describe_bytes
 from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy
 from gpukde.engine.cache import chunk_rows, location_bytes, point_bytes
+from gpukde.engine.pairs.strips import StripMethod
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_request
 from gpukde.engine.planner.choice import Choice, choose
@@ -63,18 +64,20 @@ def _why_backend(request: Request, backend: Backend) -> str:
 
 
 def _describe_lattice(lattice: LatticeCost) -> str:
-    order, step = lattice.method.spline
+    if isinstance(lattice.method, StripMethod):
+        return "Strips: points well inside a kernel's rim count through their moments, and only the others by pairs."
+    (order, step), core = lattice.method.spline, lattice.method.core
     return (
         f"Lattice: {lattice.nodes:,.0f} nodes, {step:.2g} bandwidths apart, with a spline of order {order}. It "
         f"certifies values to about {lattice.certified:.0f} bandwidths from the points; the others are redone."
-    )
+    ) + (f" The densest {1 - core.rim_share:.0%} of the points take order {core.spline.order}." if core else "")
 
 
 def _why_method(request: Request, choice: Choice) -> list[str]:
     pairs, lattice, by_lattice = choice
     times = f"pairs would take about {_time(pairs.total)}"
     if lattice is not None:
-        times += f", and a lattice {_time(lattice.total)}"
+        times += f", and {'strips' if isinstance(lattice.method, StripMethod) else 'a lattice'} {_time(lattice.total)}"
     elif request.method == "auto" and not request.spec.fits_lattice:
         times += ", and lattices take only Gaussians of one width"
     elif request.method == "auto" and request.points.d > LATTICE_DIMENSIONS:
@@ -152,7 +155,10 @@ def make_plan(request: Request, backend: Backend) -> Plan:
     choice = choose(job, point_set, targets, m, request.method, first=True)
     held = points.n if job.cache else min(points.n, chunk_rows(backend, points.d))
     memory: float = request.result_bytes + targets.size * location_bytes(points.d)
-    if choice.lattice is not None and choice.by_lattice:
+    if choice.lattice is not None and choice.by_lattice and isinstance(choice.lattice.method, StripMethod):
+        method, precision = "pruned", choice.lattice.method.precision
+        memory += held * point_bytes(points.d)
+    elif choice.lattice is not None and choice.by_lattice:
         method, precision = "lattice", "float64"
         memory += 32 * choice.lattice.nodes + held * point_bytes(points.d) / 4
     elif product := choice.pairs.product:
