@@ -9,6 +9,7 @@ from gpukde.engine.pairs.sweep import sweep_cost
 from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
 from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
 from gpukde.engine.planner.product_costs import product_cost
+from gpukde.engine.planner.strip_costs import strip_cost
 from gpukde.engine.products.tuning import UNPROBED_PRODUCT
 from gpukde.engine.request import LATTICE_DIMENSIONS
 
@@ -44,6 +45,8 @@ def choose(job: Job, point_set: PointSet, targets: Targets, m: int, method: str,
         pairs = product
     if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):
         pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
+    if prune is None and first and (strips := strip_cost(job, point_set, targets, m, seen, pairs)):
+        return Choice(pairs, strips, strips.total < pairs.total)
     if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.spec.fits_lattice:
         return Choice(pairs, None, False)
     lattice = lattice_cost(job, point_set, targets, m, seen, pairs, first, forced)

@@ -1,0 +1,110 @@
+"""Kernels that are polynomials within their rim, in 2-D and 3-D, where strips stand in for most pairs."""
+
+import numpy as np
+import pytest
+
+import gpukde
+from gpukde.engine import run, tuning
+from gpukde.engine.pairs import strips
+from gpukde.engine.planner import choice, strip_costs
+from tests import shapes
+from tests.mixture import Mixture, constants
+from tests.reference import grid_rows
+
+KERNELS = ["uniform", "epanechnikov", "biweight", "triweight"]
+
+
+@pytest.fixture
+def left(monkeypatch):
+    """Takes strips wherever they can serve, and records the share of the locations that they leave each time."""
+    shares = []
+
+    def add_strips(job, method, point_set, targets, *rest):
+        failures = strips.add_strips(job, method, point_set, targets, *rest)
+        shares.append(len(failures) / targets.size)
+        return failures
+
+    def cost(*call):
+        return (found := strip_costs.strip_cost(*call)) and found._replace(total=0)
+
+    monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
+    monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
+    monkeypatch.setattr(tuning, "TINY_WORK", 0)
+    monkeypatch.setattr("gpukde.engine.accuracy.SMALL_JOB", 0)
+    monkeypatch.setattr(choice, "strip_cost", cost)
+    monkeypatch.setattr(run, "add_strips", add_strips)
+    return shares
+
+
+def check(case, at, kernel, backend="cpu", rtol=1e-5, every=1, **options):
+    values = gpukde.evaluate(
+        case.points, at, case.bw, weights=case.weights, kernel=kernel, rtol=rtol, backend=backend, **options
+    )
+    rows = grid_rows(at) if isinstance(at, gpukde.Grid) else at
+    mixture = Mixture(case.points, case.bw, kernel, case.weights, **options)
+    mixture.at(rows[::every]).check(values.ravel()[::every], rtol)
+
+
+@pytest.mark.parametrize("d", [2, 3])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_kernel(backend, left, rng, kernel, d):
+    case = shapes.padded(rng.normal(size=(3001, d)), 0.8)._replace(weights=rng.uniform(0.1, 1, 3001))
+    # Locations that lie close together, so that they reach whole strips.
+    at = np.vstack([shapes.locations(rng, case, 60), 0.5 + 0.1 * rng.normal(size=(139, d))])
+    for rtol in (1e-5, 1e-8):
+        check(case, at, kernel, backend, rtol, every=2)
+    assert len(left) == 2
+    assert max(left) < 0.1
+
+
+@pytest.mark.parametrize("shape", [*shapes.SHAPES, *map(shapes.Generated, range(6))])
+def test_awkward_data(left, rng, shape):
+    case, kernel = shape(rng, 3000, 2), KERNELS[len(shape.__name__) % 4]
+    check(case, gpukde.Grid(*np.linspace(*case.box, 40).T), kernel, every=23)
+    check(case, case.points, kernel, every=41)
+    assert left
+
+
+def test_points_beyond_the_window(backend, left, monkeypatch, rng):
+    monkeypatch.setattr(strip_costs, "_MOST_BLOCKS", 50)
+    case = shapes.padded(rng.normal(size=(3000, 2)), 0.25)
+    check(case, shapes.locations(rng, case, 150), "epanechnikov", backend)
+    assert 0.1 < left[0] < 0.9
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_heavy_cluster_at_the_rim_costs_no_accuracy(backend, left, rng, kernel):
+    points = np.vstack([rng.normal(0, 1e-7, (300, 2)), rng.uniform(-3, 3, (30, 2))])
+    weights = np.where(np.arange(len(points)) < 300, 1e20, 1)
+    radii, angles = 1 + np.outer([-1, 1], np.logspace(-7, 0, 30)).ravel(), rng.uniform(0, 7, 60)
+    at = np.column_stack([np.cos(angles), np.sin(angles)]) * radii[:, None]
+    check(shapes.Case(points, constants(kernel, 2)[0], None, weights), at, kernel, backend)
+    assert left
+
+
+def test_walls_signs_chunks_and_leaving_one_out(left, monkeypatch, rng):
+    monkeypatch.setattr(tuning, "CHUNK_ROWS", 700)
+    monkeypatch.setattr(tuning, "BATCH_ROWS", 900)
+    case = shapes.Case(rng.random((2000, 2)), 0.1, None, rng.normal(1, 1, 2000))
+    check(case, case.points, "biweight", every=40, bounds=[(0, 1), None], period=[None, 1])
+    left.clear()
+    points = np.vstack([[9, 9], case.points])
+    values = gpukde.KDE(points, 0.1, kernel="epanechnikov", backend="cpu").leave_one_out()
+    Mixture(points, 0.1, "epanechnikov").at(points[::40], own=np.arange(0, 2001, 40)).check(values[::40])
+    assert values[0] == 0
+    assert 0 < max(left) < 0.01
+
+
+def test_locations_that_are_not_finite(backend, left, rng):
+    at = [[np.nan, 0], [0, np.inf], [1e308, -1e308], [0, 0]]
+    values = gpukde.evaluate(rng.normal(size=(500, 2)), at, 0.5, kernel="biweight", backend=backend)
+    np.testing.assert_array_equal(values[:3], [np.nan, 0, 0])
+    assert values[3] > 0
+    assert left == [0]
+
+
+def test_large_jobs_take_strips_by_themselves(rng):
+    case = shapes.clusters(rng, 300_000, 2)
+    plan = gpukde.explain(case.points, case.points, case.bw, kernel="quartic", backend="cpu")
+    assert plan.method == "pruned"
+    assert "Strips:" in str(plan)
