@@ -7,6 +7,7 @@ from scipy import special
 import gpukde
 from gpukde.backend.cuda.device import Device
 from gpukde.engine import tuning
+from gpukde.engine.planner import choice, strip_costs
 from tests import shapes
 from tests.mixture import Mixture
 from tests.programs import kernels
@@ -73,6 +74,12 @@ def test_every_kernel(gpu, monkeypatch, rng):
     np.testing.assert_allclose(gpukde.KDE(points, 0.1, backend=gpu).cdf(at[:5]), exact[:5], atol=1e-5)
     result = gpukde.evaluate_groups(points[:333], np.arange(333) % 3, at, weights=points[:333, 0], backend=gpu)
     Reference(points[:333:3], at, result.covariances[0], points[:333:3, 0]).check(result.density[0])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "PROBE_LATENCIES", 0)
+        patch.setattr(choice, "strip_cost", lambda *call: strip_costs.strip_cost(*call)._replace(total=0))
+        values = gpukde.evaluate(points, points[:555], 0.3, kernel="biweight", backend=gpu)
+        Mixture(points, 0.3, "biweight").at(points[:55]).check(values[:55])
 
     # Columns that share a lattice, read on a grid and off it, and redone by pairs and alone.
     monkeypatch.setattr(tuning, "GPU_CHANNELS", tuning.GPU_CHANNELS._replace(column=1e15))
