@@ -81,8 +81,9 @@ def test_zones_are_converted_across_a_change_of_daylight_saving(name):
 
 
 def test_nanoseconds_and_distant_centuries_keep_their_digits():
-    t = np.datetime64("2024-05-05T12:00:00.000000001") + np.array([0, 30])
-    assert evaluate(t, t[0], "10ns") == pytest.approx(stats.norm.pdf([0, 3]).mean() * 864e10, rel=1e-3)
+    t = np.datetime64("2024-05-05T23:59:59.999999991") + np.array([0, 30])
+    assert evaluate(t, t[1] + 5, "10ns") == pytest.approx(stats.norm.pdf([0.5, 3.5]).mean() * 864e10, rel=1e-7)
+    assert KDE(t, "10ns").quantile(0.5) == t[0] + 15
     kde = KDE(np.array(["1066", "1500"], "M8[Y]"), "365d")
     assert kde.quantile(0.25).astype("M8[M]") in np.array(["1065-12", "1066-01"], "M8[M]")
 
@@ -109,6 +110,9 @@ def test_a_period_spans_and_missing_values():
     expected = 24 * evaluate(hours, [0, 5], 2, period=24)
     for points, at in (t, ["2030-01-01", "1999-01-01T05:00"]), (t - START, [datetime.time(0), datetime.time(5)]):
         assert_allclose(evaluate(points, at, "2h", period=DAY, nan_policy="omit"), expected)
+    daily = KDE(t, "2h", period="1d", nan_policy="omit")
+    assert_array_equal(daily.grid().axes[0][[0, -1]], [START, START + 1])
+    assert daily.cdf("2024-03-01T03:00") == pytest.approx(KDE(hours, 2, period=24).cdf(3), abs=1e-5)
     with pytest.raises(ValueError, match=r"missing.*row 4"):
         KDE(t, "2h")
     assert_allclose(
@@ -152,6 +156,12 @@ def test_dates_beside_numbers(frame):
 def test_bare_numbers_and_mixtures_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_grid_ends_on_its_bounds(rng):
+    for t in np.sort(START + rng.integers(0, 10**17, (20, 4)).astype("m8[ns]")):
+        kde = KDE(t[1:3], "900d", bounds=t[[0, 3]])
+        assert kde.pdf(kde.grid(2)).all()
 
 
 def test_groups_have_ranges_of_dates():

@@ -14,7 +14,9 @@ from gpukde.interop.numbers import real_array
 
 DATES, ZONED, SPANS = "dates without a time zone", "times with a time zone", "time spans"
 
-_DAY = np.timedelta64(1, "D")
+_DAY, _NANOSECONDS = np.timedelta64(1, "D"), 864 * 10**11
+# An origin is a multiple of one such part of a day, which both float64 and nanoseconds hold exactly.
+_PARTS = 1 << 16
 _UNITS_IN_A_DAY = {"w": 1 / 7, "d": 1, "h": 24, "min": 1440, "s": 86400, "ms": 864e5, "us": 864e8, "ns": 864e11}
 _SPAN = re.compile(rf"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS_IN_A_DAY)})\s*", re.IGNORECASE)
 # So many days from 1970, nanoseconds and microseconds still fit in 64 bits.
@@ -89,39 +91,40 @@ def as_times(values: NDArray, name: str) -> NDArray:
     return times.view(UtcTimes) if kind == ZONED else times
 
 
-def _ticks(times: NDArray, name: str) -> tuple[NDArray, int]:
-    """As whole numbers of one unit, and how many of those make a day."""
+def _split(times: NDArray, name: str) -> tuple[NDArray, NDArray]:
+    """Whole days and the nanoseconds beyond them, which are the same whatever the unit."""
     unit = np.datetime_data(times.dtype)[0]
     if times.dtype.kind == "m" and unit in ("Y", "M", "generic"):
         raise ValueError(f"{name} is in {times.dtype}, which has no fixed length. Give it in days, such as 365.25d.")
     unit = "D" if unit in ("Y", "M", "W", "generic") else "ns" if unit in ("ps", "fs", "as") else unit
     ticks = np.asarray(times, f"{times.dtype.kind}8[{unit}]").view(np.int64)
-    return ticks, int(_DAY // np.timedelta64(1, unit))  # type: ignore[call-overload]
+    whole = ticks // (in_a_day := int(_DAY // np.timedelta64(1, unit)))  # type: ignore[call-overload]
+    return whole, (ticks - whole * in_a_day) * (_NANOSECONDS // in_a_day)
 
 
 class Clock(NamedTuple):
-    """How a column of one `kind` is counted: in days from the midnight that is `origin` days after 1970.
+    """How a column of one `kind` is counted: in days from an `origin`, which is itself in days after 1970.
 
     Near that origin, float64 still tells nanoseconds apart. It is None for spans, and if there are no dates.
     """
 
     kind: str
-    origin: int | None = None
+    origin: float | None = None
 
     @classmethod
     def of(cls, times: NDArray, name: str) -> "Clock":
-        """The one that starts on the day of the earliest."""
+        """The one that starts at the earliest, or up to 1.4 s before it."""
         if _kind(times) == SPANS or not times.size or np.isnat(first := np.fmin.reduce(np.asarray(times), None)):
             return cls(_kind(times))
-        ticks, in_a_day = _ticks(np.array(first), name)
-        return cls(_kind(times), int(ticks // in_a_day))
+        whole, rest = map(int, _split(np.array(first), name))
+        return cls(_kind(times), whole + rest * _PARTS // _NANOSECONDS / _PARTS)
 
     def earlier(self, other: "Clock", name: str) -> "Clock":
         if other.origin is not None and self.origin is not None and other.kind != self.kind:
             raise _mixed(name, other.kind, self.kind)
         return min(self, other, key=lambda clock: math.inf if clock.origin is None else clock.origin)
 
-    def offset(self, other: "Clock", name: str) -> int:
+    def offset(self, other: "Clock", name: str) -> float:
         """What must be added to the days of another clock to give those of this one."""
         if other.kind != self.kind:
             raise _mixed(name, other.kind, self.kind)
@@ -139,20 +142,20 @@ class Clock(NamedTuple):
         missing = np.isnat(np.asarray(times := as_times(values, name)))
         if missing.all():
             return np.full(values.shape, np.nan)
-        shift, (ticks, in_a_day) = self.offset(Clock(_kind(times), 0), name), _ticks(times, name)
-        # Whole days are set apart first, so that every unit rounds alike.
-        whole = ticks // in_a_day
-        days = (ticks - whole * in_a_day) / in_a_day + (whole + shift)
+        shift, (whole, rest) = self.offset(Clock(_kind(times), 0), name), _split(times, name)
+        # Both terms are exact, so nothing cancels near the origin.
+        days = ((whole + shift // 1) * float(_NANOSECONDS) + (rest + int(shift % 1 * _NANOSECONDS))) / _NANOSECONDS
         return np.where(missing, np.nan, days) if missing.any() else np.asarray(days)
 
     def times(self, days: NDArray) -> NDArray:
         """The inverse of `days`, in nanoseconds where those reach. What is not finite becomes NaT."""
         finite = np.isfinite(days)
         days = np.where(finite, days, 0)
-        whole = np.floor(days) + (self.origin or 0)
+        first, part = divmod(self.origin or 0, 1)
+        whole, rest = np.rint(days) + first, days - np.rint(days) + part
         unit = next(unit for unit, reach in _REACHES.items() if np.abs(whole).max(initial=0) < reach)
         in_a_day = int(_UNITS_IN_A_DAY[unit])
-        ticks = whole.astype(np.int64) * in_a_day + np.rint(days % 1 * in_a_day).astype(np.int64)
+        ticks = whole.astype(np.int64) * in_a_day + np.rint(rest * in_a_day).astype(np.int64)
         times = np.where(finite, ticks, np.iinfo(np.int64).min).view(f"{'m' if self.kind == SPANS else 'M'}8[{unit}]")
         return times.view(UtcTimes) if self.kind == ZONED else times
 

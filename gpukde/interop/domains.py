@@ -99,7 +99,10 @@ def read_domain(bounds: Any, period: Any, data: Data) -> Domain | None:
         walls[k] = coordinates.scaled(k, walls[k])
     if periods[:2].any() or np.isfinite(walls[:2]).any():
         coordinates.refuse_sphere("bounds or a period for longitude or latitude", "Give them only for further columns.")
+    for k in np.flatnonzero(periods).tolist():
+        # A period of time starts in step with the first midnight.
+        start = 0 - (getattr(coordinates.clock(k), "origin", None) or 0) % 1 % periods[k]
+        walls[k] = start, start + periods[k]
     columns = [0] * coordinates.extra + list(range(data.d))
-    (low, high), periods = walls[columns].T, periods[columns]
-    domain = Domain(np.where(periods > 0, 0, low), np.where(periods > 0, periods, high), periods)
+    domain = Domain(walls[columns, 0], walls[columns, 1], periods[columns])
     return domain if domain.axes else None
