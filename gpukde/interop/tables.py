@@ -62,7 +62,7 @@ class HostTable:
         return bool(np.can_cast(self.array.dtype, np.float32))
 
     def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
-        return backend.upload(np.require(self.array[start:stop], np.float32, "CAE"))
+        return backend.upload(np.require(self.array[start:stop], np.float32, ["C", "A", "E"]))
 
     def columns(self, start: int, stop: int) -> "HostTable":
         return HostTable(self.array[:, start:stop])

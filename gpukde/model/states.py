@@ -69,7 +69,8 @@ def _coordinates_state(coordinates: Coordinates) -> dict[str, Any]:
 
 
 def _coordinates_from_state(state: dict[str, Any]) -> Coordinates:
-    return Coordinates(**state | {"clocks": tuple(clock and Clock(**clock) for clock in state.get("clocks", ()))})
+    clocks = tuple(clock and Clock(**clock) for clock in state.get("clocks", ()))
+    return Coordinates(**state)._replace(clocks=clocks)
 
 
 def _data_from_state(state: dict[str, Any]) -> Data:
