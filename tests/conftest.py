@@ -46,6 +46,7 @@ def _runtime_on_emulator():
 def emulator(monkeypatch):
     """Makes the emulator the machine's CuPy and GPU, and gives its counters."""
     monkeypatch.setitem(sys.modules, "cupy", emulated_cupy)
+    monkeypatch.setitem(sys.modules, "cupyx.scipy.special", emulated_cupy.special)
     monkeypatch.setitem(sys.modules, _RUNTIME, _runtime_on_emulator())
     monkeypatch.setattr(registry, "driver_version", lambda: 13)
     monkeypatch.setattr(registry, "_installed", lambda name: name == "cupy")

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+from scipy.special import ndtr
 
 from tests.emulator.arrays import asarray, asnumpy, elementwise, empty, emulated, from_dlpack, ndarray
 from tests.emulator.gpu import Gpu, RawModule, cuda, get_default_memory_pool
@@ -70,4 +71,6 @@ def _generator(bits):
     return SimpleNamespace(**{name: emulated(getattr(generator, name)) for name in names})
 
 
+# Stands in for cupyx.scipy.special.
+special = SimpleNamespace(ndtr=elementwise(ndtr))
 random = SimpleNamespace(default_rng=_generator, Philox4x3210=np.random.Philox)
