@@ -79,6 +79,7 @@ def cost_goals():
         *(Goal("1e6 2-D points", who, ("pdf",), 4) for who in members),
         Goal("1e5 2-D points", "abramson", ("pruned",), 3),
         Goal("1e8 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
+        Goal("1e7 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
         Goal("1e7 rows of csv → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
         Goal("Dask, 1e8 → 1,024²", "two workers", ("two threads",), 1.5),
         *(Goal(f"selectors, 1e6 {d}-D points", who, ("pdf",), 100) for d, names in SELECTORS.items() for who in names),

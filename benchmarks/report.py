@@ -160,9 +160,12 @@ def memory_tables(results):
             ["20,000 sparse columns, 1e5 points at 1,000 locations", "Time", "Memory (goal: under 1 GB)"],
             sizes("20,000 sparse columns at 1,000 locations", '`method="{}"`', goals.MOST_BYTES),
         ),
-        table(
-            ["The command, 2e8 points → 1,024²", "Time", "Memory (goal: under 600 MB)"],
-            sizes("file: 2e8 → 1,024²", "from .{}", goals.MOST_FILE_BYTES),
+        *(
+            table(
+                [f"The command, {rows} points → 1,024²", "Time", "Memory (goal: under 600 MB)"],
+                sizes(f"file: {rows} → 1,024²", "from .{}", goals.MOST_FILE_BYTES),
+            )
+            for rows in ("1e7", "2e8")
         ),
     ]
 
