@@ -17,6 +17,8 @@ from gpukde.backend.records import Buffer, Report
 WILD, INT16_LENGTH = 2.0**60, 32000
 # Roundings in a term that comes from a product: the exponential, and additions before the sum is widened.
 PRODUCT_ROUNDINGS = 16
+# Carried values are added up in runs of so many sources.
+CARRIED_RUN = 240
 # After SUM, SHIFT and SLACK, a filter notes which row last set the shift. Targets that agree in it are near each other.
 HOME, STATE_ROWS = 3, 4
 
@@ -86,16 +88,20 @@ class Locations(NamedTuple):
 
 
 class Refinement(NamedTuple):
-    """How the pairs that pass a filter are summed: from gaps of (x - y) `axes[0]`, where the x lie between `axes[1]`
-    and `axes[2]`. A pair may be left out if it adds under 2^-bits of what each output holds.
+    """How the pairs that pass a filter are summed: from the gaps (x - y) `scales[0]`. A pair may be left out if it
+    adds under 2^-bits of what each output holds.
 
-    With an `order` of 1 or 2, `moments` is (parts, targets, 2, d): the sums of the terms times their gaps, and times
-    their gaps' sizes to that power. In order 1 they count as outputs.
+    With an `order` of 1 or 2, a pair also has k features: (`values` - `origins`) `axes[0]`, from the source's row and
+    the target's. The values lie between `axes[1]` and `axes[2]`. `moments` is (parts, targets, 2, k): the sums of the
+    terms times their features, and times their sizes to that power. In order 1 those count as outputs.
     """
 
-    axes: Buffer
+    scales: Buffer
     bits: float
     order: int
+    values: Buffer
+    origins: Buffer
+    axes: Buffer
     moments: Buffer
 
 
@@ -111,8 +117,13 @@ class ProductKernels(Protocol):
         its share of the error of the product's own arithmetic. If |z|^2 is not under WILD, the row is packed as zeros.
         """
 
-    def sum_products(self, sources: Sources, targets: Locations, state: Buffer, report: Report) -> None:
-        """Add each 2^(product + bias) to the SUM, to within PRODUCT_ROUNDINGS, and times its doubt to the SLACK."""
+    def sum_products(
+        self, sources: Sources, targets: Locations, carries: tuple[Buffer, Buffer] | None, state: Buffer, report: Report
+    ) -> None:
+        """Add each 2^(product + bias) to the SUM, to within PRODUCT_ROUNDINGS, and times its doubt to the SLACK.
+
+        Only FLOAT64 `carries` values: (sources, k) of them, which are added times the terms to (targets, k).
+        """
 
     def filter_products(
         self, sources: Sources, targets: Locations, refinement: Refinement, state: Buffer, report: Report

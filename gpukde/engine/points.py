@@ -94,14 +94,16 @@ class Points:
         step = min(step, -(-PIECE_NUMBERS // self.d)) if short else step
         return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
 
-    def _load(self, backend: Backend, span: tuple[int, int], sign: int, narrow: bool = False) -> Chunk:
-        x, w = self._read(backend, *span, narrow)
-        chunk = Chunk(x, w, (span, sign, narrow), span[0])
+    def _load(self, backend: Backend, span: tuple[int, int], sign: int, piece: bool = False) -> Chunk:
+        x, w = self._read(backend, *span, piece and self.is_narrow)
+        chunk = Chunk(x, w, (span, sign, piece), span[0])
         if self._clean:
             return chunk
-        # On a GPU, only products read float32.
-        wide = self.table.rows(backend, *span) if narrow and backend.device is not None else x
-        return chunk.subset(backend, backend.select(wide, w, sign), chunk.key)
+        if not piece or backend.device is None:
+            return chunk.subset(backend, backend.select(x, w, sign), chunk.key)
+        # A GPU selects only among float64, and in no fixed order.
+        rows = backend.select(x if x.dtype == np.float64 else self.table.rows(backend, *span), w, sign)
+        return chunk.subset(backend, backend.upload(backend.xp.sort(backend.array(rows))), chunk.key)
 
     def chunks(self, backend: Backend, sign: int) -> Iterable[Chunk]:
         """The points whose weights have this sign."""
@@ -121,9 +123,7 @@ class Points:
         return (chunk for chunk in loaded if len(chunk.x))
 
     def pieces(self, backend: Backend, sign: int) -> Iterable[Chunk]:
-        """The same as `chunks`, but narrow points stay so, and come in short pieces in case they must be converted."""
-        if not self.is_narrow:
-            return self.chunks(backend, sign)
+        """The same as `chunks`, for products: in short pieces, which stay narrow, and whose rows are in order."""
 
         def load(span: tuple[int, int]) -> Chunk:
             read = partial(self._load, backend, span, sign, True)
@@ -134,7 +134,7 @@ class Points:
         return (chunk for chunk in map(load, self._spans(backend, True)) if len(chunk.x))
 
     def has_several_pieces(self, backend: Backend) -> bool:
-        return len(self._spans(backend, self.is_narrow)) > 1
+        return len(self._spans(backend, True)) > 1
 
     def _all(self, backend: Backend) -> Iterable[Chunk]:
         if self.is_narrow:

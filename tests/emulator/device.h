@@ -178,3 +178,57 @@ static float fast_exp2(float x) {
 static float fast_sqrt(float x) { return sqrtf(x) * (1 - 0x1p-23f); }
 static double to_double(float x) { return x; }
 static float to_float(double x) { return (float)x; }
+
+// The matrix instructions. Each lane gives its words of A and B, and adds to its own elements of C.
+namespace emulator {
+
+static double element(int word, int index, float*) {
+  const int bits = word >> 16 * index, exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  const double size = exponent == 31 ? NAN : ldexp(mantissa + 1024 * !!exponent, exponent + !exponent - 25);
+  return bits & 0x8000 ? -size : size;
+}
+static double element(int word, int index, int*) { return (signed char)(word >> 8 * index); }
+
+// Bytes add up exactly. Halves get the worst rounding that any card is known for: the products and the old sum are
+// cut off at 24 bits of the largest among them, and so is the result.
+static void accumulate(int& sum, const double* terms, int count) {
+  for (int k = 0; k < count; k++) sum += (int)terms[k];
+}
+static void accumulate(float& sum, const double* terms, int count) {
+  double largest = fabs(sum);
+  for (int k = 0; k < count; k++) largest = fmax(largest, fabs(terms[k]));
+  if (largest == 0) return;
+  double unit = ldexp(1, ilogb(largest) - 23), total = trunc(sum / unit) * unit;
+  for (int k = 0; k < count; k++) total += trunc(terms[k] / unit) * unit;
+  unit = total ? ldexp(1, ilogb(total) - 23) : 1;
+  sum = (float)(trunc(total / unit) * unit);
+}
+
+// A has 8 HALVES rows, and both have 4 DEPTH words. Lane 4 r + t holds word t of row r, and of every eighth row and
+// fourth word after it. It gets the columns 2 t and 2 t + 1 of those rows.
+template <int HALVES, int DEPTH, class T> static void multiply(T* c, const int* a, const int (&b)[DEPTH], int line) {
+  constexpr int EACH = std::is_same_v<T, float> ? 2 : 4;
+  static double operands[2][LANES][HALVES + 1][DEPTH * EACH];
+  auto& given = operands[lanes[current].calls % 2];
+  for (int half = 0; half <= HALVES; half++)
+    for (int k = 0; k < DEPTH * EACH; k++)
+      given[current][half][k] = element(half < HALVES ? a[half + HALVES * (k / EACH)] : b[k / EACH], k % EACH, c);
+  exchange(~0u, 0, line);
+  for (int sum = 0; sum < 2 * HALVES; sum++) {
+    const int row = current / 4, column = current % 4 * 2 + sum % 2;
+    double terms[4 * DEPTH * EACH], *term = terms;
+    for (int t = 0; t < 4; t++)
+      for (int k = 0; k < DEPTH * EACH; k++) *term++ = given[4 * row + t][sum / 2][k] * given[4 * column + t][HALVES][k];
+    accumulate(c[sum], terms, 4 * DEPTH * EACH);
+  }
+}
+
+}  // namespace emulator
+
+// It stands for sm_75 unless WIDE_PRODUCTS is defined.
+#define LINE int line = __builtin_LINE()
+static void mma_m16n8k8(float* c, const int* a, int b, LINE) { emulator::multiply<2>(c, a, {b}, line); }
+static void mma_m8n8k16(int* c, const int* a, int b, LINE) { emulator::multiply<1>(c, a, {b}, line); }
+static void mma_m16n8k16(float* c, const int* a, int b0, int b1, LINE) { emulator::multiply<2>(c, a, {b0, b1}, line); }
+static void mma_m16n8k32(int* c, const int* a, int b0, int b1, LINE) { emulator::multiply<2>(c, a, {b0, b1}, line); }
+#undef LINE

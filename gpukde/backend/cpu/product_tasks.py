@@ -1,6 +1,7 @@
 """Splits the product method's work into tasks for the CPU's threads."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,18 @@ from gpukde.backend.cpu import pool, products, scratch
 from gpukde.backend.cpu.host import NO_ROWS, Host, read_only
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.cpu.product_tiles import HAS_INT8, HAS_INT16, ROWS
-from gpukde.backend.products import FLOAT32, FLOAT64, INT8, INT16, Format, Locations, Packed, Refinement, Sources
+from gpukde.backend.products import (
+    CARRIED_RUN,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    Format,
+    Locations,
+    Packed,
+    Refinement,
+    Sources,
+)
 from gpukde.backend.records import Report
 
 # A task takes so many targets, which share each block of sources while that is in a core's own cache.
@@ -26,15 +38,23 @@ def _roundings(format: Format, d: int) -> NDArray:
     """For each axis, the relative error that its product gathers on the way into an exponent."""
     axis, run = np.arange(d + -d % 16), products.RUN
     if not format.sums:
-        # Integers add up exactly. Their sum is converted, and multiplied by two steps.
-        return np.full(len(axis), 3 * 2.0**-24)
+        # Integers add up exactly. Their sum is converted, and multiplied by a step.
+        return np.full(len(axis), 2.01 * 2.0**-24)
     left = np.minimum(d - axis // run * run, run) - axis % run
     later = np.minimum((d - 1) // run - axis // run, products.RUNS - 1 - axis // run % products.RUNS)
-    return (left + later + 3) * (np.finfo(format.real).eps / 2).item() + d / run * 2.0**-53
+    return (left + later + 2) * (np.finfo(format.real).eps / 2).item() + d / run * 2.0**-53
 
 
 def _tile(format: Format, dtype: str, rows: int = ROWS) -> NDArray:
     return scratch.allocate(rows * _lanes(format) * np.dtype(dtype).itemsize).view(dtype).reshape(rows, -1)
+
+
+def _block(sources: Sources) -> int:
+    return max(min(_BLOCK_BYTES // sources.packed.digits[0].nbytes, _BLOCK_ROWS) // ROWS, 1) * ROWS
+
+
+def _report_slab(report: Report, slab: int, slabs: int, done: float) -> None:
+    report((slab + done) / slabs)
 
 
 class CpuProducts(Host):
@@ -57,43 +77,52 @@ class CpuProducts(Host):
         return packed, measures
 
     def _over_blocks(self, work: Callable[..., None], sources: Sources, state: NDArray, report: Report) -> None:
-        """Run `work(part, block, first, last, start, stop)` over all sources and targets."""
+        """Run `work(part, first, last, start, stop)` over all sources and targets."""
         (parts, _, m), size, lanes = state.shape, len(sources.biases), _lanes(sources.packed.format)
-        block = max(min(_BLOCK_BYTES // sources.packed.digits[0].nbytes, _BLOCK_ROWS) // ROWS, 1) * ROWS
         step = min(_TASK_TARGETS, -(-m * parts // (4 * self.threads * lanes)) * lanes)
         slabs = -(-size * sources.x.shape[1] // (_SLAB_NUMBERS * parts))
         edges = [size // ROWS * k // (slabs * parts) * ROWS for k in range(slabs * parts + 1)]
+        spans = [(start, min(start + step, m)) for start in range(0, m, step)]
         for slab in range(slabs):
-            tasks = [
-                (part, block, *edges[slab * parts + part :][:2], start, min(start + step, m))
-                for part in range(parts)
-                for start in range(0, m, step)
-            ]
-            pool.run(
-                lambda task: work(*task), tasks, self.threads, lambda done, slab=slab: report((slab + done) / slabs)
-            )  # type: ignore[misc]
+            tasks = [(part, *edges[slab * parts + part :][:2], *span) for part in range(parts) for span in spans]
+            pool.run(lambda task: work(*task), tasks, self.threads, partial(_report_slab, report, slab, slabs))
 
-    def sum_products(self, sources: Sources, targets: Locations, state: NDArray, report: Report) -> None:
-        format, digits, _ = sources.packed
-        inputs = (digits, sources.rows, sources.biases, sources.doubts), (targets.packed.digits, targets.own)
+    def sum_products(
+        self,
+        sources: Sources,
+        targets: Locations,
+        carries: tuple[NDArray, NDArray] | None,
+        state: NDArray,
+        report: Report,
+    ) -> None:
+        (format, digits, _), panels, k = sources.packed, targets.packed.digits, carries[0].shape[1] if carries else 0
+        inputs = (digits, sources.rows, sources.biases, sources.doubts), (panels, targets.own)
+        block, values = CARRIED_RUN if k else _block(sources), self.zeros((k + -k % ROWS, len(digits)), format.real)
+        carried = self.zeros((len(state), len(panels), len(values), _lanes(format)), format.real)
+        if carries:
+            values[:k, : len(sources.rows)] = carries[0].T
 
         def work(part: int, *spans: int) -> None:
-            products.sum_products(*inputs, _tile(format, format.real), _tile(format, "float64"), *spans, state[part])
+            kept = _tile(format, format.real, block + 1 if k else 1)[None]
+            workspace = _tile(format, format.real), _tile(format, "float64"), kept
+            products.sum_products(*inputs, *workspace, values, block, *spans, state[part], carried[part])
 
         self._over_blocks(work, sources, state, report)
+        for part in carried if carries else ():
+            carries[1][:] += part[:, :k].transpose(0, 2, 1).reshape(-1, k)[: state.shape[2]]  # type: ignore[index]
 
     def filter_products(
         self, sources: Sources, targets: Locations, refinement: Refinement, state: NDArray, report: Report
     ) -> None:
-        format, digits, steps = sources.packed
+        (format, digits, steps), block = sources.packed, _block(sources)
         inputs = (
             (digits, steps, sources.biases, (read_only(sources.x), sources.rows, sources.log2_weights)),
             (*targets.packed[1:], read_only(targets.y), targets.offsets, targets.own),
-            tuple(refinement[:3]),
+            (*refinement[:3], read_only(refinement.values), read_only(refinement.origins), refinement.axes),
         )
 
         def work(part: int, *spans: int) -> None:
-            workspace = _tile(format, "float32"), _tile(format, "float32", spans[0]), _tile(format, "int32", spans[0])
-            products.filter_products(*inputs, *workspace, *spans, state[part], refinement.moments[part])
+            workspace = _tile(format, "float32"), _tile(format, "float32", block), _tile(format, "int32", block)
+            products.filter_products(*inputs, *workspace, block, *spans, state[part], refinement.moments[part])
 
         self._over_blocks(work, sources, state, report)

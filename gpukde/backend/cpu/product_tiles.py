@@ -43,8 +43,10 @@ def _multiply_add(builder: Any, dtype: Any, targets: Any, source: Any, total: An
 
 
 @intrinsic
-def multiply(_: Any, panels: Any, panel: Any, sources: Any, row: Any, first: Any, last: Any, out: Any, add: Any) -> Any:
-    """Put the products over the words `first` to `last` in `out`, which is (ROWS, lanes), or `add` them to it."""
+def multiply(
+    _: Any, panels: Any, panel: Any, own_first: Any, sources: Any, row: Any, first: Any, count: Any, out: Any, add: Any
+) -> Any:
+    """Multiply `count` words, from each side's first on. Put the sums in `out`, as (ROWS, lanes), or `add` them."""
 
     def code(context: Any, builder: Any, _: Any, args: Any) -> None:
         real = context.get_value_type(out.dtype)
@@ -63,20 +65,21 @@ def multiply(_: Any, panels: Any, panel: Any, sources: Any, row: Any, first: Any
             return [builder.load(builder.gep(targets, [builder.add(at, INT64(k))]), align=4) for k in range(width)]
 
         targets = start_of(panels, args[0], args[1], register)
-        rows = [start_of(sources, args[2], builder.add(args[3], INT64(k)), word) for k in range(ROWS)]
+        rows = [start_of(sources, args[3], builder.add(args[4], INT64(k)), word) for k in range(ROWS)]
         starts = panel_row(INT64(0)) if panels.dtype == types.int8 else [register(None)] * width
         sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in rows]
-        with cgutils.for_range(builder, args[5], start=args[4]) as loop:
-            column = panel_row(builder.add(loop.index, INT64(1)))
+        with cgutils.for_range(builder, args[6]) as loop:
+            column = panel_row(builder.add(loop.index, builder.add(args[2], INT64(1))))
+            own = builder.add(loop.index, args[5])
             for pointer, totals in zip(rows, sums, strict=True):
-                source = broadcast(builder, builder.load(builder.gep(pointer, [loop.index]), align=4), lanes)
+                source = broadcast(builder, builder.load(builder.gep(pointer, [own]), align=4), lanes)
                 for some, total in zip(column, totals, strict=True):
                     builder.store(_multiply_add(builder, panels.dtype, some, source, builder.load(total)), total)
         reals = ir.VectorType(real, lanes)
         values = [builder.load(total) for totals in sums for total in totals]
         values = values if word == real else [builder.sitofp(value, reals) for value in values]
-        places = [builder.gep(start_of(out, args[6], INT64(0), reals), [INT64(k)]) for k in range(len(values))]
-        with builder.if_else(args[7]) as (adding, setting):
+        places = [builder.gep(start_of(out, args[7], INT64(0), reals), [INT64(k)]) for k in range(len(values))]
+        with builder.if_else(args[8]) as (adding, setting):
             with adding:
                 for value, place in zip(values, places, strict=True):
                     builder.store(builder.fadd(value, builder.load(place, align=4)), place, align=4)
@@ -85,4 +88,4 @@ def multiply(_: Any, panels: Any, panel: Any, sources: Any, row: Any, first: Any
                     builder.store(value, place, align=4)
 
     index = types.int64
-    return types.void(panels, index, sources, index, index, index, out, types.boolean), code
+    return types.void(panels, index, index, sources, index, index, index, out, types.boolean), code

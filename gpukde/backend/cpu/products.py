@@ -113,7 +113,7 @@ def _float_products(panels: NDArray, panel: int, digits: NDArray, row: int, out:
     d, lanes = digits.shape[1], out.shape[1]
     for first in range(0, d, RUN * RUNS):
         for start in range(first, min(first + RUN * RUNS, d), RUN):
-            multiply(panels, panel, digits, row, start, min(start + RUN, d), out, start > first)
+            multiply(panels, panel, start, digits, row, start, min(RUN, d - start), out, start > first)
         for index in range(0, ROWS * lanes if d > RUN * RUNS else 0, _AXES):
             total = widened(_load_axes(out, index))
             if first:
@@ -130,14 +130,21 @@ def sum_products(
     targets: tuple,
     out: NDArray,
     wide: NDArray,
+    kept: NDArray,
+    values: NDArray,
     block: int,
     first: int,
     last: int,
     start: int,
     stop: int,
     state: NDArray,
+    carried: NDArray,
 ) -> None:
-    """Sum the sources `first` to `last`, a `block` at a time, at the targets `start` to `stop`."""
+    """Sum the sources `first` to `last`, a `block` at a time, at the targets `start` to `stop`.
+
+    If there are `values`, as (k, sources), a block's terms are `kept` as a panel. Their product is added to `carried`,
+    which is (panels, k, lanes).
+    """
     (digits, rows, biases, doubts), (panels, own), lanes = sources, targets, out.shape[1]
     for low in range(first, last, block):
         for target in range(start, stop, lanes):
@@ -150,9 +157,14 @@ def sum_products(
                     terms = exp2(multiply_add(load_group(out, (row - group) * lanes), 2, at(biases, row)))
                     if len(own):
                         terms = where(magnitude(load_group(own, target) - at(rows, row)) < 0.5, 0, terms)
+                    if len(values):
+                        store(kept, (row - low + 1) * lanes, terms)
                     subtotal += terms
                     slack = multiply_add(terms, at(doubts, row), slack)
                 total += widened(subtotal)
+            for k in range(0, len(values), ROWS):
+                count = min(low + block, last, len(rows)) - low
+                multiply(kept, 0, 0, values, k, low, count, carried[target // lanes, k:], True)
             store(wide, 0, total)
             store(wide, lanes, widened(slack))
             for lane in range(min(lanes, stop - target)):
@@ -213,7 +225,7 @@ def _add_moments(
 
 @inline
 def _least_output(y: NDArray, target: int, axes: NDArray, moments: NDArray) -> float:
-    """The least among the slopes' sizes, each over the largest gap that its axis can have."""
+    """The least among the moments' sizes, each over the largest feature that it can have."""
     d, most = y.shape[1], 0.0
     for k in range(d):
         gap = max(abs(at(axes, d + k) - at(y, target + k)), abs(at(axes, 2 * d + k) - at(y, target + k))) * at(axes, k)
@@ -236,7 +248,8 @@ def _refine(
     moments: NDArray,
 ) -> None:
     """Add the `listed` sources at one target."""
-    (x, rows, log2_weights), (axes, bits, order), d, top = sources, refinement, y.shape[1], -np.inf
+    (x, rows, log2_weights), (scales, bits, order, features, origins, axes) = sources, refinement
+    k, top = origins.shape[1], -np.inf
     for index in range(count):
         place = at(listed, index)
         put(listed, index, at(rows, place))
@@ -244,7 +257,7 @@ def _refine(
     for index in range(count, count + -count % 4):
         put(listed, index, at(listed, count - 1))
     for index in range(0, count, 4):
-        _squared_distances(x, listed, index, y, target * d, axes, terms)
+        _squared_distances(x, listed, index, y, target * y.shape[1], scales, terms)
     for index in range(count):
         put(terms, index, at(weights, index) - at(terms, index))
         top = larger(at(terms, index), top)
@@ -257,8 +270,8 @@ def _refine(
         for index in range(count):
             if at(terms, index) == top:
                 state[HOME, target] = at(listed, index)
-        for k in range(2 * target * d, 2 * (target + 1) * d if order else 0):
-            put(moments, k, at(moments, k) * factor)
+        for index in range(2 * target * k, 2 * (target + 1) * k if order else 0):
+            put(moments, index, at(moments, index) * factor)
     subtotal = splat(_load_terms(terms, 0), 0)
     store(terms, count, subtotal - np.inf)
     for index in range(0, count, _TERMS):
@@ -269,9 +282,9 @@ def _refine(
     for index in range(count if order else 0):
         term = at(terms, index)
         if term > 0:
-            _add_moments(x, at(listed, index) * d, y, target * d, axes, term, order, moments)
+            _add_moments(features, at(listed, index) * k, origins, target * k, axes, term, order, moments)
     total += sum_lanes(subtotal)
-    least = min(total, _least_output(y, target * d, axes, moments)) if order == 1 else total
+    least = min(total, _least_output(origins, target * k, axes, moments)) if order == 1 else total
     state[SUM, target], state[SHIFT, target] = total, shift
     state[SLACK, target] = max(state[SLACK, target], np.log2(least) - shift - bits)
 
@@ -315,7 +328,7 @@ def filter_products(
             limit, doubled, found = _limits(state, offsets, panel, stop, limits), load_group(own_steps, panel) * 2, 0
             least, top = limit - 1, splat(limit, -np.inf)
             for group in range(low, high, ROWS):
-                multiply(panels, panel // lanes, digits, group, 0, panels.shape[1] - 1, out, False)
+                multiply(panels, panel // lanes, 0, digits, group, 0, panels.shape[1] - 1, out, False)
                 for row in range(group, group + ROWS):
                     products = load_group(out, (row - group) * lanes) * doubled
                     exponents = multiply_add(products, at(steps, row), at(biases, row))

@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gpukde.backend import constants
+from gpukde.backend import constants, products
 from gpukde.backend.records import Term
 
 # The sources are inside the package when it is installed, and beside it in a checkout.
 FOLDER = next(filter(Path.is_dir, (folder / "kernels_cuda" for folder in Path(__file__).parents[2:4])))
 # Threads in a warp and in a block, columns of a lattice that a warp blurs, and rows that a warp puts in order.
 WARP, BLOCK, COLUMNS, RUN = 32, 128, 8, 1024
+# The sources that one block of a matrix product goes through.
+STRIP = 1024
 # Up to so many dimensions, the pair loop holds its targets in registers.
 _HELD_AXES = 16
 
@@ -22,6 +24,9 @@ class Program(NamedTuple):
 
     file: str
     macros: tuple[tuple[str, object], ...] = ()
+
+
+PRODUCTS = Program("products.cu")
 
 
 def in_precision(file: str, precision: str) -> Program:
@@ -73,7 +78,8 @@ def source(program: Program) -> str:
     cosine, cosine_slope = constants.cosine_polynomials()
     macros = [
         *((name, value) for name, value in vars(constants).items() if name.isupper()),
-        *{"BLOCK": BLOCK, "COLUMNS": COLUMNS, "RUN": RUN}.items(),
+        *{"BLOCK": BLOCK, "COLUMNS": COLUMNS, "RUN": RUN, "STRIP": STRIP}.items(),
+        *((name, getattr(products, name)) for name in ("WILD", "HOME", "STATE_ROWS")),
         ("EXP2_POLYNOMIAL(x)", _horner(constants.exp2_polynomial(10, -0.5), "double")),
         ("COSINE_POLYNOMIAL(T, x)", _horner(cosine, "T")),
         ("COSINE_SLOPE_POLYNOMIAL(T, x)", _horner(cosine_slope, "T")),

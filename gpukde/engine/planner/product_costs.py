@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.products import FLOAT16, INT8, INT16, INT16_LENGTH, INT24, PRODUCT_ROUNDINGS, Format
+from gpukde.backend.products import FLOAT16, FLOAT64, INT8, INT16, INT16_LENGTH, INT24, PRODUCT_ROUNDINGS, Format
 from gpukde.engine.job import Job, PointSet, Targets
-from gpukde.engine.planner.pair_costs import PairCost, rates, sampled_points
+from gpukde.engine.payload.columns import Payload
+from gpukde.engine.planner.pair_costs import PairCost, pair_cost, rates, sampled_points
 from gpukde.engine.products import tuning
 from gpukde.engine.products.operands import ProductMethod, margins
-from gpukde.engine.products.sums import fits_products, moment_order
+from gpukde.engine.products.passes import fits_products, moment_order
+from gpukde.engine.request import Request
 
 
 class _Sample(NamedTuple):
@@ -50,11 +52,11 @@ def _measures(format: Format, rows: _Sample) -> NDArray:
     if format in (INT8, INT24):
         lost = (rows.peaks / 127) ** 2 * d / 12
         if format == INT24:
-            return np.array([squares, lost / 256**4, lost / 128 + 5 * unit * squares])
-        return np.array([squares, lost, 3 * unit * squares])
+            return np.array([squares, lost / 256**4, lost / 128 + 4 * unit * squares])
+        return np.array([squares, lost, 2 * unit * squares])
     if format == INT16:
-        return np.array([squares, squares * d / 12 / INT16_LENGTH**2, 3 * unit * squares])
-    roundings = 10 * d if format == FLOAT16 else min(d, 32) / 2 + min(d, 256) / 64 + 3
+        return np.array([squares, squares * d / 12 / INT16_LENGTH**2, 2 * unit * squares])
+    roundings = 10 * d if format == FLOAT16 else min(d, 32) / 2 + min(d, 256) / 64 + 2
     return np.array([squares, squares * (0.22 * np.finfo(format.dtype).eps.item()) ** 2, roundings * unit * squares])
 
 
@@ -66,44 +68,81 @@ def _exponents(job: Job, points: _Sample, at: _Sample) -> NDArray:
     return np.where(exponents > -1e-9 * at.squares[:, None], -1e300, exponents) if absent else exponents
 
 
+def _uncertified(job: Job, format: Format, errors: NDArray, exponents: NDArray, squares: NDArray, n: int) -> float:
+    """The share of the sampled locations whose sum would not fit the bound, given each pair's error in its exponent."""
+    real, top = np.finfo(format.real), exponents.max(axis=1)
+    terms = np.exp2(exponents - top[:, None])
+    error = math.log(2) * (terms * errors.clip(0, 1e9)).sum(axis=1) / terms.sum(axis=1)
+    fits = error + PRODUCT_ROUNDINGS * real.eps / 2 < 0.97 * job.budget.tolerance
+    return 1 - float((fits & (np.abs(top + squares) < real.maxexp - 40 - math.log2(n / exponents.shape[1]))).mean())
+
+
+def _passing(job: Job, errors: NDArray, exponents: NDArray, n: int, depth: float) -> float:
+    """The share of the sampled pairs that would pass a filter, if outputs lie so many bits under the plain sum."""
+    top, (tolerance, log2_floor) = exponents.max(axis=1, keepdims=True), job.budget
+    # A filter judges by the sums so far. Where one sampled term makes up a sum, more points bring larger ones.
+    sums = np.exp2(exponents - top).sum(axis=1, keepdims=True) * n / exponents.shape[1] / 4
+    return float(
+        (exponents + errors > np.maximum(top + np.log2(sums * tolerance) - depth, log2_floor) - math.log2(n)).mean()
+    )
+
+
 def product_cost(
-    job: Job, point_set: PointSet, targets: Targets, m: int, prune: bool | None, tiles: PairCost
+    job: Job,
+    point_set: PointSet,
+    targets: Targets,
+    m: int,
+    prune: bool | None,
+    tiles: PairCost,
+    columns: int = 0,
+    depth: float = 0,
 ) -> PairCost | None:
-    """The best format for a whole point set, if any may beat the `tiles`."""
-    backend, n, d, (tolerance, log2_floor) = job.backend, point_set.n, job.points.d, job.budget
+    """The best format for a whole point set, if any may beat the `tiles`.
+
+    With so many `columns` of weights, one of their sums may lie `depth` bits under the sum with their largest weight.
+    """
+    backend, n, d = job.backend, point_set.n, job.points.d
+    if d < tuning.PRODUCT_DIMENSIONS[0] or not backend.formats:
+        return None
     rate, latency = tuning.CPU_PRODUCTS if backend.device is None else tuning.GPU_PRODUCTS, rates(job).latency
     fixed = tuning.PRODUCT_LATENCIES * latency + rate.look * d
-    if tiles.total < 2 * fixed or not backend.formats or not fits_products(job, n):
+    if tiles.total < 2 * fixed or not fits_products(job, n):
         return None
-    order, slow = moment_order(job), max(1, backend.float64_cost * rate.float64_share)
-    formats = [f for f in backend.formats if f.sums != prune and not (f.sums and order)]
+    order, slow = moment_order(job) or 0, max(1, backend.float64_cost * rate.float64_share)
     centre, points = job.prepared(point_set.key, "products", lambda: _survey_points(job, point_set, targets))
     at = _about(job, targets.sample(tuning.PRODUCT_PROBE[1]), centre)
-    exponents, scale = _exponents(job, points, at), n / len(points.z)
-    top = exponents.max(axis=1)
-    terms = np.exp2(exponents - top[:, None])
-    sums = terms.sum(axis=1)
-    # A filter judges by the sums so far. Where one sampled term makes up a sum, more points bring larger ones.
-    limits = np.maximum(top + np.log2(sums * tolerance * scale / 4), log2_floor) - math.log2(n) - 4 * (order == 1)
-    fixed += (n + m) * (rate.pack * slow * (d + 16) + rates(job).pack * job.whitening.matrix.size / 16) / backend.power
-    refine = rate.refine * slow * (d * (3 if order else 1) + rate.refine_axes)
-    costs = []
-    for format in formats:
-        own = _measures(format, points)
+    exponents, carried, costs = _exponents(job, points, at), columns + order * d, []
+    packing = rate.pack * slow * (d + 16 + 8 * carried) + rates(job).pack * job.whitening.matrix.size / 16
+    for format in backend.formats:
+        if format.sums == prune or (format.sums and carried and format != FLOAT64):
+            continue
+        own, axis = _measures(format, points), rate.axis[format.name]
         balance = max(math.sqrt(np.median(own[1] / np.maximum(own[0], 1e-300))), 2.0**-60)
         method = ProductMethod(format, tuple(centre.tolist()), balance)
-        sources, locations = margins(method, own), margins(method, _measures(format, at))
-        time = (
-            n * max(m, rate.group) * rate.axis[format.name] * (d + (rate.sum_axes if format.sums else rate.filter_axes))
-        )
+        errors = margins(method, own) + margins(method, _measures(format, at))[:, None]
         if format.sums:
-            real = np.finfo(format.real)
-            error = math.log(2) * (terms * sources.clip(0, 1e9)).sum(axis=1) / sums + math.log(2) * locations
-            fits = error + PRODUCT_ROUNDINGS * real.eps / 2 < 0.97 * tolerance
-            redone = 1 - float((fits & (np.abs(top + at.squares) < real.maxexp - 40 - math.log2(scale))).mean())
-            time += redone * tiles.total * backend.power
+            redone = _uncertified(job, format, errors, exponents, at.squares, n)
+            time = n * max(m, rate.group) * axis * (d + rate.sum_axes + carried)
+            time += redone * tuning.REDONE_COST * tiles.total * backend.power
         else:
-            redone = float((exponents + sources + locations[:, None] > limits[:, None]).mean())
+            redone = _passing(job, errors, exponents, n, depth + tuning.SLOPE_DEPTH * (order == 1))
+            refine = rate.refine * slow * (d + rate.refine_axes + rate.feature_axes * (columns + bool(order) * d))
+            time = n * max(m, rate.group) * axis * (d + rate.filter_axes)
             time += m * min(redone * n + tuning.FIRST_PAIRS, n) * refine
-        costs.append(tiles._replace(total=fixed + time / backend.power, product=method._replace(redone=redone)))
+        total = fixed + (time + (n + m) * packing) / backend.power
+        costs.append(tiles._replace(total=total, product=method._replace(redone=redone)))
     return min(costs, key=lambda cost: cost.total, default=None)
+
+
+def shared_product_cost(
+    request: Request, payload: Payload, job: Job, point_set: PointSet, targets: Targets, width: int
+) -> PairCost | None:
+    """For a block of so many channels."""
+    if payload.is_sparse or request.domain is not None:
+        return None
+    n, m, prune = point_set.n, request.locations.n, {"direct": False, "pruned": True}.get(request.method)
+    # A location's nearest points may all lack a weight of one sign, in a channel that few points have.
+    counts = np.concatenate([payload.positives, payload.negatives])
+    depth = tuning.CHANNEL_DEPTH * n / counts[counts > 0].min()
+    tiles = pair_cost(job, n, m, None, prune)
+    return product_cost(job, point_set, targets, m, prune, tiles._replace(total=tiles.total * width), width, depth)

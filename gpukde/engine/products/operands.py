@@ -31,6 +31,11 @@ class ProductMethod(NamedTuple):
     balance: float
     redone: float = 0.0
 
+    @property
+    def plan(self) -> tuple[str, str]:
+        """The `method` that it counts as, and its precision."""
+        return "direct" if self.format.sums else "pruned", self.format.name
+
     def describe(self) -> str:
         if self.format.sums:
             return (

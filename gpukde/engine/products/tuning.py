@@ -11,8 +11,9 @@ class ProductRates(NamedTuple):
     sum_axes: float  # ...and in a sum
     refine: float  # one axis of a pair that has passed a filter...
     refine_axes: float  # ...and how many the rest of that pair is worth
+    feature_axes: float  # the same for each of its moments or columns
     pack: float  # one number into a format
-    float64_share: float  # how much of those last two slows down on a card that is slow at float64
+    float64_share: float  # how much of refining and packing slows down on a card that is slow at float64
     look: float  # the planner's look at the samples, for each axis
     group: float  # fewer targets take as long as so many
 
@@ -24,6 +25,7 @@ CPU_PRODUCTS = ProductRates(
     sum_axes=14,
     refine=0.055,
     refine_axes=200,
+    feature_axes=3,
     pack=1.0,
     float64_share=0,
     look=3000,
@@ -36,6 +38,7 @@ GPU_PRODUCTS = ProductRates(
     sum_axes=16,
     refine=0.2,
     refine_axes=128,
+    feature_axes=3,
     pack=2.5,
     float64_share=0.1,
     look=3000,
@@ -49,6 +52,10 @@ PRODUCT_LATENCIES, PRODUCT_PROBE = 20, (256, 24)
 UNPROBED_PRODUCT = 8
 # Narrow points are read in pieces of so many numbers. If there are several, a filter first sees one row in so many.
 PIECE_NUMBERS, PRODUCT_SAMPLE = 1 << 24, 64
+# A slope, and a full column's sum, lie about so many bits under the most that the plain sum allows them.
+SLOPE_DEPTH, CHANNEL_DEPTH = 4, 6
+# Where a product's bound does not fit, that of float32 tiles seldom does, and they take so many times as long.
+REDONE_COST = 3
 # About so many pairs pass a filter at each location before its sum has settled.
 FIRST_PAIRS = 40
 # If more than so many pass in all, the locations are put in order first.
