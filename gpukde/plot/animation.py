@@ -65,16 +65,15 @@ def animate(
     weights = np.ones(len(x)) if weights is None else weights
     weights = weights / weights.sum() if options.get("normalize", True) else weights
     factors, numbers = None if kde.bw_factors is None else kde.bw_factors[kept], np.flatnonzero(kept)
-    settled = {"bw": kde.bandwidth, "normalize": False, "adjust": 1} | dict.fromkeys(
-        ("radius", "adaptive", "sample_size")
-    )
+    settled = {"bw": kde.bandwidth, "radius": None, "adjust": 1, "adaptive": None, "sample_size": None}
     ends = np.linspace(0, len(x), min(frames, len(x)) + 1).round().astype(int)
     at, gain = scales.asked(laid_out.locations), scales.gain(laid_out.locations)
 
     def added(frame: int) -> Any:
         rows = slice(ends[frame], ends[frame + 1])
-        own = {"weights": weights[rows], "bw_factors": None if factors is None else factors[rows]}
-        return evaluate(grid=at, **data.arguments(numbers[rows]) | settled | own) * gain
+        own = {"weights": weights[rows], "bw_factors": None if factors is None else factors[rows], "normalize": False}
+        arguments: dict[str, Any] = data.arguments(numbers[rows]) | settled | own
+        return evaluate(grid=at, **arguments) * gain
 
     scales.prepare(ax, laid_out.window)
     sums, flat = np.cumsum([added(frame).astype(np.float32) for frame in range(len(ends) - 1)], axis=0), x.shape[1] == 1

@@ -106,7 +106,7 @@ def rug(ax: Axes, values: NDArray, colour: Any) -> None:
     if len(values):
         pixels[_dots_along(ax.xaxis, values, 4000)] = values
     ticks = pixels[~np.isnan(pixels)]
-    lines = np.stack([np.column_stack([ticks, np.full(len(ticks), up)]) for up in (0, 0.035)], axis=1)
+    lines: Any = np.stack([np.column_stack([ticks, np.full(len(ticks), up)]) for up in (0, 0.035)], axis=1)
     ticks = LineCollection(lines, colors=[colour], linewidths=0.8, alpha=0.6, transform=ax.get_xaxis_transform())
     ax.add_collection(ticks, autolim=False)
 
@@ -193,7 +193,7 @@ def frame_bulk(ax: Axes, x: NDArray) -> NDArray:
     low, high = window.ends + np.outer([-0.05, 0.05], window.spans)
     if (outside := ((x < low) | (x > high)) & finite[:, None]).any():
         for k in np.flatnonzero(outside.any(axis=0)):
-            (ax.set_xlim, ax.set_ylim)[k](scales[k].inverted().transform(np.array([low[k], high[k]])))
+            (ax.set_xlim, ax.set_ylim)[k](*scales[k].inverted().transform(np.array([low[k], high[k]])))
         count = np.count_nonzero(outside.any(axis=1))
         note(ax, f"{count:,} far {'point is' if count == 1 else 'points are'} out of view")
     return finite & ~outside.any(axis=1)

@@ -11,7 +11,7 @@ from gpukde.interop.containers import read_probabilities
 from gpukde.interop.options import choice, flag
 from gpukde.plot import canvas, palette
 from gpukde.plot.layers import Style, draw_estimates
-from gpukde.plot.subjects import PictureData, split_keywords
+from gpukde.plot.subjects import PictureData, given_columns, split_keywords
 
 
 def read_shares(levels: Any) -> NDArray:
@@ -23,7 +23,7 @@ def read_shares(levels: Any) -> NDArray:
 def _columns(x: Any, y: Any) -> list[tuple[str, Any]]:
     if x is None and y is not None:
         raise ValueError("y is the second of two columns. Pass x too, or for a curve only x.")
-    return [(name, column) for name, column in (("x", x), ("y", y)) if column is not None]
+    return given_columns(x=x, y=y)
 
 
 def _is_heat(kind: str | None, classes: bool, levels: bool, fill: bool, log: bool, label: bool) -> bool:

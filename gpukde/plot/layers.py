@@ -198,7 +198,7 @@ def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look)
         for text in ax.clabel(lines, fmt=names, fontsize="x-small", inline=False):
             text.set(path_effects=[withStroke(linewidth=3, foreground=ax.get_facecolor())], usetex=False)
         # A legend looks for a place that is free of lines, and does not see contours.
-        ax.add_artist(Line2D(*lines.get_paths()[0].vertices.T, visible=False))
+        ax.add_artist(Line2D(*np.transpose(lines.get_paths()[0].vertices), visible=False))
     if not mesh.even:
         canvas.mark_specks(ax, lines.allsegs[0], mesh.window, colour)
         lines.sticky_edges.x.clear()

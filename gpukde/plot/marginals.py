@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import FigureBase
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import blended_transform_factory
@@ -39,7 +39,7 @@ def _label(row: int, column: int) -> str:
     return f"corner {row}, {column}"
 
 
-def _new_panels(figure: FigureBase | None, d: int) -> dict[tuple[int, int], Axes]:
+def _new_panels(figure: Figure | SubFigure | None, d: int) -> dict[tuple[int, int], Axes]:
     """The margins are set here, because a layout engine would take longer than all the estimates."""
     em = mpl.rcParams["font.size"] / 72
     if figure is None:
@@ -50,7 +50,7 @@ def _new_panels(figure: FigureBase | None, d: int) -> dict[tuple[int, int], Axes
     margins = {"left": _LABELLED * across, "bottom": _LABELLED * up, "right": 1 - _BARE * across, "top": 1 - _BARE * up}
     fits = max(across, up) * (_LABELLED + _BARE) < 0.5
     cells, panels = figure.add_gridspec(d, d, wspace=0.06, hspace=0.06, **margins if fits else {}), {}
-    for row, column in zip(*np.tril_indices(d), strict=True):
+    for row, column in np.transpose(np.tril_indices(d)).tolist():
         panels[row, column] = ax = figure.add_subplot(cells[row, column], label=_label(row, column))
         if row > column:
             ax.sharex(panels[column, column])
@@ -59,12 +59,14 @@ def _new_panels(figure: FigureBase | None, d: int) -> dict[tuple[int, int], Axes
     return panels
 
 
-def _panels(ax: Any, figure: FigureBase | None, d: int) -> dict[tuple[int, int], Axes]:
+def _panels(ax: Any, figure: Figure | SubFigure | None, d: int) -> dict[tuple[int, int], Axes]:
     """Those on and below the diagonal: of the user's array, of an earlier corner plot on the figure, or new ones."""
     places = [(row, column) for row in range(d) for column in range(row + 1)]
     if ax is not None:
         if figure is not None or np.shape(axes := np.atleast_2d(ax)) != (d, d):
             raise ValueError(f"for {d} columns, pass either a figure or, as ax, the array from subplots({d}, {d}).")
+        if any(len(each.get_shared_y_axes().get_siblings(each)) > 1 for each in axes.diagonal()):
+            raise ValueError("the diagonal shows densities, so it needs y axes of its own. Make ax without sharey.")
         for unused in axes[np.triu_indices(d, 1)]:
             unused.set_axis_off()
         return {place: axes[place] for place in places}
@@ -101,13 +103,15 @@ def _pair(data: PictureData, first: Subject, second: Subject) -> Subject:
     return data.subject(first.name, bw=Bandwidth(np.array(widths)), adjust=1)
 
 
-def _read_truths(truths: Any, data: PictureData) -> list:
+def _read_truths(truths: Any, data: PictureData, scales: Scales) -> dict[int, float]:
+    """Where each column that has one is marked."""
     keys = data.columns or range(data.x.shape[1])
     if truths is None or isinstance(truths, Mapping):
-        return [(truths or {}).get(key) for key in keys]
-    if np.ndim(truths) != 1 or len(truths) != len(keys):
+        truths = [(truths or {}).get(key) for key in keys]
+    elif np.ndim(truths) != 1 or len(truths) != len(keys):
         raise ValueError(f"truths must have a value or None for each of the {len(keys)} columns, or be a mapping.")
-    return list(truths)
+    given = {k: scales.given(k, [value], "truths") for k, value in enumerate(truths) if value is not None}
+    return {k: float(scales.place(k, value)[0]) for k, value in given.items()}
 
 
 def _frame(ax: Axes, names: Sequence[Any], ends: Sequence[NDArray], edges: tuple[bool, bool]) -> None:
@@ -151,10 +155,10 @@ def corner(
     color: Any = None,
     grid: int | None = None,
     log_axes: bool = True,
-    figure: FigureBase | None = None,
+    figure: Figure | SubFigure | None = None,
     ax: Any = None,
     **keywords: Any,
-) -> FigureBase:
+) -> Figure | SubFigure:
     """Draw the density of every column, and of every pair of columns, with their 68% and 95% regions.
 
     Each panel has an estimate of its own, so a selector suits the width to one dimension or to two.
@@ -200,21 +204,15 @@ def corner(
     6
     """
     (options, artist), shares = split_keywords(keywords), read_shares(levels)
-    chosen = (
-        []
-        if columns is None
-        else [("each of columns", each) for each in ([columns] if isinstance(columns, str) else columns)]
-    )
+    columns = () if columns is None else [columns] if isinstance(columns, str) else columns
+    chosen = [("each of columns", column) for column in columns]
     truths = truths.to_dict() if is_instance(truths, "pandas", "Series") else truths
     data = PictureData(points, {"bw": bw, "weights": weights, "truths": truths, **options}, by, chosen)
     if not 1 <= (d := data.x.shape[1]) <= _MOST_COLUMNS:
         raise ValueError(f"corner draws up to {_MOST_COLUMNS} columns, not {d}. Pass columns, or are they transposed?")
     truths, scales = data.options.pop("truths"), Scales(data.coordinates(), flag(log_axes, "log_axes"))
     scales.coordinates.refuse_sphere("a corner plot", "Draw longitude and latitude with plot.density.")
-    marks = [
-        None if value is None else float(scales.place(k, scales.given(k, [value], "truths"))[0])
-        for k, value in enumerate(_read_truths(truths, data))
-    ]
+    marks = _read_truths(truths, data, scales)
     # Each panel reads its columns in one piece, and a row that is omitted from one panel is omitted from all.
     data.x = np.array(data.x, order="F")
     if options.get("nan_policy") == "omit":
@@ -244,9 +242,9 @@ def corner(
         _frame(panels[j, i], [names[i], names[j]], [limits[i], limits[j]], (j == d - 1, i == 0))
     line = {"color": palette.ink(), "linewidth": 0.8, "linestyle": "--", "alpha": 0.7}
     for (j, i), panel in panels.items():
-        if marks[i] is not None:
+        if i in marks:
             panel.axvline(marks[i], **line)
-        if marks[j] is not None and j > i:
+        if j in marks and j > i:
             panel.axhline(marks[j], **line)
     first.figure.align_xlabels([panels[d - 1, k] for k in range(d)])
     first.figure.align_ylabels([panels[k, 0] for k in range(d)])

@@ -66,11 +66,11 @@ def mesh_of(grid: Grid) -> Mesh:
 
 
 def _narrowed(footprint: Footprint, window: Window, ends: NDArray) -> Window:
-    """The part of the window within these ends, on the axes that do not wrap."""
-    x, shares, _ = footprint.sketch()
-    straight = True if footprint.domain is None else footprint.domain.period == 0
-    ends = np.where(straight, ends.clip(*window.ends), window.ends)
-    return Window(ends, float(shares[(((x < ends[0]) | (x > ends[1])) & straight).any(axis=1)].sum()))
+    """The part of the window within these ends. A period stays whole if they pass its seam."""
+    (x, shares, _), within = footprint.sketch(), ends.clip(*window.ends)
+    cut = footprint.domain is None or (footprint.domain.period == 0) | (within == ends).all(axis=0)
+    ends = np.where(cut, within, window.ends)
+    return Window(ends, float(shares[(((x < ends[0]) | (x > ends[1])) & cut).any(axis=1)].sum()))
 
 
 def _quantiles(footprint: Footprint, shares: list[float]) -> NDArray:
@@ -85,8 +85,9 @@ def _core(footprint: Footprint, window: Window) -> Window:
     ones that stand out from the tail before them, as a cluster does.
     """
     (x, shares, _), (low, middle, high) = footprint.sketch(), _quantiles(footprint, [0.25, 0.5, 0.75])
-    sizes, ends = high - low + footprint.bandwidth.std, window.ends.copy()
-    for k in np.flatnonzero(window.spans > _ZOOM * sizes):
+    sizes, ends = high - low + footprint.bandwidth.std, np.outer([-np.inf, np.inf], np.ones(x.shape[1]))
+    straight = footprint.domain is None or footprint.domain.period == 0
+    for k in np.flatnonzero((window.spans > _ZOOM * sizes) & straight):
         cells, places, counts = np.unique(np.round((x[:, k] - middle[k]) / sizes[k]), False, True, True)
         masses, inner = np.bincount(places, shares), cells - 2 * np.sign(cells)
         before = np.where(np.isin(inner, cells), np.interp(inner, cells, masses), 0)

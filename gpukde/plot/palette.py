@@ -26,7 +26,9 @@ def next_look(ax: Axes) -> Look:
     (line,) = ax.plot([], [])
     line.remove()
     colour = line.get_color()
-    return Look(_STAND_INS.get(to_hex(colour), colour) if _is_default("axes.prop_cycle") else colour, line.get_ls())
+    return Look(
+        _STAND_INS.get(to_hex(colour), colour) if _is_default("axes.prop_cycle") else colour, line.get_linestyle()
+    )
 
 
 def looks(ax: Axes, names: Sequence[Any], color: Any = None) -> list[Look]:

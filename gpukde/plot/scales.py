@@ -142,5 +142,5 @@ class Scales(NamedTuple):
         for k, axis in enumerate((ax.xaxis, ax.yaxis)[: window.ends.shape[1]]):
             self.prepare_axis(k, axis)
         if (self.coordinates.sphere is not None or self.coordinates.crs is not None) and ax.get_aspect() == "auto":
-            regional = self.coordinates.sphere is not None and window.spans[0] < 180
+            regional = self.coordinates.sphere is not None and 0 <= window.spans[0] < 180
             ax.set_aspect(1 / max(math.cos(window.ends[:, 1].mean() * DEGREE), 0.1) if regional else 1)

@@ -74,6 +74,10 @@ def split_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     return options, {name: value for name, value in keywords.items() if name not in options}
 
 
+def given_columns(**columns: Any) -> list[tuple[str, Any]]:
+    return [(name, column) for name, column in columns.items() if column is not None]
+
+
 def _key(column: Any, keys: Sequence, what: str) -> Any:
     """A column's name, from that or from its position."""
     if isinstance(column, str | numbers.Real | tuple) and column in keys:
@@ -127,12 +131,13 @@ class PictureData:
     def _read_points(self, points: Any, each: dict[str, Any], columns: Sequence[tuple[str, Any]]) -> None:
         """Also replace the names in `each` by their columns."""
         frame = as_frame(points)
-        keys, taken = list(getattr(frame, "columns", ())), []
+        keys, taken = list(getattr(frame, "columns", ())), set()
         for name, value in each.items():
             if isinstance(value, str):
                 if value not in keys:
                     raise ValueError(f"{name}={value!r} must be a column of points, or else a value for each point.")
-                each[name], taken = frame.get_column(value).to_native(), [*taken, value]
+                each[name] = frame.get_column(value).to_native()
+                taken.add(value)
         chosen = [_key(column, keys, what) for what, column in columns if keys] or [k for k in keys if k not in taken]
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"the columns to draw must differ, and are {chosen}.")

@@ -18,7 +18,7 @@ from gpukde.interop.transforms import is_selector
 from gpukde.model.reductions import values_at_shares
 from gpukde.plot import canvas, palette
 from gpukde.plot.scales import Scales
-from gpukde.plot.subjects import PictureData, split_keywords
+from gpukde.plot.subjects import PictureData, given_columns, split_keywords
 
 _MOST_GROUPS = 1000
 # The nodes of a violin: usually, at most, and to a standard deviation of the kernel where it needs more than usual.
@@ -57,10 +57,10 @@ def _shapes(data: PictureData, scales: Scales, names: list, size: int | None) ->
     counts = [spans[k].stop - spans[k].start for k in drawn]
     rows = slice(None) if sum(counts) == len(data.x) else np.r_[(*(spans[k] for k in drawn), slice(0, 0))]
     labels = np.fromiter((names[k] for k in drawn), object, len(drawn))
-    arguments = data.arguments(rows) | {"groups": Coded(labels, np.arange(len(drawn), dtype=np.int32).repeat(counts))}
+    groups, arguments = Coded(labels, np.arange(len(drawn), dtype=np.int32).repeat(counts)), data.arguments(rows)
 
     def estimate(size: int) -> tuple[NDArray, NDArray, float]:
-        result = evaluate_groups(size=size, **arguments)
+        result = evaluate_groups(groups=groups, size=size, **arguments)
         at = scales.given(0, result.locations.ravel(), "locations").reshape(result.density.shape)
         return at, result.density, np.fmax.reduce(np.ptp(at, axis=1) / result.bandwidths[:, 0], initial=0)
 
@@ -76,7 +76,7 @@ def _shapes(data: PictureData, scales: Scales, names: list, size: int | None) ->
     nodes = np.arange(shown.shape[1]).clip(
         shown.argmax(1)[:, None], shown.shape[1] - 1 - shown[:, ::-1].argmax(1)[:, None]
     )
-    return _Shapes(*(np.take_along_axis(each, nodes, 1) for each in (places, heights)), summaries)
+    return _Shapes(np.take_along_axis(places, nodes, 1), np.take_along_axis(heights, nodes, 1), summaries)
 
 
 def _read_order(order: Sequence | None, data: PictureData) -> list:
@@ -89,10 +89,10 @@ def _read_order(order: Sequence | None, data: PictureData) -> list:
     return names
 
 
-def _segments(starts: tuple[NDArray, NDArray], stops: tuple[NDArray, NDArray], turn: slice) -> NDArray:
+def _segments(starts: tuple[NDArray, NDArray], stops: tuple[NDArray, NDArray], turn: slice) -> list:
     """Between places that are given along the values and across them."""
     segments = np.array([starts, stops]).transpose(2, 0, 1)[..., turn]
-    return segments[np.isfinite(segments).all(axis=(1, 2))]
+    return list(segments[np.isfinite(segments).all(axis=(1, 2))])
 
 
 def _name_groups(ax: Axes, upright: bool, names: list) -> None:
@@ -174,8 +174,7 @@ def violins(
     (options, artist), ridge = split_keywords(keywords), flag(ridge, "ridge")
     if x is not None and y is not None:
         raise ValueError("x and y both name the column of values. Pass one of them, and the groups as by.")
-    columns = [(name, column) for name, column in (("x", x), ("y", y)) if column is not None]
-    data = PictureData(points, {"bw": bw, "weights": weights, **options}, by, columns)
+    data = PictureData(points, {"bw": bw, "weights": weights, **options}, by, given_columns(x=x, y=y))
     data.need_columns("violins", (1,), "Pick the values with x or y")
     usual = "horizontal" if x is not None or (ridge and y is None) else "vertical"
     upright = choice(orientation or usual, "orientation", ("vertical", "horizontal")) == "vertical"
@@ -201,7 +200,7 @@ def violins(
     faces = 0.55 * colours[:, :3] + 0.45 * np.array(to_rgb(ax.get_facecolor()))
     rows = np.flatnonzero(drawn)[:: -1 if ridge and upright else 1]
     style = {"facecolor": faces[rows], "edgecolor": colours[rows], "linewidth": 0.8}
-    ax.add_collection(PolyCollection(outlines[rows], **style | normalize_kwargs(artist, PolyCollection)))
+    ax.add_collection(PolyCollection(list(outlines[rows]), **style | normalize_kwargs(artist, PolyCollection)))
     low, first, median, third, high = summaries.T
     if (single := low == high).any():
         reach = np.where(single & ~drawn, slots, np.nan) + sides[:, None] / max(width, 1)
