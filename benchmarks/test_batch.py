@@ -47,9 +47,9 @@ def written(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("suffix", ["npy", "parquet"])
-def test_memory_beyond_the_file_cache(measure, written, suffix):
-    (case, grid, spans), path = repeated(2 * 10**8), written(suffix, 2 * 10**8)
+@pytest.mark.parametrize(("suffix", "rows"), [("npy", "2e8"), ("parquet", "2e8"), ("csv", "1e7"), ("parquet", "1e7")])
+def test_memory_beyond_the_file_cache(measure, written, suffix, rows):
+    (case, grid, spans), path = repeated(n := int(float(rows))), written(suffix, n)
     words = ["evaluate", path, "--bw", str(case.bw), "--grid", spans, "--backend", "cpu", "-o", path.with_name("o.npy")]
 
     def peak():
@@ -63,12 +63,12 @@ def test_memory_beyond_the_file_cache(measure, written, suffix):
                 time.sleep(0.005)
         return most * 1024
 
-    measure.notes["bytes"] = measure("file: 2e8 → 1,024²", suffix, peak, warm=False)
+    measure.notes["bytes"] = measure(f"file: {rows} → 1,024²", suffix, peak, warm=False)
     jobs.check(np.load(words[-1]), case.points, grid, case.bw)
 
 
 @pytest.mark.parametrize("who", ["gpukde", "read, then evaluate"])
-@pytest.mark.parametrize(("suffix", "power"), [("parquet", 8), ("csv", 7)])
+@pytest.mark.parametrize(("suffix", "power"), [("parquet", 8), ("parquet", 7), ("csv", 7)])
 def test_files(measure, written, suffix, power, who):
     (case, grid, spans), path = repeated(10**power), written(suffix, 10**power)
     out, duckdb = path.with_name("o.npy"), pytest.importorskip("duckdb")

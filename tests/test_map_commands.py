@@ -194,9 +194,10 @@ def test_a_failed_write_leaves_the_old_map(run, gis, name):
         ("-c lon,lat --at-points -o o.nc", "--at-points does not go with .nc"),
         ("-c lon,lat --grid 9 -o o.geojson", "--grid does not go with .geojson"),
         ("-c lon,a --transform log -o o.tif", "evenly spaced"),
+        ("-c t,lat -o o.tif", "evenly spaced"),
         ("-c lon,lat --crs EPSG:0", "not a known coordinate system"),
         ("-c lon,lat --crs EPSG:3857 --sphere", "is projected. Leave --sphere out."),
     ],
 )
 def test_what_a_map_cannot_hold(run, gis, words, message):
-    assert message in run(f"evaluate u.csv --bw 1 {words}", 1).err
+    assert message in run(f"evaluate u.csv --bw {'1d,1' if 't,lat' in words else 1} {words}", 1).err

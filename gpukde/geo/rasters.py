@@ -62,7 +62,7 @@ def north_up(array: Any, x: str, y: str, crs: Any) -> Any:
     """With rows from north to south and columns from west to east, after any other dimensions."""
     array = array.transpose(..., y, x)
     for name, sign in ((x, 1), (y, -1)):
-        if not (np.diff(keys := sign * array[name].values) > 0).all():
+        if not (np.diff(keys := sign * array[name].values.astype(np.float64)) > 0).all():
             array = array.isel({name: slice(None, None, -1) if (np.diff(keys) < 0).all() else keys.argsort()})
     # By these, rioxarray and GDAL know the two dimensions under any names.
     array[x].attrs["axis"], array[y].attrs["axis"] = "X", "Y"
