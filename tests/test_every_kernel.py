@@ -89,4 +89,12 @@ def test_every_kernel(gpu, monkeypatch, rng):
         log, options = locations is at, {"weights": arrays.put(w), "method": "lattice", "backend": gpu}
         values = gpukde.evaluate(points, locations, 0.4, log=log, **options)
         Reference(points, rows, 0.4, w[:, -1]).check(values[..., -1], log=log)
+
+    # Tensor cores, as a filter and for every pair.
+    monkeypatch.setattr("gpukde.engine.products.tuning.PRODUCT_LATENCIES", -1e9)
+    points = rng.normal(size=(170, 21)).astype(np.float32)
+    for method, bw in (("pruned", 0.3), ("direct", 3.0)):
+        kde, mixture = gpukde.KDE(points, bw, method=method, backend=gpu), Mixture(points, bw)
+        mixture.at(points, own=np.arange(170)).check(kde.leave_one_out())
+        mixture.at(points[:9], slopes=True).check_gradient(kde.gradient(points[:9]))
     assert launched == {name for _, name in kernels()}

@@ -6,7 +6,7 @@ pairs, and last by that column's own request.
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +27,13 @@ from gpukde.engine.payload.single import BufferTable, column_request, log2_floor
 from gpukde.engine.payload.stages import Allowance, SharedLattice, SharedPairs, Sources, Workspace
 from gpukde.engine.planner.payload_choice import Sharing, choose_sharing
 from gpukde.engine.planner.payload_costs import channel_rates, image_bits, most_numbers
+from gpukde.engine.products.sums import SharedProduct
 from gpukde.engine.progress import silent, stretch
 from gpukde.engine.request import Request
 from gpukde.engine.run import sum_batches
 from gpukde.engine.sinks import ColumnSink, Listener, Sink
+
+Stage = SharedLattice | SharedPairs | SharedProduct
 
 
 class _Locations(NamedTuple):
@@ -51,8 +54,21 @@ class _Blocks:
         self._request, self._payload, self._backend, self._way = request, payload, backend, way
         self._job, self._workspace = request.job(backend), Workspace(backend)
         self._log2_scales, self._log2_floors = payload.log2_scales + request.log2_scale, log2_floors(request, payload)
-        self._sources = Sources(self._job, way.sample_size(self._job, request.points.n))
         self._batches: list[tuple[int, _Locations]] = []
+
+    @cached_property
+    def _sources(self) -> Sources:
+        return Sources(self._job, self._way.sample_size(self._job, self._request.points.n))
+
+    def _stage(self, block: Block) -> tuple[Stage, Channels | None]:
+        payload, backend, way, room = self._payload, self._backend, self._way, self._workspace
+        if way.product:
+            return SharedProduct(self._job, self._request.point_sets(backend)[0], payload, block, way.product), None
+        places = self._sources.places if payload.is_sparse else None
+        channels = payload.channels(backend, block, self._sources.rows, places, partial(room.get, "weights"))
+        if way.lattice:
+            return SharedLattice(self._job, self._sources, block, channels, way.lattice.method, room), channels
+        return SharedPairs(self._job, self._sources, block, channels, way.prune), channels
 
     def _prepare(self, targets: Targets, by_lattice: bool) -> _Locations:
         request, job, backend, lattice, visits = self._request, self._job, self._backend, self._way.lattice, []
@@ -98,7 +114,7 @@ class _Blocks:
 
     def _sum(
         self,
-        stage: SharedLattice | SharedPairs,
+        stage: Stage,
         at: _Locations,
         sums: Buffer,
         rows: Buffer | None,
@@ -110,7 +126,7 @@ class _Blocks:
         floors = self._log2_floors[block.start + block.columns] + block.shifts
         for index, (targets, allowance) in enumerate(at.visits):
             own = allowance._replace(log2_floors=allowance.log2_floors + floors)
-            stage.add(targets, own, sums, stretch(report, index / count, (index + 1) / count))
+            sums = stage.add(targets, own, sums, stretch(report, index / count, (index + 1) / count))
         scales = self._log2_scales[block.start : block.stop]
         # The shifts are whole numbers, which are kept apart so that they cost no digits.
         shifts = block.shifts[: len(scales)] + stage.shift
@@ -151,14 +167,8 @@ class _Blocks:
 
     def add(self, block: Block, sink: ColumnSink, report: Report) -> NDArray:
         """Put the block in the sink. Return which of its columns are still to be summed, as a whole and alone."""
-        payload, backend, way, sources, room = self._payload, self._backend, self._way, self._sources, self._workspace
-        places = sources.places if payload.is_sparse else None
-        channels = payload.channels(backend, block, sources.rows, places, partial(room.get, "weights"))
-        stage: SharedLattice | SharedPairs = (
-            SharedLattice(self._job, sources, block, channels, way.lattice.method, room)
-            if way.lattice
-            else SharedPairs(self._job, sources, block, channels, way.prune)
-        )
+        payload, backend, way, room = self._payload, self._backend, self._way, self._workspace
+        stage, channels = self._stage(block)
         m, width, size = self._request.locations.n, len(block.columns), block.stop - block.start
         alone, failed, rate = ~payload.fit[block.start : block.stop], np.zeros(size), channel_rates(backend)
         # A column that is NaN for want of weight has nothing to redo.
@@ -173,7 +183,7 @@ class _Blocks:
             if alone.all():
                 break
             left = np.flatnonzero(counts * (weighs & ~alone)).astype(np.int32)
-            if len(left) and way.tail < math.inf:
+            if len(left) and channels and way.tail < math.inf:
                 rows, failing = self._failed(backend.array(results), failures, left)
                 rows = backend.upload(rows[failing.any(axis=1)])
                 if len(rows) * way.tail < len(left) * rate.redo + counts[left].sum() * rate.redone / backend.power:

@@ -90,7 +90,7 @@ class SharedPairs:
         self._gain = math.ceil(-job.points.d * math.log2(job.spec.factor_range[0]))
         self.shift = float(PAIR_SHIFT - self._gain)
 
-    def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
+    def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> Buffer:
         job, block, backend = self._job, self.block, self._job.backend
         tiles, boxes, details = self._sources.packed
         bits = PAIR_BITS - 1 - self._gain if job.spec.profile.family == DECAY else math.inf
@@ -99,6 +99,7 @@ class SharedPairs:
         payload = self._channels, backend.upload(block.weights)
         packed = pack(backend, targets.x(), None, job.whitening)
         backend.pair_channels(*sources, packed, *payload, certificate, targets.rows, sums, report)
+        return sums
 
 
 class Workspace:
@@ -154,7 +155,7 @@ class SharedLattice:
             results.append(result.reshape(outer, width))
         return results
 
-    def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> None:
+    def add(self, targets: Targets, allowance: Allowance, sums: Buffer, report: Report) -> Buffer:
         job, method, block, d = self._job, self._method, self.block, self._job.points.d
         reader, grid = method.reader, None if method.reader else targets.grid
         axes = grid.columns if grid else tuple(range(d))
@@ -171,3 +172,4 @@ class SharedLattice:
         certificate = allowance.certificate(job, block, self.shift, rounding, bits)
         job.backend.gather_channels(at, value, upper, certificate, targets.rows, sums)
         report(1.0)
+        return sums

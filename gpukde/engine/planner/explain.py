@@ -101,7 +101,7 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
 def _plan_columns(request: Request, payload: Payload, backend: Backend, reasons: list[str]) -> Plan:
     choice, n, d = choose_sharing(request, payload, backend), request.points.n, request.points.d
     times = [f"one by one they would take about {_time(choice.alone())}"]
-    times += [f"sharing {'a lattice' if way.lattice else 'pairs'} {_time(way.time)}" for way in choice.ways]
+    times += [f"sharing {way.name} {_time(way.time)}" for way in choice.ways]
     count = f"{payload.k:,} column{'s' * (payload.k > 1)}"
     if (way := choice.shared) is None:
         one = make_plan(column_request(request, payload, backend, typical_column(payload)), backend)
@@ -109,7 +109,7 @@ def _plan_columns(request: Request, payload: Payload, backend: Backend, reasons:
         return replace(one, seconds=choice.alone() / 1e9, reasons=(*reasons, *one.reasons[len(reasons) - 1 :]))
     size = min(way.width, payload.k)
     reasons.append(
-        f"Weights: {count}, to share {'a lattice' if way.lattice else 'pairs'}, up to {size} at a time; "
+        f"Weights: {count}, to share {way.name}, up to {size} at a time; "
         f"{', '.join(times)}. Values that this cannot certify are redone for their own columns."
     )
     if way.lattice:
@@ -117,8 +117,11 @@ def _plan_columns(request: Request, payload: Payload, backend: Backend, reasons:
     arrays = [request.locations.n, payload.counts.mean() * 2 if payload.is_sparse else 2 * n]
     arrays += [way.lattice.nodes] * 4 if way.lattice else []
     memory = request.result_bytes + n * point_bytes(d) + 8 * sum(min(size * k, most_numbers(backend)) for k in arrays)
-    method = "lattice" if way.lattice else "pruned" if way.prune else "direct"
-    return Plan(backend.name, method, "float64", math.ceil(memory), way.time / 1e9, tuple(reasons))
+    method, precision = "lattice" if way.lattice else "pruned" if way.prune else "direct", "float64"
+    if way.product:
+        method, precision = way.product.plan
+        reasons.append(way.product.describe())
+    return Plan(backend.name, method, precision, math.ceil(memory), way.time / 1e9, tuple(reasons))
 
 
 def through_nodes(plan: Plan, nanoseconds: float, who_goes: str) -> Plan:
@@ -162,7 +165,7 @@ def make_plan(request: Request, backend: Backend) -> Plan:
         method, precision = "lattice", "float64"
         memory += 32 * choice.lattice.nodes + held * point_bytes(points.d) / 4
     elif product := choice.pairs.product:
-        method, precision = "direct" if product.format.sums else "pruned", product.format.name
+        method, precision = product.plan
         memory += held * (product.format.itemsize * points.d + 64)
     else:
         term = choice.pairs.method.term

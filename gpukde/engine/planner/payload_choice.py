@@ -19,6 +19,8 @@ from gpukde.engine.planner import payload_costs
 from gpukde.engine.planner.choice import choose
 from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.pair_costs import probe, rates
+from gpukde.engine.planner.product_costs import shared_product_cost
+from gpukde.engine.products.operands import ProductMethod
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.tables import scattered_rows
 
@@ -27,7 +29,7 @@ _HEIGHTS = 150
 
 
 class Sharing(NamedTuple):
-    """How a block's channels share a stage: on a `lattice`, or with none by pairs.
+    """How a block's channels share a stage: on a `lattice`, by a `product`, or else by pairs.
 
     A block has at most `width` channels. `tail` is the time of shared pairs at a location that the lattice leaves.
     """
@@ -37,6 +39,11 @@ class Sharing(NamedTuple):
     prune: bool
     lattice: LatticeCost | None = None
     tail: float = math.inf
+    product: ProductMethod | None = None
+
+    @property
+    def name(self) -> str:
+        return "a lattice" if self.lattice else "a matrix product" if self.product else "pairs"
 
     def sample_size(self, job: Job, rows: int) -> int:
         """For the tree that orders so many rows. Only pruned pairs need more than an order that pleases a cache."""
@@ -121,6 +128,9 @@ def _ways(request: Request, payload: Payload, job: Job, targets: Targets, alone:
         on_host = prune and backend.ordered_run(job.points.d) <= TILE
         setup = (least if seen else common) + on_host * tuning.TREE * (n + m) / min(2, backend.threads)
         ways.append(Sharing(setup + blocks * (each + 3 * images * latency), min(tuning.PAIR_WIDTH, fitting), prune))
+
+    if cost := shared_product_cost(request, payload, job, point_set, targets, width):
+        ways.append(Sharing(common + blocks * cost.total, width, False, product=cost.product))
 
     fits = request.method in ("auto", "lattice") and job.points.d <= LATTICE_DIMENSIONS and job.spec.fits_lattice
     if seen and fits and (found := payload_costs.shared_lattice_cost(request, payload, job, point_set, targets, seen)):
