@@ -2,6 +2,7 @@
 
 import doctest
 import io
+from pathlib import Path
 
 import matplotlib as mpl
 import numpy as np
@@ -14,7 +15,8 @@ from matplotlib.figure import Figure
 
 import gpukde
 from gpukde import plot
-from tests.test_default_grids import shares_inside
+from tests.test_default_grids import command, shares_inside  # noqa: F401
+from tests.test_plot import run_example
 
 
 @pytest.fixture
@@ -170,6 +172,14 @@ def test_corner_plots_go_over_each_other_and_on_given_axes(table):
     assert [ax.has_data() for ax in axes.flat] == [True, False, True, True]
 
 
+def test_a_corner_plot_zooms_in_on_a_narrow_angle(table):
+    points = np.column_stack([100 + table.u, table.v % 360])
+    pair = plot.corner(points, period=360, figure=Figure()).axes[1]
+    assert (np.ptp(pair.get_xlim()) < 10, pair.get_ylim()) == (True, (0, 360))
+    with pytest.raises(ValueError, match="without sharey"):
+        plot.corner(points, ax=Figure().subplots(2, 2, sharey="row"))
+
+
 def test_a_corner_plot_omits_a_row_from_every_panel(table):
     points = np.column_stack([table.u, table.v.where(table.u < 1)])
     x, y = plot.corner(points, nan_policy="omit", figure=Figure()).axes[0].lines[0].get_data()
@@ -315,3 +325,33 @@ def test_an_animation_on_a_log_axis(ax, table):
 def test_classes_share_a_sample_size(ax, table):
     x, y = plot.density(table.u, by=np.arange(600) < 150, sample_size=100, ax=ax).lines[1].get_data()
     np.testing.assert_allclose(y, gpukde.evaluate(table.u[:150], x, sample_size=25), rtol=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["", "--grid 300", "--at-points"])
+def test_the_command_line_draws_on_the_same_axes(command, table, flags):  # noqa: F811
+    (ax,) = command(f"--transform log {flags}", m=table.m)[1].axes
+    x, y = ax.lines[0].get_data()
+    np.testing.assert_allclose(y, gpukde.evaluate(np.log10(table.m), np.log10(x)), rtol=1e-4)
+    assert (ax.get_xscale(), ax.get_ylabel()) == ("log", "density per decade")
+    days = pd.Timestamp("2024-03-01") + pd.to_timedelta((10 * table.u).round(), "D")
+    x, y = command(f"--bw 3d {flags}", day=days)[1].axes[0].lines[0].get_data()
+    np.testing.assert_allclose(y, gpukde.evaluate(date2num(days), x, 3), rtol=1e-4)
+    ax = command(f"--sphere earth {flags}", lon=(table.u + 360) % 360 - 180, lat=60 + table.v)[1].axes[0]
+    assert 170 < ax.get_xlim()[0] < 180 < ax.get_xlim()[1] < 190
+    assert ax.get_aspect() == pytest.approx(2, rel=0.06)
+
+
+def test_the_gallery_draws_what_its_page_shows(tmp_path, monkeypatch):
+    run_example("gallery.py", tmp_path, monkeypatch)
+    page = (Path(__file__).parents[1] / "docs" / "gallery.md").read_text("utf-8")
+    assert [f"({path.name})" in page for path in tmp_path.iterdir()] == [True] * 4
+
+
+def test_every_back_end_draws_the_same(ax, table, backend):
+    first, pair, _ = plot.corner(table[["u", "m"]][:100], grid=24, backend=backend, figure=Figure()).axes
+    x, y = first.lines[0].get_data()
+    np.testing.assert_allclose(y, gpukde.evaluate(table.u[:100], x, backend="cpu"), rtol=1e-4)
+    assert shares_inside(outlines(pair)[0], table[["u", "m"]][:100].to_numpy())[0] > 0.9
+    (body,) = plot.violins(table.u[:100], width=2, backend=backend, ax=ax).collections[0].get_paths()
+    heights = gpukde.evaluate(table.u[:100], body.vertices[:256, 1], backend="cpu")
+    np.testing.assert_allclose(body.vertices[:256, 0], heights / heights.max(), atol=1e-4)
