@@ -27,9 +27,9 @@ from gpukde.engine.points import Chunk
 # A block is two radii long, which is so many bandwidths.
 BLOCK = 2 / UNITS
 # So many points share a piece of a strip that is as long as it is wide.
-POINTS_A_SQUARE = 10
+POINTS_A_SQUARE = 24
 # Into how many cells such a piece is cut, for points and for locations.
-_POINT_CELLS, _LOCATION_CELLS = 2, 8
+_POINT_CELLS, _LOCATION_CELLS = 3, 16
 # Each is summed in turn. No term inside the rim underflows with the least weight and the least blur.
 _PASSES = Rounding("float32", 2.0**-40, 2.0**-27), Rounding("float64", 2.0**-800, 0.0)
 

@@ -16,7 +16,7 @@ from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
 # A window has at most so many blocks. Below this tolerance, too many sums would fail for their moments' rounding.
 _MOST_BLOCKS, _LEAST_TOLERANCE = 1 << 18, 5e-9
 # For a group of locations, in units of `Rates.pair`: a point at the rim, and a strip.
-_RIM_POINT, _STRIP = 170, 2500
+_RIM_POINT, _STRIP = 170, 4000
 
 
 def _serves(job: Job) -> bool:
