@@ -207,6 +207,17 @@ def test_a_search_on_device_data_fetches_only_its_criterion(gpu, rng, monkeypatc
     assert (np.ndarray in kinds) == (gpu != "cupy")
 
 
+def test_the_masses_of_a_conditional_cdf_stay_on_the_device(emulator, rng):
+    (x, y), at, bw = rng.normal(size=(2, 60)), rng.normal(size=100), {"x": 0.3, "y": 0.1}
+    device, host = ConditionalKDE(*map(Arrays("cupy").put, (x, y)), bw), ConditionalKDE(x, y, bw, backend="cpu")
+    before = emulator.bytes_in + emulator.bytes_out
+    found = device.quantile(at, 0.3)
+    # The masses alone would be 80 kB.
+    assert emulator.bytes_in + emulator.bytes_out - before < 40_000
+    np.testing.assert_allclose([host.cdf(at, found), device.cdf(at, found)], 0.3, atol=2e-5)
+    np.testing.assert_allclose(device.mean(at), host.mean(at), atol=1e-5)
+
+
 def test_many_rows_are_refined_from_a_few(monkeypatch, rng):
     data = table(rng, 1200)
     whole = ConditionalKDE(data[["a", "group"]], data.b).bandwidths

@@ -6,16 +6,19 @@ the second is integrated in closed form.
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.conditional.parts import Parts
 from gpukde.conditional.sums import KernelSums
 from gpukde.interop.tables import HostTable
-from gpukde.model.reductions import values_at_shares
+from gpukde.model.reductions import distinct_rows, values_at_shares
 from gpukde.model.roots import solve
+from gpukde.model.sample import Sample
 from gpukde.model.stretches import covering_nodes
 
 # Masses that are worked on at once.
@@ -50,41 +53,48 @@ class ContinuousOutcome:
         total, above, below = self._sides.logs(self._strengths[:-1], rows)
         return self._middle + np.exp(above - total) - np.exp(below - total)
 
-    def _over_masses(self, rows: NDArray, work: Callable[[NDArray, NDArray], NDArray]) -> NDArray:
-        """Call `work` with the masses of blocks of rows, and with their last column. Equal conditions share sums."""
-        order, nodes, results = np.lexsort(rows[:, :-1].T), self._nodes, np.empty(len(rows))
-        strengths, step = np.append(self._strengths[:-1], 2 * self._strengths[-1]), max(1, _BLOCK // len(self._nodes))
+    def _with_masses(self, block: NDArray, work: Callable[[Array, Array], Array], sample: Sample) -> NDArray:
+        """Equal conditions share sums."""
+        xp, (conditions, which), nodes = sample.xp, distinct_rows(block[:, :-1]), len(self._nodes)
+        strengths, at = (
+            np.append(self._strengths[:-1], 2 * self._strengths[-1]),
+            xp.empty((len(conditions), nodes, block.shape[1])),
+        )
+        at[:, :, :-1], at[:, :, -1] = xp.asarray(conditions[:, None]), xp.asarray(self._nodes)
+        logs = self._parts.joint.logs(strengths, at.reshape(-1, block.shape[1]), sample.gpu).reshape(-1, nodes)
+        masses = xp.exp(logs - logs.max(axis=1, keepdims=True))
+        masses /= masses.sum(axis=1, keepdims=True)
+        return to_host(work(masses[which], xp.asarray(block[:, -1])))
+
+    def _over_masses(self, rows: NDArray, work: Callable[[Array, Array], Array]) -> NDArray:
+        """Call `work`, where the data are, with the masses of blocks of rows and with their last column."""
+        order, results, step = np.lexsort(rows[:, :-1].T), np.empty(len(rows)), max(1, _BLOCK // len(self._nodes))
         for start in range(0, len(rows), step):
-            block = rows[order[start : start + step]]
-            conditions, which = np.unique(block[:, :-1], axis=0, return_inverse=True)
-            at = np.column_stack([conditions.repeat(len(nodes), axis=0), np.tile(nodes, len(conditions))])
-            logs = self._parts.joint.logs(strengths, at).reshape(len(conditions), len(nodes))
-            masses = np.exp(logs - logs.max(axis=1, keepdims=True))
-            masses /= masses.sum(axis=1, keepdims=True)
-            results[order[start : start + step]] = work(masses[which.ravel()], block[:, -1])
+            block = order[start : start + step]
+            results[block] = self._parts.rows.resident(partial(self._with_masses, rows[block], work))
         return results
 
-    def _below(self, masses: NDArray, y: NDArray) -> NDArray:
-        from scipy.special import ndtr
-
-        return np.einsum("iq,iq->i", masses, ndtr((y[:, None] - self._nodes) / self._narrow)).clip(0, 1)
+    def _below(self, masses: Array, y: Array) -> Array:
+        xp = namespace(y)
+        ndtr = import_module("scipy.special" if xp is np else "cupyx.scipy.special").ndtr
+        return xp.einsum("iq,iq->i", masses, ndtr((y[:, None] - xp.asarray(self._nodes)) / self._narrow)).clip(0, 1)
 
     def cdf(self, rows: NDArray) -> NDArray:
         return self._over_masses(rows, self._below)
 
-    def _invert(self, masses: NDArray, p: NDArray) -> NDArray:
-        inner, results = np.flatnonzero((p > 0) & (p < 1)), np.where(p > 0, np.inf, -np.inf)
+    def _invert(self, masses: Array, p: Array) -> Array:
+        xp = namespace(p)
+        inner, results = xp.flatnonzero((p > 0) & (p < 1)), xp.where(p > 0, np.inf, -np.inf)
         masses, p = masses[inner], p[inner]
-        start = self._nodes[np.minimum((masses.cumsum(axis=1) < p[:, None]).sum(axis=1), len(self._nodes) - 1)]
-        limits = self._nodes[0] - self._reach, self._nodes[-1] + self._reach
+        passed = xp.minimum((masses.cumsum(axis=1) < p[:, None]).sum(axis=1), len(self._nodes) - 1)
         results[inner] = solve(
             lambda y, which: self._below(masses[which], y) - p[which],
-            start,
+            xp.asarray(self._nodes)[passed],
             0.2 / self._narrow,
-            limits,
+            (self._nodes[0] - self._reach, self._nodes[-1] + self._reach),
             (self._narrow, math.inf),
             0,
-            np.minimum(self._rtol / 4, np.minimum(p, 1 - p) / 1000),
+            xp.minimum(self._rtol / 4, xp.minimum(p, 1 - p) / 1000),
         )
         return results
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import UNITS
+from gpukde.backend.protocol import Backend
 from gpukde.conditional.variables import Variable
 from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import KernelSpec, Moments
@@ -38,7 +39,7 @@ class KernelSums:
     ) -> None:
         table = rows.xp.ascontiguousarray(rows.read(rows.data.table)[:, : len(variables)])
         self._sample = sample = rows.with_rows(table, weights)._replace(lasting=rows.lasting)
-        self._payload = columns and Payload.of(columns, sample.data.table, sample.backend)
+        self._payload = None if columns is None else Payload.of(columns, sample.data.table, sample.backend)
         self._continuous = np.array([variable.kind == CONTINUOUS for variable in variables])
         self._ordered = np.array([variable.kind == ORDERED for variable in variables])
         self._scales = np.array([variable.scale for variable in variables])
@@ -55,9 +56,9 @@ class KernelSums:
         model = Model(self._sample, Bandwidth(UNITS / scales), KernelSpec(caps=caps), whitening, points.weight_exponent)
         return model.with_payload(self._payload), halvings
 
-    def logs(self, strengths: NDArray, at: Array) -> Array:
-        """(columns of weights, locations)."""
-        model = self._model(strengths)[0]
+    def logs(self, strengths: NDArray, at: Array, gpu: Backend | None = None) -> Array:
+        """(columns of weights, locations). Inside `Sample.resident`, pass its `gpu` to get the result there."""
+        model = self._model(strengths)[0]._replace(sample=self._sample._replace(gpu=gpu))
         return model.values(model.request(table_of(at), True)._replace(tag=strengths.tobytes())).reshape(len(at), -1).T
 
     def of_others(self, strengths: NDArray, at: Array | None = None) -> tuple[Array, Array]:

@@ -31,6 +31,9 @@ _MOST_DRAWS = 1 << 62
 class _Resamples:
     """Each makes `draws` picks among the rows: in proportion to `shares`, or evenly and with the rows' `weights`."""
 
+    _weights: Array | None
+    _shares: Array | None
+
     def __init__(self, model: Model, sample_size: float | None, seed: int) -> None:
         sample, (x, w, kept) = model.sample, model.sample.rows()
         self._xp, self._seed = sample.xp, seed
