@@ -50,7 +50,8 @@ KERNEL kde_pack_rows(const float* narrow, const double* wide, const int* rows, i
         const int middle = (signed char)rest, high = (rest - middle) / 256;
         packed[0] |= (high & 255u) << 8 * i, packed[1] |= (middle & 255u) << 8 * i, packed[2] |= (low & 255u) << 8 * i;
         // The three smallest products of digits are left out, and the others are put together in float32.
-        const double second = middle / 256.0, third = low / 65536.0, all = fabs(1.0 * high) + fabs(second) + fabs(third);
+        const double second = middle / 256.0, third = low / 65536.0;
+        const double all = fabs(1.0 * high) + fabs(second) + fabs(third);
         arithmetic += second * second / 256 + 257 * third * third + 4 * 0x1p-24 * all * all;
         value = whole / 65536.0;
       }
@@ -60,7 +61,8 @@ KERNEL kde_pack_rows(const float* narrow, const double* wide, const int* rows, i
   }
   lost = warp_sum(lost), arithmetic = warp_sum(arithmetic) * unit * unit;
   if (lane) return;
-  row_steps[place] = step, measures[place] = square, measures[size + place] = lost, measures[2 * size + place] = arithmetic;
+  row_steps[place] = step;
+  measures[place] = square, measures[size + place] = lost, measures[2 * size + place] = arithmetic;
 }
 
 // A warp takes `side` targets and, `side` at a time, every other such tile in a strip of STRIP sources. The four warps
@@ -117,7 +119,8 @@ KERNEL kde_sum_products(const int* words, const float* row_steps, const float* b
     const i64 target = strip.target + 16 * i + target_of(lane, h);
     double total = totals[i][h], slack = slacks[i][h];
     EACH(k, 2) total += __shfl_xor_sync(ALL_LANES, total, 1 << k), slack += __shfl_xor_sync(ALL_LANES, slack, 1 << k);
-    if (lane % 4 == 0 && target < m) atomicAdd(state + SUM * m + target, total), atomicAdd(state + SLACK * m + target, slack);
+    if (lane % 4 == 0 && target < m)
+      atomicAdd(state + SUM * m + target, total), atomicAdd(state + SLACK * m + target, slack);
   }
 }
 
@@ -164,7 +167,8 @@ KERNEL kde_mark(const int* words, const float* row_steps, const float* biases, i
         if (limit < fmaf(sums[i][j][sum_of(h, c)] * doubled, scales[j][c], offsets[j][c])) bits |= 1u << (4 * j + c);
       }
       bits |= __shfl_xor_sync(ALL_LANES, bits, 1) << 16;
-      if (lane % 2 == 0 && target < m) marks[(target * (stop - start) + source - start) / 32 + lane % 4 / 2] = (int)bits;
+      if (lane % 2 == 0 && target < m)
+        marks[(target * (stop - start) + source - start) / 32 + lane % 4 / 2] = (int)bits;
     }
   }
 }
@@ -176,7 +180,9 @@ struct Gaps {
   int width;
 
   INLINE double operator()(i64 row, int k) const { return (x[row * width + k] - y[k]) * axes[k]; }
-  INLINE double widest(int k) const { return fmax(fabs(axes[width + k] - y[k]), fabs(axes[2 * width + k] - y[k])) * axes[k]; }
+  INLINE double widest(int k) const {
+    return fmax(fabs(axes[width + k] - y[k]), fabs(axes[2 * width + k] - y[k])) * axes[k];
+  }
 };
 
 // One target's sums, which the lanes of a warp work out together. Each lane has its own axes and features.

@@ -14,8 +14,8 @@ from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
 from gpukde.engine import tuning
 from gpukde.engine.cache import Cache, chunk_rows
-from gpukde.engine.products.tuning import PIECE_NUMBERS, PRODUCT_DIMENSIONS
-from gpukde.engine.tables import NarrowTable, Table
+from gpukde.engine.products.tuning import PIECE_NUMBERS
+from gpukde.engine.tables import NarrowTable, Table, stays_narrow
 
 
 class Chunk(NamedTuple):
@@ -81,8 +81,7 @@ class Points:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether they are embeddings in float32 or less, which only the tiles need in float64."""
-        return self.d >= PRODUCT_DIMENSIONS[0] and getattr(self.table, "is_narrow", False)
+        return stays_narrow(self.table)
 
     def _read(self, backend: Backend, start: int, stop: int, narrow: bool = False) -> tuple[Buffer, Buffer | None]:
         w = None if self.weights is None else self.weights.rows(backend, start, stop).reshape(stop - start)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
+from gpukde.engine.products.tuning import PRODUCT_DIMENSIONS
 
 
 class Table(Protocol):
@@ -32,6 +33,11 @@ class NarrowTable(Table, Protocol):
 
     def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
         """Those rows as float32, in place if possible, or as float64 where that is no harder to get."""
+
+
+def stays_narrow(table: Table) -> bool:
+    """Whether it holds embeddings in float32 or less, which products read as they are."""
+    return table.d >= PRODUCT_DIMENSIONS[0] and getattr(table, "is_narrow", False)
 
 
 class GridTable:

@@ -218,7 +218,8 @@ template <int HALVES, int DEPTH, class T> static void multiply(T* c, const int* 
     const int row = current / 4, column = current % 4 * 2 + sum % 2;
     double terms[4 * DEPTH * EACH], *term = terms;
     for (int t = 0; t < 4; t++)
-      for (int k = 0; k < DEPTH * EACH; k++) *term++ = given[4 * row + t][sum / 2][k] * given[4 * column + t][HALVES][k];
+      for (int k = 0; k < DEPTH * EACH; k++)
+        *term++ = given[4 * row + t][sum / 2][k] * given[4 * column + t][HALVES][k];
     accumulate(c[sum], terms, 4 * DEPTH * EACH);
   }
 }
