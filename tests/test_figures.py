@@ -252,7 +252,7 @@ def test_errors(ax, table, draw, options, message):
 
 
 def test_a_band_lies_around_its_curve(ax, table):
-    (band,) = plot.density(table.m, transform="log", band=0.9, log_axes=False, grid=40, ax=ax).collections
+    (band,) = plot.density(table.m, transform="log", band=0.9, grid=40, ax=ax).collections
     x, y = ax.lines[0].get_data()
     kde = gpukde.KDE(table.m, transform="log")
     low, high = kde.band(x, 0.9, rng=0)
@@ -262,12 +262,16 @@ def test_a_band_lies_around_its_curve(ax, table):
 
 
 def test_on_a_log_axis_areas_are_mass(ax, table):
-    plot.density(table.m, transform="log", histogram=[1e-9, 0.1, 1, 100], ax=ax)
+    plot.density(table.m, transform="log", log_axes=True, histogram=[1e-9, 0.1, 1, 100], ax=ax)
     (x, y), (heights, edges, _) = ax.lines[0].get_data(), ax.patches[0].get_data()
     np.testing.assert_allclose(y, gpukde.evaluate(np.log10(table.m), np.log10(x)), rtol=1e-4)
     np.testing.assert_allclose(heights * np.diff(np.log10(edges)), np.histogram(table.m, edges)[0] / 600)
     assert (ax.get_xscale(), ax.get_ylabel()) == ("log", "density per decade")
-    (body,) = plot.violins(table.m, transform="log", width=2, ax=Figure().subplots()).collections[0].get_paths()
+    (body,) = (
+        plot.violins(table.m, transform="log", log_axes=True, width=2, ax=Figure().subplots())
+        .collections[0]
+        .get_paths()
+    )
     heights = gpukde.evaluate(np.log(table.m), np.log(body.vertices[:256, 1]))
     np.testing.assert_allclose(body.vertices[:256, 0], heights / heights.max(), atol=1e-4)
 
@@ -317,7 +321,7 @@ def test_geopandas_points_with_classes(ax, table):
 
 
 def test_an_animation_on_a_log_axis(ax, table):
-    plot.animate(table.m, transform="log", sample_size=99, frames=2, ax=ax).to_jshtml()
+    plot.animate(table.m, transform="log", log_axes=True, sample_size=99, frames=2, ax=ax).to_jshtml()
     x, y = ax.lines[0].get_data()
     np.testing.assert_allclose(y, gpukde.evaluate(np.log10(table.m), np.log10(x), sample_size=99), rtol=1e-4)
 

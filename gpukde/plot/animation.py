@@ -35,7 +35,7 @@ def animate(
     frames: int = 200,
     fps: int = 20,
     grid: Any = None,
-    log_axes: bool = True,
+    log_axes: bool = False,
     **options: Any,
 ) -> animation.FuncAnimation:
     """Add the kernels of 1-D or 2-D `points`, in their order, to a running sum. Return the animation.

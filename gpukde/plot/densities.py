@@ -60,7 +60,7 @@ def density(
     color: Any = None,
     cmap: Any = None,
     colorbar: bool = True,
-    log_axes: bool = True,
+    log_axes: bool = False,
     **keywords: Any,
 ) -> Axes:
     """Draw the density of one column as a curve, or of two columns as a heat map or as contours.
@@ -145,7 +145,7 @@ def scatter(
     s: float | None = None,
     cmap: Any = None,
     colorbar: bool = True,
-    log_axes: bool = True,
+    log_axes: bool = False,
     **keywords: Any,
 ) -> Axes:
     """Draw 2-D points in the colours of their density, with the densest on top.

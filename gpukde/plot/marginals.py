@@ -154,7 +154,7 @@ def corner(
     label: Any = None,
     color: Any = None,
     grid: int | None = None,
-    log_axes: bool = True,
+    log_axes: bool = False,
     figure: Figure | SubFigure | None = None,
     ax: Any = None,
     **keywords: Any,

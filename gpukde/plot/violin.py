@@ -127,7 +127,7 @@ def violins(
     quartiles: bool = True,
     color: Any = None,
     grid: int | None = None,
-    log_axes: bool = True,
+    log_axes: bool = False,
     **keywords: Any,
 ) -> Axes:
     """Draw a violin for each group, or with `ridge` a ridge. Each group has its own bandwidth.
