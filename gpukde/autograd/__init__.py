@@ -9,13 +9,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _torch_tracks(torch: Any, value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (
-        value.requires_grad
-        or torch.compiler.is_compiling()
-        # Inside torch.vmap and the other transforms, tensors are wrapped.
-        or torch.func.debug_unwrap(value) is not value
-        or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
-    )
+    if not isinstance(value, torch.Tensor):
+        return False
+    # Inside torch.vmap and the other transforms, tensors are wrapped. An old PyTorch has no way to tell.
+    unwrap = getattr(getattr(torch, "func", None), "debug_unwrap", None)
+    if value.requires_grad or (unwrap is not None and (torch.compiler.is_compiling() or unwrap(value) is not value)):
+        return True
+    return torch.autograd.forward_ad.unpack_dual(value).tangent is not None
 
 
 def differentiable(evaluate: Function) -> Function:

@@ -6,14 +6,16 @@ locations with weights a_j, read at the points.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gpukde.autograd import widths
-from gpukde.backend.arrays import Array
+from gpukde.backend.arrays import Array, namespace
 from gpukde.engine.boundaries.domain import Domain
+from gpukde.engine.payload.columns import Payload
 from gpukde.engine.planner import routes
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table
@@ -21,7 +23,7 @@ from gpukde.interop.arguments import Locations
 from gpukde.interop.tables import CallersTable, table_of
 from gpukde.interop.weight_columns import SparseWeights
 from gpukde.model.estimate import Model, make_model
-from gpukde.model.reductions import extremes
+from gpukde.model.reductions import extremes, weighted_mean
 from gpukde.queries.density import flat_density
 from gpukde.queries.gradient import gradient
 from gpukde.queries.jacobian import chain_rule
@@ -30,6 +32,8 @@ from gpukde.queries.jacobian import chain_rule
 _WEIGHT_BITS = 900
 # A lattice cannot certify the sums of typical weights beside weights that are so many powers of two heavier.
 _LATTICE_BITS = 20
+# Up to this size of its log, a density and its slopes are far from the ends of float64's range.
+_MODEST_LOG = 300
 # Under this, the rounding of a log density spoils the share that each point has in it.
 _LEAST_LOG = -1e12
 
@@ -49,7 +53,7 @@ class Loss(NamedTuple):
     upstream: CallersTable
 
 
-def _with_rows(model: Model, x: Array, w: Array, domain: Domain | None, **options: object) -> Model:
+def _with_rows(model: Model, x: Array, w: Array | None, domain: Domain | None, **options: object) -> Model:
     """The same kernel on other points."""
     sample = model.sample.with_rows(x, w, domain, **options)
     sample = sample._replace(data=sample.data._replace(coordinates=model.sample.coordinates))
@@ -62,7 +66,20 @@ def _slopes(model: Model, request: Request, logs: Array | None = None) -> Array:
     return slopes
 
 
-def _mirrored(model: Model, y: Array) -> tuple[Array, Domain]:
+def _by_locations(model: Model, request: Request, g: Array, logs: Array | None) -> tuple[Array, Array | None]:
+    """The gradient in the locations, and for a log request the log densities that it was divided by."""
+    xp = model.sample.xp
+    if logs is not None and routes.slopes_by_axis(request) and (xp.abs(logs) < _MODEST_LOG).all():
+        # For a log, the lattice would work the densities out again along with each axis.
+        slopes, factors = _slopes(model, request._replace(log=False)), g * xp.exp(-logs)
+    else:
+        logs = xp.empty(len(g)) if request.log else None
+        slopes, factors = _slopes(model, request, logs), g
+    slopes *= factors[:, None]
+    return slopes if g.all() else xp.where(g[:, None] == 0, 0.0, slopes), logs
+
+
+def _mirrored(model: Model, y: Array) -> tuple[Array, Domain | None]:
     """Locations with their reflections in the low or only walls, and the periods that make all other images."""
     xp, (low, high, period) = model.sample.xp, model.sample.domain
     walled = (period == 0) & (np.isfinite(low) | np.isfinite(high))
@@ -71,29 +88,33 @@ def _mirrored(model: Model, y: Array) -> tuple[Array, Domain]:
         image[:, k] = 2 * float(low[k] if np.isfinite(low[k]) else high[k]) - y[:, k]
         y = xp.concatenate([y, image])
     period = np.where(walled & np.isfinite(high - low), 2 * (high - low), period)
-    return y, Domain(np.where(period > 0, 0, -np.inf), np.where(period > 0, period, np.inf), period)
+    low, high = np.where(period > 0, 0, -np.inf), np.where(period > 0, period, np.inf)
+    return y, Domain(low, high, period) if period.any() else None
 
 
-def _swapped_sums(model: Model, y: Array, signs: Array, bits: Array, rtol: float) -> Iterator[tuple[Model, Request]]:
-    """Requests at the points that add up to the swapped sum, for weights of those `signs` and sizes 2^bits."""
+def _swapped_sums(model: Model, y: Array, g: Array, logs: Array | None, rtol: float) -> Iterator[tuple[Model, Request]]:
+    """Requests at the points that add up to the swapped sum: one for typical strengths, and one for any others."""
     sample, xp, domain = model.sample, model.sample.xp, model.sample.domain
+    signs, bits = xp.sign(g), xp.log2(xp.abs(g)) - (0.0 if logs is None else logs / math.log(2))
+    least, top = extremes(bits)
+    on_lattice, parts = routes.slopes_by_axis(model.request(table_of(y), False)), [slice(None)]
+    # Locations in the tails pull hardest. Those where the points are have the strengths that matter to most of them.
+    split = top - least > (_LATTICE_BITS if on_lattice and logs is not None else _WEIGHT_BITS)
+    if split and logs is not None:
+        top = weighted_mean(bits, xp.exp(logs - logs.max())) + (_LATTICE_BITS if on_lattice else _WEIGHT_BITS - 100)
     if domain is not None and model.bandwidth.tilt is not None:
         # A wall mirrors a tilted kernel, so its images cannot move from the locations to the points.
-        count, (y, domain) = len(y), _mirrored(model, y)
-        signs, bits, domain = xp.tile(signs, len(y) // count), xp.tile(bits, len(y) // count), domain.axes and domain
-    least, largest = extremes(bits)
-    on_lattice = routes.slopes_by_axis(model.request(table_of(y), False))
-    above, parts = _LATTICE_BITS if on_lattice else _WEIGHT_BITS // 2, [slice(None)]
-    if largest - least > (above if on_lattice else _WEIGHT_BITS):
-        middle = xp.median(bits)
-        typical = (bits <= middle + above) & (bits >= middle + above - _WEIGHT_BITS)
+        y, domain = _mirrored(model, y)
+        signs, bits = xp.tile(signs, len(y) // len(g)), xp.tile(bits, len(y) // len(g))
+    if split:
+        typical = (bits <= top) & (bits >= top - _WEIGHT_BITS)
         parts = [rows for rows in (xp.flatnonzero(typical), xp.flatnonzero(~typical)) if len(rows)]
     for rows in parts:
         least, largest = extremes(bits[rows])
         scales = bits[rows] - largest
         ordinary = largest - least <= _WEIGHT_BITS
         weights = signs[rows] * xp.exp2(scales) if ordinary else signs[rows]
-        swapped = _with_rows(model, y[rows], weights, domain or None, normalize=False, rtol=rtol)
+        swapped = _with_rows(model, y[rows], weights, domain, normalize=False, rtol=rtol)
         spec = swapped.spec if ordinary else swapped.spec._replace(log2_weights=scales)
         log2_scale = model.log2_scale + largest + swapped.sample.points.weight_exponent
         request = swapped.request(sample.data.table, False)._replace(spec=spec, log2_scale=log2_scale)
@@ -103,6 +124,21 @@ def _swapped_sums(model: Model, y: Array, signs: Array, bits: Array, rtol: float
             request = request._replace(spec=spec, log2_factors=-sample.points.d * xp.log2(factors))
         # The request has the scale, so a sum that overflows gives an infinite gradient and not an error.
         yield swapped._replace(log2_scale=0.0), request
+
+
+def _beside(totals: Array, x: Array, compute: Callable[[Request], Array], request: Request) -> Array:
+    """More sums at the points `x`, which need only be good beside the `totals` that they are added to.
+
+    Far locations matter to few points, and a floor under nearly all the totals spares the others their pairs.
+    """
+    xp, sizes = namespace(x), abs(totals).reshape(len(x), -1).min(axis=1)
+    floor = float(xp.sort(sizes)[len(x) // 200])
+    if not 0 < floor < math.inf or request.spec.location_factors is not None:
+        return compute(request)
+    more = compute(request._replace(atol=floor * request.rtol / 20))
+    if len(rest := xp.flatnonzero(sizes < floor)):
+        more[rest] = compute(request._replace(locations=table_of(x[rest])))
+    return more
 
 
 def _by_swapping(
@@ -116,13 +152,13 @@ def _by_swapping(
             "has no gradient in points or weights. Use a larger bw, or leave the farthest locations out."
         )
     x, w = sample.all_rows()
-    bits = xp.log2(xp.abs(g)) - (0.0 if logs is None else logs / math.log(2))
     slopes, sums = xp.zeros(x.shape), xp.zeros(len(x))
-    for swapped, request in _swapped_sums(model, y, xp.sign(g), bits, rtol) if len(y) else ():
+    for later, (swapped, request) in enumerate(_swapped_sums(model, y, g, logs, rtol) if len(y) else ()):
         if "points" in wanted:
-            slopes += _slopes(swapped, request)
+            slopes += _beside(slopes, x, partial(_slopes, swapped), request) if later else _slopes(swapped, request)
         if "weights" in wanted:
-            sums += swapped.values(request._replace(log2_scale=request.log2_scale - points.weight_exponent))
+            request = request._replace(log2_scale=request.log2_scale - points.weight_exponent)
+            sums += _beside(sums, x, swapped.values, request) if later else swapped.values(request)
     if w is not None:
         slopes = xp.where(w[:, None] == 0, 0.0, slopes * w[:, None])
     if points.bad_rows:
@@ -135,10 +171,14 @@ def _by_swapping(
     return {"points": slopes, "weights": xp.where(omitted, 0.0, sums) if points.bad_rows else sums}
 
 
-def _pulling(model: Model, y: Array, g: Array) -> tuple[Array, Array]:
-    """The locations brought into one period, and which of them affect the loss."""
-    xp, domain = model.sample.xp, model.sample.domain
-    pulls = (g != 0) & xp.isfinite(y).all(axis=1)
+def _pulling(model: Model, y: Array, g: Array, logs: Array | None) -> tuple[Array, Array] | None:
+    """The locations in one period, and which of them affect the loss. None if one of those has no gradient."""
+    xp, domain, pulls = model.sample.xp, model.sample.domain, g != 0
+    defined = xp.isfinite(g) if logs is None else xp.isfinite(g) & xp.isfinite(logs)
+    if logs is None and not xp.isfinite(y).all():
+        defined, pulls = defined & ~xp.isnan(y).any(axis=1), pulls & xp.isfinite(y).all(axis=1)
+    if not (defined | (g == 0)).all():
+        return None
     if domain is not None:
         y = y.copy()
         for k in domain.axes:
@@ -159,17 +199,14 @@ def _column(model: Model, loss: Loss, g: Array, logs: Array | None, wanted: set[
     # A log's gradients divide by the densities, whose errors take half of the tolerance.
     request, found = model.request(table, loss.log)._replace(rtol=rtol / (lever or 1 + loss.log)), {}
     if "grid" in wanted:
-        logs = xp.empty(table.n) if loss.log else None
-        found["grid"] = g[:, None] * _slopes(model, request, logs)
-        xp.copyto(found["grid"], 0.0, where=g[:, None] == 0)
+        found["grid"], logs = _by_locations(model, request, g, logs)
     elif loss.log and logs is None:
         logs = model.values(request)
     if wanted == {"grid"}:
         return found
-    y, pulls = _pulling(model, sample.read(table), g)
-    defined = xp.isfinite(g) & (~xp.isnan(sample.read(table)).any(axis=1) if logs is None else xp.isfinite(logs))
-    if not (defined | (g == 0)).all():
+    if (pulling := _pulling(model, sample.read(table), g, logs)) is None:
         return dict.fromkeys(wanted, math.nan) | found
+    y, pulls = pulling
     rows = slice(None) if pulls.all() else xp.flatnonzero(pulls)
     if wanted & {"points", "weights"}:
         found |= _by_swapping(model, y[rows], g[rows], None if logs is None else logs[rows], request.rtol, wanted)
@@ -179,6 +216,32 @@ def _column(model: Model, loss: Loss, g: Array, logs: Array | None, wanted: set[
     elif "bw" in wanted:
         found["bw"] = widths.stretch_from_moments(model, request, xp.where(pulls, g, 0.0), loss.width.is_matrix)
     return found
+
+
+def _by_payload(model: Model, loss: Loss, g: Array, logs: Array | None) -> Array | None:
+    """The gradient in all columns of weights from one swapped sum, with the strengths as its payload.
+
+    None if some column needs what only its own requests have: log scales, widths, mirrors, or values left out.
+    """
+    sample, xp, payload, columns = model.sample, model.sample.xp, model.payload, model.sample.data.weight_columns
+    if not (payload and columns) or np.isnan(payload.log2_scales).any() or payload.bad.any() or sample.points.bad_rows:
+        return None
+    if model.spec.factors is not None or (sample.domain is not None and model.bandwidth.tilt is not None):
+        return None
+    if loss.log and (logs is None or not (xp.abs(logs) < _MODEST_LOG).all()):
+        return None
+    pulling = _pulling(model, sample.read(loss.locations.table), xp.abs(g).sum(axis=1), None)
+    if pulling is None or not len(rows := xp.flatnonzero(pulling[1])):
+        return None
+    rtol, strengths = sample.options.rtol / (1 + loss.log), g if logs is None else g * xp.exp(-logs)
+    swapped = _with_rows(model, pulling[0][rows], None, sample.domain, normalize=False, rtol=rtol)
+    swapped = swapped.with_payload(Payload.of(table_of(strengths[rows]), swapped.sample.data.table, sample.backend))
+    sums = swapped.values(swapped.request(sample.data.table, False))
+    if not sample.options.normalize:
+        return sums
+    scales = xp.asarray(np.exp2(payload.log2_scales - payload.exponents))
+    masses = g.sum(axis=0) if loss.log else (sample.read(columns.table) * scales * sums).sum(axis=0)
+    return (sums - masses) * scales
 
 
 def _column_models(model: Model) -> Iterator[Model | None]:
@@ -203,6 +266,8 @@ def _in_engine_units(
 ) -> dict[str, Array]:
     sample, xp, width = model.sample, model.sample.xp, loss.width
     n, d = sample.data.table.n, sample.points.d
+    if [*wanted] == ["weights"] and (together := _by_payload(model, loss, upstream, logs)) is not None:
+        return {"weights": together}
     # A rule's width follows the points, and their weights unless those come in columns.
     follows = width.rule is not None and ("points" in wanted or ("weights" in wanted and not sample.data.each))
     if follows or "bw" in wanted:

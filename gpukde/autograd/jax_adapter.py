@@ -12,11 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jax.experimental.buffer_callback import buffer_callback
 
 from gpukde.autograd.call import SECOND_DERIVATIVES, Call, split
 from gpukde.interop.containers import read
 from gpukde.interop.libraries import from_protocol
+
+try:
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError as error:
+    raise ImportError(
+        f"gpukde cannot be traced by JAX {jax.__version__}, which has no buffer callbacks. Upgrade it."
+    ) from error
 
 Arrays = Sequence[jax.Array]
 _DLPACK_CPU = 1

@@ -5,6 +5,7 @@ The operator alone would not do: torch.func.grad refuses it, and a data frame or
 
 import ast
 import functools
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,9 @@ import torch
 from gpukde.autograd.call import SECOND_DERIVATIVES, Call, split
 from gpukde.interop.grid import Grid
 from gpukde.model.bandwidth import Bandwidth
+
+if torch.__version__ < "2.8":
+    raise ImportError(f"gpukde needs PyTorch 2.8 for gradients, not {torch.__version__}. Upgrade it, or call detach().")
 
 Tensors = Sequence[torch.Tensor]
 Apply = Callable[[Call, Tensors], Tensors]
@@ -84,6 +88,10 @@ class _Evaluate(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple, leaf: "_Leaf", *tensors: torch.Tensor) -> tuple[tuple[torch.Tensor, ...], int]:
         return tuple(_map(_eager, info.batch_size, axes[1:], leaf.call, tensors)), 0
+
+
+# PyTorch inspects this at every call, which without the attribute takes a twentieth of a small one.
+_Evaluate.forward.__signature__ = inspect.signature(_Evaluate.forward)  # type: ignore[attr-defined]
 
 
 class _Leaf:
