@@ -157,7 +157,8 @@ def test_geopandas_points_keep_their_crs(places):
     metres = projected.get_coordinates().to_numpy()
     assert_allclose(evaluate(projected, events, 3e5), evaluate(metres, metres, 3e5), rtol=1e-7)
     in_time = stats.norm.pdf(np.arange(60)[:, None], np.arange(60), 3)
-    assert_allclose(evaluate(events, events, {"geometry": 300, "when": "3d"}), (terms * in_time).mean(axis=1))
+    for frame, bw in (events, {"geometry": 300, "when": "3d"}), (events.drop(columns="name"), [300, "3d"]):
+        assert_allclose(evaluate(frame, events, bw), (terms * in_time).mean(axis=1))
     events.loc[0, "geometry"] = None
     assert_allclose(evaluate(events, x, 300, nan_policy="omit"), terms[:, 1:].mean(axis=1))
     with pytest.raises(TypeError, match="row 0 is a Polygon"):

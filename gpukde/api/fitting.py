@@ -45,10 +45,11 @@ class Shape(NamedTuple):
     sample_size: Any = None
 
     @property
-    def named(self) -> tuple:
-        """The columns that have a width by name."""
-        widths = self.radius if self.bw is None else self.bw
-        return tuple(widths) if isinstance(widths, Mapping) else ()
+    def columns(self) -> tuple | int:
+        """Those that have a width: their names, or how many widths a list has."""
+        if isinstance(widths := self.radius if self.bw is None else self.bw, float | str | None):
+            return ()
+        return tuple(widths) if isinstance(widths, Mapping) else len(widths) if isinstance(widths, list | tuple) else ()
 
     def refuse_idle_sample_size(self) -> None:
         """Where there is no `KDE.band`, only a selector could use it."""
@@ -62,12 +63,12 @@ def read_rows(points: Any, weights: Any, shape: Shape, **others: Any) -> tuple[D
     Dask's partitions hold only points and weights, so more are collected.
     """
     if not others and not is_dask(shape.bw_factors):
-        data = read_data(points, weights, shape.named)
+        data = read_data(points, weights, shape.columns)
         if shape.bw_factors is not None and not data.ordered:
             check_paired({"points": frozenset({"a shuffle"}), "bw_factors": frozenset()})
         return transformed(data, shape.transform, shape.sphere, shape.bounds), shape, []
     x, w, factors, *rest = collect(points=points, weights=weights, bw_factors=shape.bw_factors, **others)
-    data = read_data(x, w, shape.named)
+    data = read_data(x, w, shape.columns)
     if is_dask(points) and not is_dask_frame(points):
         data = data._replace(library=DASK)
     return transformed(data, shape.transform, shape.sphere, shape.bounds), shape._replace(bw_factors=factors), rest
@@ -162,12 +163,12 @@ class Checked(NamedTuple):
 
 
 def _read_bandwidth(bw: Any, data: Data) -> Bandwidth:
-    coordinates = data.coordinates
     bw = bw if isinstance(bw, Bandwidth) else read_widths(bw, "bw", data)
-    given = given_bandwidth(bw, data.d - coordinates.extra, data.hint)
-    if given.tilt is not None:
-        coordinates.refuse_sphere("a tilted bw", "Give one length, and then a width for each further column.")
-    return given if coordinates.sphere is None else Bandwidth(coordinates.engine_widths(given.std))
+    if data.coordinates.sphere is None:
+        return given_bandwidth(bw, data.table.d, data.hint)
+    if (given := given_bandwidth(bw, data.d - 1, " On a sphere, one length serves two.")).tilt is not None:
+        data.coordinates.refuse_sphere("a tilted bw", "Give one length, and then a width for each further column.")
+    return Bandwidth(data.coordinates.engine_widths(given.std))
 
 
 def check_shape(shape: Shape, data: Data, options: Options) -> Checked:

@@ -42,7 +42,7 @@ class Data(NamedTuple):
     @property
     def d(self) -> int:
         """The number of the caller's columns."""
-        return self.table.d - self.coordinates.extra
+        return self.table.d if self.coordinates.sphere is None else self.table.d - 1
 
     @property
     def any_weights(self) -> Any:
@@ -94,8 +94,8 @@ def host_data(x: NDArray, w: NDArray | None) -> Data:
     return Data(HostTable(x), None if w is None else HostTable(w.reshape(len(w), 1)), NUMPY, None, False)
 
 
-def read_data(points: Any, weights: Any, further: Iterable = ()) -> Data:
-    """In the data's units, which `transformed` then changes. For `further`, see `read_points`."""
+def read_data(points: Any, weights: Any, further: Iterable | int = ()) -> Data:
+    """In the data's units, which `transformed` then changes. For `further`, see `geometry.plain_frame`."""
     if is_dask(points) or is_dask(weights):
         from gpukde.interop.dask_tables import read_partitions
 

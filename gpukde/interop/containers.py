@@ -99,7 +99,8 @@ def read(value: Any, name: str, columns: tuple | None = None, clocks: Clocks | N
     The columns that have `clocks` must hold times, and no others may. With None, any column may.
     """
     if isinstance(value, np.ndarray):
-        return _from_host(value, name, clocks)
+        plain = value.dtype.kind == "f" and not clocks
+        return Array(real_array(value, name), NUMPY) if plain else _from_host(value, name, clocks)
     if isinstance(value, Array):
         value = _on_clocks(value, name, clocks)
         return value if value.lazy or value.view else value._replace(values=real_array(value.values, name))
@@ -130,8 +131,8 @@ def read(value: Any, name: str, columns: tuple | None = None, clocks: Clocks | N
     return Array(value, library, view)
 
 
-def read_points(points: Any, further: Iterable = ()) -> Array:
-    """They may hold times or geometry. Of a GeoDataFrame's other columns, only those named in `further` count."""
+def read_points(points: Any, further: Iterable | int = ()) -> Array:
+    """They may hold times or geometry. `further` says which of a GeoDataFrame's other columns count."""
     if isinstance(points, np.ndarray) or not is_geometry(points):
         return read(points, "points", clocks=None)
     frame, crs = plain_frame(points, "points", COLUMNS, further)

@@ -8,7 +8,6 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
 
@@ -77,7 +76,7 @@ class Coordinates(NamedTuple):
     @property
     def extra(self) -> int:
         """How many more axes the engine has than the data have columns."""
-        return int(self.sphere is not None)
+        return 0 if self.sphere is None else 1
 
     def axis(self, k: int) -> int:
         return k + self.extra
@@ -186,6 +185,8 @@ class Coordinates(NamedTuple):
             return columns[0][:, None]
         if self.frames is None or names is None:
             return np.column_stack([as_objects(own) if self.clocks[k] else own for k, own in enumerate(columns)])
+        import narwhals.stable.v2 as nw
+
         frame = nw.from_dict(dict(zip(names, map(np.asarray, columns), strict=True)), backend=self.frames)  # type: ignore[arg-type]
         zoned = [name for name, clock in zip(names, self.clocks, strict=True) if clock and clock.kind == ZONED]
         return frame.with_columns(frame.get_column(name).dt.replace_time_zone("UTC") for name in zoned).to_native()

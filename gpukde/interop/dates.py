@@ -18,7 +18,7 @@ _DAY, _NANOSECONDS = np.timedelta64(1, "D"), 864 * 10**11
 # An origin is a multiple of one such part of a day, which both float64 and nanoseconds hold exactly.
 _PARTS = 1 << 16
 _UNITS_IN_A_DAY = {"w": 1 / 7, "d": 1, "h": 24, "min": 1440, "s": 86400, "ms": 864e5, "us": 864e8, "ns": 864e11}
-_SPAN = re.compile(rf"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS_IN_A_DAY)})\s*", re.IGNORECASE)
+_SPAN = rf"(?i)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS_IN_A_DAY)})\s*"
 # So many days from 1970, nanoseconds and microseconds still fit in 64 bits.
 _REACHES = {"ns": 106_750, "us": 106_750_000, "s": math.inf}
 _TIME_TYPES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
@@ -43,7 +43,7 @@ def _mixed(name: str, found: str, wanted: str) -> Exception:
 
 def parse_span(text: str) -> float | None:
     """The days in text such as "3d" or "90min", or None if it is no span."""
-    match = _SPAN.fullmatch(text)
+    match = re.fullmatch(_SPAN, text)
     return None if match is None else float(match[1]) / _UNITS_IN_A_DAY[match[2].lower()]
 
 

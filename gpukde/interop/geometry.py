@@ -18,10 +18,11 @@ def is_geometry(value: Any) -> bool:
     return is_instance(value, "geopandas", "GeoSeries") or is_instance(value, "geopandas.array", "GeometryArray")
 
 
-def plain_frame(value: Any, name: str, names: tuple, further: Iterable, crs: Any = None) -> tuple[Any, Any]:
+def plain_frame(value: Any, name: str, names: tuple, further: Iterable | int, crs: Any = None) -> tuple[Any, Any]:
     """A data frame of the points' coordinates under two `names`, and those `further` columns that there are.
 
-    Also their CRS, which is `crs` if they have one and that is given.
+    Also their CRS, which is `crs` if they have one and that is given. `further` may be a number of widths instead:
+    then all the other columns are taken if there is a width for each.
     """
     import geopandas
     import pandas
@@ -38,7 +39,10 @@ def plain_frame(value: Any, name: str, names: tuple, further: Iterable, crs: Any
         )
     # The corner of a point's bounds is the point, and NaN for one that is missing or empty.
     frame = pandas.DataFrame(shapely.bounds(shapes)[:, :2], columns=list(names))
+    others = [key for key in getattr(value, "columns", ()) if key not in (*names, value.active_geometry_name)]
+    if isinstance(further, int):
+        further = others if further - len(others) == (1 if points.crs and points.crs.is_geographic else 2) else ()
     for column in further:
-        if column in getattr(value, "columns", ()) and column not in (*names, value.active_geometry_name):
+        if column in others:
             frame[column] = value[column].array
     return frame, points.crs

@@ -7,13 +7,14 @@ from numpy.typing import NDArray
 
 from gpukde.interop.containers import read
 from gpukde.interop.dates import UtcTimes, as_times
-from gpukde.interop.frames import as_frame, series_values
 from gpukde.saving import Saved
 
 
 def _read_axis(axis: Any, number: int) -> NDArray:
     name = f"axis {number} of Grid"
     if (array := read(axis, name, clocks=None)).clocks and array.names is None:
+        from gpukde.interop.frames import as_frame, series_values
+
         series = None if isinstance(axis, np.ndarray) else as_frame(axis)
         times = as_times(np.asanyarray(axis) if series is None else series_values(series, name), name)
         values = np.array(times, ndmin=1, subok=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpukde.interop.arguments import Data
-from gpukde.interop.coordinates import DEGREE, EARTH
+from gpukde.interop.coordinates import DEGREE, EARTH, PLAIN_COLUMNS
 from gpukde.interop.dates import SPANS, is_time, parse_span
 from gpukde.interop.domains import by_column, for_each, items, length, read_bounds
 from gpukde.interop.options import choice, number
@@ -57,7 +57,7 @@ def transformed(data: Data, transform: Any, sphere: Any, bounds: Any) -> Data:
 
 
 def is_selector(bw: Any) -> bool:
-    return isinstance(bw, str) and parse_span(bw) is None
+    return isinstance(bw, str) and (bw[:1].isalpha() or parse_span(bw) is None)
 
 
 def _named_widths(widths: Mapping, name: str, data: Data) -> list:
@@ -75,7 +75,8 @@ def _named_widths(widths: Mapping, name: str, data: Data) -> list:
 
 def read_widths(widths: Any, name: str, data: Data) -> Any:
     """`bw` or `radius` without names or time spans. On a sphere, the first serves longitude and latitude."""
-    coordinates = data.coordinates
+    if (coordinates := data.coordinates) is PLAIN_COLUMNS and type(widths) is float:
+        return widths
     widths = _named_widths(widths, name, data) if isinstance(widths, Mapping) else widths
     if coordinates.sphere is None and not coordinates.clocks:
         for width in widths if isinstance(widths, list | tuple) else [widths]:

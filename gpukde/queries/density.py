@@ -82,15 +82,18 @@ def _lazy(model: Model, table: Table, log: bool) -> Any:
     from dask import array
 
     from gpukde.dask.graphs import lazy_density
+    from gpukde.interop.dask_tables import DaskTable
 
     if not (coordinates := model.sample.coordinates).logs:
         return lazy_density(model, table, log, flat_density)
-    z = table.array if getattr(table, "lazy", False) else np.array(model.sample.read(table))  # type: ignore[attr-defined]
-    inner, lift = jacobian.lifted(
-        model, 0 if log else coordinates.log_jacobians(z).max(initial=0) if isinstance(z, np.ndarray) else np.inf
-    )
+    if isinstance(table, DaskTable):
+        z, largest = table.array, np.inf
+    else:
+        rows = np.array(model.sample.read(table))
+        z, largest = array.from_array(rows, -1, name=False), coordinates.log_jacobians(rows).max(initial=0)
+    inner, lift = jacobian.lifted(model, 0 if log else largest)
     values = lazy_density(inner, table, log, flat_density)
-    z = array.asarray(z, name=False).rechunk((values.chunks[0], -1)) if isinstance(z, np.ndarray) else z
+    z = z.rechunk((values.chunks[0], -1))
     index, scale = "ik"[: values.ndim], partial(_block_in_data_units, coordinates, lift, log)
     return array.blockwise(scale, index, values, index, z, "ij", concatenate=True, meta=np.empty((0,) * values.ndim))
 
