@@ -149,7 +149,10 @@ def test_rows_that_may_be_no_data_are_reported(run):
     assert "last row, 'Total,948,19284'" in done.err
 
 
-def test_text_becomes_numbers_in_parquet_if_nothing_is_lost(run):
+def test_text_becomes_numbers_in_parquet_if_nothing_is_lost(run, small_blocks):
+    Path("u.csv").write_text(lines("x,long,late,word", *[f"1,{2**60 + 1},1,1"] * 200, "2,0.5,0.5,None"))
+    run("evaluate u.csv -c x --at-points -o o.parquet")
+    assert pd.read_parquet("o.parquet").iloc[0, :4].tolist() == [1, str(2**60 + 1), 1.0, "1"]
     Path("u.csv").write_text(lines("x;n;id;big;none", "1,5;NA;07;12345678901234567890;", "2;-3;8;1;"))
     run("evaluate u.csv -c x --at-points -o o.parquet")
     table = pd.read_parquet("o.parquet", dtype_backend="pyarrow")

@@ -88,7 +88,9 @@ class Job:
             arguments.at_points or arguments.leave_one_out,
             for_each_axis(arguments.grid, rows.d, "--grid"),
         )
-        at, size, locations = data.points if own_rows else at, None, None
+        at, size = data.points if own_rows else at, None
+        locations: Any = None
+        each: tuple[int, ...]
         if at is not None:
             locations, each = at.values, (len(at.values),)
         elif data.groups is not None and rows.d == 1 and not cells and (spans is None or len(spans[0]) == 1):

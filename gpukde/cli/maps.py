@@ -39,7 +39,7 @@ def _array(outcome: Outcome) -> Any:
     if outcome.labels is not None:
         bands = {outcome.by.replace("/", "_") or "group": plain_labels(outcome.labels)}
     elif outcome.weights:
-        values, bands = np.moveaxis(values, -1, 0), {"weights": list(outcome.weights)}
+        values, bands = np.moveaxis(values, -1, 0), {"weights": np.array(outcome.weights)}
     # To NetCDF, a slash would start a group.
     names = [name.replace("/", "_") for name in outcome.names]
     return labelled(values, outcome.title, outcome.locations, names, outcome.coordinates, bands)

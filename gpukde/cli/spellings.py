@@ -95,18 +95,26 @@ class Spelling(NamedTuple):
         digits = pc.replace_substring(pc.replace_substring(digits, ",", "."), "\u2212", "-")
         return _floats(digits), ~np.asarray(valid.fill_null(True))
 
-    def exactly(self, cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
-        """As int64 or float64, unless that loses something, such as a leading zero or a long number's digits."""
-        cells = pc.if_else(pc.is_in(cells, pa.array(["", "NA"])), None, cells)
-        pattern = r"0|-?[1-9]\d*" if kind == pa.int64() else self.pattern
-        if self.order or not pc.all(pc.match_substring_regex(cells, f"^(?i:{pattern})$"), min_count=0).as_py():
-            return None
+    def exact_type(self, cells: pa.Array) -> pa.DataType:
+        """Int64 or float64, unless that loses something, such as a leading zero or a long number's digits."""
+        cells = cells.filter(pc.invert(pc.is_in(cells, pa.array(["", "NA"]))))
+        if not len(cells):
+            return pa.null()
+        if self.order or not self.fits(cells[0].as_py()):
+            return pa.string()
+        with suppress(pa.ArrowInvalid):
+            if cells[0].as_py().lstrip("-").isdigit() and cells.cast(pa.int64()).cast(pa.string()).equals(cells):
+                return pa.int64()
+        odd = pc.any(
+            pc.match_substring_regex(cells, r"^[\s+#]|\s$|^-?(0\d|\d{16,}$)|^(?i:n(a|at|/a|ull|one))$")
+        ).as_py()
+        return pa.string() if odd or self.read(cells)[1].any() else pa.float64()
+
+    def as_type(self, cells: pa.Array, kind: pa.DataType) -> pa.Array:
+        """In their `exact_type`."""
         if kind == pa.int64():
-            with suppress(pa.ArrowInvalid):
-                return cells.cast(kind)
-        elif not pc.any(pc.match_substring_regex(cells, r"^\+|^-?(0\d|\d{16,}$)")).as_py():
-            return pa.array(self.read(cells)[0], mask=np.asarray(cells.is_null()))
-        return None
+            return pc.if_else(pc.is_in(cells, pa.array(["", "NA"])), None, cells).cast(kind)
+        return pa.array(self.read(cells)[0], from_pandas=True) if kind == pa.float64() else cells
 
 
 PLAIN, POINT, COMMA = Spelling(), Spelling("."), Spelling(",")

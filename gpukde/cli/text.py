@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from gpukde.backend.notices import warn
 from gpukde.cli.layout import find_layout, find_separator, is_marked, split
-from gpukde.cli.sources import DECIMAL_COMMAS, SPACES, THOUSANDS, Dialect, Source, default_names
+from gpukde.cli.sources import DECIMAL_COMMAS, SPACES, THOUSANDS, Dialect, Source, common_type, default_names
 from gpukde.cli.spellings import MISSING, is_value, marks_shown
 
 # The characters in a block, and the most blocks that are parsed at once.
@@ -165,7 +165,7 @@ class TextFile(Source):
         found = [
             cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks() for cells in map(table.column, names)
         ]
-        empty = _has_gaps(found[0]) and re.search(f'[\r\n][ \t"{re.escape(sep)}]+[\r\n]', f"\n{text}\n")
+        empty = _has_gaps(found[0]) and re.search(f'\n[ \t"{re.escape(sep)}]+\n', f"\n{text}\n".replace("\r", "\n"))
         # Arrow would let a quote that is never closed swallow rows.
         return None if empty or (quoted and len(table) != text.count("\n") + (text[-1] != "\n")) else found
 
@@ -214,20 +214,21 @@ class TextFile(Source):
     def _uniform(self, cells: pa.Array, k: int) -> pa.Array:
         return pc.utf8_trim(cells, " ")
 
-    def _types(self) -> dict[int, pa.DataType]:
-        """For the columns that can become numbers without a loss."""
-        kinds, filled = {k: [pa.int64(), pa.float64()] for k in range(len(self.names))}, set()
+    def _types(self) -> list[pa.DataType]:
+        """Numbers for the columns that lose nothing by it."""
+        kinds: list[set] = [set() for _ in self.names]
+        long = set[int]()
         for batch in self.batches(range(len(self.names))):
-            for k, cells in enumerate(batch):
-                tried = [(kind, self.spelling(k).exactly(cells, kind)) for kind in kinds[k]]
-                kinds[k] = [kind for kind, numbers in tried if numbers is not None]
-                filled |= {k for _, numbers in tried if numbers is not None and numbers.null_count < len(cells)}
-        return {k: kinds[k][0] for k in filled if kinds[k]}
+            for k in (k for k, found in enumerate(kinds) if pa.string() not in found):
+                kinds[k].add(kind := self.spelling(k).exact_type(batch[k]))
+                if kind == pa.int64() and pc.max(pc.binary_length(batch[k])).as_py() > 15:
+                    long.add(k)
+        # A float64 would round long whole numbers.
+        return [pa.string() if k in long and pa.float64() in own else common_type(own) for k, own in enumerate(kinds)]
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
-        types = self._types() if typed else {}
+        types = self._types() if typed else [pa.string()] * len(self.names)
         for batch in self.batches(range(len(self.names))):
-            columns = [
-                self.spelling(k).exactly(cells, types[k]) if k in types else cells for k, cells in enumerate(batch)
-            ]
-            yield pa.record_batch(columns, self.names)
+            yield pa.record_batch(
+                [self.spelling(k).as_type(batch[k], kind) for k, kind in enumerate(types)], self.names
+            )
