@@ -157,7 +157,7 @@ def _region(probability: float, log_axis: bool, model: Model) -> NDArray:
 
 def intervals(model: Model, probability: Any, log_axis: bool = False) -> NDArray:
     """The (k, 2) ends, in the model's coordinates. On a `log_axis`, cells are ranked by the density of the values."""
-    share, domain, d = read_probabilities(probability, "probability"), model.sample.domain, model.sample.data.table.d
+    share, domain, d = read_probabilities(probability, "probability"), model.sample.domain, model.sample.data.d
     if share.ndim:
         raise ValueError(f"probability must be one number, not of shape {share.shape}. Call intervals once for each.")
     if d > 1:
