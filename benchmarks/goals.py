@@ -66,6 +66,8 @@ def cpu_goals(avx512):
         Goal("KDEClassifier, 1e5 rows, d = 4", "gpukde", ("scikit-learn",), 100),
         Goal("10,000 groups of 200 → 256", "gpukde", ("SciPy",), 50),
         Goal("a band from 1,000 resamples of 1e5 points", "gpukde", ("a loop over KDEpy",), 5),
+        # That share of the job takes seconds. A hundredth of its speed stands for 100 times that of the whole.
+        Goal("1e6 on the sphere → 0.25°", "gpukde", ("scikit-learn at 1 node in 10,000",), 0.01),
         Goal("500 columns at 1e5 points", "gpukde", ("a loop",), 5),
         Goal("500 columns → 512²", EQUAL_ERROR, ("binning",), 2),
     ]
@@ -77,6 +79,10 @@ def cost_goals():
     return [
         Goal("biweight, 1e6 → 512²", "gpukde", ("KDEpy",), 3),
         *(Goal("1e6 2-D points", who, ("pdf",), 4) for who in members),
+        *(Goal(f'transform="log", 1e6 {d}-D points', "gpukde", ("logs first",), 1.3) for d in (1, 2)),
+        Goal("1e6 on the sphere → 0.25°", "gpukde", ("the flat job",), 4),
+        Goal("1e6 events over the globe → 256² x 100 days", "gpukde", ("the flat job",), 3),
+        Goal("1e6 events in one region → 256² x 100 days", "gpukde", ("the flat job",), 3),
         Goal("1e5 2-D points", "abramson", ("pruned",), 3),
         Goal("1e8 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
         Goal("1e7 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
