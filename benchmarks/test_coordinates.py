@@ -45,7 +45,7 @@ def check(found, points, grid, bw):
         assert_allclose(value, terms.mean(), 1e-5, 1e-300)
 
 
-@pytest.mark.parametrize("who", ["gpukde", "the flat job", "scikit-learn at 1 node in 1,000"])
+@pytest.mark.parametrize("who", ["gpukde", "the flat job", "scikit-learn at 1 node in 10,000"])
 def test_globe(measure, who):
     job, points = "1e6 on the sphere → 0.25°", events()
     if who == "gpukde":
@@ -57,19 +57,23 @@ def test_globe(measure, who):
 
         # Building its tree is not timed.
         model = KernelDensity(bandwidth=100 / EARTH, metric="haversine", rtol=1e-5).fit(np.radians(points[:, ::-1]))
-        at = np.radians(nodes(GLOBE)[::1000, ::-1])
+        at = np.radians(nodes(GLOBE)[::10_000, ::-1])
         measure(job, who, lambda: model.score_samples(at), warm=False)
 
 
 @pytest.mark.parametrize("who", ["gpukde", "the flat job"])
-def test_map_in_time(measure, who):
-    """One region of about 1,400 km."""
-    rng, job = np.random.default_rng(0), "1e6 events → 256² x 100 days"
-    points = np.column_stack([rng.normal(10, 2, N), rng.normal(50, 1.5, N), rng.uniform(0, 100, N)])
-    grid = gpukde.Grid(np.linspace(2, 18, 256), np.linspace(44, 56, 256), np.arange(100))
-    if who == "the flat job":
-        measure(job, who, lambda: evaluate(points, grid, [0.28, 0.18, 3]))
-        return
-    evaluate(points[:20_000], nodes(grid)[::100], [20, 3], sphere="earth")
-    found = measure(job, who, lambda: evaluate(points, grid, [20, 3], sphere="earth"), warm=False)
-    check(found, points, grid, [20, 3])
+@pytest.mark.parametrize("where", ["over the globe", "in one region"])
+def test_map_in_time(measure, where, who):
+    rng, job = np.random.default_rng(0), f"1e6 events {where} → 256² x 100 days"
+    if where == "over the globe":
+        places, box, km, degrees = events(), [[-180, -90], [180, 90]], 200, [1.8, 1.8]
+    else:
+        places, box, km, degrees = rng.normal([10, 50], [2, 1.5], (N, 2)), [[2, 44], [18, 56]], 20, [0.28, 0.18]
+    points = np.column_stack([places, rng.uniform(0, 100, N)])
+    grid = gpukde.Grid(*np.linspace(*box, 256).T, np.arange(100))
+    options = {"bw": [km, 3], "sphere": "earth"} if who == "gpukde" else {"bw": [*degrees, 3]}
+    # These take seconds, so each is timed once, after a part of it has compiled what it needs.
+    evaluate(points, gpukde.Grid(*grid.axes[:2], np.arange(5)), **options)
+    found = measure(job, who, lambda: evaluate(points, grid, **options), warm=False)
+    if who == "gpukde":
+        check(found, points, grid, [km, 3])
