@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.records import DeviceView
 from gpukde.engine.tables import GridTable, Table
-from gpukde.interop.containers import read, read_points
+from gpukde.interop.containers import as_stored, read, read_points
 from gpukde.interop.coordinates import PLAIN_COLUMNS, Coordinates, check_latitudes
 from gpukde.interop.dask_alignment import unordered_error
 from gpukde.interop.dates import read_column
@@ -100,7 +100,7 @@ def read_data(points: Any, weights: Any, further: Iterable | int = ()) -> Data:
         from gpukde.interop.dask_tables import read_partitions
 
         points, weights = read_partitions({"points": points, "weights": weights}, clocks=None)
-    array = read_points(points, further)
+    array = read_points(as_stored(points, "points"), further)
     if len(array.shape) not in (1, 2) or array.shape[1:] == (0,):
         raise ValueError(f"points must have shape (n, d), or (n,) in 1-D, not {array.shape}.")
     n, d = (*array.shape, 1)[:2]
@@ -151,7 +151,7 @@ def read_locations(grid: Any, data: Data, name: str = "grid", lazy: bool = False
         return Locations(coordinates.engine_table(nodes, name), grid.shape, None, (), False, nodes)
     if not isinstance(grid, np.ndarray) and is_geometry(grid):
         grid = _without_geometry(grid, data, name)
-    array = read(grid, name, data.names, coordinates.clocks)
+    array = read(as_stored(grid, name), name, data.names, coordinates.clocks)
     if not array.ordered and not (lazy and array.library is DASK):
         raise unordered_error(name)
     if array.shape == (0,) or (d == 1 and len(array.shape) < 2):

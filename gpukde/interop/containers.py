@@ -20,7 +20,7 @@ from gpukde.interop.libraries import (
     library_of,
 )
 from gpukde.interop.numbers import check_dtype, real_array
-from gpukde.interop.tables import CallersTable, DeviceTable, HostTable
+from gpukde.interop.tables import Bfloat16Table, CallersTable, DeviceTable, HostTable
 
 
 class Array(NamedTuple):
@@ -39,6 +39,8 @@ class Array(NamedTuple):
     clocks: Clocks = ()
     crs: Any = None
     frames: str | None = None
+    # Whether the values are only the bits of bfloat16. See `as_stored`.
+    bfloat16: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,9 +57,10 @@ class Array(NamedTuple):
             from gpukde.interop.dask_tables import DaskTable
 
             return DaskTable(self.values, n, d, self.ordered)
-        if self.view is None:
-            return HostTable(self.values.reshape(n, d))
-        return DeviceTable(self.view, self.to_host, n, d)
+        table = (
+            HostTable(self.values.reshape(n, d)) if self.view is None else DeviceTable(self.view, self.to_host, n, d)
+        )
+        return Bfloat16Table(table) if self.bfloat16 else table
 
 
 def read_sequence(value: Any, name: str) -> NDArray:
@@ -129,6 +132,18 @@ def read(value: Any, name: str, columns: tuple | None = None, clocks: Clocks | N
     view = library.view(value)
     check_dtype(view.dtype, name)
     return Array(value, library, view)
+
+
+def as_stored(value: Any, name: str) -> Any:
+    """Rows of bfloat16 as an `Array` that serves only for its `table`, which spares a copy. Anything else as it is."""
+    dtype = getattr(value, "dtype", None) if getattr(value, "ndim", None) == 2 else None
+    if getattr(dtype, "itemsize", None) != 2 or is_dask(value) or not str(dtype).endswith("bfloat16"):
+        return value
+    if not is_instance(value, "torch", "Tensor"):
+        return read(value.view(np.int16), name)._replace(bfloat16=True)
+    import torch
+
+    return value if value.requires_grad else read(value.resolve_neg().view(torch.int16), name)._replace(bfloat16=True)
 
 
 def read_points(points: Any, further: Iterable | int = ()) -> Array:

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from gpukde.backend import registry
 from gpukde.backend.arrays import Array, namespace
+from gpukde.backend.cuda.runtime import DeviceBuffer
 from gpukde.backend.protocol import Backend, DeviceBackend
 from gpukde.backend.records import Buffer, DeviceView
-from gpukde.engine.tables import GridTable, Table
+from gpukde.engine.tables import GridTable, Table, stays_narrow
 from gpukde.interop.libraries import interface_view
 
 # A memory map of up to this size is copied like any array, and a larger one is checked in blocks of this size.
@@ -75,7 +76,7 @@ class HostTable:
         """A copy, but a large memory map stays in its file."""
         if self.stays_in_file:
             return MappedTable(self.array, backend.threads)
-        return HostTable(np.array(self.array, np.float64, order="C"))
+        return HostTable(np.array(self.array, np.float32 if stays_narrow(self) else np.float64, order="C"))
 
 
 def _memory_map_of(array: Any) -> mmap.mmap | None:
@@ -152,6 +153,22 @@ class DeviceTable:
         values = cast(DeviceBackend, backend).read(self.views[0], start * self.d, stop * self.d)
         return values.reshape(stop - start, self.d)
 
+    @property
+    def is_narrow(self) -> bool:
+        return bool(np.can_cast(self.views[0].dtype, np.float32))
+
+    def _in_place(self) -> Buffer | None:
+        """Its memory, if that is whole rows of whole words."""
+        view, row = self.views[0], self.d * self.views[0].dtype.itemsize
+        plain = view.strides == (row, view.dtype.itemsize) and row % 4 == view.pointer % 4 == 0
+        return DeviceBuffer(view.pointer, (self.n, self.d), view.dtype, self) if plain else None
+
+    def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        if not reaches(backend, self.views[0].device):
+            return self._on_host.narrow_rows(backend, start, stop)
+        rows = self._in_place() if self.views[0].dtype == np.float32 else None
+        return self.rows(backend, start, stop) if rows is None else rows[start:stop]
+
     def columns(self, start: int, stop: int) -> "DeviceTable":
         view = self.views[0].columns(start, stop)
         return DeviceTable(view, lambda: self._on_host.array[:, start:stop], self.n, stop - start)
@@ -159,7 +176,10 @@ class DeviceTable:
     def snapshot(self, backend: Backend) -> "HostTable | DeviceTable":
         if not reaches(backend, self.views[0].device):
             return self._on_host
-        copy = cast(DeviceBackend, backend).read(self.views[0], 0, self.n * self.d, copy=True)
+        if stays_narrow(self) and (rows := self._in_place()) is not None:
+            copy = backend.take(rows, backend.upload(backend.xp.arange(self.n, dtype=np.int32)))
+        else:
+            copy = cast(DeviceBackend, backend).read(self.views[0], 0, self.n * self.d, copy=True)
         view = interface_view(copy.reshape(self.n, self.d), backend.device)
         return DeviceTable(view, partial(cast(DeviceBackend, backend).fetch, copy), self.n, self.d)
 
@@ -214,6 +234,34 @@ class ChangedTable:
         return HostTable(self.rows(registry.host(backend), 0, self.n))
 
 
+def _from_bfloat16(bits: Array) -> Array:
+    wide = bits.astype(np.int32, order="C")
+    wide *= 1 << 16
+    return wide.view(np.float32)
+
+
+class Bfloat16Table(ChangedTable):
+    """Over a table of their bits as int16, because NumPy has no such type."""
+
+    is_narrow = True
+
+    def __init__(self, bits: HostTable | DeviceTable) -> None:
+        super().__init__(bits, lambda rows: _from_bfloat16(rows).astype(np.float64), bits.d)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bfloat16Table, (self.source,)
+
+    def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
+        if self.views:
+            return self.rows(backend, start, stop)
+        return backend.upload(_from_bfloat16(self.source.array[start:stop]))
+
+    def snapshot(self, backend: Backend) -> "HostTable | ChangedTable":
+        if self.views or self.source.stays_in_file:
+            return Bfloat16Table(self.source.snapshot(backend))
+        return HostTable(_from_bfloat16(self.source.array))
+
+
 def changed(table: Any, change: Callable[[Array], Array], d: int) -> Any:
     """A `ChangedTable`, or the same for Dask's partitions."""
     return table.mapped(change, d) if getattr(table, "lazy", False) else ChangedTable(table, change, d)
@@ -226,7 +274,7 @@ def stored(table: Any) -> Any:
 
 def worked_out(table: Any, backend: Backend) -> Any:
     """The same rows, for reading more than once: a change is made now if its result may be kept in memory."""
-    in_memory = isinstance(table, ChangedTable) and isinstance(table.source, HostTable)
+    in_memory = type(table) is ChangedTable and isinstance(table.source, HostTable)
     return table.snapshot(backend) if in_memory and not table.source.stays_in_file else table
 
 
