@@ -19,10 +19,7 @@ def points(rng):
     return rng.normal(size=(500, 2)) * [1, 3]
 
 
-CLASSES = ["ConditionalKDE", "Grid", "KDE", "KDEClassifier", "KernelDensity", "gaussian_kde"]
-
-
-@pytest.mark.parametrize("name", [*CLASSES, "evaluate", "evaluate_groups", "explain", "select_bandwidth"])
+@pytest.mark.parametrize("name", sorted({*gpukde.__all__, *gpukde._ON_USE}))
 def test_docstring_examples(name):
     runner, public = doctest.DocTestRunner(), getattr(gpukde, name)
     for examples in doctest.DocTestFinder().find(public, name, module=False, globs={name: public}):
