@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import HEADROOM, LEAST_SLOPE, SHIFT, SLACK, SUM
-from gpukde.backend.cpu.exponentials import exp2
+from gpukde.backend.cpu.exponentials import add_exp2, exp2
 from gpukde.backend.cpu.jit import inline, kernel, reordered
 from gpukde.backend.cpu.product_tiles import ROWS, multiply
 from gpukde.backend.cpu.vectors import (
@@ -154,7 +154,7 @@ def sum_products(
                 _float_products(panels, target // lanes, digits, group, out, wide)
                 subtotal = zeros
                 for row in range(group, min(group + ROWS, len(rows))):
-                    terms = exp2(multiply_add(load_group(out, (row - group) * lanes), 2, at(biases, row)))
+                    terms = add_exp2(multiply_add(load_group(out, (row - group) * lanes), 2, at(biases, row)), -0.0)
                     if len(own):
                         terms = where(magnitude(load_group(own, target) - at(rows, row)) < 0.5, 0, terms)
                     if len(values):

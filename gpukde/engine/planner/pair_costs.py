@@ -18,6 +18,11 @@ from gpukde.engine.products.operands import ProductMethod
 
 # Float32 holds the scales of factors up to this, and down to its inverse.
 _FLOAT32_FACTOR = 1e6
+# From so many dimensions on, tiles are loose: so many times as wide as a sampled neighbour is far, and with the points
+# that matter spread over so many times the tiles that they would fill.
+_MANY_AXES, _TILE_WIDTH, _REDONE_SPREAD = 16, 1.5, 32
+# On a CPU, a tile of so many axes has outgrown the first cache, and its pairs take twice as long.
+_CACHED_AXES = 256
 
 
 class Probe(NamedTuple):
@@ -37,6 +42,9 @@ class Probe(NamedTuple):
     width: float
     # Whether float32's error bound would send much of the work to the float64 fallback.
     too_coarse: bool
+    # In many dimensions: the share of the tiles whose boxes cannot rule them out, and of those that float32 redoes.
+    overlapping: float = 0.0
+    redone: float = 0.0
 
 
 def sampled_points(job: Job, point_set: PointSet, size: int, targets: Targets, count: int) -> NDArray:
@@ -74,26 +82,29 @@ def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
     locations = targets.sample(tuning.PROBE_LOCATIONS)
     z = whiten(job, locations, job.whitening.origin)
     margin = _margin(job)
-    nearest, count, count_of_few, _, farther = host.probe(columns, z, margin)
+    nearest, count, count_of_few, _, neighbours = host.probe(columns, z, margin)
     # In a tail, more points bring the nearest one closer instead of adding to those that matter.
     sparse = count < 32
     growth = math.log(max(1, count[sparse].sum() / max(1, count_of_few[sparse].sum()))) / math.log(8)
     needed = count * (point_set.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
     # Among sampled points that lie far apart, judge by their density, as far as they are on all sides.
-    farther = np.clip(farther, margin, 1e300)
+    farther = np.clip(neighbours, margin, 1e300)
     around = np.square(1 - np.minimum(nearest / farther, 1) ** (d / 2))
     needed = np.maximum(needed, point_set.n / len(x) * NEIGHBOURS * (margin / farther) ** (d / 2) * around)
     needed *= (around > 0.1) | (
         nearest < 2 * math.log(2) * (math.log2(point_set.weight) - job.budget.log2_floor) + margin
     )
 
-    too_coarse = False
-    if d > 3:
-        drift = 2.0**-24 * (d + 6) * 2.5 * float(np.median(nearest))
-        if drift > tolerance:
-            heavy = host.probe(columns, z, 2 * math.log(drift / tolerance) + 2).near
-            too_coarse = float(np.median(heavy)) > tuning.REDONE_SAMPLE
-    return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse)
+    heavy = overlapping = 0.0
+    if d > 3 and (drift := 2.0**-24 * (d + 6) * 2.5 * float(np.median(nearest))) > tolerance:
+        heavy = float(np.median(host.probe(columns, z, 2 * math.log(drift / tolerance) + 2).near))
+    if d >= _MANY_AXES:
+        # A tile is about as wide as the distance to a few sampled points.
+        reach = np.median((np.sqrt(nearest + margin) + _TILE_WIDTH * np.sqrt(neighbours)) ** 2 - nearest)
+        overlapping = float(host.probe(columns, z[::4], float(reach)).near.mean()) / len(x)
+    redone = min(_REDONE_SPREAD * heavy / len(x), 1) * (d >= _MANY_AXES)
+    too_coarse = heavy > tuning.REDONE_SAMPLE
+    return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse, overlapping, redone)
 
 
 @functools.cache
@@ -143,7 +154,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
 
     visited: NDArray | float = float(n)
     if seen is not None and prune is not False:
-        visited = visited_points(job, n, m, seen)
+        visited = np.maximum(visited_points(job, n, m, seen), seen.overlapping * n)
     typical = float(np.mean(visited))
     if prune is None:
         prune = not spec.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
@@ -156,6 +167,9 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     single &= max(spec.factor_range[1], 1 / spec.factor_range[0]) <= _FLOAT32_FACTOR
     term = spec.term(d, "float32" if single else "float64")
     pair = fallback if spec.is_fallback else rate.pair * (d + 10) * (1 if single else rate.float64) / power
+    if d >= _MANY_AXES and not spec.is_fallback:
+        pair *= 1 + (job.backend.device is None) * min(d / _CACHED_AXES, 1) / (1 if single else rate.float64)
+        pair += fallback * seen.redone if seen and single else 0
 
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""

@@ -20,8 +20,8 @@ class ProductRates(NamedTuple):
 
 # Fitted on one AVX-512 core.
 CPU_PRODUCTS = ProductRates(
-    axis={"int8": 0.002, "int16": 0.004, "float32": 0.008, "float64": 0.016},
-    filter_axes=60,
+    axis={"int8": 0.002, "int16": 0.004, "float32": 0.009, "float64": 0.018},
+    filter_axes=50,
     sum_axes=14,
     refine=0.055,
     refine_axes=200,
@@ -49,13 +49,13 @@ PRODUCT_DIMENSIONS = 16, 1 << 15
 # Its fixed cost in latencies, and the points and locations that it is planned from.
 PRODUCT_LATENCIES, PRODUCT_PROBE = 20, (256, 24)
 # A product is taken without a look at the tiles if it is at most so many times as long as jobs that get that look.
-UNPROBED_PRODUCT = 8
+UNPROBED_PRODUCT = 4
 # Narrow points are read in pieces of so many numbers. If there are several, a filter first sees one row in so many.
 PIECE_NUMBERS, PRODUCT_SAMPLE = 1 << 24, 64
 # A slope, and a full column's sum, lie about so many bits under the most that the plain sum allows them.
 SLOPE_DEPTH, CHANNEL_DEPTH = 4, 6
 # Where a product's bound does not fit, that of float32 tiles seldom does, and they take so many times as long.
-REDONE_COST = 3
+REDONE_COST = 2
 # About so many pairs pass a filter at each location before its sum has settled.
 FIRST_PAIRS = 40
 # If more than so many pass in all, the locations are put in order first.
