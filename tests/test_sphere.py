@@ -211,3 +211,15 @@ def test_groups_on_a_sphere(places):
     for density, (h,), x in zip(found.density, found.bandwidths, (places[60:], places[:60]), strict=True):
         assert h == pytest.approx(gpukde.select_bandwidth(x, sphere="earth").std[0])
         assert_allclose(density.ravel(), von_mises_fisher(nodes(GLOBE), x, h).mean(axis=1), atol=1e-300)
+
+
+@pytest.mark.parametrize("options", [{"method": "lattice"}, {"method": "pruned"}, {"adaptive": "abramson"}], ids=str)
+def test_fast_methods_keep_the_tolerance_into_the_tails(rng, options):
+    x, grid = rng.normal([180, 70], [5, 3], (8000, 2)), Grid(np.linspace(140, 220, 100), np.linspace(50, 90, 80))
+    kde, at = KDE(x, 150, sphere="earth", **options), nodes(grid)
+    widths = 150 * (1 if kde.bw_factors is None else kde.bw_factors)
+    assert_allclose(kde.pdf(grid).ravel()[::83], von_mises_fisher(at[::83], x, widths).mean(axis=1), rtol=1e-5)
+    terms = von_mises_fisher(x[:50], x, widths) * (1 - np.eye(50, 8000))
+    assert_allclose(kde.leave_one_out()[:50], terms.sum(axis=1) / 7999, rtol=1e-5)
+    ahead, behind = (von_mises_fisher(x[:50] + np.array([0, step]), x, widths).mean(axis=1) for step in (1e-5, -1e-5))
+    assert_allclose(kde.gradient(x)[:50, 1], (ahead - behind) / 2e-5, atol=1e-5 * ahead.max())

@@ -56,6 +56,7 @@ def test_locations_that_are_not_positive_give_zero_and_such_points_an_error(inco
 def test_every_member_agrees_with_the_density(incomes, options):
     kde = pickle.loads(pickle.dumps(KDE(incomes, 0.3, transform="log", **options)))
     (x,) = kde.grid(4001).axes
+    assert "bounds" not in options or (x[0], x[-1]) == options["bounds"]
     f = kde.pdf(x)
     assert_allclose(f, evaluate(np.log(incomes), np.log(x), 0.3, **_in_logs(options)) / x, rtol=1e-4, atol=1e-18)
     assert np.trapezoid(f, x) == pytest.approx(1, abs=3e-4)

@@ -115,11 +115,14 @@ class Coordinates(NamedTuple):
         return xp.where((values >= low) & (values <= high), logs.clip(*walls), logs)
 
     def unscaled(self, k: int, values: Array) -> Array:
-        """The inverse of `scaled`, within the column's bounds."""
+        """The inverse of `scaled`, within the column's bounds. Their logs give them back exactly."""
         if k not in self.logs:
             return values
+        xp, bounds = namespace(values), self.logs[k]
+        low, high = self.scaled(k, np.array(bounds)).tolist()
         with np.errstate(over="ignore"):
-            return namespace(values).exp(values).clip(*self.logs[k])
+            inside = xp.exp(values).clip(*bounds)
+        return xp.where(values <= low, max(bounds[0], 0.0), xp.where(values >= high, bounds[1], inside))
 
     def to_engine(self, x: Array, name: str = "grid", positive: bool = False) -> Array:
         """Rows in the data's units, as the engine's. Points must be `positive` on a log scale; locations need not."""

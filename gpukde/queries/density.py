@@ -119,6 +119,7 @@ def flat_density(model: Model, table: Table, log: bool) -> Array:
 
 def slopes(locations: Locations, log: bool, model: Model, flat: Array) -> None:
     """Fill `flat` with the gradient at each location, in the data's units."""
+    model = model.as_summed()
     sample, table, (m, axes) = model.sample, locations.table, (locations.table.n, locations.table.d)
     if sample.coordinates.is_identity or locations.given is None:
         gradient(model.request(table, log, locations.views), model, flat)

@@ -10,7 +10,7 @@ from gpukde.backend.arrays import Array, namespace
 from gpukde.engine import tuning
 from gpukde.engine.pairs.small_groups import GroupJob
 from gpukde.engine.tables import Table
-from gpukde.interop.coordinates import DEGREE, Coordinates
+from gpukde.interop.coordinates import DEGREE, Coordinates, cosines_and_sines
 from gpukde.model.estimate import Model
 from gpukde.model.sample import Sample
 
@@ -88,8 +88,8 @@ def chain_rule(coordinates: Coordinates, x: Array, slopes: Array, heights: Array
     for k in coordinates.logs:
         columns[k] = (columns[k] - heights) / xp.where(x[:, k] > 0, x[:, k], 1.0)
     if coordinates.sphere is not None:
-        east, north = (xp.where(xp.isinf(x[:, k]), 0.0, x[:, k] * DEGREE) for k in range(2))
-        cos, sin, step = xp.cos(east), xp.sin(east), coordinates.sphere * DEGREE
-        columns[0] = step * xp.cos(north) * (cos * slopes[:, 1] - sin * slopes[:, 0])
-        columns[1] = step * (xp.cos(north) * slopes[:, 2] - xp.sin(north) * (cos * slopes[:, 0] + sin * slopes[:, 1]))
+        (cos, sin), (ring, up) = (cosines_and_sines(xp.where(xp.isinf(x[:, k]), 0.0, x[:, k])) for k in range(2))
+        step = coordinates.sphere * DEGREE
+        columns[0] = step * ring * (cos * slopes[:, 1] - sin * slopes[:, 0])
+        columns[1] = step * (ring * slopes[:, 2] - up * (cos * slopes[:, 0] + sin * slopes[:, 1]))
     return xp.column_stack(columns)
