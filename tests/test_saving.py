@@ -11,13 +11,14 @@ import threading
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 
 import gpukde
 from gpukde import migration, saving
 from gpukde.backend import registry
-from tests.pickles import ANSWERS, AT, FOLDER, FRAME, LABELS, MAKERS, W, X
+from tests.pickles import ANSWERS, AT, FOLDER, FRAME, LABELS, MAKERS, SINCE, W, X
 
 each_class = pytest.mark.parametrize("name", MAKERS)
 
@@ -52,6 +53,11 @@ def test_every_public_class_has_stored_pickles():
     assert classes == set(MAKERS)
 
 
+def test_times_are_saved_in_public_terms():
+    kde = gpukde.KDE(FRAME.assign(t=pd.date_range("2024", periods=8, tz="Asia/Tokyo")))
+    check_names([kde, kde.grid(2)])
+
+
 @each_class
 def test_copies_answer_alike_and_pickles_name_only_what_is_public(name, tmp_path):
     for make in MAKERS[name]:
@@ -75,8 +81,9 @@ class WithStandIns(pickle.Unpickler):
 
 
 @pytest.mark.parametrize("loader", [pickle.Unpickler, WithStandIns])
-@pytest.mark.parametrize("number", range(saving.FORMAT + 1))
-@each_class
+@pytest.mark.parametrize(
+    ("name", "number"), [(name, number) for name in MAKERS for number in range(SINCE.get(name, 0), saving.FORMAT + 1)]
+)
 def test_stored_pickles_load(name, number, loader):
     with (FOLDER / f"{name}.{number}.pickle").open("rb") as file:
         pairs = loader(file).load()
