@@ -50,12 +50,9 @@ MAKERS = {
     "Grid": [lambda: gpukde.Grid([0, 1, 3], [5, 6])],
     "Plan": [lambda: gpukde.Plan("cpu", "direct", "float64", 4096, 0.25, ("Job: small.",))],
     "GroupEstimates": [lambda: gpukde.evaluate_groups(X, LABELS, gpukde.Grid([0, 1], [0.5]))],
-    "Modes": [lambda: gpukde.KDE(X, 0.1).modes()],
     "BackendError": [lambda: gpukde.BackendError("no driver was found")],
     "BackendStatus": [lambda: type(gpukde.backends()["cpu"])(False, "no driver was found")],
 }
-# The first format of each class that came later.
-SINCE = {"Modes": 2}
 
 
 def _kde_answers(kde):
@@ -84,7 +81,6 @@ ANSWERS = {
     "Grid": lambda grid: [*grid.axes, grid.extent],
     "Plan": lambda plan: [repr(plan), plan.seconds],
     "GroupEstimates": lambda found: [found.labels, found.density, found.covariances, *found.locations.axes],
-    "Modes": list,
     "BackendError": lambda error: [str(error)],
     "BackendStatus": lambda status: [bool(status), status.available, status.detail],
 }

@@ -18,7 +18,7 @@ from sklearn.base import clone
 import gpukde
 from gpukde import migration, saving
 from gpukde.backend import registry
-from tests.pickles import ANSWERS, AT, FOLDER, FRAME, LABELS, MAKERS, SINCE, W, X
+from tests.pickles import ANSWERS, AT, FOLDER, FRAME, LABELS, MAKERS, W, X
 
 each_class = pytest.mark.parametrize("name", MAKERS)
 
@@ -50,7 +50,8 @@ def check_names(value):
 
 def test_every_public_class_has_stored_pickles():
     classes = {name for name in dir(gpukde) if isinstance(getattr(gpukde, name), type)} - {"Any"}
-    assert classes == set(MAKERS)
+    # `Modes` is a plain tuple, with no format of its own.
+    assert classes - {"Modes"} == set(MAKERS)
 
 
 def test_times_are_saved_in_public_terms():
@@ -81,9 +82,8 @@ class WithStandIns(pickle.Unpickler):
 
 
 @pytest.mark.parametrize("loader", [pickle.Unpickler, WithStandIns])
-@pytest.mark.parametrize(
-    ("name", "number"), [(name, number) for name in MAKERS for number in range(SINCE.get(name, 0), saving.FORMAT + 1)]
-)
+@pytest.mark.parametrize("number", range(saving.FORMAT + 1))
+@each_class
 def test_stored_pickles_load(name, number, loader):
     with (FOLDER / f"{name}.{number}.pickle").open("rb") as file:
         pairs = loader(file).load()
