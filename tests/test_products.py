@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -264,3 +266,8 @@ def test_avx2():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "bound_holds and unit and not float64"]
     result = subprocess.run(command, env={**os.environ, **features}, capture_output=True, text=True)
     assert "2 passed" in result.stdout, result.stdout
+
+
+def test_the_example_finds_the_digit_that_it_never_saw():
+    pytest.importorskip("sklearn")
+    assert runpy.run_path(str(Path(__file__).parents[1] / "examples" / "digits.py"))["auc"] > 0.9

@@ -134,9 +134,8 @@ def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:
     """How many points pruned pairs visit for each sampled location: whole tiles, for whole groups of locations."""
     d, cut = job.points.d, math.sqrt(_margin(job))
     padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
-    return np.minimum(
-        seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0), n
-    )
+    visited = seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0)
+    return np.minimum(np.maximum(visited, seen.overlapping * n), n)
 
 
 def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) -> PairCost:
@@ -154,7 +153,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
 
     visited: NDArray | float = float(n)
     if seen is not None and prune is not False:
-        visited = np.maximum(visited_points(job, n, m, seen), seen.overlapping * n)
+        visited = visited_points(job, n, m, seen)
     typical = float(np.mean(visited))
     if prune is None:
         prune = not spec.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
