@@ -24,6 +24,17 @@ SELECTORS = {
     1: ("scott", "nrd0", "sj", "isj", "plugin", "cv-ml", "cv-ls"),
     2: ("scott", "isj", "plugin", "cv-ml", "cv-ls"),
 }
+# For each width of unit vectors, the goal beside JAX.
+EMBEDDING_DIMENSIONS, EMBEDDING_GOALS = (64, 384, 768), {0.04: 2, 0.15: 1, 0.5: 0.8}
+EMBEDDING_MEMORY = "25,000 768-D points at 1e5 locations"
+
+
+def embedding_job(d, bw, gpu=False):
+    return f"{'GPU 1e5 x 1e5' if gpu else '10,000 x 10,000'} unit vectors, d = {d}, bw = {bw}"
+
+
+def embedding_rivals(bw):
+    return ("FlashSinkhorn",) if bw < 0.1 else ("PyKeOps", "PyTorch")
 
 
 def cpu_goals(avx512):
@@ -39,6 +50,11 @@ def cpu_goals(avx512):
         pairs(8, "SciPy", 50, 50),
         pairs(32, "SciPy", 50, 30),
         pairs(32, "JAX", 2, 1.5, "rtol=1e-04"),
+        *(
+            Goal(embedding_job(d, bw), "gpukde", ("JAX",), ratio)
+            for d in EMBEDDING_DIMENSIONS
+            for bw, ratio in EMBEDDING_GOALS.items()
+        ),
         Goal("200 points at 100 locations", "gpukde", ("SciPy",), 2),
         Goal("200 points at 100 locations", 'bw="scott"', ("SciPy",), 2),
         Goal("a new process and one small call", "gpukde", ("SciPy",), 1),
@@ -106,6 +122,11 @@ def gpu_goals(who):
         *(Goal(f"GPU 1e6 x 1e6, d = {d}", who, seconds=1e12 / 3.3e12) for d in (2, 3)),
         *(Goal(f"GPU 1e6 x 1e6, d = {d}", who, keops, 1.2) for d in (2, 3)),
         *(Goal(f"GPU 3e5 x 3e5, d = {d}, rtol=1e-4", who, keops, 2) for d in (16, 64)),
+        *(
+            Goal(embedding_job(d, bw, gpu=True), who, embedding_rivals(bw), 2)
+            for d in EMBEDDING_DIMENSIONS
+            for bw in EMBEDDING_GOALS
+        ),
         Goal("GPU 1e7 x 1,000, d = 2", who, seconds=1e10 / 2.5e12),
         Goal("GPU 5e5 x 5e5, d = 2, rtol=1e-12", who, seconds=2.5e11 / 6e11),
         Goal("GPU 1e6 at themselves", who, keops, 50),

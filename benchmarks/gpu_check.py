@@ -82,7 +82,20 @@ def main():
     if working:
         results = LOGS / "benchmarks.json"
         results.unlink(missing_ok=True)
-        outcomes |= together([("benchmarks", 175, [*PYTEST, "benchmarks/test_gpu.py", f"--benchmark-json={results}"])])
+        outcomes |= together(
+            [
+                (
+                    "benchmarks",
+                    175,
+                    [
+                        *PYTEST,
+                        "benchmarks/test_gpu.py",
+                        "benchmarks/test_embeddings.py::test_on_a_gpu",
+                        f"--benchmark-json={results}",
+                    ],
+                )
+            ]
+        )
         outcomes |= together([("report", 12, [sys.executable, "-m", "benchmarks.report", results])])
     for name, passed in outcomes.items():
         print(f"{'passed' if passed else 'FAILED'}  {name}")

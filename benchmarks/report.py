@@ -157,6 +157,10 @@ def memory_tables(results):
             sizes("1e7 points at 1e5 locations", '`method="{}"`', goals.MOST_BYTES),
         ),
         table(
+            [goals.EMBEDDING_MEMORY, "Time", "Memory (goal: under 1 GB)"],
+            sizes(goals.EMBEDDING_MEMORY, "{}", goals.MOST_BYTES),
+        ),
+        table(
             ["20,000 sparse columns, 1e5 points at 1,000 locations", "Time", "Memory (goal: under 1 GB)"],
             sizes("20,000 sparse columns at 1,000 locations", '`method="{}"`', goals.MOST_BYTES),
         ),

@@ -179,3 +179,5 @@ def sum_batches(request: Request, backend: Backend, sink: Sink, report: Report) 
             defined = backend.xp.isfinite(backend.array(plain.sums))
             results = [backend.upload(backend.xp.where(defined, backend.array(each), np.nan)) for each in results]
         sink.commit(backend, start, plain.sums, *results)
+        # In many dimensions, the locations are the largest thing that a batch holds.
+        del x, targets
