@@ -68,3 +68,24 @@ KERNEL kde_band(const double* __restrict__ lattice, i64 width, const i64* __rest
   for (int c = 0; c < COLUMNS; c++)
     if (column + c < width && output < outputs) out[(column + c) * outputs + output] = sums[c];
 }
+
+// A warp does one block of the band on one page, with a lane for each output.
+KERNEL kde_band_pages(const double* __restrict__ pages, const int* __restrict__ corners, i64 count, i64 side, i64 width,
+                      const i64* __restrict__ blocks, const double* __restrict__ matrix, i64 outputs, double* out) {
+  const i64 page = warp_index() % count, block = warp_index() / count, output = block * BAND + lane_index();
+  if (output >= outputs) return;
+  const i64 top = corners[2 * page], left = corners[2 * page + 1], start = blocks[3 * block];
+  const i64 first = start > top ? start : top, last = min(blocks[3 * block + 1], top + side);
+  for (i64 column = 0; column < side && first < last; column += COLUMNS) {
+    double sums[COLUMNS] = {};
+    for (i64 node = first; node < last; node++) {
+      const double entry = matrix[(blocks[3 * block + 2] + node - start) * BAND + lane_index()];
+#pragma unroll
+      for (int c = 0; c < COLUMNS; c++)
+        sums[c] = fma(entry, pages[(page * side + node - top) * side + column + c], sums[c]);
+    }
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++)
+      if (left + column + c < width && sums[c]) atomicAdd(out + (left + column + c) * outputs + output, sums[c]);
+  }
+}

@@ -66,6 +66,12 @@ class LatticeKernels(Protocol):
     def band(self, lattice: Buffer, band: Band) -> Buffer:
         """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
 
+    def band_pages(self, pages: Buffer, corners: NDArray, width: int, band: Band) -> Buffer:
+        """`band`, for the sum of square `pages` whose first nodes lie at `corners`.
+
+        Their side is a multiple of 8, up to 64.
+        """
+
     def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
         """Read two lattices with a spline. Off the mesh, the first gives zero and the second infinity."""
 

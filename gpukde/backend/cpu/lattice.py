@@ -22,6 +22,8 @@ from gpukde.backend.cpu.vectors import (
     load_group,
     load_like,
     load_square,
+    load_tile,
+    magnitude,
     multiply_add,
     prefetch,
     put,
@@ -34,6 +36,8 @@ from gpukde.backend.cpu.vectors import (
 
 # Up to this order, weights are worked out where they are used. Longer ones would not stay in registers.
 _IN_REGISTERS = 8
+# A band reads from a copy with rows of this length. Rows a power of two apart would share a few lines of each cache.
+_PANEL = TILE + 8
 
 
 @inline
@@ -231,54 +235,76 @@ def gather(
 
 
 @inline
-def _is_empty(lattice: NDArray, start: int, columns: tuple) -> bool:
-    total = 0.0
-    for column in columns:
-        total += abs(at(lattice, start + column))
-    return total == 0
+def _four_sums(matrix: NDArray, entry: int, panel: NDArray, masks: NDArray, column: int, nodes: int) -> tuple:
+    """A group of a band's outputs, from four columns of a panel. `masks` say where its rows are not empty."""
+    s0 = s1 = s2 = s3 = splat(load_group(panel, 0), 0)
+    for node in range(nodes):
+        if at(masks, node) >> column & 15:
+            entries, index = load_group(matrix, entry + node * BAND), node * _PANEL + column
+            s0 = multiply_add(entries, at(panel, index), s0)
+            s1 = multiply_add(entries, at(panel, index + 1), s1)
+            s2 = multiply_add(entries, at(panel, index + 2), s2)
+            s3 = multiply_add(entries, at(panel, index + 3), s3)
+    return s0, s1, s2, s3
 
 
 @kernel
-def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, out: NDArray, start: int, stop: int) -> None:
-    """Do the tasks `start` to `stop` of a banded product. A task is one block of the band on 64 columns."""
-    width, outputs, lanes = lattice.shape[1], out.shape[1], GROUP_BYTES // 8
-    spare = np.empty(4 * lanes)
+def band(
+    pages: NDArray,
+    corners: NDArray,
+    blocks: NDArray,
+    matrix: NDArray,
+    longest: int,
+    adds: bool,
+    out: NDArray,
+    start: int,
+    stop: int,
+) -> None:
+    """Do the tasks `start` to `stop` of a band's product with pages of a lattice, which start at `corners`.
+
+    A task is a block of the band, of up to `longest` nodes, on 64 columns of each page. It `adds` to `out`, or sets it.
+    """
+    (_, height, width), (columns, outputs), lanes = pages.shape, out.shape, GROUP_BYTES // 8
+    panel, masks, spare = np.empty((longest + 1) * _PANEL), np.empty(longest, np.int64), np.empty(4 * lanes)
     for task in range(start, stop):
-        block, left = task % len(blocks), task // len(blocks) * 64
-        for column in range(left, min(left + 64, width), 4):
-            c1, c2, c3 = min(column + 1, width - 1), min(column + 2, width - 1), min(column + 3, width - 1)
-            first, last = at(blocks, 3 * block), at(blocks, 3 * block + 1)
-            offset = at(blocks, 3 * block + 2) - first
-            # Empty space costs next to nothing.
-            while first < last and _is_empty(lattice, first * width, (column, c1, c2, c3)):
-                first += 1
-            while first < last and _is_empty(lattice, (last - 1) * width, (column, c1, c2, c3)):
-                last -= 1
-            for output in range(block * BAND, min((block + 1) * BAND, outputs), lanes):
-                entry = offset * BAND + output % BAND
-                s0 = s1 = s2 = s3 = splat(load_group(spare, 0), 0)
-                for node in range(first, last if width == 1 else first):
-                    s0 = multiply_add(load_group(matrix, entry + node * BAND), at(lattice, node), s0)
-                for node in range(first, last if width > 1 else first):
-                    entries = load_group(matrix, entry + node * BAND)
-                    s0 = multiply_add(entries, at(lattice, node * width + column), s0)
-                    s1 = multiply_add(entries, at(lattice, node * width + c1), s1)
-                    s2 = multiply_add(entries, at(lattice, node * width + c2), s2)
-                    s3 = multiply_add(entries, at(lattice, node * width + c3), s3)
-                if output + lanes <= outputs:
-                    # Backwards, because the spare sums share the last column's place.
-                    store(out, c3 * outputs + output, s3)
-                    store(out, c2 * outputs + output, s2)
-                    store(out, c1 * outputs + output, s1)
-                    store(out, column * outputs + output, s0)
-                    continue
-                store(spare, 0, s0)
-                store(spare, lanes, s1)
-                store(spare, 2 * lanes, s2)
-                store(spare, 3 * lanes, s3)
-                for row in range(min(4, width - column)):
-                    for k in range(outputs - output):
-                        out[column + row, output + k] = spare[row * lanes + k]
+        block, left = task % len(blocks), task // len(blocks) * TILE
+        for page in range(len(pages)):
+            top, edge = at(corners, 2 * page), at(corners, 2 * page + 1) + left
+            first, count, used = max(at(blocks, 3 * block), top), min(TILE, width - left, columns - edge), 0
+            nodes = min(at(blocks, 3 * block + 1), top + height) - first
+            entry = (at(blocks, 3 * block + 2) + first - at(blocks, 3 * block)) * BAND
+            for node in range(nodes if width > 1 else 0):
+                index = (page * height + first - top + node) * width + left
+                if index + TILE <= pages.size:
+                    row = load_tile(pages, index)
+                else:
+                    for k in range(count):
+                        put(panel, node * _PANEL + k, at(pages, index + k))
+                    row = load_tile(panel, node * _PANEL)
+                store(panel, node * _PANEL, row)
+                put(masks, node, ~(magnitude(row) <= 0))
+                used |= at(masks, node)
+            for column in range(0, count, 4):
+                is_empty = not used >> column & 15
+                for output in range(block * BAND, 0 if is_empty and adds else min((block + 1) * BAND, outputs), lanes):
+                    sums = _four_sums(matrix, entry + output % BAND, panel, masks, column, 0 if is_empty else nodes)
+                    for k in range(4):
+                        store(spare, k * lanes, sums[k])
+                    if width == 1:
+                        # A single column needs no panel.
+                        total = sums[0]
+                        for node in range(nodes):
+                            entries = load_group(matrix, entry + output % BAND + node * BAND)
+                            total = multiply_add(entries, at(pages, first + node), total)
+                        store(spare, 0, total)
+                    for k in range(min(4, count - column)):
+                        index = (edge + column + k) * outputs + output
+                        if output + lanes <= outputs:
+                            before = load_group(out, index) if adds else splat(sums[0], 0)
+                            store(out, index, before + load_group(spare, k * lanes))
+                            continue
+                        for lane in range(outputs - output):
+                            put(out, index + lane, (at(out, index + lane) if adds else 0) + at(spare, k * lanes + lane))
 
 
 @kernel

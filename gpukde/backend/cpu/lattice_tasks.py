@@ -21,7 +21,7 @@ _COPIED_NODES = 1 << 22
 _COLUMN = 16
 # Fewer rows are not worth a sort, or another thread.
 _LEAST_SORTED = 20_000
-_NO_BYTES = np.empty(0, np.uint8)
+_NO_BYTES, _ORIGIN = np.empty(0, np.uint8), np.zeros((1, 2), np.int32)
 
 
 class CpuLattice(Host):
@@ -98,15 +98,20 @@ class CpuLattice(Host):
         )
         return matrices
 
-    def band(self, lattice: NDArray, band: Band) -> NDArray:
-        width, blocks = lattice.shape[1], band.blocks
-        out, length = self.empty((width, band.outputs)), 8 + (blocks[:, 1] - blocks[:, 0]).mean()
-        self.split(
-            lambda *span: kernels.band(lattice, blocks, band.matrix, out, *span),
-            len(blocks) * -(-width // 64),
-            0.7 * length * min(width, 64),
-        )
+    def _band(self, pages: NDArray, corners: NDArray, band: Band, adds: bool, out: NDArray) -> NDArray:
+        (count, height, width), lengths = pages.shape, (band.blocks[:, 1] - band.blocks[:, 0]).tolist()
+        inputs = pages, read_only(corners), band.blocks, band.matrix, min(max(0, *lengths), height), adds, out
+        nanoseconds = 0.7 * count * (8 + min(sum(lengths) / len(lengths), height)) * min(width, 64)
+        self.split(lambda *span: kernels.band(*inputs, *span), len(lengths) * -(-width // 64), nanoseconds)
         return out
+
+    def band(self, lattice: NDArray, band: Band) -> NDArray:
+        return self._band(
+            lattice.reshape(1, *lattice.shape), _ORIGIN, band, False, self.empty((lattice.shape[1], band.outputs))
+        )
+
+    def band_pages(self, pages: NDArray, corners: NDArray, width: int, band: Band) -> NDArray:
+        return self._band(pages, corners, band, True, self.zeros((width, band.outputs)))
 
     def gather(self, x: NDArray, mesh: Mesh, taps: NDArray, value: NDArray, upper: NDArray) -> tuple[NDArray, NDArray]:
         (m, d), order = x.shape, len(taps)

@@ -62,6 +62,12 @@ class CudaLattice(Device):
         self.launch(_BANDS, "kde_band", threads, lattice, width, band.blocks, band.matrix, band.outputs, out)
         return out
 
+    def band_pages(self, pages: Buffer, corners: NDArray, width: int, band: Band) -> Buffer:
+        out, (count, side, _) = self.zeros((width, band.outputs)), pages.shape
+        inputs = pages, self.upload(corners), count, side, width, band.blocks, band.matrix, band.outputs
+        self.launch(_BANDS, "kde_band_pages", count * len(band.blocks) * WARP, *inputs, out)
+        return out
+
     def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
         m, d = x.shape
         results = self.empty((m,)), self.empty((m,))

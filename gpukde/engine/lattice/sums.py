@@ -20,6 +20,7 @@ from gpukde.engine.lattice.bands import UNIT
 from gpukde.engine.lattice.cells import Cells
 from gpukde.engine.lattice.core import Core
 from gpukde.engine.lattice.culling import Rim
+from gpukde.engine.lattice.pages import SIDE, Pages
 from gpukde.engine.lattice.spline import Spline, taps
 from gpukde.engine.lattice.window import Window
 from gpukde.engine.pairs.details import own_terms
@@ -35,7 +36,8 @@ class LatticeMethod(NamedTuple):
 
     If `guarded`, points may lie outside the window. With no `reader`, a grid is read straight off the lattice.
     Otherwise that spline gathers from a second lattice, wider by `margin`, whose step is a multiple of the first's.
-    If there is a `core`, `spline` spreads only the rim around it.
+    If there is a `core`, `spline` spreads only the rim around it. With `pages`, the lattice is sparse, and leaves
+    out the points beyond the window, which must be out of reach.
     """
 
     spline: Spline
@@ -45,6 +47,7 @@ class LatticeMethod(NamedTuple):
     reader: Spline | None
     margin: float
     core: Core | None = None
+    pages: Pages | None = None
 
     def layers(self) -> list["LatticeMethod"]:
         """The lattices whose sums are added up."""
@@ -105,6 +108,9 @@ class _Spreader:
 
     def __init__(self, job: Job, layer: LatticeMethod, axes: tuple[int, ...], n: int, long: bool) -> None:
         self._job, self._mesh, self._order = job, lattice_mesh(job, layer, axes), layer.spline.order
+        self._move: Callable[[Buffer], Buffer] = lambda x: x
+        if layer.pages:
+            self._move, self._mesh = partial(layer.pages.move, job, self._mesh), layer.pages.stacked(self._mesh)
         backend, nodes, run = job.backend, math.prod(self._mesh.sizes), longest_run(job.lattice_tolerance)
         self._step = min(run, tuning.SPREAD_ROWS)
         self._copies = backend.zeros((backend.copies(nodes, min(n, run)), nodes))
@@ -116,7 +122,7 @@ class _Spreader:
         how = job.points.weight_scale, self._mesh, taps(self._order), tap_rounding(job, self._order) > 0, sieve
         for start in range(0, len(x), self._step):
             rows = slice(start, start + self._step)
-            held.append((start, backend.spread(x[rows], w if w is None else w[rows], *how, self._copies)))
+            held.append((start, backend.spread(self._move(x[rows]), w if w is None else w[rows], *how, self._copies)))
             if self._total:
                 backend.add_copies(self._copies, *self._total)
             report(len(x[rows]))
@@ -160,13 +166,20 @@ def _total(job: Job, total: Buffer, *others: Buffer) -> Buffer:
     return total
 
 
-def _blurs(job: Job, bands: list[FoldedBands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...]) -> Iterator[Buffer]:
+def _blurs(
+    job: Job, bands: list[FoldedBands], mesh: Mesh, lattice: Buffer, axes: tuple[int, ...], pages: Pages | None
+) -> Iterator[Buffer]:
     """The results of `_read`, at every combination of the bands' places."""
 
     def product(chain: list[FoldedBand]) -> Buffer:
         result = lattice
         for size, band in zip(mesh.sizes, chain, strict=True):
-            result = band.apply(job.backend, partial(job.backend.band, result.reshape(size, result.size // size)))
+            if pages and result is lattice:
+                held = lattice[SIDE**2 :].reshape(len(pages.corners), SIDE, SIDE)
+                multiply = partial(job.backend.band_pages, held, pages.corners, mesh.sizes[1])
+            else:
+                multiply = partial(job.backend.band, result.reshape(size, result.size // size))
+            result = band.apply(job.backend, multiply)
         return result.reshape(result.size)
 
     moments = job.spec.moments
@@ -205,7 +218,7 @@ def _read(
     reader, moments, core = method.reader, job.spec.moments, method.core
     grid = None if reader else targets.grid
     axes = grid.columns if grid else tuple(range(job.points.d))
-    details = *method[:3], core, axes, job.budget.tolerance, job.lattice_tolerance
+    details = *method[:3], core, method.pages, axes, job.budget.tolerance, job.lattice_tolerance
     lattices, rim = job.prepared(point_set.key, details, partial(_spread, job, method, point_set, axes, report))
     if core and rim:
         key = None if point_set.key is None else (point_set.key, details)
@@ -218,9 +231,11 @@ def _read(
             mesh, splines = lattice_mesh(job, layer, axes), (layer.spline, reader) if reader else (layer.spline,)
             # The core's places may have gone through the rim's mesh.
             extent = method.window.raw_extent(job) * (1 if layer is method else 3)
+            if method.pages:
+                extent += len(lattices[0]) / SIDE * layer.spline.step / np.diag(job.to_bandwidths)
             places = enumerate(places_on(layer, mesh))
             bands = [FoldedBands(job, splines, method.reach, mesh, a, extent, nodes) for a, nodes in places]
-            blurs.append(_blurs(job, bands, mesh, lattices[len(blurs)], axes))
+            blurs.append(_blurs(job, bands, mesh, lattices[len(blurs)], axes, method.pages))
         return map(partial(_total, job), *blurs)
 
     if grid:
@@ -292,8 +307,9 @@ def add_lattice(
         UNIT * longest_sum(job, point_set.n, layer.spline, method.reach) + tap_rounding(job, layer.spline.order)
         for layer in method.layers()
     )
-    # What the bands cut off, and what underflows.
-    lost = 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + point_set.n * 2.0 ** (shift - 1060)
+    # What the bands cut off, and what underflows. A tap that does so is nothing beside those of a point of weight 1.
+    underflow = point_set.n * 2.0 ** (shift - (1200 if job.points.weights is None else 1060))
+    lost = 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + underflow
     floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * job.image_gain * (method.reach**2 if slopes else 1)
     plain = Certificate(tolerance, rounding, floor, job.image.share if job.image else 0.0, shift, False)
     signed, own = plain._replace(signed=True), _own(job, point_set, targets, shift)

@@ -14,7 +14,7 @@ from gpukde.engine.lattice.window import whiten, whitened_box
 from gpukde.engine.planner.pair_costs import Probe
 
 # A Gaussian is under 1e-338 here, which is below any density that is not reported as zero.
-_LONGEST_REACH = 39.5
+LONGEST_REACH = 39.5
 # Points beyond a guard spoil the bounds for about so far inside it.
 _SPOILED = 5
 # How far beyond the points a job's first lattice gathers.
@@ -65,11 +65,11 @@ def splines(job: Job, point_set: PointSet, seen: Probe, gathers: bool) -> Spline
     d, tolerance, log2_floor = job.points.d, job.lattice_tolerance, job.budget.log2_floor
     order, step, reader_order, reader_step, certified, bulk_error = _menu(tolerance, d, gathers)
     # An error that is under the floor at the peak is under it everywhere.
-    certified = np.where(bulk_error * 1.2 * seen.peak <= 2**log2_floor, _LONGEST_REACH, certified)
+    certified = np.where(bulk_error * 1.2 * seen.peak <= 2**log2_floor, LONGEST_REACH, certified)
     # Bands reach until all that they cut off is small beside a certified value, or beside the floor.
     lost = math.log(24 * d * point_set.weight * job.image_gain * (1000 if job.spec.slopes else 1))
     to_floor = math.sqrt(2 * max(lost - log2_floor * math.log(2), 8))
-    reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(to_floor, _LONGEST_REACH))
+    reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(to_floor, LONGEST_REACH))
     valid = reach * reader_step <= spline.MOST_PHASE
     fields = order, step, reader_order, reader_step, certified, reach, reach >= to_floor
     return Splines(*(field[valid] for field in fields))

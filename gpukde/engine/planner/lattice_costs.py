@@ -1,6 +1,7 @@
 """Prices the candidate lattices and picks one. Times are nanoseconds, in arrays of (windows, splines)."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ from gpukde.backend.constants import BAND
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.core import Core, find_core
+from gpukde.engine.lattice.pages import PITCH, SIDE, Pages
 from gpukde.engine.lattice.spline import Spline
-from gpukde.engine.lattice.sums import LatticeMethod, longest_run, tap_rounding
-from gpukde.engine.lattice.window import Window, whiten
+from gpukde.engine.lattice.sums import LatticeMethod, lattice_mesh, longest_run, tap_rounding
+from gpukde.engine.lattice.window import Window, whiten, whitened_box
 from gpukde.engine.planner import candidates
 from gpukde.engine.planner.candidates import Splines, Windows
 from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
@@ -25,9 +27,11 @@ _IMAGES_MARGIN = 9.0
 # For a forced lattice, these outweigh any time: the share that it leaves out, and above that, a useless spline.
 _LEFT_OUT, _USELESS = 1e12, 1e14
 # By dimension: the latencies that it takes to find a core, and the share of the points that one usually leaves.
-_SEARCH_LATENCIES, _USUAL_RIM = {1: math.inf, 2: 28, 3: 160}, {2: 0.05, 3: 0.08}
+_SEARCH_LATENCIES, _USUAL_RIM = {1: math.inf, 2: 45, 3: 160}, {2: 0.05, 3: 0.08}
 # The share of a window's length that a core usually spans.
 _CORE_SPAN = 0.7
+# A sparse lattice's window has room for at most so many pages.
+_MOST_PAGES = 1 << 20
 
 
 class LatticeCost(NamedTuple):
@@ -124,6 +128,45 @@ def _find_core(job: Job, point_set: PointSet, method: LatticeMethod, spline: Spl
     return job.prepared(point_set.key, (details, job.lattice_tolerance), lambda: find_core(job, point_set, *details))
 
 
+def _sparse(
+    job: Job, point_set: PointSet, grid: GridTable, seen: Probe, menu: Splines, each: NDArray, limit: float, room: float
+) -> LatticeCost | None:
+    """A sparse lattice that is fine enough to leave no tails, if it should take under `limit`."""
+    n, rate, power = point_set.n, rates(job), job.backend.power
+    far = (menu.certified >= menu.reach - 1) & (menu.complete | (menu.reach == candidates.LONGEST_REACH))
+    if not far.any():
+        return None
+    best = np.where(far, menu.step, 0).argmax()
+    spline, reach = Spline(int(menu.order[best]), float(menu.step[best])), float(menu.reach[best])
+    box = np.array([(axis.min(), axis.max()) for axis in grid.axes])[np.argsort(grid.columns)].T
+    (low, high), (least, most) = (whitened_box(job, ends, seen.middle) for ends in (box, job.points.box))
+    low, high = np.maximum(low - reach, least) - 1, np.minimum(high + reach, most) + 1
+    (rows, width), (across, along) = ((high - low) / spline.step)[list(grid.columns)], map(len, grid.axes)
+    # Each of the products fills an array of width x across, and passes over it.
+    length, results = 2 * reach / spline.step, _results(job)
+    entries = grid.n / along * min(length + BAND * rows / across, rows) + along * min(
+        length + BAND * width / along, width
+    )
+    work = (
+        results * (3 * rate.node * width * across + grid.n * min(length, width) * rate.product) + entries * rate.entry
+    )
+    work += n * (_stencil(np.array(spline.order), 2, rate.stencil) * rate.spread + rate.order)
+    time = (
+        work / power + 10 * rate.latency + rate.stage + (0 if menu.complete[best] else each @ (seen.distances > reach))
+    )
+    if min(rows, width) <= 0 or time > limit or rows * width > _MOST_PAGES * PITCH**2:
+        return None
+    window = Window(*(tuple(values.tolist()) for values in (seen.middle, low, high)))
+    method = LatticeMethod(spline, window, False, reach, None, 0.0)
+    find = partial(Pages.under, job, point_set, lattice_mesh(job, method, grid.columns))
+    pages = job.prepared(point_set.key, (method, grid.columns), find)
+    nodes = len(pages.corners) * SIDE**2
+    time += nodes * (2 * rate.node + results * min(across * length / rows + BAND, across) * rate.product) / power
+    if not nodes or time > limit or 8 * (2 * nodes + 2 * width * across + results * entries) > room:
+        return None
+    return LatticeCost(method._replace(pages=pages), float(menu.certified[best]), nodes, float(time))
+
+
 def lattice_cost(
     job: Job, point_set: PointSet, targets: Targets, m: int, seen: Probe, pairs: PairCost, first: bool, forced: bool
 ) -> LatticeCost | None:
@@ -195,4 +238,9 @@ def lattice_cost(
             method = method_of(anchor, boxes, box, menu, best, margin, not grid)._replace(core=core)
             points_time = times[best]
     total = (fixed + m * read)[box, best] + points_time
-    return LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))
+    dense = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))
+    if not (first and grid and d == 2 and m == grid.n) or job.has_images or menu.complete[best]:
+        return dense
+    # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
+    limit = min(total + each @ (seen.distances > menu.certified[best]), np.inf if forced else pairs.total)
+    return _sparse(job, point_set, grid, seen, menu, each, limit, room) or dense
