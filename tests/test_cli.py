@@ -39,6 +39,8 @@ def test_a_failure_is_one_line(capsys):
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text("utf-8"), {}
+    for library in re.findall(r"^import (torch|jax)$", text, re.MULTILINE):
+        pytest.importorskip(library)
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
