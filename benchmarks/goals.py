@@ -84,6 +84,9 @@ def cpu_goals(avx512):
         Goal("a band from 1,000 resamples of 1e5 points", "gpukde", ("a loop over KDEpy",), 5),
         # That share of the job takes seconds. A hundredth of its speed stands for 100 times that of the whole.
         Goal("1e6 on the sphere → 0.25°", "gpukde", ("scikit-learn at 1 node in 10,000",), 0.01),
+        Goal("gradients, 1e5 x 1e5, d = 2", "points and grid", ("JAX",), 100),
+        *(Goal(f"gradients, 10,000 x 10,000, d = {d}", "points and grid", ("JAX",), 1) for d in (16, 128)),
+        Goal("modes of 1e4 2-D points", "gpukde", ("scikit-learn",), 100),
         Goal("500 columns at 1e5 points", "gpukde", ("a loop",), 5),
         Goal("500 columns → 512²", EQUAL_ERROR, ("binning",), 2),
     ]
@@ -99,6 +102,10 @@ def cost_goals():
         Goal("1e6 on the sphere → 0.25°", "gpukde", ("the flat job",), 4),
         Goal("1e6 events over the globe → 256² x 100 days", "gpukde", ("the flat job",), 3),
         Goal("1e6 events in one region → 256² x 100 days", "gpukde", ("the flat job",), 3),
+        *(Goal("gradients, 1e5 x 1e5, d = 2", who, ("forward",), 4) for who in ("points", "grid", "points and grid")),
+        *(Goal(f"gradients, 10,000 x 10,000, d = {d}", "points and grid", ("forward",), 4) for d in (16, 128)),
+        Goal("gradients, 256 x 256, d = 2", "points and grid", ("PyTorch",), 2),
+        Goal("modes of 1e6 2-D points", "gpukde", ("pdf",), 50),
         Goal("1e5 2-D points", "abramson", ("pruned",), 3),
         Goal("1e8 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
         Goal("1e7 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
@@ -130,6 +137,7 @@ def gpu_goals(who):
         Goal("GPU 1e7 x 1,000, d = 2", who, seconds=1e10 / 2.5e12),
         Goal("GPU 5e5 x 5e5, d = 2, rtol=1e-12", who, seconds=2.5e11 / 6e11),
         Goal("GPU 1e6 at themselves", who, keops, 50),
+        Goal("GPU gradients, 1e5 x 1e5, d = 2", "gpukde", ("PyKeOps",), 20),
         Goal("GPU 1e8 → 2,048²", who, seconds=0.1),
         Goal("GPU 1e9 → 2,048²", who, seconds=1),
         Goal("GPU 1e4 → 128²", who, seconds=1e-3),
