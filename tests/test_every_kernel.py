@@ -7,7 +7,7 @@ from scipy import special
 import gpukde
 from gpukde.backend.cuda.device import Device
 from gpukde.engine import tuning
-from gpukde.engine.planner import choice, strip_costs
+from gpukde.engine.planner import choice, lattice_costs, strip_costs
 from tests import shapes
 from tests.mixture import Mixture
 from tests.programs import kernels
@@ -77,9 +77,14 @@ def test_every_kernel(gpu, monkeypatch, rng):
 
     with monkeypatch.context() as patch:
         patch.setattr(tuning, "PROBE_LATENCIES", 0)
-        patch.setattr(choice, "strip_cost", lambda *call: strip_costs.strip_cost(*call)._replace(total=0))
+        patch.setattr(choice, "strip_cost", lambda *call: (x := strip_costs.strip_cost(*call)) and x._replace(total=0))
         values = gpukde.evaluate(points, points[:555], 0.3, kernel="biweight", backend=gpu)
         Mixture(points, 0.3, "biweight").at(points[:55]).check(values[:55])
+        sparse, grid = lattice_costs._sparse, gpukde.Grid(np.linspace(-9, 9, 37), np.arange(3))
+        patch.setattr(lattice_costs, "_sparse", lambda *call: sparse(*call[:-2], np.inf, call[-1]))
+        patch.setattr(tuning, "GPU", tuning.GPU._replace(stage=0))
+        values = gpukde.evaluate(points[:99], grid, 0.3, method="lattice", backend=gpu)
+        Reference(points[:99], grid_rows(grid), 0.3).check(values)
 
     # Columns that share a lattice, read on a grid and off it, and redone by pairs and alone.
     monkeypatch.setattr(tuning, "GPU_CHANNELS", tuning.GPU_CHANNELS._replace(column=1e15))
