@@ -60,7 +60,7 @@ def sweep(backend, shape, d, on_grid):
 
 @pytest.mark.parametrize("on_grid", [True, False])
 @pytest.mark.parametrize("d", [1, 2, 3])
-@pytest.mark.parametrize("shape", shapes.SHAPES)
+@pytest.mark.parametrize("shape", [*shapes.SHAPES, *map(shapes.Generated, (8, 9))])
 def test_every_value(backend, stages, shape, d, on_grid):
     sweep(backend, shape, d, on_grid)
     assert stages

@@ -33,7 +33,7 @@ def test_the_method_fits_the_job(rng, n, m, d, widen, method):
 
 @pytest.mark.parametrize("on_grid", [True, False])
 @pytest.mark.parametrize("d", [1, 2, 3])
-@pytest.mark.parametrize("shape", shapes.SHAPES)
+@pytest.mark.parametrize("shape", [*shapes.SHAPES, *map(shapes.Generated, range(8))])
 def test_large_jobs_keep_the_promise(rng, shape, d, on_grid):
     case = shape(rng, 60_000, d)
     at = (

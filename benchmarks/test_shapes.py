@@ -1,0 +1,60 @@
+"""Generated shapes beside plain clusters, compact kernels beside the Gaussian, and the first call of a new install."""
+
+import functools
+import time
+
+import pytest
+
+import gpukde
+from benchmarks import jobs
+from benchmarks.test_pairs import python
+from tests import shapes
+from tests.mixture import Mixture
+
+# The planner was tuned on seeds under 100.
+SEEDS = range(100, 116)
+evaluate = functools.partial(gpukde.evaluate, backend="cpu")
+
+
+def prepared(shape, size):
+    case = jobs.shaped(10**6, 2, shape)
+    at = jobs.grid_over(case, size) if size else case.points
+    return case, at, lambda: evaluate(case.points, at, case.bw, weights=case.weights)
+
+
+def seconds(call):
+    call()
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+@pytest.mark.parametrize("who", ["clusters", "the slowest"])
+@pytest.mark.parametrize("size", [512, None])
+def test_generated(measure, size, who):
+    shape = shapes.clusters
+    if who != "clusters":
+        shape = max(map(shapes.Generated, SEEDS), key=lambda shape: seconds(prepared(shape, size)[2]))
+    case, at, call = prepared(shape, size)
+    measure.notes["shape"] = shape.__name__
+    values = measure(f"16 generated shapes, 1e6 {'→ 512²' if size else 'at themselves'}", who, call, 0.3)
+    jobs.check(values, case.points, at, case.bw, case.weights)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov", "quartic"])
+def test_compact(measure, kernel):
+    points, bw, *_ = jobs.shaped(10**6, 2)
+    values = measure("kernels, 1e6 2-D at themselves", kernel, lambda: evaluate(points, points, bw, kernel=kernel), 0.5)
+    rows = values.argsort()[::100_000]
+    Mixture(points, bw, kernel.replace("quartic", "biweight")).at(points[rows]).check(values[rows])
+
+
+def test_first_call(measure, tmp_path):
+    code = """
+import numpy as np, gpukde
+points, axis = np.random.default_rng(0).normal(size=(10**6, 2)), np.linspace(-6, 6, 512)
+print(gpukde.evaluate(points, gpukde.Grid(axis, axis), 0.1, backend="cpu").sum() * (axis[1] - axis[0]) ** 2)
+"""
+    job = "a new process and 1e6 → 512²"
+    mass = measure(job, "first ever", lambda: python(code, NUMBA_CACHE_DIR=str(tmp_path)), warm=False)
+    assert float(mass) == pytest.approx(1, 1e-4)
