@@ -1,6 +1,8 @@
 """Gradients beside PyTorch's own of the plain float64 formula, and the adapter under PyTorch's transforms."""
 
 import math
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -270,6 +272,13 @@ def test_refusals(options, message):
         gpukde.evaluate(x, x, **{name: other if value is None else value for name, value in options.items()})
 
 
+@pytest.mark.parametrize("name", ["bw", "bounds", "weights"])
+def test_a_tensor_in_a_list_is_not_taken_for_a_constant(name):
+    x, ends = tracked([[0.0], [1.0]], [0.5, 2])
+    with pytest.raises(TypeError, match=f"{name} cannot be traced"):
+        gpukde.evaluate(x if name == "weights" else [0.6, 1], [1], **{name: [ends] if name == "bounds" else [*ends]})
+
+
 def test_other_derivatives_are_refused():
     (x,) = tracked([0.0, 1, 3, 4, 7])
     (first,) = torch.autograd.grad(gpukde.evaluate(x, x, 1).sum(), x, create_graph=True)
@@ -314,7 +323,7 @@ def test_compile(rng):
     def loss(x, bw, step):
         own = gpukde.evaluate(x, x, bw, log=True, bounds={0: (-9, math.inf)}).mean()
         each = torch.vmap(lambda y: gpukde.evaluate(fixed, y, width))(x).sum()
-        return own + each + gpukde.evaluate(x, grid).square().sum() + gpukde.evaluate(x, [[0, 1]], step).sum()
+        return own + each + gpukde.evaluate(x, grid, adjust=step).square().sum() + gpukde.evaluate(x, [[0, 1]], step).sum()
 
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager", dynamic=True)
     for n, step in ((10, 0.5), (13, 0.7)):
@@ -323,3 +332,9 @@ def test_compile(rng):
         torch.testing.assert_close(
             [ours, *torch.autograd.grad(ours, inputs)], [eager, *torch.autograd.grad(eager, inputs)]
         )
+
+
+def test_the_example():
+    radii = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "particles.py"))["fit"](300).norm(dim=1)
+    assert radii.mean().item() == pytest.approx(3, abs=0.1)
+    assert radii.std().item() == pytest.approx(0.4, abs=0.1)

@@ -1,6 +1,8 @@
 """Modes beside plain mean shift, and beside the plain density around them."""
 
 import pickle
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,6 +158,11 @@ def test_data_on_a_gpu_stay_there(emulator, monkeypatch, rng):
     )
     for own, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(own.get(), other, atol=1e-6)
+
+
+def test_the_example():
+    modes = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "clusters.py"))["modes"]
+    assert np.bincount(modes.labels).tolist() == [175, 97]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,13 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def leaves(value: Any) -> list:
+    """What lists, tuples and dictionaries hold, however deep."""
+    if isinstance(value, (list, tuple, dict)):
+        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+    return [value]
+
+
 def _torch_tracks(torch: Any, value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
@@ -26,17 +33,19 @@ def differentiable(evaluate: Function) -> Function:
 
     @functools.wraps(evaluate)
     def wrapper(points: Any, grid: Any, bw: Any = None, **options: Any) -> Any:
-        arguments = {"points": points, "grid": grid, "bw": bw, **options}
-        torch = sys.modules.get("torch")
-        if torch and any(_torch_tracks(torch, value) for value in arguments.values()):
-            from gpukde.autograd import torch_adapter
+        torch, jax = sys.modules.get("torch"), sys.modules.get("jax.core")
+        if torch or jax:
+            arguments = {"points": points, "grid": grid, "bw": bw, **options}
+            # Long lists are not searched. Reading one fails by itself if it holds a tracked array.
+            values = [*arguments.values(), *leaves([bw, options.get("bounds"), options.get("period")])]
+            if torch and any(_torch_tracks(torch, value) for value in values):
+                from gpukde.autograd import torch_adapter
 
-            return torch_adapter.evaluate(arguments)
-        jax = sys.modules.get("jax.core")
-        if jax and any(isinstance(value, jax.Tracer) for value in arguments.values()):
-            from gpukde.autograd import jax_adapter
+                return torch_adapter.evaluate(arguments)
+            if jax and any(isinstance(value, jax.Tracer) for value in values):
+                from gpukde.autograd import jax_adapter
 
-            return jax_adapter.evaluate(arguments)
+                return jax_adapter.evaluate(arguments)
         return evaluate(points, grid, bw, **options)
 
     return cast(Function, wrapper)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukde.api.evaluate import evaluate
 from gpukde.api.fitting import Shape, fit, read_rows
+from gpukde.autograd import leaves
 from gpukde.autograd.backward import Loss, gradients
 from gpukde.autograd.widths import RULES, Width
 from gpukde.interop.arguments import read_locations
@@ -152,6 +153,11 @@ def split(arguments: dict[str, Any], kind: type) -> tuple[Call, list[Any]]:
                 raise ValueError("out cannot be used when an argument is traced or requires gradients. Leave it out.")
         elif isinstance(value, kind):
             arrays[name] = value
+        elif any(isinstance(leaf, kind) for leaf in leaves(value)):
+            raise TypeError(
+                f"{name} cannot be traced or differentiated as a list or a mapping of arrays. "
+                "Stack them into one array, or pass plain numbers."
+            )
         else:
             # The backward pass comes later, and must not see what the caller has changed by then.
             constants[name] = value.copy() if type(value) is np.ndarray else value

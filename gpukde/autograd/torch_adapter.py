@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpukde.autograd import leaves
 from gpukde.autograd.call import SECOND_DERIVATIVES, Call, split
 from gpukde.interop.grid import Grid
 from gpukde.model.bandwidth import Bandwidth
@@ -138,8 +139,20 @@ operator.register_autograd(
 )
 
 
-def _as_tensors(call: Call, tensors: Tensors) -> tuple[Call, list[torch.Tensor]]:
-    """The same call with only literals as constants. A `bw` that changes from step to step is no constant either."""
+def _fixed(value: Any) -> Any:
+    """With its numbers as they are now. The compiler would keep some of them symbolic, and those have no text."""
+    # This takes a second to import, which only those who compile should pay.
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, dict):
+        return {key: _fixed(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)([_fixed(item) for item in value])
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
+def _traced(call: Call, tensors: Tensors) -> Tensors:
+    """Through the operator, which takes only tensors and literals. Anything else breaks the graph."""
     constants, names, more = {}, list(call.names), []
     for name, value in call.constants.items():
         if isinstance(value, Bandwidth):
@@ -147,12 +160,14 @@ def _as_tensors(call: Call, tensors: Tensors) -> tuple[Call, list[torch.Tensor]]
         if isinstance(value, Grid):
             names += ["axis"] * len(value.axes)
             more += [torch.as_tensor(axis.copy()) for axis in value.axes]
-        elif isinstance(value, np.ndarray) or (name == "bw" and isinstance(value, float)):
+        elif isinstance(value, np.ndarray):
             names.append(name)
-            more.append(torch.as_tensor(value, dtype=torch.float64))
+            more.append(torch.as_tensor(value))
+        elif all(leaf is None or isinstance(leaf, (str, int, float)) for leaf in leaves(value)):
+            constants[name] = _fixed(value)
         else:
-            constants[name] = value
-    return Call(constants, tuple(names)), [*tensors, *more]
+            return torch.compiler.disable(_eager)(call, tensors)
+    return _compiled(Call(constants, tuple(names)), [*tensors, *more])
 
 
 def evaluate(arguments: dict[str, Any]) -> torch.Tensor:
@@ -161,4 +176,4 @@ def evaluate(arguments: dict[str, Any]) -> torch.Tensor:
     if wanted and torch.is_grad_enabled():
         # Refuse here, where the caller's line is, and not only in the backward pass.
         call.backward(wanted)
-    return (_compiled(*_as_tensors(call, tensors)) if torch.compiler.is_compiling() else _eager(call, tensors))[0]
+    return (_traced if torch.compiler.is_compiling() else _eager)(call, tensors)[0]
