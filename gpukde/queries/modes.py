@@ -13,12 +13,13 @@ from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.notices import warn
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.boundaries.domain import Domain, wrap
+from gpukde.engine.kernel_spec import Moments
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.sorting import sorting_order
 from gpukde.interop.arguments import Locations
 from gpukde.interop.results import Result
 from gpukde.interop.tables import table_of
-from gpukde.model.estimate import Model
+from gpukde.model.estimate import Model, single_axis_moments
 from gpukde.model.overflow import exp_in_range, in_range, too_large
 from gpukde.queries.density import flat_density
 from gpukde.queries.gradient import gradient
@@ -151,6 +152,9 @@ class _Landscape:
     def _whitened(self, x: Array) -> Array:
         return x / self._std if self._unmix is None else x / self._std @ self._unmix.T
 
+    def _as_steps(self, slopes: Array) -> Array:
+        return slopes * self._std if self._tilt is None else slopes * self._std @ self._tilt
+
     def _inside(self, x: Array) -> Array:
         """Move rows, in place, into the domain."""
         domain, box = self._domain, self._model.sample.points.box
@@ -171,16 +175,30 @@ class _Landscape:
             steps, pushes[k] = steps + (push - pushes[k])[:, None] * normals[:, k], push
         return steps
 
-    def _steps(self, x: Array, rtol: float) -> Array:
-        """One step of mean shift from each row, which may lie a little outside the domain."""
-        model, xp = self._model, self._xp
-        at, slopes = self._inside(x.copy()), xp.empty(x.shape)
-        gradient(model.request(table_of(at), True)._replace(rtol=rtol), model, slopes.reshape(-1))
+    def _means(self, x: Array, at: Array, stage: _Stage) -> Array:
+        """The offsets from rows to the kernel-weighted means of the points. `at` are those rows in the domain."""
+        model, xp, d = self._model, self._xp, self._d
+        request = model.request(table_of(at), True)._replace(rtol=stage.rtol)
+        if stage is _ROUGH and not (self._mirrors or self._stops):
+            # First moments are far cheaper than a gradient that is exact on each axis, but no wall turns them round.
+            spec = request.spec._replace(moments=Moments(single_axis_moments(range(d), 1), np.zeros(d)))
+            means = xp.concatenate(
+                model.moments(request._replace(spec=spec), lambda _, sums: xp.column_stack(sums[1:]))
+            )
+            if xp.isfinite(means).all():
+                return means
+        gradient(request, model, (slopes := xp.empty(x.shape)).reshape(-1))
         for k in self._mirrors:
             slopes[:, k] = xp.where(at[:, k] == x[:, k], slopes[:, k], -slopes[:, k])
-        for k in self._logs:
-            slopes[:, k] -= 1
-        steps = slopes * self._std if self._tilt is None else slopes * self._std @ self._tilt
+        return self._as_steps(slopes)
+
+    def _steps(self, x: Array, stage: _Stage) -> Array:
+        """One step of mean shift from each row, which may lie a little outside the domain."""
+        xp, at = self._xp, self._inside(x.copy())
+        steps = self._means(x, at, stage)
+        if self._logs:
+            # The density in the data's units is that of the logs, over the values.
+            steps -= self._as_steps(xp.asarray(1.0 * np.isin(range(self._d), self._logs)))
         if self._sphere is not None:
             # The mean lies inside the sphere. At its very centre, no direction is better than staying.
             means = at[:, :3] + steps[:, :3] * self._std[0]
@@ -189,13 +207,12 @@ class _Landscape:
             steps[:, :3] = (ahead - x[:, :3]) / self._std[0]
         return self._stopped(x, steps) if self._stops else steps
 
-    def _long_moves(self, climbers: _Climbers, probes: Array, rtol: float) -> tuple[Array, Array]:
+    def _long_moves(self, climbers: _Climbers, probes: Array, stage: _Stage) -> tuple[Array, Array]:
         """The steps, and the leaps that the Hessian predicts. That comes from steps a little way along each axis."""
         xp, d = self._xp, self._d
         offsets = self._model.bandwidth.colour(xp.asarray(np.eye(d + 1, d, -1)))
-        around = self._steps((climbers.x + offsets[:, None] * probes[:, None]).reshape(-1, d), rtol).reshape(
-            d + 1, -1, d
-        )
+        probed = climbers.x + offsets[:, None] * probes[:, None]
+        around = self._steps(probed.reshape(-1, d), stage).reshape(probed.shape)
         steps, around = around[0], xp.ascontiguousarray(around.transpose(2, 0, 1))
         first, hessians = around[:, 0], (around[:, 1:] - around[:, :1]) / probes
         if self._overshoots:
@@ -212,10 +229,10 @@ class _Landscape:
         if leaping:
             probes, size = xp.minimum(stage.probe + 100 * blur, 0.1), max(_BATCH // self._d**2, 1)
             batches = (slice(start, start + size) for start in range(0, len(x), size))
-            parts = [self._long_moves(climbers.some(rows), probes[rows], stage.rtol) for rows in batches]
+            parts = [self._long_moves(climbers.some(rows), probes[rows], stage) for rows in batches]
             steps, moves = (xp.concatenate(part) for part in zip(*parts, strict=True))
         else:
-            steps = moves = self._steps(x, stage.rtol)
+            steps = moves = self._steps(x, stage)
         # A slope within the sums' error is no slope, which is what ends a climb along a flat ridge.
         flat = _lengths(steps) <= stage.rtol * math.sqrt(self._d)
         moves = xp.where(flat[:, None], steps, moves)
