@@ -18,7 +18,7 @@ class Goal(NamedTuple):
 # The contender whose `atol` is the worst error of the faster rival.
 EQUAL_ERROR = "at equal error"
 # The most time that awkward data may take beside clusters, and "auto" beside the best forced method.
-CLIFF, PLANNER = 5, 1.5
+CLIFF, PLANNER = 4, 1.5
 MOST_BYTES, MOST_FILE_BYTES = 1e9, 6e8
 SELECTORS = {
     1: ("scott", "nrd0", "sj", "isj", "plugin", "cv-ml", "cv-ls"),
@@ -59,14 +59,16 @@ def cpu_goals(avx512):
         Goal("200 points at 100 locations", 'bw="scott"', ("SciPy",), 2),
         Goal("a new process and one small call", "gpukde", ("SciPy",), 1),
         Goal("a new process and one small call", "first ever", seconds=10),
+        Goal("a new process and 1e6 → 512²", "first ever", seconds=2.5),
         Goal("Ctrl-C", seconds=1),
         Goal("1e7 → 4,096", "gpukde", binned, 2),
-        Goal("1e7 → 1,024²", "gpukde", binned, 2),
+        Goal("1e7 → 1,024²", "gpukde", binned, 2.5),
         Goal("1e7 → 1,024²", EQUAL_ERROR, binned, 4),
-        Goal("1e6 → 512²", "gpukde", ("KDEpy",), 5),
+        Goal("1e6 → 512²", "gpukde", ("KDEpy",), 8),
         Goal("1e6 → 512²", EQUAL_ERROR, binned, 2),
-        Goal("1e6 → 128³", "gpukde", ("KDEpy",), 5),
+        Goal("1e6 → 128³", "gpukde", ("KDEpy",), 8),
         Goal("1e6 → 128³", EQUAL_ERROR, binned, 2),
+        Goal("biweight, 1e6 → 512²", "gpukde", ("KDEpy",), 2),
         Goal("1e6 at themselves, d = 2", "gpukde", ("KDEpy",), 5),
         Goal("gaussian_kde, 1e5 at themselves", "gpukde", ("SciPy",), 1000),
         Goal("1e5 at themselves, d = 4", "gpukde", ("JAX",), 5),
@@ -96,7 +98,11 @@ def cost_goals():
     """For these, `who` takes at most `ratio` times as long as its rival."""
     members = "walls", "period", "gradient", "log gradient", "leave_one_out", "levels"
     return [
-        Goal("biweight, 1e6 → 512²", "gpukde", ("KDEpy",), 3),
+        *(Goal("kernels, 1e6 2-D at themselves", who, ("gaussian",), 10) for who in ("epanechnikov", "quartic")),
+        *(
+            Goal(f"16 generated shapes, 1e6 {at}", "the slowest", ("clusters",), 4)
+            for at in ("→ 512²", "at themselves")
+        ),
         *(Goal("1e6 2-D points", who, ("pdf",), 4) for who in members),
         *(Goal(f'transform="log", 1e6 {d}-D points', "gpukde", ("logs first",), 1.3) for d in (1, 2)),
         Goal("1e6 on the sphere → 0.25°", "gpukde", ("the flat job",), 4),
