@@ -41,4 +41,5 @@ class Listener(NamedTuple):
     def commit(self, backend: Backend, start: int, workspace: Buffer, *moments: Buffer) -> None:
         self.hear(slice(start, start + len(workspace)), list(map(backend.array, (workspace, *moments))))
 
-    put = commit
+    def put(self, backend: Backend, start: int, values: Buffer) -> None:
+        self.commit(backend, start, values)

@@ -66,7 +66,8 @@ def _binned(points: Prepared, columns: list[Array], centres: NDArray, lengths: N
     corners = [(cells, shares * points.shares) for cells, shares in ends[0]]
     for other in ends[1:]:
         corners = [(cells * bins + more, shares * part) for cells, shares in corners for more, part in other]
-    return sum(sums_by_key(*corner, bins ** len(ends)) for corner in corners).reshape((bins,) * len(ends))
+    masses = functools.reduce(xp.add, (sums_by_key(*corner, bins ** len(ends)) for corner in corners))
+    return masses.reshape((bins,) * len(ends))
 
 
 def _transformed(masses: Array, periodic: bool, step: float) -> tuple[Array, Array]:
