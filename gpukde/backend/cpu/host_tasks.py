@@ -77,19 +77,19 @@ class HostTasks(Host):
         w: NDArray | None,
         targets: NDArray,
         cuts: NDArray,
-        skips: bool,
+        skips: NDArray | int,
         scale: float,
     ) -> NDArray:
         """A state with a part for each side of the sorted targets. `cuts` counts the sorted points on their left.
 
-        If it `skips`, the point that comes next is left out. `series` is a compact profile in powers of 1 - r.
+        It `skips` so many points that come next, at all targets or at each. `series` is in powers of 1 - r.
         """
         state, powers = self.zeros((2, SLACK, len(targets))), range(len(series))
         binomials = np.array([[math.comb(k, j) for j in powers] for k in powers], float)
 
         def work(task: tuple[int, slice]) -> None:
             side, span = task
-            own = len(x) - skips - cuts[span][::-1] if side else cuts[span]
+            own = (len(x) - np.broadcast_to(skips, cuts.shape)[span] - cuts[span])[::-1].copy() if side else cuts[span]
             inputs = x, weights_or_empty(w), targets[span], own, -scale if side else scale
             if profile.family == DECAY:
                 sweeps.sweep_exponential(*inputs, state[side, SUM, span], state[side, SHIFT, span])
