@@ -31,7 +31,7 @@ def with_torch(logs, points, at, wanted=(0, 1), device="cpu"):
 
 
 def with_jax(points, at, bw):
-    """The jitted float32 dot form. Each block of 250 locations is differentiated at once, so nothing is redone."""
+    """The jitted float32 dot form. Each block of 100 locations is differentiated at once, so nothing is redone."""
     jax = pytest.importorskip("jax")
 
     def loss(x, y):
@@ -45,7 +45,7 @@ def with_jax(points, at, bw):
 
         return jax.lax.scan(add, 0 * x, blocks)
 
-    arrays = points.astype(np.float32), at.astype(np.float32).reshape(-1, 250, at.shape[1])
+    arrays = points.astype(np.float32), at.astype(np.float32).reshape(-1, 100, at.shape[1])
     inputs = jax.device_put(arrays, jax.devices("cpu")[0])
     compiled = jax.jit(gradients).lower(*inputs).compile()
     return lambda: jax.block_until_ready(compiled(*inputs))
@@ -59,11 +59,11 @@ def check(gradients, points, at, bw, rtol=2e-5):
     np.testing.assert_allclose(by_points.sum(axis=0), -by_grid.sum(axis=0), atol=rtol / bw)
 
 
-@pytest.mark.parametrize("who", [*WANTED, "JAX"])
+@pytest.mark.parametrize("who", [*WANTED, "JAX at 1 location in 10"])
 def test_two_dimensions(measure, who):
     (points, at, bw), job = jobs.normal(10**5, 10**5, 2), "gradients, 1e5 x 1e5, d = 2"
-    if who == "JAX":
-        check(measure(job, who, with_jax(points, at, bw), warm=False), points, at, bw, 1e-2)
+    if who not in WANTED:
+        check(measure(job, who, with_jax(points, at[::10], bw), warm=False), points, at[::10], bw, 1e-2)
         return
     found = measure(job, who, with_torch(functools.partial(evaluate, bw=bw), points, at, WANTED[who]), 0.3)
     if len(found) == 2:

@@ -323,7 +323,9 @@ def test_compile(rng):
     def loss(x, bw, step):
         own = gpukde.evaluate(x, x, bw, log=True, bounds={0: (-9, math.inf)}).mean()
         each = torch.vmap(lambda y: gpukde.evaluate(fixed, y, width))(x).sum()
-        return own + each + gpukde.evaluate(x, grid, adjust=step).square().sum() + gpukde.evaluate(x, [[0, 1]], step).sum()
+        return (
+            own + each + gpukde.evaluate(x, grid, adjust=step).square().sum() + gpukde.evaluate(x, [[0, 1]], step).sum()
+        )
 
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager", dynamic=True)
     for n, step in ((10, 0.5), (13, 0.7)):

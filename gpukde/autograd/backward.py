@@ -79,9 +79,9 @@ def _by_locations(model: Model, request: Request, g: Array, logs: Array | None) 
     return slopes if g.all() else xp.where(g[:, None] == 0, 0.0, slopes), logs
 
 
-def _mirrored(model: Model, y: Array) -> tuple[Array, Domain | None]:
+def _mirrored(domain: Domain, y: Array) -> tuple[Array, Domain | None]:
     """Locations with their reflections in the low or only walls, and the periods that make all other images."""
-    xp, (low, high, period) = model.sample.xp, model.sample.domain
+    xp, (low, high, period) = namespace(y), domain
     walled = (period == 0) & (np.isfinite(low) | np.isfinite(high))
     for k in np.flatnonzero(walled).tolist():
         image = y.copy()
@@ -104,7 +104,7 @@ def _swapped_sums(model: Model, y: Array, g: Array, logs: Array | None, rtol: fl
         top = weighted_mean(bits, xp.exp(logs - logs.max())) + (_LATTICE_BITS if on_lattice else _WEIGHT_BITS - 100)
     if domain is not None and model.bandwidth.tilt is not None:
         # A wall mirrors a tilted kernel, so its images cannot move from the locations to the points.
-        y, domain = _mirrored(model, y)
+        y, domain = _mirrored(domain, y)
         signs, bits = xp.tile(signs, len(y) // len(g)), xp.tile(bits, len(y) // len(g))
     if split:
         typical = (bits <= top) & (bits >= top - _WEIGHT_BITS)

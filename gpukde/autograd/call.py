@@ -35,11 +35,11 @@ def _dimensions(points: Any) -> int:
 
 def _model(arguments: dict[str, Any]) -> Model:
     """The one that `evaluate` makes, but without its `atol`, which is in the density's units and no gradient's."""
-    shape, options = (
-        {name: arguments[name] for name in record._fields if name in arguments} for record in (Shape, Options)
-    )
-    data, shape, _ = read_rows(arguments["points"], arguments.get("weights"), Shape(**shape))
-    return fit(data, shape, check_options(Options(**{"backend": None, **options, "atol": 0.0}), settled=True), False)
+    given: dict[str, Any] = {"backend": None, **arguments, "atol": 0.0}
+    shape = Shape(**{name: given[name] for name in Shape._fields if name in given})
+    options = Options(**{name: given[name] for name in Options._fields if name in given})
+    data, shape, _ = read_rows(given["points"], given.get("weights"), shape)
+    return fit(data, shape, check_options(options, settled=True), False)
 
 
 class Call(NamedTuple):
@@ -113,8 +113,8 @@ class Call(NamedTuple):
         if options.pop("axis", None) is not None:
             options["grid"] = Grid(*(array for name, array in zip(self.names, arrays, strict=False) if name == "axis"))
         if not self.wanted:
-            for name in filter(lambda name: is_dask(options[name]), options):
-                raise ValueError(f"{name} is a Dask collection, which cannot be differentiated. Compute it first.")
+            if lazy := [name for name, value in options.items() if is_dask(value)]:
+                raise ValueError(f"{lazy[0]} is a Dask collection, which cannot be differentiated. Compute it first.")
             if options.get("log"):
                 # The backward pass divides by the densities, so the two passes share the tolerance.
                 options["rtol"] = check_rtol(options.get("rtol", Options().rtol)) / 2
@@ -146,7 +146,8 @@ class Call(NamedTuple):
 
 def split(arguments: dict[str, Any], kind: type) -> tuple[Call, list[Any]]:
     """The forward pass for these arguments, and those of them that are a framework's arrays, of that `kind`."""
-    constants, arrays = {}, {}
+    constants = {}
+    arrays: dict[str, Any] = {}
     for name, value in arguments.items():
         if name == "out":
             if value is not None:

@@ -81,7 +81,7 @@ def stretch_from_moments(model: Model, request: Request, g: Array, matrix: bool)
     for start in range(0, len(rows), _MOST_MOMENTS):
         some = slice(start, start + _MOST_MOMENTS)
         spec = request.spec._replace(moments=Moments(hermites[some], np.zeros(len(hermites[some]))))
-        sums = sum(model.moments(request._replace(spec=spec, rtol=request.rtol / _SQUARED_REACH), weighed))
+        sums: Array = sum(model.moments(request._replace(spec=spec, rtol=request.rtol / _SQUARED_REACH), weighed))
         stretch[rows[some], columns[some]] = stretch[columns[some], rows[some]] = sums[1:]
     if not gaussian:
         stretch -= sums[0] * xp.asarray(np.eye(d))
@@ -106,9 +106,9 @@ def through_rule(model: Model, width: Width, stretch: Array) -> dict[str, Array]
     counts = xp.isfinite(x).all(axis=1) & (w is None or xp.isfinite(w))
     shares = xp.where(counts, 1.0 if w is None else w, 0.0) / points.total
     x = xp.where(counts[:, None], x, xp.asarray(points.box[0]))
-    for k in np.flatnonzero(sample.domain.period).tolist() if sample.domain else ():
-        period = float(sample.domain.period[k])
-        x[:, k] = wrap(x[:, k], circular_mean(x[:, k], shares, period), period)
+    for k, period in enumerate(sample.domain.period.tolist() if sample.domain else ()):
+        if period:
+            x[:, k] = wrap(x[:, k], circular_mean(x[:, k], shares, period), period)
     z = (x - xp.asarray((points.box / 2).sum(axis=0))) / xp.asarray(model.bandwidth.std)
     z -= shares @ z
     # The covariance is this multiple of the points' mean square about their mean.
