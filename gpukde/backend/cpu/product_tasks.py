@@ -1,7 +1,7 @@
 """Splits the product method's work into tasks for the CPU's threads."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +49,12 @@ def _tile(format: Format, dtype: str, rows: int = ROWS) -> NDArray:
     return scratch.allocate(rows * _lanes(format) * np.dtype(dtype).itemsize).view(dtype).reshape(rows, -1)
 
 
+@cache
+def _every_half(ieee: bool) -> NDArray:
+    codes = np.arange(1 << 16, dtype=np.uint32)
+    return codes.astype(np.uint16).view(np.float16).astype(np.float32) if ieee else (codes << 16).view(np.float32)
+
+
 def _block(sources: Sources) -> int:
     return max(min(_BLOCK_BYTES // sources.packed.digits[0].nbytes, _BLOCK_ROWS) // ROWS, 1) * ROWS
 
@@ -59,6 +65,12 @@ def _report_slab(report: Report, slab: int, slabs: int, done: float) -> None:
 
 class CpuProducts(Host):
     formats = (INT8,) * HAS_INT8 + (INT16,) * HAS_INT16 + (FLOAT32, FLOAT64)
+
+    def from_halves(self, halves: NDArray) -> NDArray:
+        """Float32 from float16, or from int16 that holds the bits of bfloat16. NumPy takes several times as long."""
+        codes, out = read_only(np.ascontiguousarray(halves).view(np.uint16)), self.empty(halves.shape, np.float32)
+        self.split(partial(products.look_up, _every_half(halves.dtype == np.float16), codes, out), out.size, 0.5)
+        return out
 
     def pack_rows(self, x: NDArray, rows: NDArray | None, axes: NDArray, format: Format) -> tuple[Packed, NDArray]:
         d, word = x.shape[1], np.dtype(format.dtype if format.sums else np.int32)

@@ -37,6 +37,12 @@ _FIRST_BITS = 4
 _load_axes, _load_terms = loader(lambda itemsize: _AXES), loader(lambda itemsize: _TERMS)
 
 
+@kernel
+def look_up(values: NDArray, codes: NDArray, out: NDArray, start: int, stop: int) -> None:
+    for index in range(start, stop):
+        put(out, index, at(values, at(codes, index)))
+
+
 @reordered
 def _square(values: NDArray, factors: NDArray) -> float:
     total = 0.0

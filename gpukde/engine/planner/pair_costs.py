@@ -102,7 +102,7 @@ def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
         # A tile is about as wide as the distance to a few sampled points.
         reach = np.median((np.sqrt(nearest + margin) + _TILE_WIDTH * np.sqrt(neighbours)) ** 2 - nearest)
         overlapping = float(host.probe(columns, z[::4], float(reach)).near.mean()) / len(x)
-    redone = min(_REDONE_SPREAD * heavy / len(x), 1) * (d >= _MANY_AXES)
+    redone = min(_REDONE_SPREAD * heavy / len(x), 0.5) * (d >= _MANY_AXES)
     too_coarse = heavy > tuning.REDONE_SAMPLE
     return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse, overlapping, redone)
 
