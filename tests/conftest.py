@@ -86,6 +86,8 @@ def fast_loops(monkeypatch):
     """Prices the float64 fallback so that jobs which are small enough to judge still take the fast loops."""
     for name in ("CPU", "GPU"):
         monkeypatch.setattr(tuning, name, getattr(tuning, name)._replace(fallback=0.2, latency=2e4))
+    # In many dimensions a matrix product would stand in for them. It has tests of its own.
+    monkeypatch.setattr("gpukde.engine.products.tuning.PRODUCT_LATENCIES", np.inf)
 
 
 @pytest.fixture
