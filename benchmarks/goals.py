@@ -86,7 +86,8 @@ def cpu_goals(avx512):
         Goal("a band from 1,000 resamples of 1e5 points", "gpukde", ("a loop over KDEpy",), 5),
         # That share of the job takes seconds. A hundredth of its speed stands for 100 times that of the whole.
         Goal("1e6 on the sphere → 0.25°", "gpukde", ("scikit-learn at 1 node in 10,000",), 0.01),
-        Goal("gradients, 1e5 x 1e5, d = 2", "points and grid", ("JAX",), 100),
+        # Ten times the speed of a tenth of the job stands for 100 times that of the whole.
+        Goal("gradients, 1e5 x 1e5, d = 2", "points and grid", ("JAX at 1 location in 10",), 10),
         *(Goal(f"gradients, 10,000 x 10,000, d = {d}", "points and grid", ("JAX",), 1) for d in (16, 128)),
         Goal("modes of 1e4 2-D points", "gpukde", ("scikit-learn",), 100),
         Goal("500 columns at 1e5 points", "gpukde", ("a loop",), 5),
