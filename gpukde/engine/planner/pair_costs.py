@@ -156,7 +156,9 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         visited = visited_points(job, n, m, seen)
     typical = float(np.mean(visited))
     if prune is None:
-        prune = not spec.is_gaussian or (seen is not None and typical < tuning.PRUNED_SHARE * n)
+        # In few dimensions, boxes rule out more of a few tiles than `visited_points` allows for.
+        fewest = typical if seen is None or d > 3 else min(typical, 2 * float(seen.needed.mean()))
+        prune = not spec.is_gaussian or (seen is not None and fewest < tuning.PRUNED_SHARE * n)
         visited, typical = (visited, typical) if prune else (float(n), n)
     single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
     if spec.profile == GAUSSIAN:
@@ -186,7 +188,9 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     sorting, size = ordering(n, loss)
     targets_sorting, targets_size = ordering(m, loss / 3) if prune or d > 3 else (0.0, 0)
     setup = sorting + 2 * n * packing
-    each = targets_sorting + m * (packing + fallback * TILE * (2 + 4 * prune) + visited * pair * (1 + 0.2 * prune))
+    # What a location costs besides its pairs, in tiles of the fallback.
+    tiles = 2 + prune * (1 if d <= 3 else 4)
+    each = targets_sorting + m * (packing + fallback * TILE * tiles + visited * pair * (1 + 0.2 * prune))
     method = PairMethod(term, prune, size, targets_size)
     tiled = PairCost(method, setup, each, 4 * rate.latency + setup + float(np.mean(each)))
     return plain if plain.total < tiled.total else tiled
