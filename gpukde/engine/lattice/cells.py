@@ -12,6 +12,9 @@ from gpukde.engine import tuning
 from gpukde.engine.job import Job
 from gpukde.engine.lattice.window import Window
 
+# The length that cells should have, and the most on one axis.
+_PITCH, _MOST = 1.5, 400
+
 
 class Cells(NamedTuple):
     """Cells over a window, with one more at each end for all beyond, and where each starts and stops on each axis."""
@@ -22,8 +25,11 @@ class Cells(NamedTuple):
 
     @classmethod
     def over(cls, job: Job, window: Window) -> "Cells":
-        inner = tuning.CULLING_CELLS[job.points.d] - 2
         low, high = np.array(window.low) - 0.01, np.array(window.high) + 0.01
+        inner = tuning.CULLING_CELLS[job.points.d] - 2
+        if job.points.d == 2 and job.backend.device is None:
+            # A wide window gets more, while products of them cost little beside a pass over the points.
+            inner = max(inner, int(min((high - low).max() / _PITCH, 2 * job.points.n ** (1 / 3), _MOST)))
         pitch = (high - low) / inner
         transform = np.vstack([window.anchor, 1 - low / pitch, job.to_bandwidths / pitch[:, None]])
         edges = low[:, None] + pitch[:, None] * np.arange(-1, inner + 2)

@@ -226,13 +226,14 @@ def _read(
         rims.append(Rim(points, core.mask))
 
     def blur(places_on: Callable[[LatticeMethod, Mesh], list[NDArray]]) -> Iterator[Buffer]:
-        blurs = []
+        blurs: list[Iterator[Buffer]] = []
         for layer in method.layers():
             mesh, splines = lattice_mesh(job, layer, axes), (layer.spline, reader) if reader else (layer.spline,)
             # The core's places may have gone through the rim's mesh.
             extent = method.window.raw_extent(job) * (1 if layer is method else 3)
             if method.pages:
-                extent += len(lattices[0]) / SIDE * layer.spline.step / np.diag(job.to_bandwidths)
+                # The points have been moved down the stack of pages.
+                extent = 2 * (extent + len(lattices[0]) / SIDE * layer.spline.step / np.diag(job.to_bandwidths))
             places = enumerate(places_on(layer, mesh))
             bands = [FoldedBands(job, splines, method.reach, mesh, a, extent, nodes) for a, nodes in places]
             blurs.append(_blurs(job, bands, mesh, lattices[len(blurs)], axes, method.pages))

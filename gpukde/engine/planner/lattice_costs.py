@@ -30,8 +30,8 @@ _LEFT_OUT, _USELESS = 1e12, 1e14
 _SEARCH_LATENCIES, _USUAL_RIM = {1: math.inf, 2: 45, 3: 160}, {2: 0.05, 3: 0.08}
 # The share of a window's length that a core usually spans.
 _CORE_SPAN = 0.7
-# A sparse lattice's window has room for at most so many pages.
-_MOST_PAGES = 1 << 20
+# A sparse lattice's window has room for at most so many pages. Its rounding needs this much tolerance.
+_MOST_PAGES, _LEAST_SPARSE = 1 << 20, 5e-10
 
 
 class LatticeCost(NamedTuple):
@@ -134,7 +134,7 @@ def _sparse(
     """A sparse lattice that is fine enough to leave no tails, if it should take under `limit`."""
     n, rate, power = point_set.n, rates(job), job.backend.power
     far = (menu.certified >= menu.reach - 1) & (menu.complete | (menu.reach == candidates.LONGEST_REACH))
-    if not far.any():
+    if not far.any() or job.lattice_tolerance < _LEAST_SPARSE:
         return None
     best = np.where(far, menu.step, 0).argmax()
     spline, reach = Spline(int(menu.order[best]), float(menu.step[best])), float(menu.reach[best])
@@ -142,18 +142,13 @@ def _sparse(
     (low, high), (least, most) = (whitened_box(job, ends, seen.middle) for ends in (box, job.points.box))
     low, high = np.maximum(low - reach, least) - 1, np.minimum(high + reach, most) + 1
     (rows, width), (across, along) = ((high - low) / spline.step)[list(grid.columns)], map(len, grid.axes)
-    # Each of the products fills an array of width x across, and passes over it.
     length, results = 2 * reach / spline.step, _results(job)
-    entries = grid.n / along * min(length + BAND * rows / across, rows) + along * min(
-        length + BAND * width / along, width
-    )
-    work = (
-        results * (3 * rate.node * width * across + grid.n * min(length, width) * rate.product) + entries * rate.entry
-    )
-    work += n * (_stencil(np.array(spline.order), 2, rate.stencil) * rate.spread + rate.order)
-    time = (
-        work / power + 10 * rate.latency + rate.stage + (0 if menu.complete[best] else each @ (seen.distances > reach))
-    )
+    entries = sum(count * min(length + BAND * size / count, size) for count, size in ((across, rows), (along, width)))
+    # Each of the products fills an array of width x across, and passes over it.
+    work = results * (3 * rate.node * width * across + grid.n * min(length, width) * rate.product)
+    work += entries * rate.entry + n * (_stencil(np.array(spline.order), 2, rate.stencil) * rate.spread + rate.order)
+    left = 0 if menu.complete[best] else each @ (seen.distances > reach)
+    time = work / power + 10 * rate.latency + rate.stage + left
     if min(rows, width) <= 0 or time > limit or rows * width > _MOST_PAGES * PITCH**2:
         return None
     window = Window(*(tuple(values.tolist()) for values in (seen.middle, low, high)))
