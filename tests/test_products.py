@@ -77,9 +77,9 @@ def near_duplicates(rng):
 
 
 @every_format
-@pytest.mark.parametrize("shape", ["unit", "offset", "huge axis", "exact duplicates", "weights", "outliers"])
+@pytest.mark.parametrize("shape", ["unit", "offset", "huge axis", "exact duplicates", "weights", "outliers", "units"])
 def test_the_bound_holds(way, rng, shape):
-    x, weights = clustered(rng, 330, 37), None
+    x, weights, bw = clustered(rng, 330, 37), None, way.bw
     if shape == "offset":
         x += 1e9
     elif shape == "huge axis":
@@ -90,7 +90,9 @@ def test_the_bound_holds(way, rng, shape):
         weights = 10 ** rng.uniform(-15, 15, 290)
     elif shape == "outliers":
         x[[3, -3]], x[[7, -7]], x[9] = 1e4, -1e12, 1e100
-    check(way, x[:290], x[290:], way.bw, weights)
+    elif shape == "units":
+        x, bw = x * (units := 10 ** rng.uniform(-100, 100, 37)), bw * units
+    check(way, x[:290], x[290:], bw, weights)
     if not way.format.sums or shape in ("unit", "offset", "exact duplicates"):
         assert way.left == [0]
 
@@ -263,7 +265,7 @@ def test_older_cards_keep_the_tiles(emulator, rng, monkeypatch):
 @pytest.mark.skipif(INSTRUCTIONS != "AVX-512", reason="stands in for a processor with narrower vectors")
 def test_avx2():
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "GPUKDE_TEST_BACKENDS": "cpu"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "bound_holds and unit and not float64"]
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "bound_holds and offset and not float64"]
     result = subprocess.run(command, env={**os.environ, **features}, capture_output=True, text=True)
     assert "2 passed" in result.stdout, result.stdout
 

@@ -127,10 +127,12 @@ class CpuProducts(Host):
         self, sources: Sources, targets: Locations, refinement: Refinement, state: NDArray, report: Report
     ) -> None:
         (format, digits, steps), block = sources.packed, _block(sources)
+        # Within this range, a square that overflows or underflows before it is scaled makes no difference.
+        uniform = bool(1 <= (scales := refinement.scales[0]).min() == scales.max() < 2.0**100)
         inputs = (
             (digits, steps, sources.biases, (read_only(sources.x), sources.rows, sources.log2_weights)),
             (*targets.packed[1:], read_only(targets.y), targets.offsets, targets.own),
-            (*refinement[:3], read_only(refinement.values), read_only(refinement.origins), refinement.axes),
+            (*refinement[:3], read_only(refinement.values), read_only(refinement.origins), refinement.axes, uniform),
         )
 
         def work(part: int, *spans: int) -> None:

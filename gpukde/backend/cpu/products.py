@@ -189,25 +189,34 @@ def _gap(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int
 
 
 @inline
-def _add_square(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int, total: Any) -> Any:
-    gaps = _gaps(x, source, y, target, axes, k)
+def _add_square(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray | None, k: int, total: Any) -> Any:
+    gaps = widened(_load_axes(x, source + k)) - _load_axes(y, target + k)
+    if axes is not None:
+        gaps *= _load_axes(axes, k)
     return multiply_add(gaps, gaps, total)
 
 
 @inline
-def _squared_distances(
-    x: NDArray, rows: NDArray, index: int, y: NDArray, target: int, axes: NDArray, out: NDArray
-) -> None:
-    """To the four `rows` from `index` on. They share the target's loads, and wait for memory together."""
+def _four_squares(x: NDArray, rows: NDArray, index: int, y: NDArray, target: int, axes: NDArray | None) -> tuple:
+    """Over whole vectors of axes. The rows share the target's loads, and wait for memory together."""
     d = x.shape[1]
     a, b, c, e = at(rows, index) * d, at(rows, index + 1) * d, at(rows, index + 2) * d, at(rows, index + 3) * d
-    first = second = third = fourth = splat(_load_axes(axes, 0), 0)
+    first = second = third = fourth = splat(_load_axes(y, 0), 0)
     for k in range(0, d - _AXES + 1, _AXES):
         first, second = _add_square(x, a, y, target, axes, k, first), _add_square(x, b, y, target, axes, k, second)
         third, fourth = _add_square(x, c, y, target, axes, k, third), _add_square(x, e, y, target, axes, k, fourth)
-    sums = sum_lanes(first), sum_lanes(second), sum_lanes(third), sum_lanes(fourth)
+    return sum_lanes(first), sum_lanes(second), sum_lanes(third), sum_lanes(fourth)
+
+
+@inline
+def _squared_distances(
+    x: NDArray, rows: NDArray, index: int, y: NDArray, target: int, axes: NDArray, uniform: bool, out: NDArray
+) -> None:
+    """To the four `rows` from `index` on. A scale that is `uniform` over the axes is applied to their sum."""
+    d, factor = x.shape[1], at(axes, 0) ** 2 if uniform else 1.0
+    sums = _four_squares(x, rows, index, y, target, None) if uniform else _four_squares(x, rows, index, y, target, axes)
     for row in range(4):
-        total = sums[row]
+        total = sums[row] * factor
         for k in range(d - d % _AXES, d):
             total += _gap(x, at(rows, index + row) * d, y, target, axes, k) ** 2
         put(out, index + row, total)
@@ -254,7 +263,7 @@ def _refine(
     moments: NDArray,
 ) -> None:
     """Add the `listed` sources at one target."""
-    (x, rows, log2_weights), (scales, bits, order, features, origins, axes) = sources, refinement
+    (x, rows, log2_weights), (scales, bits, order, features, origins, axes, uniform) = sources, refinement
     k, top = origins.shape[1], -np.inf
     for index in range(count):
         place = at(listed, index)
@@ -263,7 +272,7 @@ def _refine(
     for index in range(count, count + -count % 4):
         put(listed, index, at(listed, count - 1))
     for index in range(0, count, 4):
-        _squared_distances(x, listed, index, y, target * y.shape[1], scales, terms)
+        _squared_distances(x, listed, index, y, target * y.shape[1], scales, uniform, terms)
     for index in range(count):
         put(terms, index, at(weights, index) - at(terms, index))
         top = larger(at(terms, index), top)
