@@ -25,10 +25,10 @@ def leave_one_out(log: bool, model: Model, out: Array) -> None:
     sample, points, xp = model.sample, model.sample.points, model.sample.xp
     w, undefined = None, None
     if points.weights or points.bad_rows:
-        x, w = sample.all_rows()
-        undefined = xp.zeros(len(out), bool)
+        given, undefined = sample.given_weights(), xp.zeros(len(out), bool)
+        w = None if given is None else given * points.weight_scale
         if points.bad_rows:
-            undefined = ~xp.isfinite(x).all(axis=1) | (w is not None and ~xp.isfinite(w))
+            undefined = ~xp.isfinite(sample.read(sample.data.table)).all(axis=1) | (w is not None and ~xp.isfinite(w))
     request = model.request(sample.data.table, log)._replace(spec=model.spec._replace(skips=True))
     if sample.options.normalize:
         if points.n < 2:
