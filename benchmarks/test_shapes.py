@@ -11,8 +11,8 @@ from benchmarks.test_pairs import python
 from tests import shapes
 from tests.mixture import Mixture
 
-# The planner was tuned on seeds under 100.
-SEEDS = range(100, 116)
+# The planner was tuned on seeds under 200.
+SEEDS = range(200, 216)
 evaluate = functools.partial(gpukde.evaluate, backend="cpu")
 
 

@@ -55,3 +55,21 @@ def test_dense_islands_get_one_by_themselves(stages, rng):
     assert stages[0].method.pages
     assert stages[0].left == 0
     Reference(points, grid_rows(grid)[::1999], 0.1).check(values.ravel()[::1999])
+
+
+@pytest.mark.usefixtures("eager_pages")
+@pytest.mark.parametrize(("lightest", "zeros_pass"), [(1e-9, True), (1e-320, False)])
+def test_zeros_pass_unless_a_weight_may_underflow(stages, rng, lightest, zeros_pass):
+    points, weights = 1e-3 * islands(rng, 700), np.append(lightest, np.ones(699))
+    grid = gpukde.Grid(np.linspace(7e-3, -7e-3, 20), [0, 1e-3])
+    values = gpukde.evaluate(points, grid, 1e-4, weights=weights, method="lattice", backend="cpu")
+    Reference(points, grid_rows(grid), 1e-4, weights).check(values)
+    assert (stages[0].left == 0) == zeros_pass
+
+
+def test_a_fill_value_gets_a_lattice_of_its_own(stages, rng):
+    points = rng.normal(size=(400_000, 2))
+    points[:40_000, 0] = -9999
+    values = gpukde.evaluate(points, points, 0.2, backend="cpu")
+    assert stages[1].m - stages[1].left > 39_000
+    Reference(points, points[::19_999], 0.2).check(values[::19_999])

@@ -37,7 +37,9 @@ class Pages(NamedTuple):
         backend, cells = job.backend, page_cells(mesh)
         size = math.prod(cells.sizes)
         counts = sum(backend.weigh_cells(backend.cells(x, cells), None, 1.0, size) for x, *_ in point_set.chunks())
-        return cls((PITCH * np.argwhere(np.reshape(counts, cells.sizes)[1:-1, 1:-1])).astype(np.int32).tobytes())
+        # Pages that add to the same results follow each other.
+        places = np.argwhere(np.reshape(counts, cells.sizes)[1:-1, 1:-1].T)[:, ::-1]
+        return cls((PITCH * places).astype(np.int32).tobytes())
 
     @property
     def corners(self) -> NDArray:

@@ -285,6 +285,11 @@ def _own(job: Job, point_set: PointSet, targets: Targets, shift: float) -> Itera
         yield job.backend.upload(values)
 
 
+def _has_light_points(job: Job, point_set: PointSet) -> bool:
+    boxes = (job.backend.box(w.reshape(len(w), 1)) for _, w, *_ in point_set.chunks() if w is not None)
+    return any(box is None or np.abs(box).min() * job.points.weight_scale < 2.0**-600 for box in boxes)
+
+
 def add_lattice(
     job: Job,
     method: LatticeMethod,
@@ -308,10 +313,13 @@ def add_lattice(
         UNIT * longest_sum(job, point_set.n, layer.spline, method.reach) + tap_rounding(job, layer.spline.order)
         for layer in method.layers()
     )
-    # What the bands cut off, and what underflows. A tap that does so is nothing beside those of a point of weight 1.
-    underflow = point_set.n * 2.0 ** (shift - (1200 if job.points.weights is None else 1060))
-    lost = 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2) + underflow
-    floor = 2 ** (log2_floor + shift) * (1 - rounding) - lost * job.image_gain * (method.reach**2 if slopes else 1)
+    # What the bands cut off, and what underflows. Beside a point that is not very light, the second is no error at all.
+    gain = job.image_gain * (method.reach**2 if slopes else 1)
+    floor = 2 ** (log2_floor + shift) * (1 - rounding)
+    floor -= gain * 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2)
+    underflow = gain * point_set.n * 2.0 ** (shift - 1060)
+    if not 0 < floor < 2 * underflow or _has_light_points(job, point_set):
+        floor -= underflow
     plain = Certificate(tolerance, rounding, floor, job.image.share if job.image else 0.0, shift, False)
     signed, own = plain._replace(signed=True), _own(job, point_set, targets, shift)
     failed = backend.zeros((targets.size,), np.int32) if len(results) > 2 else None

@@ -15,8 +15,9 @@ from gpukde.engine.planner.pair_costs import Probe
 
 # A Gaussian is under 1e-338 here, which is below any density that is not reported as zero.
 LONGEST_REACH = 39.5
-# Points beyond a guard spoil the bounds for about so far inside it.
-_SPOILED = 5
+# Points beyond a guard spoil the bounds for about so far inside it, by dimension. In 3-D, more room costs too much.
+# A later lattice allows more, since an earlier one may have failed for want of it.
+_SPOILED, _LATER_SPOILED = {1: 8, 2: 7, 3: 5}, 2
 # How far beyond the points a job's first lattice gathers.
 _FIRST_MARGIN = 3.0
 # The share of the tolerance that a core's spline may take where the density is flat.
@@ -116,7 +117,8 @@ def windows(job: Job, seen: Probe, anchor: NDArray, gathers: bool, first: bool) 
     least, most = whitened_box(job, job.points.box, anchor)
     # All the points reach farther than a sample. Take their box where that costs little more.
     spans = (high - low) * (counts == len(seen.points))[:, None]
-    pad = 0.2 * spans + _SPOILED
+    depth = _SPOILED[job.points.d] + (0 if first else _LATER_SPOILED)
+    pad = 0.2 * spans + depth
     limit = pad + (0.3 * spans + 4) * (job.whitening.is_diagonal)
     low, high = np.where(low - limit <= least, least, low - pad), np.where(high + limit >= most, most, high + pad)
     cut_low, cut_high = low > least, high < most
@@ -124,8 +126,8 @@ def windows(job: Job, seen: Probe, anchor: NDArray, gathers: bool, first: bool) 
     z = whiten(job, seen.locations, anchor)
     below, above = low[:, None] - z, z - high[:, None]
     beyond = np.maximum(below, above).max(axis=2)
-    spoiled = cut_low[:, None] & (below > -_SPOILED) | cut_high[:, None] & (above > -_SPOILED)
+    spoiled = cut_low[:, None] & (below > -depth) | cut_high[:, None] & (above > -depth)
     covered = ~spoiled.any(axis=2) & (beyond <= (_FIRST_MARGIN if gathers and first else np.inf))
     margin = _FIRST_MARGIN if first else np.where(covered, beyond, 0).max(axis=1, initial=0)
-    margin = np.where((cut_low & cut_high).all(axis=1), 1 - _SPOILED, margin)
+    margin = np.where((cut_low & cut_high).all(axis=1), 1 - depth, margin)
     return Windows(low, high, np.asarray((cut_low | cut_high).any(axis=1)), counts / len(seen.points), covered, margin)

@@ -33,6 +33,9 @@ _CORE_SPAN = 0.7
 # A sparse lattice's window has room for at most so many pages. Its rounding needs this much tolerance.
 _MOST_PAGES, _LEAST_SPARSE = 1 << 20, 5e-10
 
+# Pairs take so many times as long in the tails as a sample of the points suggests.
+_FAR_PAIRS = 2
+
 
 class LatticeCost(NamedTuple):
     """`certified` is the distance from a point, in bandwidths, out to which values should pass.
@@ -186,7 +189,7 @@ def lattice_cost(
     if first and job.has_images:
         margin = np.where(margin > 0, _IMAGES_MARGIN, margin)
     nodes, by_point, fixed, memory = _build(job, n, grid, boxes, menu, margin)
-    fixed += (pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
+    fixed += (first * pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
     read = (3 * rate.node + (0 if grid else _stencil(menu.reader_order, d, rate.stencil) * rate.gather)) / power
     read = read * _results(job) / 2
 
@@ -205,7 +208,7 @@ def lattice_cost(
     else:
         missed = 1.0 * ((seen.distances[:, None] > menu.certified) & ~menu.complete)
         share = boxes.covered.dot(missed) / len(each) + (~boxes.covered).mean(axis=1)[:, None]
-        fixed += (boxes.covered * each).dot(missed) + pairs.setup * boxes.held[:, None] * np.sqrt(share)
+        fixed += (boxes.covered * each).dot(missed) + pairs.setup * np.sqrt(share)
         rough_m = m
 
     # A band's own rounding must fit the tolerance too.
@@ -237,5 +240,6 @@ def lattice_cost(
     if not (first and grid and d == 2 and m == grid.n) or job.has_images or menu.complete[best]:
         return dense
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
-    limit = min(total + each @ (seen.distances > menu.certified[best]), np.inf if forced else pairs.total)
+    far = seen.distances > menu.certified[best]
+    limit = min(total + _FAR_PAIRS * each @ far + pairs.setup * far.mean() / 2, np.inf if forced else pairs.total)
     return _sparse(job, point_set, grid, seen, menu, each, limit, room) or dense
