@@ -8,6 +8,7 @@ from gpukde.backend.cpu import host_tasks
 from gpukde.engine import run, tuning
 from gpukde.engine.pairs import sweep
 from gpukde.engine.planner import choice as planner
+from gpukde.engine.planner import routes
 from tests import shapes
 from tests.mixture import COMPACT, KERNELS, Mixture, constants
 from tests.test_members import check_members, prepared
@@ -31,7 +32,8 @@ def sweeps(monkeypatch):
 def test_every_kernel(backend, sweeps, kernel):
     case, at = prepared(shapes.clusters, 1)
     check_members(case, at, backend, "density others", (1e-1, 1e-5, 1e-11), "pruned", kernel=kernel)
-    assert sweeps == [len(at), len(case.points)] * 6
+    check_members(case, at, backend, "gradient", (1e-1, 1e-9), "pruned", kernel=kernel)
+    assert sweeps == [len(at), len(case.points)] * 6 + [len(at)] * 4
     assert "running" in str(gpukde.explain(case.points, at, case.bw, kernel=kernel, method="pruned", backend=backend))
 
 
@@ -39,7 +41,7 @@ def test_every_kernel(backend, sweeps, kernel):
 @pytest.mark.parametrize("shape", shapes.SHAPES)
 def test_awkward_data(shape, kernel):
     case, at = prepared(shape, 1)
-    check_members(case, at, "cpu", "density others", (1e-5, 1e-12), "pruned", kernel=kernel)
+    check_members(case, at, "cpu", "density gradient others", (1e-5, 1e-12), "pruned", kernel=kernel)
 
 
 @pytest.mark.parametrize("kernel", ["epanechnikov", "exponential"])
@@ -47,12 +49,12 @@ def test_walls_periods_signs_and_pieces(backend, sweeps, monkeypatch, rng, kerne
     case = shapes.clusters(rng, 1500, 1)._replace(points=rng.random((1500, 1)), bw=0.03)
     grid = gpukde.Grid(np.linspace(1, 0, 90))
     for domain in ({"bounds": [(0, 1)]}, {"period": [1]}):
-        check_members(case, grid, backend, "density others", method="pruned", kernel=kernel, **domain)
+        check_members(case, grid, backend, "density gradient others", method="pruned", kernel=kernel, **domain)
     assert min(sweeps) < 90
     monkeypatch.setattr(tuning, "CHUNK_ROWS", 400)
     monkeypatch.setattr(tuning, "BATCH_ROWS", 50)
     signed = case._replace(weights=rng.normal(0.5, 1, 1500))
-    check_members(signed, grid, backend, "density", method="pruned", kernel=kernel)
+    check_members(signed, grid, backend, "density gradient", method="pruned", kernel=kernel)
     assert sweeps[-4:] == [50, 50, 40, 40]
 
 
@@ -97,3 +99,26 @@ def test_the_uniform_kernel_leaves_out_its_rim(sweeps):
     counts = gpukde.evaluate(np.arange(9), np.arange(9), radius=2, kernel="uniform", normalize=False, method="pruned")
     np.testing.assert_allclose(counts * 4, [2, 3, 3, 3, 3, 3, 3, 3, 2], rtol=1e-14)
     assert sweeps
+
+
+@pytest.mark.parametrize("kernel", ["epanechnikov", "tricube", "cosine", "triangular"])
+def test_slopes_beside_the_peak_of_a_heavy_cluster(backend, sweeps, rng, kernel):
+    points = np.concatenate([rng.normal(0, 1e-13, 300), np.zeros(50), rng.uniform(3, 9, 300)])
+    at = np.concatenate([[0], np.logspace(-14, 1, 60)])
+    slopes = gpukde.KDE(points, 0.4, kernel=kernel, method="pruned", backend=backend).gradient(at)
+    Mixture(points, 0.4, kernel).at(at, True).check_gradient(slopes)
+    assert sweeps == [len(at)]
+
+
+@pytest.mark.parametrize("domain", [{}, {"bounds": [(0, 1)]}, {"period": [1]}])
+@pytest.mark.parametrize("kernel", SWEPT)
+def test_masses_agree_with_pairs(monkeypatch, rng, kernel, domain):
+    calls, call = [], sweep.SweptMasses.__call__
+    monkeypatch.setattr(routes, "masses_cost", lambda *job: np.inf)
+    monkeypatch.setattr(sweep.SweptMasses, "__call__", lambda *given: calls.append(1) or call(*given))
+    points, at = rng.random(900).round(3), np.append(rng.uniform(-1, 2, 200), [0.5, -np.inf, np.inf, np.nan, 1e308])
+    options = {"kernel": kernel, "weights": rng.normal(1, 1, 900), "rtol": 1e-10, **domain}
+    swept, direct = (gpukde.KDE(points, 0.05, method=method, **options) for method in ("auto", "direct"))
+    np.testing.assert_allclose(swept.cdf(at), direct.cdf(at), rtol=0, atol=1e-10)
+    np.testing.assert_allclose(swept.probability(0.2, at[at > 0.2]), direct.probability(0.2, at[at > 0.2]), 0, 1e-10)
+    assert calls

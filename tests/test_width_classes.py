@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
+from scipy.special import ndtr
 
 import gpukde
 from gpukde.engine import tuning
 from gpukde.engine.planner import routes
-from gpukde.queries import density
+from gpukde.queries import cdf, density, gradient, leave_one_out
 from tests import shapes
 from tests.mixture import Mixture
 from tests.reference import grid_rows
-from tests.test_members import factors_for, prepared
+from tests.test_members import check_members, factors_for, prepared
 
 
 @pytest.fixture(autouse=True)
@@ -102,3 +103,76 @@ def test_what_keeps_to_pairs(options):
     plans = [gpukde.explain(case.points, at, case.bw, bw_factors=factors_for(case), **own) for own in ({}, options)]
     assert [plan.method == "lattice" for plan in plans] == [True, False]
     assert ["regular nodes" in str(plan) for plan in plans] == [True, False]
+
+
+@pytest.fixture
+def left(monkeypatch):
+    """Records the share of the locations that classes leave to pairs in each gradient, and None for leaving one out."""
+    shares, slopes, others = [], gradient.slopes_by_classes, leave_one_out.others_by_classes
+
+    def spy(model, request, *rest):
+        rows = slopes(model, request, *rest)
+        shares.append(len(rows) / request.locations.n)
+        return rows
+
+    monkeypatch.setattr(gradient, "slopes_by_classes", spy)
+    monkeypatch.setattr(leave_one_out, "others_by_classes", lambda *call: shares.append(None) or others(*call))
+    return shares
+
+
+@pytest.mark.parametrize(
+    ("bw", "options"),
+    [
+        ([0.1], {}),
+        ([0.1], {"period": [1]}),
+        ([0.1, 0.2], {"bounds": [(0, 1), (0, None)]}),
+        ([[0.02, -0.015], [-0.015, 0.02]], {}),
+    ],
+)
+def test_gradients_and_leaving_one_out(backend, left, monkeypatch, rng, bw, options):
+    monkeypatch.setattr(tuning, "BATCH_ROWS", 400)
+    points, bw = rng.random((500, len(bw))), np.array(bw)
+    if backend != "cpu" and len(bw) > 1:
+        pytest.skip("the nodes of two dimensions are too many for the emulator")
+    case, at = shapes.Case(points, bw, None, rng.uniform(0, 2, 500)), np.vstack([points[:90], points[:10] * 2.5])
+    check_members(case, at, backend, "gradient others", bw_factors=rng.uniform(0.5, 1.5, 500), **options)
+    assert left[1::2] == [None] * 2
+    assert max(left[::2]) < 0.2
+
+
+@pytest.mark.parametrize("shape", [shape for shape in shapes.SHAPES if shape is not shapes.signed_weights])
+def test_gradients_and_leaving_one_out_of_awkward_data(shape):
+    case, at = prepared(shape, 1)
+    check_members(case, np.vstack([at, case.points[:99]]), "cpu", "gradient others", bw_factors=factors_for(case))
+
+
+def test_slopes_across_a_line_of_points_keep_their_digits(left, rng):
+    points, factors = np.column_stack([rng.random(800), np.zeros(800)]), rng.uniform(1, 2, 800)
+    at = np.column_stack([np.full(40, 0.5), np.logspace(-12, -1, 40)])
+    slopes = gpukde.KDE(points, 0.05, bw_factors=factors).gradient(at)
+    Mixture(points, 0.05, bw_factors=factors).at(at, True).check_gradient(slopes)
+    assert 0.5 < left[0] < 1
+
+
+def test_leaving_one_out_beside_missing_and_lonely_rows(left, rng):
+    points, factors = np.append([np.nan, 0.0, 30.0], rng.normal(size=600)), rng.uniform(1, 2, 603)
+    weights, rows = np.append([1, 0, 1], rng.uniform(1, 2, 600)), np.arange(602)
+    logs = gpukde.KDE(points, 0.2, bw_factors=factors, weights=weights, nan_policy="omit").leave_one_out(log=True)
+    Mixture(points[1:], 0.2, weights=weights[1:], bw_factors=factors[1:]).at(points[1:], own=rows).check(
+        logs[1:], log=True
+    )
+    assert np.isnan(logs[0])
+    assert left == [None]
+
+
+def test_widths_far_apart_get_a_table_each_or_pairs(monkeypatch, rng):
+    calls, call = set(), cdf.CumulativeTable.__call__
+    monkeypatch.setattr(cdf.CumulativeTable, "__call__", lambda table, x: calls.add(table) or call(table, x))
+    factors = rng.choice([1e-5, 1, 40], 600) * rng.uniform(1, 1.5, 600)
+    points, at = rng.normal(size=(600, 2)) * factors[:, None].clip(1), rng.normal(0, 3, (50, 2))
+    monkeypatch.setattr(tuning, "MASS_NODES", 1e5)
+    monkeypatch.setattr(routes, "masses_cost", lambda *job: np.inf)
+    values = gpukde.KDE(points, 0.3, bw_factors=factors).cdf(at)
+    exact = ndtr((at[:, None] - points) / (0.3 * factors[:, None])).prod(axis=2).mean(axis=1)
+    np.testing.assert_allclose(values, exact, rtol=0, atol=1e-5)
+    assert len(calls) == 2

@@ -5,12 +5,14 @@ nodes, so the second has one width and runs on a lattice. Lengths are in units o
 """
 
 import math
+import operator
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 
 from gpukde.adaptive.nodes import gaussians, node_grid, node_masses, node_step, whitened
-from gpukde.adaptive.rungs import Classes
+from gpukde.adaptive.rungs import LOOSEST, Classes, plan_classes
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import UNITS
 from gpukde.engine import tuning
@@ -23,9 +25,11 @@ from gpukde.model.sample import Sample
 
 # Shares of the tolerance: for each of the two Gaussians, and for all that is left out.
 _EACH, _LEFT_OUT = 0.45, 0.05
+# The largest share of a sum that is taken away from it as a point's own.
+_OWN = 0.25
 
 
-def _whitened_domain(model: Model) -> Domain | None:
+def whitened_domain(model: Model) -> Domain | None:
     if (domain := model.sample.domain) is None:
         return None
     narrowest, ends = model.spec.factor_range[0], np.array([domain.low, domain.high])
@@ -61,33 +65,107 @@ def _parts(sample: Sample, domain: Domain | None, classes: Classes, floor: float
         yield gaussians(weighted(z[rest], w if w is None else w[rest], domain, 2 * _EACH), 1, widths[rest])
 
 
-def _whitened_locations(model: Model, x: Array) -> Array:
-    """NaN for those beyond a wall, which rounding might put on it."""
-    if (domain := model.sample.domain) is None:
-        return whitened(model, x, model.spec.factor_range[0])
-    folded, outside = zip(*(domain.fold(k, x[:, k], model.sample.points.box) for k in range(x.shape[1])), strict=True)
-    xp = model.sample.xp
-    z = whitened(model, xp.column_stack(folded), model.spec.factor_range[0])
-    xp.copyto(z, np.nan, where=xp.stack(outside).any(axis=0)[:, None])
+def whitened_locations(model: Model, x: Array) -> Array:
+    """NaN for those that are not finite, and for those beyond a wall, which rounding might put on it."""
+    xp, lost = model.sample.xp, []
+    if (domain := model.sample.domain) is not None:
+        folded, outside = zip(
+            *(domain.fold(k, x[:, k], model.sample.points.box) for k in range(x.shape[1])), strict=True
+        )
+        x, lost = xp.column_stack(folded), list(outside)
+    z = whitened(model, x, model.spec.factor_range[0])
+    lost += [~xp.isfinite(x[:, k]) for k in range(x.shape[1])]
+    xp.copyto(z, np.nan, where=reduce(operator.or_, lost)[:, None])
     return z
+
+
+class ClassSums:
+    """The whitened density of a model's `classes`, as `parts` that are off by their tolerance and the `floor`.
+
+    From the `level` up, the tolerance covers that floor too. The density times 2^log2_scale is the engine's sum.
+    """
+
+    def __init__(self, model: Model, classes: Classes, domain: Domain | None) -> None:
+        points, (narrowest, widest) = model.sample.points, model.spec.factor_range
+        root = math.sqrt(2 * math.pi) / narrowest
+        # Under the peak of the widest kernel of mean weight, so that few of the points themselves are in the tails.
+        self.level = points.total / points.n / (root * widest) ** points.d / tuning.CLASS_DEPTH
+        self.floor, self.log2_scale = self.level * classes.rtol * _LEFT_OUT, points.d * math.log2(root)
+        self.parts = list(_parts(model.sample, domain, classes, self.floor))
+
+    def each(self, z: Array) -> Iterator[Array]:
+        table = table_of(z)
+        return (part.values(part.request(table, False)) for part in self.parts)
+
+    def __call__(self, z: Array) -> Array:
+        return reduce(operator.iadd, self.each(z))
+
+
+def scaled(sample: Sample, values: Array, log2_scale: float, log: bool, log2_factors: Array | None = None) -> Array:
+    """Times 2^log2_scale and 2^log2_factors, as the engine returns sums. It may overwrite them."""
+    backend, sums = sample.backend, sample.backend.upload(values)
+    shifts = backend.zeros((len(values),)) if log2_factors is None else backend.upload(-log2_factors)
+    backend.finish(sums, shifts, None, log2_scale, LEAST_DENSITY, log)
+    return backend.array(sums)
 
 
 def by_classes(model: Model, request: Request, classes: Classes, out: Array) -> None:
     """Fill `out` with what the request asks. Tails that lie under what the nodes resolve go to pairs."""
-    points, locations, (narrowest, widest) = request.points, request.locations, model.spec.factor_range
-    backend, xp, root = model.sample.backend, model.sample.xp, math.sqrt(2 * math.pi) / narrowest
-    # Under the peak of the widest kernel of mean weight, so that few of the points themselves are in the tails.
-    level = points.total / points.n / (root * widest) ** points.d / tuning.CLASS_DEPTH
-    parts = list(_parts(model.sample, _whitened_domain(model), classes, level * classes.rtol * _LEFT_OUT))
-    log2_scale = request.log2_scale + points.d * math.log2(root)
+    sample, locations, sums = model.sample, request.locations, ClassSums(model, classes, whitened_domain(model))
+    log2_scale = request.log2_scale + sums.log2_scale
+    covered = not request.log and request.atol > 0 and math.log2(request.atol / sums.floor) >= log2_scale
     for start in range(0, locations.n, tuning.BATCH_ROWS):
-        rows = locations.rows(backend, start, min(start + tuning.BATCH_ROWS, locations.n))
-        x = backend.array(rows)
-        table, values = table_of(_whitened_locations(model, x)), xp.zeros(len(x))
-        for part in parts:
-            values += part.values(part.request(table, False))
-        tails = xp.flatnonzero(~(values >= level))
-        backend.finish(backend.upload(values), backend.zeros((len(x),)), rows, log2_scale, LEAST_DENSITY, request.log)
+        x = sample.read(locations, start, min(start + tuning.BATCH_ROWS, locations.n))
+        values = sums(whitened_locations(model, x))
+        tails = sample.xp.flatnonzero(~(values >= (0 if covered else sums.level)))
+        values = scaled(sample, values, log2_scale, request.log)
         if len(tails):
-            values[tails] = model.values(model.request(table_of(x[tails]), request.log))
+            values[tails] = model.values(request._replace(locations=table_of(x[tails])))
         out[start : start + len(x)] = values
+
+
+def densities(model: Model, request: Request) -> Array:
+    """As `Model.values`, through classes where those are faster."""
+    if (classes := plan_classes(model, request)) is None:
+        return model.values(request)
+    by_classes(model, request, classes, out := model.sample.xp.empty(request.locations.n))
+    return out
+
+
+def _own_terms(model: Model, classes: Classes, domain: Domain | None) -> Array:
+    """What each point and its images add to the whitened density at that point."""
+    (z, w, widths, rtol, *_), xp, (narrowest, widest) = classes, model.sample.xp, model.spec.factor_range
+    terms = (1.0 if w is None else w) / (math.sqrt(2 * math.pi) * widths) ** z.shape[1]
+    if domain is not None:
+        box = whitened(model, model.sample.points.box, narrowest)
+        reach = widest / narrowest * math.sqrt(2 * math.log(1e4 / rtol))
+        for k in domain.axes:
+            gaps = (((sign - 1) * z[:, k] + offset) / widths for sign, offset in domain.images(k, box, reach))
+            terms *= sum(xp.exp(-xp.square(gap) / 2) for gap in gaps)
+    return terms
+
+
+def plan_others(model: Model, request: Request) -> Classes | None:
+    """`plan_classes`, with room in the tolerance for taking away each point's own term."""
+    return plan_classes(model, request._replace(rtol=min(request.rtol, LOOSEST) * (0.95 - _OWN)))
+
+
+def others_by_classes(model: Model, request: Request, classes: Classes, out: Array) -> None:
+    """As `by_classes`, at the points, with each one's own term taken away. Where that is much of the sum, by pairs."""
+    sample, xp, domain = model.sample, model.sample.xp, whitened_domain(model)
+    x, own, sums = sample.all_rows()[0], xp.zeros(len(out)), ClassSums(model, classes, domain)
+    own[sample.rows().kept] = _own_terms(model, classes, domain)
+    values, factors = sums(whitened_locations(model, x)), request.log2_factors
+    passes = (values >= sums.level) & (own <= _OWN * values)
+    out[:] = scaled(sample, values - own, request.log2_scale + sums.log2_scale, request.log, factors)
+    if len(tails := xp.flatnonzero(~passes)):
+        # A location leaves out the point of the same number, so these points go first.
+        order, w = xp.concatenate([tails, xp.flatnonzero(passes)]), sample.given_weights()
+        request = request._replace(
+            points=sample.with_rows(x.take(order, axis=0), None if w is None else w[order]).points,
+            locations=table_of(x[tails]),
+            spec=request.spec._replace(factors=model.factors_at(order)),
+            log2_factors=None if factors is None else factors[tails],
+            lasting=False,
+        )
+        out[tails] = model.values(request)

@@ -25,7 +25,7 @@ from gpukde.model.sample import Sample
 # Rung k holds the widths from _RATIO^k up to the next. A class is a run of rungs.
 _RATIO = math.sqrt(2)
 # The tolerances that can be shared out, and how far apart widths may be before their volumes might overflow.
-_TIGHTEST, _LOOSEST, _WIDEST = 1e-11, 1e-2, 1e30
+_TIGHTEST, LOOSEST, _WIDEST = 1e-11, 1e-2, 1e30
 
 
 class Classes(NamedTuple):
@@ -88,7 +88,7 @@ def plan_classes(model: Model, request: Request) -> Classes | None:
     sample, m = model.sample, request.locations.n
     if not may_have_classes(model, request.locations):
         return None
-    (narrowest, widest), rtol, d = model.spec.factor_range, min(request.rtol, _LOOSEST), sample.points.d
+    (narrowest, widest), rtol, d = model.spec.factor_range, min(request.rtol, LOOSEST), sample.points.d
     if NEGATIVE in sample.points.counts or rtol < _TIGHTEST or widest > _WIDEST * narrowest:
         return None
     # A node can be reflected or wrapped in place of a location only if the kernel is symmetric on each axis.

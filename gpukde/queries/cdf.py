@@ -3,18 +3,20 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.adaptive.classes import densities
 from gpukde.backend.arrays import Array, namespace, to_host
-from gpukde.backend.constants import DECAY, NEGATIVE
+from gpukde.backend.constants import DECAY, NEGATIVE, TILE
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.boundaries.domain import Domain, wrap
 from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, as_columns, mass_tiles
+from gpukde.engine.pairs.sweep import SweptMasses, sweep_time
 from gpukde.engine.planner import routes
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import Table
@@ -114,33 +116,63 @@ class Distribution:
 
         return [[(sign, place) for sign, place in axis if counts(k, place)] for k, axis in enumerate(edges)]
 
-    @cached_property
-    def _tiles(self) -> MassTiles:
+    def _tabulated(self, rows: Array) -> list[tuple[CumulativeTable | None, Array]]:
+        """Runs of those rows, each with its table if that is the faster.
+
+        A table resolves its narrowest kernel as far out as its widest reaches, so widths far apart get one each.
+        """
+        sample, m, d, corners = self._sample, self._boxes, len(self._count), math.prod(self._count)
+        most_nodes = routes.most_table_nodes(
+            sample.backend, len(rows), d, m, corners, sample.options.method == "lattice"
+        )
+        if most_nodes < 0:
+            return [(None, rows)]
+        factors = None if self._factors is None else self._factors[rows]
+        tolerance = max(self._tolerance / 2 / corners, 4e-13)
+        table = CumulativeTable(self._model, self._x.take(rows, axis=0), self._w[rows], factors, tolerance)
+        least, most = table.factor_range
+        if factors is not None and most > 2 * least and routes.splits_table(table.nodes, most_nodes, m):
+            narrow = factors < math.sqrt(least * most)
+            return [run for kept in (narrow, ~narrow) for run in self._tabulated(rows[self._xp.flatnonzero(kept)])]
+        return [(table if table.nodes <= most_nodes else None, rows)]
+
+    def _swept(self) -> SweptMasses | None:
+        """The sweep, if it is the faster."""
+        model, sample, (n, d), (edges, *_) = self._model, self._sample, self._x.shape, self._count
+        tolerance, scale = self._tolerance / 2 / edges, float(model.whitening.matrix[0, 0])
+        by_sweep = sweep_time(model.profile, tolerance, n, self._boxes, True) * edges / 2
+        if by_sweep > routes.masses_cost(sample.backend, n, d, self._boxes):
+            return None
+        sweep = SweptMasses(sample.threads, model.profile, scale, tolerance, self._x, self._w)
+        return sweep if sweep.is_precise else None
+
+    def _tiles(self, rows: Array | slice) -> MassTiles:
         reach, series = mass_series(self._model.profile, max(self._tolerance / 2 / sum(self._count), 1e-14))
-        reaches = reach * self._model.bandwidth.std
-        return mass_tiles(self._sample.backend, self._x, self._w, self._factors, reaches, series, self._boxes)
+        reaches, factors = reach * self._model.bandwidth.std, None if self._factors is None else self._factors[rows]
+        return mass_tiles(self._sample.backend, self._x[rows], self._w[rows], factors, reaches, series, self._boxes)
 
     @cached_property
-    def _table(self) -> CumulativeTable | None:
-        """The table, if it is the faster."""
-        m = self._boxes
-        (n, d), method, corners = self._x.shape, self._sample.options.method, math.prod(self._count)
-        if self._model.profile != GAUSSIAN or d > LATTICE_DIMENSIONS or method not in ("auto", "lattice"):
-            return None
-        most_nodes = routes.most_table_nodes(self._sample.backend, n, d, m, corners, forced=method == "lattice")
-        if most_nodes < 0:
-            return None
-        tolerance = max(self._tolerance / 2 / corners, 4e-13)
-        table = CumulativeTable(self._model, self._x, self._w, self._factors, tolerance)
-        return table if table.nodes <= most_nodes else None
+    def _shares(self) -> tuple[Sequence[Callable[[Array], Array]], MassTiles | None]:
+        """The distribution functions of some of the points, and the tiles of the others."""
+        (n, d), method = self._x.shape, self._sample.options.method
+        if self._model.profile != GAUSSIAN:
+            if self._factors is None and method != "direct" and (sweep := self._swept()):
+                return [sweep], None
+        elif d <= LATTICE_DIMENSIONS and method in ("auto", "lattice"):
+            runs = self._tabulated(self._xp.arange(n))
+            if tables := [table for table, _ in runs if table]:
+                left = [rows for table, rows in runs if not table]
+                return tables, self._tiles(self._xp.concatenate(left)) if left else None
+        return [], self._tiles(slice(None))
 
     def _untilted(self, edges: Sequence[Edges], m: int) -> Array:
-        sample, xp = self._sample, self._xp
-        if table := self._table:
-            corners = _corners(xp, self._nonzero(edges, False), m)
-            return sum((sign * table(places) for sign, places in corners), xp.zeros(m))
-        action = partial(add_masses, self._tiles, edges, m, sample.options.progress)
-        return sample.array(sample.fastest_at_pairs(action, len(self._x), m))
+        sample, (functions, tiles), sums = self._sample, self._shares, self._xp.zeros(m)
+        for sign, places in _corners(self._xp, self._nonzero(edges, False), m) if functions else ():
+            sums += sign * sum(function(places) for function in functions)
+        if tiles is not None:
+            action = partial(add_masses, tiles, edges, m, sample.options.progress)
+            sums += sample.array(sample.fastest_at_pairs(action, len(tiles.columns) * TILE, m))
+        return sums
 
     def _tilt(self, edges: Sequence[Edges], m: int, tilt: NDArray) -> Array:
         """What a correlation adds in 2-D: by Plackett's identity, the density at the corners, integrated over it."""
@@ -165,7 +197,8 @@ class Distribution:
                 model = make_model(sample, bandwidth, GAUSSIAN)._replace(spec=fixed.spec)
                 # In units of the kernel's area.
                 model = model._replace(log2_scale=model.log2_scale + bandwidth.whitening()[2])
-                integral += model.values(model.request(table, False)._replace(atol=tolerance / 2)) * (weight * angle)
+                request = model.request(table, False)._replace(atol=tolerance / 2)
+                integral += densities(model, request) * (weight * angle)
         for sign, places in corners:
             sums += sign * side * integral[: len(places)]
             integral = integral[len(places) :]

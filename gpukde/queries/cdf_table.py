@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.adaptive.classes import densities
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.tables import GridTable
 from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model, make_model
+from gpukde.model.reductions import extremes
 from gpukde.model.stretches import stretches
 
 
@@ -61,14 +63,15 @@ def _convolved(table: Array, taps: NDArray, axis: int) -> Array:
 
 
 class CumulativeTable:
-    """For a model's points `x`, whose weights' magnitudes sum to 1, to an absolute `tolerance`.
+    """For a model's points `x`, to a `tolerance` of the sum of their weights' magnitudes.
 
     It is built on first use.
     """
 
     def __init__(self, model: Model, x: Array, w: Array, factors: Array | None, tolerance: float) -> None:
         self._sample, self._x, self._w, self._tolerance = model.sample, x, w, tolerance
-        (least, most), std, xp = model.spec.factor_range, model.bandwidth.std, model.sample.xp
+        self.factor_range = (1.0, 1.0) if factors is None else extremes(factors)
+        (least, most), std, xp = self.factor_range, model.bandwidth.std, model.sample.xp
         self._factors = None if factors is None else xp.sqrt(3 * xp.square(factors / least) - 2)
         exponent = math.log(24 * len(std) / tolerance)
         # The narrow kernels' width in nodes, and how many widths count.
@@ -90,15 +93,16 @@ class CumulativeTable:
     def _build(self) -> Model:
         from scipy import special
 
-        model = self._model(self._in_nodes(self._x), self._w, self._tolerance / 8 / self.nodes)
+        atol = self._tolerance / 8 * float(abs(self._w).sum())
+        model = self._model(self._in_nodes(self._x), self._w, atol / self.nodes)
         model = model.with_factors(self._factors)
         grid = GridTable(tuple(np.arange(axis.size) for axis in self._axes), tuple(range(len(self._axes))))
-        table = model.values(model.request(grid, False)).reshape([len(axis) for axis in grid.axes])
+        table = densities(model, model.request(grid, False)).reshape([len(axis) for axis in grid.axes])
         half = math.ceil(self._width * self._widths) + 1
         steps = np.diff(special.ndtr(np.arange(-half - 1, half + 1) / self._width))
         for k in range(table.ndim):
             table = _convolved(table.cumsum(axis=k), steps, k)
-        return self._model(self._sample.read(grid), table.ravel(), self._tolerance / 8)
+        return self._model(self._sample.read(grid), table.ravel(), atol)
 
     def __call__(self, x: Array) -> Array:
         reader = self._reader = self._reader or self._build()

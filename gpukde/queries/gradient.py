@@ -3,21 +3,29 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gpukde.adaptive.class_slopes import plan_slopes, slopes_by_classes, turn_to
 from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import DECAY, UNITS
+from gpukde.backend.records import Whitening
 from gpukde.engine.kernel_spec import Moments
 from gpukde.engine.planner import routes
 from gpukde.engine.request import Request
+from gpukde.interop.tables import table_of
 from gpukde.model.estimate import Model, single_axis_moments
 from gpukde.model.sample import Sample
+
+
+def _lengths(whitening: Whitening) -> NDArray:
+    """Of each raw axis's unit, once it is whitened."""
+    return whitening.matrix[:, 0] if whitening.is_diagonal else np.hypot.reduce(np.abs(whitening.matrix), axis=0)
 
 
 def _requests(request: Request) -> Iterator[Request]:
     """One for all the axes, or where a lattice may serve, one for each."""
     whitening, d, spec = request.whitening, request.points.d, request.spec
-    tilted = not whitening.is_diagonal
-    lengths = np.hypot.reduce(np.abs(whitening.matrix), axis=0) if tilted else whitening.matrix[:, 0]
+    tilted, lengths = not whitening.is_diagonal, _lengths(whitening)
     log2_scales = np.log2(lengths / UNITS)
     if not routes.slopes_by_axis(request):
         mix = (whitening.matrix / lengths).T if tilted else None
@@ -29,8 +37,7 @@ def _requests(request: Request) -> Iterator[Request]:
         along = request._replace(spec=spec._replace(moments=moments), lasting=request.lasting or not tilted)
         if tilted:
             # Whitened space is turned so that raw axis k moves along its first axis alone.
-            turn, first = np.linalg.qr(whitening.matrix[:, k : k + 1] / lengths[k], mode="complete")
-            matrix = np.sign(first[0, 0]) * turn.T @ whitening.matrix
+            matrix = turn_to(whitening.matrix[:, k] / lengths[k]) @ whitening.matrix
             matrix[1:, k] = 0
             along = along._replace(whitening=whitening._replace(matrix=matrix), tag=k)
         yield along
@@ -53,10 +60,8 @@ def _refuse_lost_slopes(sample: Sample, request: Request, rows: slice, slopes: A
         )
 
 
-def gradient(request: Request, model: Model, flat: Array, logs: Array | None = None) -> None:
-    """Fill `flat` with a row of d slopes for each location. Those of a log can leave the log densities in `logs`."""
+def _by_engine(request: Request, model: Model, out: Array, logs: Array | None) -> None:
     everywhere = request.log and model.profile.family == DECAY and request.points.n
-    out = flat.reshape(request.locations.n, request.points.d)
     for along in _requests(request):
 
         def keep(rows: slice, results: list[Array], axes: tuple[int, ...] = along.spec.slopes) -> None:
@@ -68,3 +73,16 @@ def gradient(request: Request, model: Model, flat: Array, logs: Array | None = N
                 _refuse_lost_slopes(model.sample, request, rows, results[1])
 
         model.moments(along, keep)
+
+
+def gradient(request: Request, model: Model, flat: Array, logs: Array | None = None) -> None:
+    """Fill `flat` with a row of d slopes for each location. Those of a log can leave the log densities in `logs`."""
+    sample, out = model.sample, flat.reshape(request.locations.n, request.points.d)
+    if (classes := plan_slopes(model, request)) is None:
+        _by_engine(request, model, out, logs)
+    elif len(left := slopes_by_classes(model, request, classes, _lengths(request.whitening), out, logs)):
+        slopes, own = sample.xp.empty((len(left), out.shape[1])), sample.xp.empty(len(left))
+        _by_engine(request._replace(locations=table_of(sample.read(request.locations)[left])), model, slopes, own)
+        out[left] = slopes
+        if logs is not None:
+            logs[left] = own

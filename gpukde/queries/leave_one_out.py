@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpukde.adaptive.classes import others_by_classes, plan_others
 from gpukde.backend.arrays import Array
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
@@ -40,6 +41,9 @@ def leave_one_out(log: bool, model: Model, out: Array) -> None:
             undefined |= others <= 0
             logs = math.log2(points.total) - xp.log2(xp.where(undefined, points.total, others))
             request = request._replace(log2_factors=logs)
-    model.fill(request, Result(out.shape, NUMPY, out, ()))
+    if classes := plan_others(summed := model.as_summed(), request):
+        others_by_classes(summed, request, classes, out)
+    else:
+        model.fill(request, Result(out.shape, NUMPY, out, ()))
     if undefined is not None:
         xp.copyto(out, np.nan, where=undefined)

@@ -48,12 +48,22 @@ def groups_as_columns(m: int) -> int:
     return max(1, min(tuning.GROUP_COLUMNS, tuning.BLOCK_ENTRIES // max(m, 1)))
 
 
+def masses_cost(backend: Backend, n: int, d: int, boxes: int) -> float:
+    """Of the masses in boxes, pair by pair."""
+    return n * boxes * tuning.MASS_PAIR * d / speedup(backend, float64=True)
+
+
 def most_table_nodes(backend: Backend, n: int, d: int, boxes: int, corners: int, forced: bool) -> float:
     """Up to how many nodes a table of the distribution function is faster than pairs. It may be negative."""
     speed = speedup(backend, float64=True)
-    by_pairs = math.inf if forced else n * boxes * tuning.MASS_PAIR * d / speed
+    by_pairs = math.inf if forced else masses_cost(backend, n, d, boxes)
     spare = (by_pairs - tuning.MASS_TABLE) * speed / tuning.MASS_ROW - (n + boxes * corners / 2**d)
     return min(spare / 2, tuning.MASS_NODES + n)
+
+
+def splits_table(nodes: float, most_nodes: float, boxes: int) -> bool:
+    """Whether a table costs more for its nodes than a second one would for its start and its boxes."""
+    return nodes > min(most_nodes, 2 * tuning.MASS_TABLE / tuning.MASS_ROW + boxes)
 
 
 def nodes_may_pay(n: float, m: int) -> bool:
