@@ -23,8 +23,8 @@ class CpuStrips(Host):
 
     def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> NDArray:
         (mesh, _, strips, *_), count = sources.layout, len(polynomial.terms)
-        picks = np.zeros((3, len(mesh.sizes) + 2, count + -count % MOMENT_LANES))
-        picks[np.arange(3), polynomial.terms[:, :3], np.arange(count)[:, None]] = 1
+        picks = np.zeros((factors := max(polynomial.power, 1), len(mesh.sizes) + 2, count + -count % MOMENT_LANES))
+        picks[np.arange(factors), polynomial.terms[:, :factors], np.arange(count)[:, None]] = 1
         out = self.empty((len(sources.ends), picks.shape[2]))
         inputs = sources.columns, mesh.sizes, sources.ends, strips, picks, out
         nanoseconds = picks.shape[2] / 2 * len(sources.order) / (len(strips) - 1)

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.constants import TILE
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.vectors import (
     at,
+    lane_of,
     larger,
     largest_lane,
+    load_tile,
     loader,
     magnitude,
     multiply_add,
@@ -33,7 +36,7 @@ from gpukde.backend.strips import GROUP, MOMENT_LANES
 _COPIED, _BUFFERED = 16, 512
 _STRIDE = _BUFFERED + 2 * _COPIED
 # They are summed in two subtotals, which each take half of so many.
-_RUN = 64
+_RUN = TILE
 _load_targets, _load_sources = loader(lambda itemsize: GROUP), loader(lambda itemsize: _COPIED)
 _load_moments = loader(lambda itemsize: MOMENT_LANES)
 # The rows of a group's scratch, before those of the second vector of `Polynomial`.
@@ -101,7 +104,7 @@ def fill_columns(
 def strip_moments(
     columns: NDArray, sizes: tuple, ends: NDArray, strips: NDArray, picks: NDArray, out: NDArray, start: int, stop: int
 ) -> None:
-    """`picks` is (3, d + 2, moments): a 1 where a moment's factor is that entry of (1, x, |x|^2)."""
+    """`picks` is (factors, d + 2, moments): a 1 where a moment's factor is that entry of (1, x, |x|^2)."""
     d, length, width = len(sizes), columns.shape[1], out.shape[1]
     entries = np.empty(d + 1)
     for task in range(start * width // MOMENT_LANES, stop * width // MOMENT_LANES):
@@ -117,7 +120,7 @@ def strip_moments(
                     square += offset * offset
                 put(entries, d, square)
                 term = splat(total, at(columns, d * length + index))
-                for factor in range(3):
+                for factor in range(len(picks)):
                     first = factor * (d + 2) * width + lane
                     picked = _load_moments(picks, first)
                     for k in range(d + 1):
@@ -219,18 +222,34 @@ def _add_term(total: Any, base: Any, weight: float, power: int) -> Any:
     if power == 0:
         return total + where(0 < base, splat(base, weight), 0)  # noqa: SIM300 - vectors have no ">"
     base = larger(base, 0)
-    return multiply_add(base if power == 1 else base * base if power == 2 else base * base * base, weight, total)
+    if power == 1:
+        return multiply_add(base, weight, total)
+    return multiply_add(base if power == 2 else base * base, base * weight, total)
+
+
+@inline
+def _sum_run(buffer: NDArray, run: int, stop: int, start: Any, ys: tuple, sizes: tuple, power: int, ones: bool) -> Any:
+    even = odd = splat(start, 0)
+    one = lane_of(splat(start, 1), 0)
+    for index in range(run, stop, 2):
+        weights = (len(sizes) + 1) * _STRIDE + index
+        even = _add_term(even, _base(buffer, index, start, ys, sizes), one if ones else at(buffer, weights), power)
+        odd = _add_term(
+            odd, _base(buffer, index + 1, start, ys, sizes), one if ones else at(buffer, weights + 1), power
+        )
+    return widened(even + odd)
 
 
 @inline
 def _sum_buffer(buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, power: int) -> Any:
-    total, weights = widened(splat(start, 0)), (len(sizes) + 1) * _STRIDE
+    total = widened(splat(start, 0))
     for run in range(0, count, _RUN):
-        even = odd = splat(start, 0)
-        for index in range(run, min(run + _RUN, count), 2):
-            even = _add_term(even, _base(buffer, index, start, ys, sizes), at(buffer, weights + index), power)
-            odd = _add_term(odd, _base(buffer, index + 1, start, ys, sizes), at(buffer, weights + index + 1), power)
-        total += widened(even + odd)
+        # Weights of 1 spare the common kernels a quarter of their multiplications.
+        weights = (len(sizes) + 1) * _STRIDE + run
+        if 0 < power < 3 and run + _RUN <= count and ~(magnitude(load_tile(buffer, weights) - 1) <= 0) == 0:
+            total += _sum_run(buffer, run, run + _RUN, start, ys, sizes, power, True)
+        else:
+            total += _sum_run(buffer, run, min(run + _RUN, count), start, ys, sizes, power, False)
     return total
 
 
