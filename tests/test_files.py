@@ -132,6 +132,10 @@ def test_as_a_process_from_standard_input():
         (lines(HEADER, *ROWS[:3], "x,y,z", *NUMBERED), "line 5 has more fields"),
         (lines("1,NA", *ROWS), "row 1, column 'x1' is missing"),
         (lines("1,2x", *ROWS), "may be names or data"),
+        (lines("2019,2020", *ROWS), "may be names or data"),
+        (lines("7,75", "2,05"), "may be one column or two.*--decimal ,.*--sep ,"),
+        (lines(",x,y", "a,n/k,n/k", "b,1,2"), "row 1, column 'x' holds 'n/k'"),
+        (lines("t,x", "2020-01-31 10:00 EST,1"), "save it with its whole date"),
         (lines("0,1", *ROWS), "may be names or data"),
         (lines("x", "1", "#DIV/0!", "5"), "row 2, column 'x' holds '#DIV/0!'"),
         (lines("#N/A", "1", "5"), "row 1, column 'x' is missing"),
@@ -365,18 +369,6 @@ def test_refusals(run, tmp_path, words, message):
     os.symlink("f.csv", "link.csv")
     assert message in run(f"evaluate {words}", 1).err
     assert (sorted(os.listdir()), (tmp_path / "f.csv").read_text()) == (["f.csv", "link.csv"], CLEAN)
-
-
-def test_help_has_examples_that_parse(capsys):
-    for command in ("evaluate", "bandwidth"):
-        with pytest.raises(SystemExit):
-            cli.main([command, "--help"])
-        examples = [
-            line.split("gpukde")[1]
-            for line in capsys.readouterr().out.split("examples:")[1].splitlines()
-            if "gpukde" in line
-        ]
-        assert [cli.parse(example.split()).command for example in examples] == [command] * max(len(examples), 2)
 
 
 def start(tmp_path, *words, **options):

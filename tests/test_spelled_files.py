@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from gpukde.cli import main as cli
-from gpukde.cli.spellings import CALENDARS, narrow
+from gpukde.cli.spellings import calendars, narrow
 from tests.test_files import EXPECTED, FAITHFUL, HEADER, ROWS, lines, run
 from tests.test_misread_files import points_of
 
@@ -36,6 +36,8 @@ def small_blocks(monkeypatch):
         (["x;y", "1.118;1", "990;2"], "--decimal ,", [1118, 990]),
         (["x", '"1,118"', "990"], "--decimal .", [1118, 990]),
         (["x", "1,118", "990"], "--decimal ,", [1.118, 990]),
+        (["x", "1,5", "2", "NA", "-3,25"], "--nan-policy omit", pytest.approx([1.5, 2, np.nan, -3.25], nan_ok=True)),
+        (["x", "7,75", "2,05"], "", [7.75, 2.05]),
         (["x;y", "1,118,000;1", "1,18,000;2"], "", [1118000, 118000]),
         (["x;y", "1'118;1", "1\u2019118.5;2"], "", [1118, 1118.5]),
         (["x;y", "1 118;1", "1\u202f118,5;2"], "", [1118, 1118.5]),
@@ -47,10 +49,41 @@ def test_decimal_marks_and_thousands(run, rows, words, expected):
     assert points_of(run, f"u.csv -c x {words}") == expected
 
 
-def test_a_clue_from_another_column_is_reported(run):
-    Path("u.csv").write_text(lines("x;y", "1.118;1,5", "990;2"))
-    assert points_of(run, "u.csv -c x") == [1118, 990]
-    assert "read as thousands separators" in run("evaluate u.csv -c x --bw 1 --grid 2").err
+@pytest.mark.parametrize(("y", "x", "words"), [("1,5", 1118, "thousands separators"), ("1", 1.118, "decimal points")])
+def test_points_that_a_column_leaves_open_are_reported(run, y, x, words):
+    Path("u.csv").write_text(lines("x;y", f"1.118;{y}", "990;2"))
+    assert points_of(run, "u.csv -c x") == [x, 990]
+    assert f"read as {words}" in run("evaluate u.csv -c x --bw 1 --grid 2").err
+    assert not run("evaluate u.csv -c x --bw 1 --grid 2 --decimal .").err
+
+
+@pytest.mark.parametrize(
+    ("rows", "words", "expected"),
+    [
+        (["#,x", "1,5", "2,6"], "", {"#": [1, 2], "x": [5, 6]}),
+        (["# of eggs,x", "1,5", "2,6"], "", {"# of eggs": [1, 2], "x": [5, 6]}),
+        (["# some data", "5", "6"], "", {"x": [5, 6]}),
+        (['"mass\n(kg)",x', "1,5", "2,6"], "", {"mass\n(kg)": [1, 2], "x": [5, 6]}),
+        (["id,x,y", "# a,1,n/k", "# b,NA,NA", "c,2,3"], "-c x --nan-policy omit", {"x": [1, np.nan, 2]}),
+        (["a,", "b,NA", "c,1"], "-c 2 --nan-policy omit", {"x1": [np.nan, np.nan, 1]}),
+        (["a,1,-", "b,2,5", "c,3,6"], "-c 2", {"x1": [1, 2, 3]}),
+        (["place,1/22/2020", "a,5", "b,6"], "-c 2", {"1/22/2020": [5, 6]}),
+        (["GDP", "", "land,2019,2020", "a,1.5,5"], "-c 2020 --header", {"2020": [5]}),
+        (["Year,2020,", ",,", "id,x,y", "a,1,5"], "-c x", {"x": [1]}),
+        (["room no,x", "101 2,5", "103 4,6"], "-c x", {"x": [5, 6]}),
+        (["x y", *["NA NA"] * 250, "1 5"], "-c y --nan-policy omit", {"y": [np.nan] * 250 + [5]}),
+        (["1\t5\t", "2\t6\t"], "", {"x0": [1, 2], "x1": [5, 6]}),
+        (["3 Jan 2020\t5", "4 Jan 2020\t6"], "-c 2", {"x1": [5, 6]}),
+        (["2020,01", "2020,12"], "", {"x0": [2020, 2020], "x1": [1, 12]}),
+        (["t,x", "01.02.1970,5"], "-c t --date-order mdy", {"t": [1]}),
+        (["t,x", "Jan 2 1970,5"], "-c t --date-order dmy", {"t": [1]}),
+    ],
+)
+def test_names_and_first_rows_are_told_apart(run, rows, words, expected):
+    Path("u.csv").write_text(lines(*rows))
+    run(f"evaluate u.csv {words} --bw {'1d' if 't' in expected else 1} --at-points -o o.npz")
+    with np.load("o.npz") as arrays:
+        np.testing.assert_equal(dict(zip(arrays["columns"], arrays["locations"].T, strict=True)), expected)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +115,8 @@ def test_a_clue_that_comes_late(run, small_blocks, early, late, expected):
         ("2/29/2020, 12:05:07 am", "2020-02-29T00:05:07"),
         ("01.02.2020 24:00", "2020-02-02"),
         ("29-FEB-2020 13:05:07,25", "2020-02-29T13:05:07.25"),
+        ("Mon, 3 Feb 2020 01:00:00 GMT", "2020-02-03T01:00"),
+        ("Monday, Feb. 3rd, 2020 1:00\u202fPM", "2020-02-03T13:00"),
         ("Sept 3, 2020", "2020-09-03"),
         ("3 March 2020 01:00 GMT-0330", "2020-03-03T04:30"),
         ("2020-02-29 13:05:07 UTC", "2020-02-29T13:05:07"),
@@ -91,7 +126,7 @@ def test_a_clue_that_comes_late(run, small_blocks, early, late, expected):
 )
 def test_dates(cell, expected):
     cells = pa.array([cell, " NA"])
-    (spelling,), _ = narrow(CALENDARS, [cells])
+    (spelling,), _ = narrow(calendars(cell, None), [cells])
     values, wrong = spelling.read(cells)
     np.testing.assert_array_equal(values, np.array([expected, "NaT"], "M8"))
     assert wrong.tolist() == [expected == "NaT", False]
@@ -121,7 +156,7 @@ def test_a_workbook(run):
     for row in [[], [*FAITHFUL, "note"], *FAITHFUL[:9].to_numpy().tolist(), [], *FAITHFUL[9:].to_numpy().tolist()]:
         sheet.append([None, *row])
     other = book.create_sheet("Other")
-    for row in (["x", "y", "t"], [1.118, "#DIV/0!", datetime.date(2020, 1, 2)], [2, 3, 'a\t"b"\nc']):
+    for row in (["x", "y", "t", "ids"], [1.118, "#DIV/0!", datetime.date(2020, 1, 2), "1,2"], [2, 3, 'a\t"b"\nc']):
         other.append(row)
     book.save("u.xlsx")
     done = run("evaluate u.xlsx -c eruptions,waiting --at-points")
@@ -129,6 +164,7 @@ def test_a_workbook(run):
     assert "only 'Geyser' is read" in done.err
     table = run("evaluate u.xlsx --sheet other -c x --at-points").table
     assert (table.x.tolist(), table.t[1]) == ([1.118, 2], 'a\t"b"\nc')
+    assert points_of(run, "u.xlsx --sheet other -c x --decimal ,") == [1.118, 2]
     assert "holds '#DIV/0!'" in run("evaluate u.xlsx --sheet Other -c y", 1).err
     assert "no sheet 'A'; it has 'Sheet', 'Geyser', 'Other'" in run("evaluate u.xlsx --sheet A", 1).err
     Path("u.xlsx").write_bytes(Path("u.xlsx").read_bytes()[:-99])
@@ -143,6 +179,8 @@ def test_two_of_very_many_columns(run):
 
 def test_rows_that_may_be_no_data_are_reported(run):
     Path("u.csv").write_text(lines("Rows,272", "", "id," + HEADER, *(f"a,{row}" for row in ROWS), "Total,948,19284"))
+    Path("v.csv").write_text(lines(HEADER, "# 1,2", *ROWS))
+    assert "rows that start with '# ' are left out" in run("evaluate v.csv --grid 2").err
     done = run("evaluate u.csv -c waiting --at-points")
     assert (len(done.table), done.err.count("warning")) == (273, 2)
     assert "such as ['Rows', '272'] are taken for a title" in done.err
@@ -157,7 +195,7 @@ def test_text_becomes_numbers_in_parquet_if_nothing_is_lost(run, small_blocks):
     run("evaluate u.csv -c x --at-points -o o.parquet")
     table = pd.read_parquet("o.parquet", dtype_backend="pyarrow")
     assert [str(kind.pyarrow_dtype) for kind in table.dtypes] == ["double", "int64", *["string"] * 3, "double"]
-    assert (table.x.tolist(), table.n[1]) == ([1.5, 2], -3)
+    assert (table.x.tolist(), table.n[1], table.none.count()) == ([1.5, 2], -3, 0)
 
 
 def test_messages_about_numpy_files(run):

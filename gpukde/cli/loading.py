@@ -100,7 +100,7 @@ def choose(
     taken = [k for k in (0, len(first.names) - 1) if first.names[k] == ""] + [
         k for k, name in enumerate(first.names) if name.startswith("__index_level_")
     ]
-    if not (columns := sorted(set(range(len(first.names))).difference(taken, *others))):
+    if not (columns := sorted(set(range(len(first.names))).difference(taken, first.blank, *others))):
         raise ValueError(f"{first.title} has no column left for the points. Name them with --columns.")
     if len(columns) > MOST_DIMENSIONS:
         raise ValueError(

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 import pandas
+import pyogrio.errors
 import pyproj
 import rioxarray  # noqa: F401
 import xarray
@@ -95,5 +96,11 @@ def write_geojson(stream: IO[bytes], frames: dict[int, Any], keys: Sequence[tupl
     options = {"RFC7946": "YES", "COORDINATE_PRECISION": 14} if frame.crs and not frame.crs.is_geographic else {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")
-        frame.to_file(memory := io.BytesIO(), driver="GeoJSON", layer="regions", engine="pyogrio", **options)
+        try:
+            frame.to_file(memory := io.BytesIO(), driver="GeoJSON", layer="regions", engine="pyogrio", **options)
+        except pyogrio.errors.DataLayerError:
+            raise ValueError(
+                f"GeoJSON holds longitude and latitude on the Earth, and {frame.crs.name} cannot be changed to those. "
+                "Leave out --crs to keep the coordinates as they are."
+            ) from None
     stream.write(memory.getbuffer())

@@ -71,5 +71,6 @@ def open_source(name: str, dialect: Dialect, threads: int, scratch: Path) -> Sou
     if suffix in (".xlsx", ".xlsm"):
         with needs("cli", "reading a workbook"):
             from gpukde.cli.workbooks import sheet_as_text
-        path, dialect = sheet_as_text(path, title, dialect.sheet, scratch), dialect._replace(sep="\t", encoding="utf-8")
+        dialect = dialect._replace(sep="\t", encoding="utf-8", decimal=dialect.decimal or ".")
+        path = sheet_as_text(path, title, dialect, scratch)
     return TextFile(path, title, dialect, threads)

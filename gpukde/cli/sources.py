@@ -9,11 +9,9 @@ from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpukde.backend.notices import warn
-from gpukde.cli.spellings import CALENDARS, COMMA, POINT, Spelling, is_value, narrow
+from gpukde.cli.spellings import COMMA, POINT, Spelling, calendars, is_date, is_value, narrow
 from gpukde.interop.dates import UtcTimes
 
 BATCH_ROWS = 1 << 18
@@ -43,6 +41,9 @@ class Source(ABC):
     Unless it `is_named`, they are all made up. `mark` is the decimal mark that its first rows show, if any.
     """
 
+    # The columns that have neither a name nor, in the first rows, any cell.
+    blank: Sequence[int] = ()
+
     def __init__(self, title: str, names: list[str], is_named: bool, dialect: Dialect, mark: str = "") -> None:
         self.title, self.names, self.is_named, self._dialect = title, names, is_named, dialect
         self._usual, self._spellings = Spelling(dialect.decimal or mark), dict[int, Spelling]()
@@ -70,12 +71,11 @@ class Source(ABC):
         """As a label is compared: in one type for all batches, and if typed by hand, without spaces around it."""
         return cells
 
-    def _respell(self, k: int, started: bool) -> bool:
+    def _respell(self, k: int, cell: str, started: bool) -> bool:
         """Find the spelling that fits a column, and say whether it is new. Rows that were read must not change."""
         numbers = [self._usual] if self._dialect.decimal else [POINT, COMMA]
-        dates = [own for own in CALENDARS if self._dialect.date_order in (None, own.order) or own.order == "ymd"]
         texts = (as_text(cells) for (cells,) in self.batches([k]) if _is_text(cells.type))
-        (best, *others), doubt = narrow([*numbers, *dates], texts)
+        (best, *others), doubt = narrow([*numbers, *calendars(cell, self._dialect.date_order)], texts)
         before, self._spellings[k] = self.spelling(k), best
         if doubt is not None and (others or (started and best != before and COMMA in (best, before))):
             remedy = _WHICH_ORDER if best.order else _WHICH_MARK
@@ -84,12 +84,16 @@ class Source(ABC):
 
     def _bad_cell(self, row: int, k: int, cell: str) -> ValueError:
         dated, hint = bool(self.spelling(k).order), ""
-        if dated:
-            hint = "A column's dates must be real, in one order, and all with a time zone or all without."
-        elif re.match(r"\s*\d+([-/.])\w+\1\d\d?\b", cell):
+        if dated or is_date(cell):
+            hint = "A column's dates must be real, in one --date-order, and all with a time zone or all without."
+        elif re.match(r"\s*\d\d?([-/.])\w+\1\d\d?\b", cell):
             hint = "If it is a date, save it with a year of four digits."
+        elif re.search(r"\d:\d\d|\d{4}-\d\d|\d{8}T", cell):
+            hint = "If it is a time, save it with its whole date, and any zone as an offset: 2020-01-31 13:05+01:00."
         elif re.fullmatch(r"[-+\d\s]*\d[,.'\s][-+\d\s,.;'eE]*\d", cell.strip()):
             hint = SPACES if re.search(r"\s(?!\d{3}\b)", cell.strip()) else f"{DECIMAL_COMMAS} {THOUSANDS}"
+        elif re.search(r"\d ?[%$€£]|[$€£] ?\d", cell):
+            hint = "Save it without its unit."
         elif row < 6:
             hint = (
                 "Pick the columns with --columns. For a title, pass --skip. If it is a row of units, start it with #."
@@ -105,10 +109,8 @@ class Source(ABC):
         if _is_text(kind):
             values, wrong = self.spelling(k).read(cells := as_text(cells))
             if not wrong.any():
-                if not done and k not in self._spellings and self._usual == COMMA and not self._dialect.decimal:
-                    self._warn_of_points(cells, k)
                 return values.view(UtcTimes) if self.spelling(k).zoned else values
-            if is_value(cell := cells[row := int(wrong.argmax())].as_py()) and self._respell(k, done > 0):
+            if is_value(cell := cells[row := int(wrong.argmax())].as_py()) and self._respell(k, cell, done > 0):
                 return None
             raise self._bad_cell(done + row + 1, k, cell)
         if types.is_timestamp(kind) or types.is_date(kind):
@@ -122,13 +124,6 @@ class Source(ABC):
                 "dates. Convert it, or pick others with --columns."
             )
         return (cells if cells.type == pa.float64() else cells.cast(pa.float64(), safe=False)).to_numpy(False)
-
-    def _warn_of_points(self, cells: pa.Array, k: int) -> None:
-        if pc.any(pc.match_substring(cells, ".")).as_py() and not pc.any(pc.match_substring(cells, ",")).as_py():
-            warn(
-                f"{self.title}: the points in column {self.names[k]!r} are read as thousands separators, since other "
-                "columns have decimal commas. If so, pass --decimal , and if not, pass --decimal ."
-            )
 
     def numbers(self, columns: Sequence[int], labels: Sequence[int]) -> Iterator[tuple[list[NDArray], list[pa.Array]]]:
         """In batches: those columns as float64 or datetime64, and the columns of `labels` as they are."""

@@ -16,14 +16,15 @@ _GAPS = "'\u2019\u00a0\u202f"
 _GROUPERS = {"": "", ".": f",{_GAPS}", ",": f". {_GAPS}"}
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 # These patterns mean the same to Python and to Arrow.
-_YEAR, _MONTH, _DAY = r"(?P<year>\d{4})", r"(?P<month>\d\d?|[a-z]{3,9})", r"(?P<day>\d\d?)"
-_TIME = r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?)?"
+_YEAR, _MONTH, _DAY = r"(?P<year>\d{4})", r"(?P<month>\d\d?|[a-z]{3,9})", r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+_TIME = f"(?:(?:t|,? +){_CLOCK}[ \u00a0\u202f]?(?P<half>[ap]m)?)?"
 _ZONE = r" ?(?:z|utc|gmt|(?:utc|gmt)?(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)"
 _ORDERS = {
     "ymd": f"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}",
-    "dmy": f"{_DAY}[-/. ] ?{_MONTH}[-/., ] ?{_YEAR}",
-    # Dates with points between their parts never start with the month.
-    "mdy": f"{_MONTH}[-/ ]{_DAY}[-/, ] ?{_YEAR}",
+    "dmy": f"{_WEEKDAY}{_DAY}[-/. ] ?{_MONTH}[-/., ] ?{_YEAR}",
+    "mdy": f"{_WEEKDAY}{_MONTH}[-/. ] ?{_DAY}[-/., ] ?{_YEAR}",
 }
 
 
@@ -112,9 +113,10 @@ class Spelling(NamedTuple):
 
     def as_type(self, cells: pa.Array, kind: pa.DataType) -> pa.Array:
         """In their `exact_type`."""
-        if kind == pa.int64():
-            return pc.if_else(pc.is_in(cells, pa.array(["", "NA"])), None, cells).cast(kind)
-        return pa.array(self.read(cells)[0], from_pandas=True) if kind == pa.float64() else cells
+        if kind == pa.float64():
+            return pa.array(self.read(cells)[0], from_pandas=True)
+        missing = pa.array(["", "NA"] if kind == pa.int64() else [""])
+        return pc.if_else(pc.is_in(cells, missing), None, cells).cast(kind if kind == pa.int64() else pa.string())
 
 
 PLAIN, POINT, COMMA = Spelling(), Spelling("."), Spelling(",")
@@ -127,6 +129,19 @@ _VALUE = re.compile(rf"\s*(?:{POINT.pattern}|{COMMA.pattern}|{_DATE})(?<!,)\s*",
 def is_value(cell: str) -> bool:
     """Whether it is a number or a date in some spelling."""
     return _VALUE.fullmatch(cell) is not None
+
+
+def is_date(cell: str) -> bool:
+    return re.fullmatch(_DATE, cell.strip(), re.IGNORECASE | re.ASCII) is not None
+
+
+def calendars(cell: str, order: str | None) -> list[Spelling]:
+    """Those that a column with this cell may have, if the user gave that `order` for dates such as 01/02/2020."""
+    if re.search(r"(?i)[a-z]{3}.*\d{4}", cell):
+        order = None
+    elif order is None and re.match(r"\s*\d\d?\.", cell):
+        order = "dmy"
+    return [own for own in CALENDARS if order in (None, own.order) or own.order == "ymd"]
 
 
 def is_missing(cell: str) -> bool:

@@ -26,6 +26,7 @@ _BLOCK, _MOST_THREADS = 1 << 21, 8
 _SAMPLE, _MOST_COMMENTS = 200, 50_000
 # It stands for a separator that is not one ASCII character, as Arrow needs.
 _STAND_IN = "\x01"
+_OPEN = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
 _TOTAL = re.compile(r"\W*(grand )?(totals?|sum)\b", re.IGNORECASE)
 
 
@@ -64,9 +65,10 @@ class TextFile(Source):
         # Excel takes the separator from such a first line.
         if told := re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0], re.IGNORECASE):
             lines[0] = "\n"
-        self._given = dialect.sep or (told[1] if told else find_separator(lines, dialect.decimal))
-        self._sep = sep = self._given if len(self._given.encode()) == 1 else _STAND_IN
+        sep = ""
         try:
+            self._given = dialect.sep or (told[1] if told else find_separator(lines, dialect.decimal))
+            self._sep = sep = self._given if len(self._given.encode()) == 1 else _STAND_IN
             layout = find_layout(list(map(self._separated, lines)), sep, dialect.header, dialect.skip is None)
         except ValueError as error:
             raise ValueError(f"{title} {error}" + f" {SPACES}" * (sep == "\t")) from None
@@ -77,6 +79,12 @@ class TextFile(Source):
         # Other columns are no clue where the separator speaks against them.
         mark = marks.pop() if len(marks) == 1 and (sep, *marks) not in ((";", "."), (",", ",")) else ""
         super().__init__(title, layout.names or default_names(layout.width), layout.names is not None, dialect, mark)
+        unnamed = (k for k in range(layout.width) if not (layout.names and layout.names[k]))
+        self.blank = [k for k in unnamed if not any(map(str.strip, self._cells(k)))]
+
+    def _cells(self, k: int) -> list[str]:
+        """Those of a column in the first rows."""
+        return [row[k] for row in self._layout.sample if k < len(row)]
 
     @contextmanager
     def _opened(self, skip: int) -> Iterator[TextIO]:
@@ -118,8 +126,8 @@ class TextFile(Source):
         # A cell with several words may be several cells, unless its column has a one-word name.
         for column in (j for j in range(k + 1) if not self.is_named or len(self.names[j].split()) != 1):
             enough = any if self._sep == "\t" and column < k else all
-            for cell in (row[column] for row in self._layout.sample if column < len(row)):
-                one_value = is_value(cell) and (self._sep == ";" or re.search("[:,]", cell))
+            for cell in self._cells(column):
+                one_value = is_value(cell) and (self._sep == ";" or re.search("[a-z]{3}|[:,]", cell.lower()))
                 if len(cell.split()) > 1 and enough(map(is_value, cell.split())) and not one_value:
                     raise ValueError(
                         f"{self.title} has both spaces and other separators, as in {cell[:60]!r}, so it is not clear "
@@ -144,7 +152,7 @@ class TextFile(Source):
     ) -> list[pa.Array] | None:
         """Those columns, if every line is plainly one row of the table."""
         sep, quoted, names = self._sep, '"' in text, list(map(str, columns))
-        if ("#" in text and re.search(r"\n\s*#", f"\n{text}")) or (quoted and f'{sep} "' in text):
+        if ("#" in text and re.search(r"[\r\n]\s*#", f"\n{text}")) or (quoted and f'{sep} "' in text):
             return None
         marks = {str(k): self.spelling(k).mark or "." for k in numeric if not self.spelling(k).order}
         mark = next(iter(marks.values()), ".")
@@ -175,6 +183,10 @@ class TextFile(Source):
         try:
             for index, row in split(io.StringIO(text, ""), self._sep):
                 if "#" in row[0] and layout.is_comment(row):
+                    if layout.resembles(row):
+                        warn(
+                            f"{self.title}: rows that start with '# ' are left out. If they are data, delete the mark."
+                        )
                     continue
                 if len(row) != layout.width:
                     raise self._ragged(self._line(self._start, offset) + index, row)
@@ -208,8 +220,19 @@ class TextFile(Source):
                 if len(pending) > self._threads:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
+        for k in numeric if self._dialect.decimal is None else ():
+            self._warn_of_points(k)
         if numeric and _TOTAL.match(last := text.rstrip(f" \r\n{self._sep}").rpartition("\n")[2].lstrip(self._sep)):
             warn(f"{self.title}: its last row, {last[:60]!r}, is read like the others. If it is a total, delete it.")
+
+    def _warn_of_points(self, k: int) -> None:
+        """Such as that of 1.118, if the column does not say what they are and the file may have decimal commas."""
+        mark, marked = self.spelling(k).mark, [cell for cell in self._cells(k) if "." in cell or "," in cell]
+        if (mark == "," or (not mark and self._sep == ";")) and marked and all(map(_OPEN.fullmatch, marked)):
+            warn(
+                f"{self.title}: the points in column {self.names[k]!r}, as in {marked[0]!r}, are read as "
+                f"{'thousands separators' if mark else 'decimal points'}. To settle it, pass --decimal , or --decimal ."
+            )
 
     def _uniform(self, cells: pa.Array, k: int) -> pa.Array:
         return pc.utf8_trim(cells, " ")
