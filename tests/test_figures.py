@@ -359,3 +359,32 @@ def test_every_back_end_draws_the_same(ax, table, backend):
     (body,) = plot.violins(table.u[:100], width=2, backend=backend, ax=ax).collections[0].get_paths()
     heights = gpukde.evaluate(table.u[:100], body.vertices[:256, 1], backend="cpu")
     np.testing.assert_allclose(body.vertices[:256, 0], heights / heights.max(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("points", "options", "cause"),
+    [
+        ([1, 1, np.nan], {}, "missing"),
+        ([2, 3, 1, 1], {"by": list("bbaa"), "weights": [1, 1, 1, np.nan]}, "weights is missing in row 3"),
+        ([0, 0, 2, 3], {"by": list("aabb"), "transform": "log"}, "positive"),
+        ([-1, -1, 2, 3], {"by": list("aabb"), "bounds": (0, None)}, "outside its bounds"),
+    ],
+)
+def test_a_constant_violin_is_checked_like_the_others(ax, points, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        plot.violins(points, ax=ax, **options)
+
+
+def test_contours_fill_the_view_and_hide_nothing_that_was_there(ax, rng):
+    x = rng.normal(size=(20_000, 2))
+    ax.plot([0], [9], "o")
+    outline = plot.density(x, levels=[0.99], ax=ax).collections[0].get_paths()[0].vertices
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    assert -3.6 < left < outline[:, 0].min() < outline[:, 0].max() < right < 3.6
+    assert -4 < bottom < outline[:, 1].min() < 9 < top
+
+
+def test_a_long_tail_does_not_squeeze_the_peak_on_a_linear_axis(ax, rng):
+    x = rng.lognormal(size=20_000)
+    plot.density(x, transform="log", ax=ax)
+    assert np.quantile(x, 0.99) < ax.get_xlim()[1] < 16 < x.max() < ax.lines[0].get_xdata().max()

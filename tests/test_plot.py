@@ -4,6 +4,7 @@ import io
 import runpy
 import shutil
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -135,6 +136,7 @@ def run_example(name, folder, monkeypatch):
 
 
 def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.setattr(plot, "animate", partial(plot.animate, frames=3))
     names = run_example("tutorial.py", tmp_path, monkeypatch)
     np.testing.assert_allclose(
         names["from_factor"], np.interp(names["at"], *names["second"].lines[0].get_data()), atol=1e-4

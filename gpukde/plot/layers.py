@@ -10,17 +10,19 @@ from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
 from matplotlib.collections import Collection
 from matplotlib.colors import LogNorm, to_rgba
+from matplotlib.contour import ContourSet
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
 from gpukde.api.kde import estimator_of
+from gpukde.interop.grid import Grid
 from gpukde.plot import canvas, palette
-from gpukde.plot.mesh import Mesh
+from gpukde.plot.mesh import Mesh, quantiles
 from gpukde.plot.palette import Look
 from gpukde.plot.scales import Scales
 from gpukde.plot.subjects import Subject
-from gpukde.queries.footprint import Window
+from gpukde.queries.footprint import Footprint, Window
 
 # A kernel this many times as wide as the range of its points leaves their bars too thin to see.
 _TOO_WIDE = 4
@@ -198,7 +200,7 @@ def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look)
         for text in ax.clabel(lines, fmt=names, fontsize="x-small", inline=False):
             text.set(path_effects=[withStroke(linewidth=3, foreground=ax.get_facecolor())], usetex=False)
         # A legend looks for a place that is free of lines, and does not see contours.
-        ax.add_artist(Line2D(*np.transpose(lines.get_paths()[0].vertices), visible=False))
+        ax.add_artist(Line2D(*np.transpose(np.vstack([path.vertices for path in lines.get_paths()])), visible=False))
     if not mesh.even:
         canvas.mark_specks(ax, lines.allsegs[0], mesh.window, colour)
         lines.sticky_edges.x.clear()
@@ -217,6 +219,22 @@ def _map(ax: Axes, layer: Layer, style: Style, look: Look) -> Line2D:
     return key
 
 
+def _zoom(ax: Axes, before: NDArray, footprints: Sequence[Footprint], scales: Scales, bare: bool) -> None:
+    """Leave out of view the empty rim around `bare` contours, and the long tail of logs on a linear axis.
+
+    What was within the data limits `before` stays in view.
+    """
+    outlines = [own.get_paths()[0].vertices for own in ax.collections if isinstance(own, ContourSet)]
+    for k, axis in enumerate((ax.xaxis, ax.yaxis)[: footprints[0].box.shape[1]]):
+        if not (bare or (k in scales.coordinates.logs and axis.get_scale() == "linear")):
+            continue
+        ends = [quantiles(own, [0.01, 0.99])[:, k] + own.bandwidth.std[k] * np.array([-2, 2]) for own in footprints]
+        kept = np.concatenate([scales.place(k, np.ravel(ends)), *(own[:, k] for own in outlines)])
+        low, high = np.clip([kept.min() if bare else 0, kept.max()], *axis.get_data_interval())
+        axis.set_data_interval(min(low, before[0, k]), max(high, before[1, k]), ignore=True)
+        ax.autoscale_view()
+
+
 def draw_estimates(
     ax: Axes,
     subjects: Sequence[Subject],
@@ -232,6 +250,7 @@ def draw_estimates(
     subjects[0].kde._model.check_log(style.log)
     meshes = scales.meshes(grid, footprints, window, core=heat and style.shares is None and not style.log)
     scales.prepare(ax, meshes[0].window)
+    before = ax.dataLim.get_points().copy()
     color = "black" if heat and style.color is None else style.color
     looks = looks or palette.looks(ax, [subject.name for subject in subjects], color)
     for subject, mesh, look in zip(subjects, meshes, looks, strict=True):
@@ -239,6 +258,8 @@ def draw_estimates(
         if style.log and not (layer.z > 0).any():
             raise ValueError("the density is zero all over the grid, so it has no log scale. Leave out log or grid.")
         keys.append((_curve if flat else _map)(ax, layer, style, look))
+    if window is None and not isinstance(grid, Grid) and not style.log:
+        _zoom(ax, before, footprints, scales, not (flat or heat or style.rug))
     if style.remarks:
         canvas.note_left_out(ax, mesh.window)
     return keys

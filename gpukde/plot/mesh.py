@@ -55,14 +55,8 @@ class Mesh(NamedTuple):
 
 
 def mesh_of(grid: Grid) -> Mesh:
-    return Mesh(
-        grid,
-        Window(
-            np.array(
-                [[np.fmin.reduce(axis, initial=np.inf), np.fmax.reduce(axis, initial=-np.inf)] for axis in grid.axes]
-            ).T
-        ),
-    )
+    ends = [[np.fmin.reduce(axis, initial=np.inf), np.fmax.reduce(axis, initial=-np.inf)] for axis in grid.axes]
+    return Mesh(grid, Window(np.transpose(ends)))
 
 
 def _narrowed(footprint: Footprint, window: Window, ends: NDArray) -> Window:
@@ -73,7 +67,7 @@ def _narrowed(footprint: Footprint, window: Window, ends: NDArray) -> Window:
     return Window(ends, float(shares[(((x < ends[0]) | (x > ends[1])) & cut).any(axis=1)].sum()))
 
 
-def _quantiles(footprint: Footprint, shares: list[float]) -> NDArray:
+def quantiles(footprint: Footprint, shares: list[float]) -> NDArray:
     sketch = footprint.sketch()
     return np.quantile(sketch.x, shares, 0, method="inverted_cdf", weights=sketch.shares)
 
@@ -84,7 +78,7 @@ def _core(footprint: Footprint, window: Window) -> Window:
     Each axis is cut into cells as long as the middle half of the points. The heavy cells are kept, and so are light
     ones that stand out from the tail before them, as a cluster does.
     """
-    (x, shares, _), (low, middle, high) = footprint.sketch(), _quantiles(footprint, [0.25, 0.5, 0.75])
+    (x, shares, _), (low, middle, high) = footprint.sketch(), quantiles(footprint, [0.25, 0.5, 0.75])
     sizes, ends = high - low + footprint.bandwidth.std, np.outer([-np.inf, np.inf], np.ones(x.shape[1]))
     straight = footprint.domain is None or footprint.domain.period == 0
     for k in np.flatnonzero((window.spans > _ZOOM * sizes) & straight):
@@ -105,7 +99,7 @@ def picture_window(footprints: Sequence[Footprint], core: bool = False) -> Windo
 
 def central_window(footprint: Footprint, tail: float) -> Window:
     """Without that share of the points at each end, or the faint rims of the kernels."""
-    ends = _quantiles(footprint, [tail, 1 - tail]) + np.outer([-0.7, 0.7], footprint.padding)
+    ends = quantiles(footprint, [tail, 1 - tail]) + np.outer([-0.7, 0.7], footprint.padding)
     return _narrowed(footprint, picture_window([footprint]), ends)
 
 

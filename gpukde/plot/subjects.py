@@ -175,7 +175,8 @@ class PictureData:
     def _sort(self, by: Any) -> dict[Any, slice]:
         labels, codes = read_labels(by, "by", len(self.x))
         if self.options.get("nan_policy") != "omit":
-            for name, bad in ("by", codes < 0), ("points", ~np.isfinite(self.x)):
+            given = {"points": self.x} | self._for_each_point()
+            for name, bad in ("by", codes < 0), *((name, ~np.isfinite(own)) for name, own in given.items()):
                 if bad.any():
                     row = np.argwhere(bad)[0, 0]
                     raise ValueError(f"{name} is missing in row {row}. Pass nan_policy='omit' to leave such rows out.")

@@ -12,9 +12,11 @@ from matplotlib.textpath import text_to_path
 from numpy.typing import NDArray
 
 from gpukde.api.groups import evaluate_groups
+from gpukde.api.kde import KDE
 from gpukde.interop.labels import Coded
 from gpukde.interop.options import choice, flag, number, whole_number
 from gpukde.interop.transforms import is_selector
+from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.reductions import values_at_shares
 from gpukde.plot import canvas, palette
 from gpukde.plot.scales import Scales
@@ -53,6 +55,10 @@ def _shapes(data: PictureData, scales: Scales, names: list, size: int | None) ->
     # A selector finds no width for a group with one value.
     given = data.options.get("radius") is not None or not (bw is None or is_selector(bw))
     drawn = np.flatnonzero(summaries[:, 0] <= summaries[:, -1] if given else summaries[:, 0] < summaries[:, -1])
+    if len(others := np.r_[(*(spans[k] for k in np.setdiff1d(range(len(spans)), drawn)), slice(0, 0))]):
+        # They get no estimate, but their rows must be as valid as the others.
+        plain = {"bw": Bandwidth(np.ones(1)), "radius": None, "sample_size": None, "adaptive": None, "neighbors": None}
+        KDE(**data.arguments(others) | plain | {"normalize": False})
     drawn = drawn[np.argsort([spans[k].start for k in drawn])]
     counts = [spans[k].stop - spans[k].start for k in drawn]
     rows = slice(None) if sum(counts) == len(data.x) else np.r_[(*(spans[k] for k in drawn), slice(0, 0))]
