@@ -169,3 +169,28 @@ def test_groups_have_ranges_of_dates():
     assert_allclose((found.locations - START) / DAY, plain.locations)
     assert_allclose(found.density, plain.density)
     assert_allclose(gpukde.select_bandwidth(DATES[:3]).std, found.bandwidths[0])
+
+
+def test_times_are_never_misread():
+    kde = KDE(np.array(["2024-03-01"], "M8[D]"), "2 days")
+    peak = pytest.approx(1 / np.sqrt(8 * np.pi))
+    assert kde.pdf(["2024-03"]) == peak
+    assert kde.pdf(pd.Series(["2024-03-01"])) == peak
+    # In nanoseconds, the first would wrap round to the day of the point.
+    assert kde.pdf([np.datetime64("1439-08-12"), np.datetime64("2024-03-01", "ns")]).tolist() == [0, peak]
+    tick = "2024-01-01T00:00:00.000000500"
+    assert KDE([np.datetime64(tick)], "1ns").pdf(tick) == pytest.approx(864e11 / np.sqrt(2 * np.pi))
+    for months in "1MS", "2m":
+        with pytest.raises(TypeError, match="followed by one of w, d"):
+            KDE(np.array(["2024-03-01"], "M8[D]"), months)
+    with pytest.raises(TypeError, match="holds dates"):
+        gpukde.KDEClassifier().fit(np.arange(4).astype("M8[D]")[:, None], [0, 0, 1, 1])
+
+
+def test_xarray_keeps_a_zone():
+    times = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris")
+    array = pytest.importorskip("xarray").DataArray(pd.Series(times))
+    if getattr(array.dtype, "tz", None):
+        assert_allclose(evaluate(array, Grid(array), "1h"), evaluate(times, times, "1h"))
+        with pytest.raises(ValueError, match="cannot be mixed"):
+            evaluate(array, times.tz_localize(None), "1h")

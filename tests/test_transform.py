@@ -164,3 +164,11 @@ def test_groups_share_the_sample_size_by_weight(rng):
     found = gpukde.evaluate_groups(x, labels, [0], weights=counts, sample_size=counts.sum())
     repeated = gpukde.evaluate_groups(x.repeat(counts), labels.repeat(counts), [0])
     assert_allclose(found.bandwidths, repeated.bandwidths)
+
+
+def test_a_series_of_widths_is_matched_by_its_labels(rng):
+    frame = pd.DataFrame(rng.random((9, 2)), columns=["a", "b"])
+    assert KDE(frame, pd.Series({"b": 1.0, "a": 2.0})).bandwidth.std.tolist() == [2, 1]
+    assert KDE(frame, pd.Series([1.0, 2.0])).bandwidth.std.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="all the columns at once"):
+        KDE(frame, {"a": "scott", "b": 1})

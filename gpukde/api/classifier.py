@@ -28,7 +28,7 @@ with needs("sklearn", "gpukde.KDEClassifier"):
 
 def _numbers(X: Any) -> Any:
     """scikit-learn would take dates for numbers, and look through a mask."""
-    if as_frame(X) is not None:
+    if as_frame(X) is not None or (isinstance(X, np.ndarray) and X.dtype.kind in "Mm"):
         read(X, "X")
     return read(X, "X").values if np.ma.isMaskedArray(X) else X
 

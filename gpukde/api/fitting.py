@@ -49,7 +49,10 @@ class Shape(NamedTuple):
         """Those that have a width: their names, or how many widths a list has."""
         if isinstance(widths := self.radius if self.bw is None else self.bw, float | str | None):
             return ()
-        return tuple(widths) if isinstance(widths, Mapping) else len(widths) if isinstance(widths, list | tuple) else ()
+        if isinstance(widths, Mapping):
+            return tuple(widths)
+        widths = widths.std if isinstance(widths, Bandwidth) else widths
+        return len(widths) if isinstance(widths, list | tuple) or getattr(widths, "ndim", 0) else ()
 
     def refuse_idle_sample_size(self) -> None:
         """Where there is no `KDE.band`, only a selector could use it."""
@@ -181,7 +184,7 @@ def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
         )
         radius = data.coordinates.engine_widths(radius)
         bw, radius = Bandwidth(radius * scale_of(profile, d).units), radius * options.adjust
-    elif bw is None or is_selector(bw):
+    elif bw is None or (is_selector(bw) and (bw[:1].isalpha() or not data.coordinates.clocks)):
         bw = check_selector("scott" if bw is None else bw, "a bw given by name", data)
     else:
         bw = _read_bandwidth(bw, data)

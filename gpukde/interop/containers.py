@@ -73,10 +73,11 @@ def read_sequence(value: Any, name: str) -> NDArray:
         array = np.asanyarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must have rows of one length: {error}") from None
-    # NumPy would turn the numbers beside a time span or a date's text into more of those.
+    # NumPy would turn the numbers beside a time span or a date's text into more of those, and give all dates the
+    # finest unit among them, which may not reach the others.
     return (
         np.array(value, object)
-        if array.dtype.kind in "mU" and array.ndim and not isinstance(value[0], np.ndarray)
+        if (array.dtype.kind in "mU" or array.dtype == "M8[ns]") and array.ndim and not isinstance(value[0], np.ndarray)
         else array
     )
 

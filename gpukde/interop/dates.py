@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import math
 import re
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,11 @@ _DAY, _NANOSECONDS = np.timedelta64(1, "D"), 864 * 10**11
 # An origin is a multiple of one such part of a day, which both float64 and nanoseconds hold exactly.
 _PARTS = 1 << 16
 _UNITS_IN_A_DAY = {"w": 1 / 7, "d": 1, "h": 24, "min": 1440, "s": 86400, "ms": 864e5, "us": 864e8, "ns": 864e11}
-_SPAN = rf"(?i)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS_IN_A_DAY)})\s*"
+_WORDS = {"week": "w", "day": "d", "hour": "h", "minute": "min", "second": "s"}
+_SPAN = (
+    rf"(?i)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(?:({'|'.join(_UNITS_IN_A_DAY)})|({'|'.join(_WORDS)})s?)\s*"
+)
+_NO_ZONE = r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?)?)?"
 # So many days from 1970, nanoseconds and microseconds still fit in 64 bits.
 _REACHES = {"ns": 106_750, "us": 106_750_000, "s": math.inf}
 _TIME_TYPES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
@@ -42,9 +47,11 @@ def _mixed(name: str, found: str, wanted: str) -> Exception:
 
 
 def parse_span(text: str) -> float | None:
-    """The days in text such as "3d" or "90min", or None if it is no span."""
-    match = re.fullmatch(_SPAN, text)
-    return None if match is None else float(match[1]) / _UNITS_IN_A_DAY[match[2].lower()]
+    """The days in text such as "3d" or "90 minutes", or None if it is no span."""
+    # To pandas, MS is the start of a month.
+    if (match := re.fullmatch(_SPAN, text)) is None or match[2] == "MS":
+        return None
+    return float(match[1]) / _UNITS_IN_A_DAY[(match[2] or _WORDS[match[3].lower()]).lower()]
 
 
 def _scalar(value: Any, name: str) -> tuple[Any, str | None]:
@@ -53,7 +60,8 @@ def _scalar(value: Any, name: str) -> tuple[Any, str | None]:
         value = value.as_py()
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
-            value = datetime.datetime.fromisoformat(value)
+            # Only NumPy reads a month and nanoseconds, and only Python a zone.
+            value = np.datetime64(value) if re.fullmatch(_NO_ZONE, value) else datetime.datetime.fromisoformat(value)
     if value is None or is_instance(value, "pandas.api.typing", "NAType") or value != value:
         return None, None
     if isinstance(value, datetime.time) and value.tzinfo is None:
@@ -87,7 +95,12 @@ def as_times(values: NDArray, name: str) -> NDArray:
     kind, *others = sorted({kind for _, kind in scalars if kind}) or [DATES]
     if others:
         raise _mixed(name, others[0], kind)
-    times = np.array([time for time, _ in scalars], "m8" if kind == SPANS else "M8").reshape(values.shape)
+    given, code = [time for time, _ in scalars], "m8" if kind == SPANS else "M8"
+    times = np.array(given, code).reshape(values.shape)
+    # They take the finest unit among them, in which a far one would wrap round.
+    if times.dtype == f"{code}[ns]":
+        wide = np.array(given, f"{code}[us]").reshape(values.shape)
+        times = wide if (abs(wide - times.astype(wide.dtype)) > _DAY).any() else times
     return times.view(UtcTimes) if kind == ZONED else times
 
 
@@ -177,9 +190,10 @@ def span_days(value: Any, name: str) -> float:
     if isinstance(value, str) and (days := parse_span(value)) is not None:
         return days
     if not isinstance(value, datetime.timedelta | np.timedelta64):
+        fault = f"is not a number followed by one of {', '.join(_UNITS_IN_A_DAY)}"
         raise TypeError(
             f"{name} needs a time span such as '3d' or np.timedelta64(3, 'D'), as its column holds dates or spans. "
-            f"{value!r} does not say whether it is days or seconds."
+            f"{value!r} {'does not say whether it is days or seconds' if isinstance(value, Real) else fault}."
         )
     return float(Clock(SPANS).days(as_times(np.array([value]), name), name)[0])
 

@@ -10,6 +10,7 @@ from gpukde.engine.boundaries.domain import Domain
 from gpukde.interop.arguments import Data
 from gpukde.interop.dates import as_objects, is_time, span_days
 from gpukde.interop.geometry import COLUMNS
+from gpukde.interop.libraries import is_instance
 from gpukde.interop.options import number
 
 
@@ -28,9 +29,15 @@ def for_each(value: Any, count: int) -> list:
     return [value.item() if hasattr(value, "item") and not is_time(value) else value] * count
 
 
+def labelled(value: Any, names: tuple | None) -> Any:
+    """A pandas series that has the columns' names as its labels, as `frame.std()` does, is a mapping."""
+    is_series = names and is_instance(value, "pandas", "Series") and all(isinstance(key, str) for key in value.index)
+    return value.to_dict() if is_series and names and set(value.index) == set(names) else value
+
+
 def by_column(value: Any, name: str, names: tuple | None, d: int) -> Any:
     """A mapping from column names, or without those from positions, as a list with None for the other columns."""
-    if not isinstance(value, Mapping):
+    if not isinstance(value := labelled(value, names), Mapping):
         return value
     keys = names or range(d)
     if "geometry" in value and "geometry" not in keys and keys[:2] == COLUMNS:

@@ -11,14 +11,14 @@ from gpukde.interop.libraries import is_dask, is_instance
 from gpukde.interop.numbers import refusal
 
 
-def series_values(series: Any, name: str) -> NDArray:
-    """As numbers, times or objects."""
+def series_values(series: Any, name: str, text: bool = False) -> NDArray:
+    """As numbers, times or objects. It may hold `text` only where times are expected."""
     dtype = series.dtype
     if getattr(dtype, "time_zone", None):
         return as_times(series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy(), name).view(UtcTimes)
     if dtype in (nw.Categorical, nw.Enum):
         raise refusal(name, "categories")
-    if dtype == nw.String:
+    if dtype == nw.String and not text:
         raise refusal(name, "text")
     if dtype in (nw.Boolean, nw.Decimal, nw.Int128):
         series = series.cast(nw.Float64)
@@ -39,6 +39,9 @@ def as_frame(value: Any) -> Any:
         import pandas
 
         value = pandas.Series(value)
+    elif is_instance(value, "xarray", "DataArray") and getattr(value.dtype, "tz", None):
+        # As an array, it would lose its zone.
+        value = value.to_series()
     elif is_dask(value):
         value = value.compute()
     frame = nw.from_native(value, allow_series=True, pass_through=True)
@@ -61,7 +64,7 @@ def read_frame(
         return None
     if isinstance(frame, nw.Series):
         name = f"{name} (column {frame.name!r})" if frame.name else name
-        values, clocks = read_array(series_values(frame, name), name, clocks)
+        values, clocks = read_array(series_values(frame, name, bool(clocks and all(clocks))), name, clocks)
         return values, None, clocks
     columns = tuple(frame.columns) if wanted is None else wanted
     if missing := [column for column in columns if column not in frame.columns]:
@@ -72,7 +75,8 @@ def read_frame(
     array, found = np.empty((len(frame), len(columns))), []
     for axis, column in enumerate(columns):
         title = f"column {column!r} of {name}"
-        values, clock = read_column(series_values(frame.get_column(column), title), title, clocks, axis)
+        values = series_values(frame.get_column(column), title, bool(clocks and any(clocks[axis : axis + 1])))
+        values, clock = read_column(values, title, clocks, axis)
         if values.ndim != 1:
             raise refusal(title, "arrays")
         array[:, axis] = values

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpukde.interop.extras import needs
 from gpukde.interop.libraries import is_instance
 
 # The names that GeoPandas and rioxarray give to the two coordinates.
@@ -15,6 +16,8 @@ LONGITUDE_LATITUDE = "EPSG:4326"
 def is_geometry(value: Any) -> bool:
     if is_instance(value, "geopandas", "GeoDataFrame"):
         return value.active_geometry_name in value.columns
+    if is_instance(value[0] if isinstance(value, list) and value else value, "shapely", "Geometry"):
+        return True
     return is_instance(value, "geopandas", "GeoSeries") or is_instance(value, "geopandas.array", "GeometryArray")
 
 
@@ -24,9 +27,10 @@ def plain_frame(value: Any, name: str, names: tuple, further: Iterable | int, cr
     Also their CRS, which is `crs` if they have one and that is given. `further` may be a number of widths instead:
     then all the other columns are taken if there is a width for each.
     """
-    import geopandas
-    import pandas
-    import shapely
+    with needs("geo", "a Shapely point"):
+        import geopandas
+        import pandas
+        import shapely
 
     points = geopandas.GeoSeries(getattr(value, "geometry", value))
     if crs is not None and points.crs is not None:

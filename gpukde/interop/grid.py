@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 
 from gpukde.interop.containers import read
 from gpukde.interop.dates import UtcTimes, as_times
+from gpukde.interop.libraries import is_dask
 from gpukde.saving import Saved
 
 
 def _read_axis(axis: Any, number: int) -> NDArray:
     name = f"axis {number} of Grid"
+    axis = axis.compute() if is_dask(axis) else axis
     if (array := read(axis, name, clocks=None)).clocks and array.names is None:
         from gpukde.interop.frames import as_frame, series_values
 

@@ -7,7 +7,7 @@ from typing import Any
 from gpukde.interop.arguments import Data
 from gpukde.interop.coordinates import DEGREE, EARTH, PLAIN_COLUMNS
 from gpukde.interop.dates import SPANS, is_time, parse_span
-from gpukde.interop.domains import by_column, for_each, items, length, read_bounds
+from gpukde.interop.domains import by_column, for_each, items, labelled, length, read_bounds
 from gpukde.interop.options import choice, number
 from gpukde.interop.weight_columns import listed
 
@@ -64,6 +64,10 @@ def _named_widths(widths: Mapping, name: str, data: Data) -> list:
     """On a sphere, the length may stand under longitude, latitude or both."""
     given = by_column(widths, name, data.names, data.d)
     keys = list(data.names or range(data.d))
+    if selectors := [width for width in given if is_selector(width) and width[:1].isalpha()]:
+        raise ValueError(
+            f"a selector chooses for all the columns at once. Pass bw={selectors[0]!r}, or a width for each."
+        )
     if data.coordinates.sphere is not None:
         if len({length for length in given[:2] if length is not None}) > 1:
             raise ValueError(f"on a sphere, {name} is one length for both longitude and latitude, not {given[:2]}.")
@@ -77,7 +81,8 @@ def read_widths(widths: Any, name: str, data: Data) -> Any:
     """`bw` or `radius` without names or time spans. On a sphere, the first serves longitude and latitude."""
     if (coordinates := data.coordinates) is PLAIN_COLUMNS and type(widths) is float:
         return widths
-    widths = _named_widths(widths, name, data) if isinstance(widths, Mapping) else widths
+    if isinstance(widths := labelled(widths, data.names), Mapping):
+        widths = _named_widths(widths, name, data)
     if coordinates.sphere is None and not coordinates.clocks:
         for width in widths if isinstance(widths, list | tuple) else [widths]:
             if is_time(width) or (isinstance(width, str) and not is_selector(width)):
