@@ -16,6 +16,7 @@ import gpukde
 from gpukde.engine import progress
 from gpukde.engine.request import METHODS
 from tests import shapes
+from tests.reference import Reference
 
 
 def python(code, **environment):
@@ -174,3 +175,16 @@ def test_workspace_is_linear_whatever_the_range(rng, method):
     finally:
         tracemalloc.stop()
     assert peak < 20 * points.nbytes
+
+
+def test_where_subnormal_numbers_are_flushed(rng):
+    torch = pytest.importorskip("torch")
+    points, at = rng.normal(size=(3000, 2)), rng.normal(0, 5, size=(400, 2))
+    reference = Reference(points, at, 0.3)
+    torch.set_flush_denormal(True)
+    try:
+        results = [gpukde.evaluate(points, at, 0.3, method=way, threads=1) for way in ("pruned", "lattice")]
+    finally:
+        torch.set_flush_denormal(False)
+    for values in results:
+        reference.check(values)

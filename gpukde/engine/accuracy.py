@@ -44,7 +44,9 @@ def make_budget(rtol: float, atol: float, log2_scale: float, log: bool, point_se
     margin = 0.9 / (1 + 2 * rtol)
     if log:
         return Budget(rtol * margin, -math.inf)
-    floor = math.log2(max(atol, LEAST_DENSITY / 2**60)) + math.log2(margin / max(point_sets, 1))
+    # In logs, because a caller's framework may have the processor flush so small a number to zero.
+    floor = max(math.log2(atol) if atol > 0 else -math.inf, math.log2(LEAST_DENSITY) - 60)
+    floor += math.log2(margin / max(point_sets, 1))
     return Budget(rtol * margin, min(floor - log2_scale, 20))
 
 
