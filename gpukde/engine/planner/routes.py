@@ -85,6 +85,12 @@ def most_balloon_nodes(n: int) -> float:
     return tuning.COARSE_NODES * n
 
 
+def map_blur_cost(backend: Backend, places: int, nodes: int, times: int, in_space: bool) -> float:
+    """What it costs to take sums at so many `nodes` in time, and perhaps `in_space`, to a map's places and times."""
+    # A value's passes through memory and its row of a matrix product, and a column of shared pairs at a place.
+    return places * (times * (5 + nodes / 20) + 50 * nodes * in_space) / speedup(backend, float64=True)
+
+
 class Rung(NamedTuple):
     """The `rows` of the points that have about this `width`, their box, and the share of locations that one reaches.
 
