@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 LOGS = ROOT / "build" / "gpu-check"
 BACKENDS = ("cupy", "numba-cuda")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+BENCHMARKS = ["benchmarks/test_gpu.py", "benchmarks/test_embeddings.py::test_on_a_gpu"]
 LAUNCH = """
 import sys, gpukde
 value = gpukde.evaluate([0, 1], 0, 1, backend=sys.argv[1])
@@ -82,20 +83,7 @@ def main():
     if working:
         results = LOGS / "benchmarks.json"
         results.unlink(missing_ok=True)
-        outcomes |= together(
-            [
-                (
-                    "benchmarks",
-                    175,
-                    [
-                        *PYTEST,
-                        "benchmarks/test_gpu.py",
-                        "benchmarks/test_embeddings.py::test_on_a_gpu",
-                        f"--benchmark-json={results}",
-                    ],
-                )
-            ]
-        )
+        outcomes |= together([("benchmarks", 175, [*PYTEST, *BENCHMARKS, f"--benchmark-json={results}"])])
         outcomes |= together([("report", 12, [sys.executable, "-m", "benchmarks.report", results])])
     for name, passed in outcomes.items():
         print(f"{'passed' if passed else 'FAILED'}  {name}")

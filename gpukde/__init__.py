@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gpukde.api.sklearn import KernelDensity as KernelDensity
     from gpukde.conditional.estimator import ConditionalKDE
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "KDE",
     "BackendError",
