@@ -11,7 +11,9 @@ from scipy import optimize, stats
 
 import gpukde
 from gpukde import KDE, Grid, evaluate
+from gpukde.engine import tuning
 from gpukde.model.kernels import KERNELS
+from gpukde.queries import density
 from tests.emulator import cupy
 
 EARTH = 6371.0088
@@ -208,9 +210,9 @@ def test_a_balloon_is_divided_by_its_mass_on_the_sphere(places):
 
 def test_groups_on_a_sphere(places):
     found = gpukde.evaluate_groups(places, np.arange(100) < 60, GLOBE, sphere="earth")
-    for density, (h,), x in zip(found.density, found.bandwidths, (places[60:], places[:60]), strict=True):
+    for values, (h,), x in zip(found.density, found.bandwidths, (places[60:], places[:60]), strict=True):
         assert h == pytest.approx(gpukde.select_bandwidth(x, sphere="earth").std[0])
-        assert_allclose(density.ravel(), von_mises_fisher(nodes(GLOBE), x, h).mean(axis=1), atol=1e-300)
+        assert_allclose(values.ravel(), von_mises_fisher(nodes(GLOBE), x, h).mean(axis=1), atol=1e-300)
 
 
 @pytest.mark.parametrize("options", [{"method": "lattice"}, {"method": "pruned"}, {"adaptive": "abramson"}], ids=str)
@@ -223,3 +225,51 @@ def test_fast_methods_keep_the_tolerance_into_the_tails(rng, options):
     assert_allclose(kde.leave_one_out()[:50], terms.sum(axis=1) / 7999, rtol=1e-5)
     ahead, behind = (von_mises_fisher(x[:50] + np.array([0, step]), x, widths).mean(axis=1) for step in (1e-5, -1e-5))
     assert_allclose(kde.gradient(x)[:50, 1], (ahead - behind) / 2e-5, atol=1e-5 * ahead.max())
+
+
+@pytest.mark.parametrize(
+    ("centre", "h", "rtol", "size", "layers"),
+    [
+        ((180, -60), 20, 1e-5, 130, 2),
+        ((5, 10), 0.05, 1e-5, 130, 1),
+        ((5, 30), 60, 1e-7, 200, 4),
+        ((0, 89), 20, 1e-5, 9, 0),
+    ],
+)
+def test_a_map_in_time_goes_through_nodes(monkeypatch, rng, centre, h, rtol, size, layers):
+    monkeypatch.setattr(tuning, "LATER_GAIN", np.inf)
+    monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
+    seen, run = [], density.by_map_nodes
+    monkeypatch.setattr(density, "by_map_nodes", lambda *call: (seen.append(call[2]), run(*call)))
+    step = np.degrees(h / EARTH) * np.array([1 / np.cos(np.radians(centre[1])), 1])
+    x, w = np.column_stack([centre + step * rng.normal(0, 0.5, (60, 2)), rng.uniform(0, 9, 60)]), rng.random(60) ** 9
+    east, north = (centre + step * np.linspace(-3, 5, size)[:, None]).T
+    grid = Grid((east + 180) % 360 - 180, north[::-1], np.linspace(-3, 30, 4 if layers else 60))
+    rows = rng.integers(0, np.prod(grid.shape), 3000)
+    at = nodes(grid)[rows]
+    expected = von_mises_fisher(at, x, h) * stats.norm.pdf(at[:, 2:], x[:, 2], 2) @ w / w.sum()
+    kde = KDE(x, [h, 2], weights=w, sphere="earth", rtol=rtol, backend="cpu")
+    assert_allclose(kde.logpdf(grid).ravel()[rows], np.log(expected), rtol=0, atol=rtol)
+    radii = np.unique((np.linalg.norm(seen[0].places, axis=1) / h).round(4))
+    assert (0 if seen[0].volumes is None else len(radii)) == layers
+
+
+def test_a_map_in_time_on_each_back_end(monkeypatch, backend, rng):
+    monkeypatch.setattr(tuning, "LATER_GAIN", np.inf)
+    monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
+    x, grid = rng.normal([0, 0, 5], [1e-4, 1e-4, 1], (20, 3)), Grid(*[np.linspace(-3e-4, 3e-4, 36)] * 2, [4, 30])
+    options = {"bw": [0.05, 2], "sphere": "earth", "rtol": 0.01, "backend": backend}
+    at, points = nodes(grid), cupy.asarray(x) if backend == "cupy" else x
+    assert "regular nodes" in gpukde.explain(points, grid, **options).reasons[-1]
+    found = evaluate(points, grid, **options)
+    expected = (von_mises_fisher(at, x, 0.05) * stats.norm.pdf(at[:, 2:], x[:, 2], 2)).mean(axis=1)
+    assert_allclose((found.get() if backend == "cupy" else found).ravel(), expected, rtol=0.01)
+
+
+def test_shapely_points_and_a_bandwidth_for_further_columns(places):
+    geopandas = pytest.importorskip("geopandas")
+    frame = geopandas.GeoDataFrame({"depth": places[:, 1]}, geometry=geopandas.points_from_xy(*places.T), crs=4326)
+    kde = KDE(frame, 500)
+    assert_allclose(kde.pdf(list(frame.geometry)), kde.pdf(places))
+    assert_allclose(kde.pdf(frame.geometry[0]), kde.pdf(places[:1]))
+    assert KDE(frame, KDE(frame, [500, 2]).bandwidth).bandwidth.std.tolist() == [500, 2]

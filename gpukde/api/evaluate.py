@@ -1,5 +1,6 @@
 """The one call that builds an estimate and evaluates it, and its plan."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from gpukde.interop.options import Options, check_options, flag
 from gpukde.interop.results import Result
 from gpukde.model.estimate import Model
 from gpukde.queries.density import density, read_call, warn_if_transposed
+from gpukde.queries.map_nodes import is_map_in_time, plan_map
 
 
 def _one_call(
@@ -144,9 +146,12 @@ def evaluate(
 
 
 def _with_nodes(plan: Plan, request: Request, model: Model) -> Plan:
-    """The plan as it is if widths for each point go through nodes, and else as it was."""
+    """The plan as it is if the points go through nodes, and else as it was."""
     if (nanoseconds := columns_time(model, request)) is not None:
         return through_nodes(plan, nanoseconds, "each column goes")
+    if nodes := plan_map(model, request):
+        reason = f"Nodes: the points are summed at {nodes.first.locations.n:,} regular nodes, and those at the grid."
+        return replace(plan, seconds=nodes.nanoseconds / 1e9, reasons=(*plan.reasons, reason))
     if request.payload is None and (classes := plan_classes(model, request)):
         n = sum(len(rows) for rows, _ in classes.members)
         return through_nodes(plan, classes.nanoseconds, f"{n:,} of the points go")
@@ -198,6 +203,6 @@ def explain(
     if model.neighbors is not None:
         request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)
     plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
-    if may_have_classes(model, locations.table):
+    if may_have_classes(model, locations.table) or is_map_in_time(model, locations.table):
         return model.resident(partial(_with_nodes, plan, request), request.views)
     return plan

@@ -13,9 +13,10 @@ from gpukde.adaptive.widths import balloon
 from gpukde.backend.arrays import Array
 from gpukde.backend.notices import warn
 from gpukde.backend.records import DeviceView
+from gpukde.engine.kernel_spec import PLAIN
 from gpukde.engine.tables import Table
 from gpukde.interop.arguments import Data, Locations, read_locations
-from gpukde.interop.coordinates import Coordinates
+from gpukde.interop.coordinates import PLAIN_COLUMNS, Coordinates
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
 from gpukde.interop.tables import worked_out
@@ -23,6 +24,7 @@ from gpukde.model.estimate import Model
 from gpukde.model.overflow import DENSITY, in_range
 from gpukde.queries import jacobian
 from gpukde.queries.gradient import gradient
+from gpukde.queries.map_nodes import by_map_nodes, is_map_in_time, plan_map
 
 
 def warn_if_transposed(data: Data) -> None:
@@ -42,6 +44,8 @@ def _fill(table: Table, views: tuple[DeviceView, ...], result: Result, log: bool
     if model.neighbors is not None:
         return result.fill_array(gpu, partial(balloon, model, table, log))
     request = model.request(table, log, views + result.views, result.nbytes)
+    if nodes := plan_map(model, request):
+        return result.fill_array(gpu, partial(by_map_nodes, model, request, nodes))
     if model.spec.factors is None:
         return model.fill(request, result)
     if columns_time(model, request) is not None:
@@ -52,7 +56,10 @@ def _fill(table: Table, views: tuple[DeviceView, ...], result: Result, log: bool
 
 
 def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
-    model.sample.check_unchanged()
+    if (sample := model.sample).lasting:
+        sample.check_unchanged()
+    if model.spec is PLAIN and sample.data.coordinates is PLAIN_COLUMNS and not model.may_overflow:
+        return model.fill(model.request(table, log, views + result.views, result.nbytes), result)
     model, has_jacobian = model.as_summed(), bool(model.sample.coordinates.logs)
     if has_jacobian or (model.may_overflow and not log):
         table = worked_out(table, model.sample.backend)
@@ -64,7 +71,7 @@ def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: 
             jacobian.in_data_units(model, table, log, flat.reshape(table.n, *model.sample.data.each), fill)
 
         return model.answer(result, compute, views, None if log else DENSITY)
-    if model.neighbors is None and not may_have_classes(model, table):
+    if model.neighbors is None and not may_have_classes(model, table) and not is_map_in_time(model, table):
         return _fill(table, views, result, log, model)
     return model.resident(partial(_fill, table, views, result, log), views + result.views)
 
