@@ -15,6 +15,7 @@ from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain, too_many_images
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.interop.arguments import Data, host_data, read_data
 from gpukde.interop.containers import read, read_per_axis
+from gpukde.interop.coordinates import PLAIN_COLUMNS
 from gpukde.interop.dask_alignment import check_paired, collect, is_dask_frame
 from gpukde.interop.domains import read_domain
 from gpukde.interop.libraries import DASK, is_dask
@@ -65,8 +66,8 @@ def read_rows(points: Any, weights: Any, shape: Shape, **others: Any) -> tuple[D
 
     Dask's partitions hold only points and weights, so more are collected.
     """
-    if not others and not is_dask(shape.bw_factors):
-        data = read_data(points, weights, shape.columns)
+    if not others and (shape.bw_factors is None or not is_dask(shape.bw_factors)):
+        data = read_data(points, weights, () if type(points) is np.ndarray else shape.columns)
         if shape.bw_factors is not None and not data.ordered:
             check_paired({"points": frozenset({"a shuffle"}), "bw_factors": frozenset()})
         return transformed(data, shape.transform, shape.sphere, shape.bounds), shape, []
@@ -90,7 +91,7 @@ def _check_combination(shape: Shape, data: Data, options: Options) -> None:
             raise ValueError("adaptive and bw_factors both set the widths. Pass only one of them.")
     if shape.neighbors is not None and shape.adaptive != "balloon":
         raise ValueError("neighbors is for adaptive='balloon'. Pass that too, or leave neighbors out.")
-    if data.d > 2 and profile != GAUSSIAN:
+    if profile != GAUSSIAN and data.d > 2:
         data.coordinates.refuse_sphere(f"the {shape.kernel} kernel with further columns", "Use kernel='gaussian'.")
     if options.method != "lattice":
         return
@@ -177,8 +178,11 @@ def _read_bandwidth(bw: Any, data: Data) -> Bandwidth:
 def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
     """Check all that can be checked before the points are surveyed."""
     _check_combination(shape, data, options)
-    d, profile, radius, bw = data.d, KERNELS[shape.kernel], None, shape.bw
-    if shape.radius is not None:
+    profile, radius, bw = KERNELS[shape.kernel], None, shape.bw
+    if type(bw) is float and 0 < bw < math.inf and data.coordinates is PLAIN_COLUMNS:
+        bw = Bandwidth([bw] * data.table.d)  # type: ignore[arg-type]
+    elif shape.radius is not None:
+        d = data.d
         radius = read_per_axis(
             read_widths(shape.radius, "radius", data), "radius", d - data.coordinates.extra, data.hint
         )
@@ -201,8 +205,9 @@ def _in_memory(sample: Sample) -> Sample:
 
 def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     bw, profile, radius, domain, sample_size = check_shape(shape, data, options)
-    sample = survey(data, options, domain, lasting)
-    sample, payload = survey_columns(sample)
+    sample, payload = survey(data, options, domain, lasting), None
+    if data.weight_columns:
+        sample, payload = survey_columns(sample)
     if shape.adaptive == "abramson" and data.table.lazy:
         sample = _in_memory(sample)
     if shape.adaptive is not None:
@@ -224,6 +229,9 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
         # The factors go where the points are.
         views = (given.view,) if given.view and sample.views else ()
         model = model.with_factors_from(lambda fixed: read_factors(given, fixed.sample), views)
-    _check_images(model)
+    if domain is not None:
+        _check_images(model)
+    if payload is None:
+        return model
     warn_of_empty_columns(sample, payload)
     return model.with_payload(payload)

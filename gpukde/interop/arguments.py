@@ -60,8 +60,9 @@ class Data(NamedTuple):
 
     @property
     def views(self) -> tuple[DeviceView, ...]:
-        weights = self.any_weights
-        return self.table.views + (() if weights is None else weights.views)
+        if self.weights is None and self.weight_columns is None:
+            return self.table.views
+        return self.table.views + self.any_weights.views
 
     @property
     def hint(self) -> str:
@@ -94,8 +95,15 @@ def host_data(x: NDArray, w: NDArray | None) -> Data:
     return Data(HostTable(x), None if w is None else HostTable(w.reshape(len(w), 1)), NUMPY, None, False)
 
 
+def _are_plain_rows(value: Any) -> bool:
+    """The usual input, which needs no reading. That is a tenth of a small call's time."""
+    return type(value) is np.ndarray and value.ndim == 2 and value.dtype.kind == "f"
+
+
 def read_data(points: Any, weights: Any, further: Iterable | int = ()) -> Data:
     """In the data's units, which `transformed` then changes. For `further`, see `geometry.plain_frame`."""
+    if weights is None and _are_plain_rows(points) and 0 < points.shape[1] <= MOST_DIMENSIONS:
+        return Data(HostTable(points), None, NUMPY, None, False)
     if is_dask(points) or is_dask(weights):
         from gpukde.interop.dask_tables import read_partitions
 
@@ -146,6 +154,8 @@ def _without_geometry(grid: Any, data: Data, name: str) -> Any:
 def read_locations(grid: Any, data: Data, name: str = "grid", lazy: bool = False) -> Locations:
     """With `lazy`, the result for a Dask array will be a part of that array's graph, and so share its order."""
     d, coordinates = data.d, data.coordinates
+    if coordinates is PLAIN_COLUMNS and _are_plain_rows(grid) and grid.shape[1] == d:
+        return Locations(rows := HostTable(grid), grid.shape[:1], NUMPY, (), False, rows)
     if isinstance(grid, Grid):
         nodes = _grid_table(grid, data, name)
         return Locations(coordinates.engine_table(nodes, name), grid.shape, None, (), False, nodes)

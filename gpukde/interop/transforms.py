@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpukde.interop.arguments import Data
-from gpukde.interop.coordinates import DEGREE, EARTH, PLAIN_COLUMNS
+from gpukde.interop.coordinates import DEGREE, EARTH
 from gpukde.interop.dates import SPANS, is_time, parse_span
 from gpukde.interop.domains import by_column, for_each, items, labelled, length, read_bounds
 from gpukde.interop.options import choice, number
@@ -79,8 +79,7 @@ def _named_widths(widths: Mapping, name: str, data: Data) -> list:
 
 def read_widths(widths: Any, name: str, data: Data) -> Any:
     """`bw` or `radius` without names or time spans. On a sphere, the first serves longitude and latitude."""
-    if (coordinates := data.coordinates) is PLAIN_COLUMNS and type(widths) is float:
-        return widths
+    coordinates = data.coordinates
     if isinstance(widths := labelled(widths, data.names), Mapping):
         widths = _named_widths(widths, name, data)
     if coordinates.sphere is None and not coordinates.clocks:

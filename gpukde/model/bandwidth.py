@@ -128,8 +128,6 @@ def given_bandwidth(bw: Any, d: int, hint: str) -> Bandwidth:
         if len(bw.std) != d:
             raise ValueError(f"bw is for {len(bw.std)} dimensions, but points has {d}.{hint}")
         return bw
-    if isinstance(bw, float) and 0 < bw < math.inf:
-        return Bandwidth(np.array([bw] * d))
     if isinstance(bw, bool) or callable(bw):
         raise TypeError(f"bw must be a number, one per axis, a covariance matrix or a selector's name, not {bw!r}.")
     values = np.array(read(bw, "bw").to_host(), np.float64)

@@ -70,7 +70,7 @@ class Model(NamedTuple):
     @property
     def may_overflow(self) -> bool:
         """False if no density comes near the limit of float32, which spares the usual call a look at its result."""
-        return self.log2_peak > 100 or self.neighbors is not None or bool(self.sample.coordinates.logs)
+        return self.log2_peak > 100 or self.neighbors is not None or bool(self.sample.data.coordinates.logs)
 
     def in_engine_units(self) -> "Model":
         """The same, with its densities per unit of the logs, on the columns that have those."""
@@ -172,7 +172,8 @@ class Model(NamedTuple):
         if self.reweighted is not None:
             return self.as_summed().request(locations, log, views, result_bytes)
         sample = self.sample
-        self.check_log(log)
+        if log:
+            self.check_log(log)
         return Request(
             sample.points,
             self.whitening,
@@ -221,7 +222,7 @@ def make_model(sample: Sample, bandwidth: Bandwidth, profile: Profile, radius: N
     """A `radius` says the same as the bandwidth, but puts the kernel's rim exactly where the caller did."""
     points, (units, log2_height) = sample.points, scale_of(profile, sample.data.d)
     std, unmix, log2_volume = bandwidth.whitening()
-    if (sphere := sample.coordinates.sphere) is not None:
+    if (sphere := sample.data.coordinates.sphere) is not None:
         log2_volume += float(log_masses(profile, 2 * sphere / std[:1])[0]) / math.log(2) - math.log2(std[0])
     whitening = (
         make_whitening(points.box, std, unmix, units)

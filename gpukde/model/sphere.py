@@ -35,7 +35,7 @@ def log_masses(profile: Profile, diameters: Array) -> Array:
     return logs
 
 
-def _within(profile: Profile, diameters: NDArray, rng: np.random.Generator) -> NDArray:
+def _within(profile: Profile, diameters: NDArray, rng: "np.random.Generator") -> NDArray:
     """Chords of kernels that reach round their spheres, in diameters: from even draws, kept as the kernel is high."""
     chords, left = np.empty(len(diameters)), np.arange(len(diameters))
     while len(left):

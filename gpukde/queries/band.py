@@ -58,7 +58,7 @@ class _Resamples:
     def _chances(self, n: int) -> Array:
         return self._xp.full(n, 1 / n) if self._shares is None else self._shares
 
-    def _generator(self, index: int) -> np.random.Generator:
+    def _generator(self, index: int) -> "np.random.Generator":
         """Each resample has its own, so that none depends on the threads or on the blocks."""
         return np.random.default_rng([self._seed, index])
 

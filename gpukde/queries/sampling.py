@@ -27,7 +27,7 @@ def fold_into(domain: Domain, x: Array) -> None:
             values[beyond] = domain.bring_in(k, values[beyond], ends).clip(low, high)
 
 
-def generator_for(xp: Any, rng: np.random.Generator) -> Any:
+def generator_for(xp: Any, rng: "np.random.Generator") -> Any:
     """The caller's generator, or one on the GPU that it seeds. Of CuPy's kinds, Philox is the quickest to start."""
     return rng if xp is np else xp.random.default_rng(xp.random.Philox4x3210(int(rng.integers(1 << 63))))
 
@@ -57,7 +57,7 @@ def _around(model: Model, shares: Array, generator: Any) -> Array:
     return places
 
 
-def draws(rng: np.random.Generator, model: Model, flat: Array) -> None:
+def draws(rng: "np.random.Generator", model: Model, flat: Array) -> None:
     """Fill `flat` with a row of d numbers for each draw, in the data's units."""
     if size := len(flat) // model.sample.data.d:
         generator = generator_for(model.sample.xp, rng)
