@@ -41,6 +41,21 @@ INLINE double product(const i64* term, i64 power, i64 d, double first, const dou
   return value;
 }
 
+// The slope of a term's function of y along a direction, by the product rule.
+INLINE double product_slope(const i64* term, i64 power, i64 d, double first, const double (&twice)[3],
+                            const double* direction) {
+  double value = 1, rise = 0, along = 0;
+#pragma unroll
+  for (int axis = 0; axis < 3; axis++) along += axis < d ? twice[axis] * direction[axis] : 0;
+  for (int factor = 0; factor < power; factor++) {
+    const i64 entry = term[factor];
+    const double own = product(term + factor, 1, d, first, twice, -1);
+    rise = fma(rise, own, value * (entry == 0 ? -along : entry > d ? 0 : 2 * direction[entry - 1]));
+    value *= own;
+  }
+  return rise;
+}
+
 // A thread runs along one strip for one term.
 KERNEL kde_strip_moments(const double* columns, i64 length, i64 d, const int* ends, const int* strips, i64 count,
                          const i64* terms, i64 width, i64 power, double* moments) {
@@ -74,37 +89,42 @@ struct Gaps {
   }
 };
 
-// A lane's sum over the sources near the rim.
+// A lane's sum over the sources near the rim. With a direction, also that of the terms times their gaps along it, and
+// of the sizes of those.
 struct Rim {
   static constexpr REAL UNIT = sizeof(REAL) == 4 ? 0x1p-24 : 0x1p-53;
   const double* columns;
   i64 length;
   int d, power;
-  REAL lightest, blur, radius, start, twice[3];
-  double middle[3], total, error;
+  REAL lightest, blur;
+  const double* direction;
+  REAL radius, start, twice[3], behind;
+  double middle[3], total, error, slope, sizes;
   int seen;
 
   // Up to a warp of sources. The kernel is made wider by what rounding can do to its base, so that none is lost.
   INLINE void add(int first, int count) {
     struct Source {
-      REAL x[3], base, weight;
+      REAL x[3], base, weight, along;
     };
     __shared__ Source staged[BLOCK];
     Source *sources = staged + threadIdx.x / WARP * WARP, own = {};
     if (lane_index() < count) {
-      double base = 1;
+      double base = 1, along = 0;
 #pragma unroll
       for (int axis = 0; axis < 3; axis++) {
         const double offset = axis < d ? columns[axis * length + first + lane_index()] - middle[axis] : 0;
         own.x[axis] = (REAL)offset, base = fma(-offset, offset, base);
+        if (direction && axis < d) along = fma(offset, direction[axis], along);
       }
+      own.along = (REAL)along;
       own.base = (REAL)base, own.weight = fmax((REAL)columns[d * length + first + lane_index()], lightest);
     }
     const REAL most = warp_max(fabs(own.base)), weight = warp_sum(own.weight);
     const REAL drift = UNIT * (d + 4) * (most + radius * (radius + 2 * fast_sqrt(1 + most))) + blur;
     sources[lane_index()] = own;
     __syncwarp();
-    REAL sum = 0, doubtful = 0;
+    REAL sum = 0, doubtful = 0, rise = 0, size = 0;
     for (int index = 0; index < count; index++) {
       const Source source = sources[index];
       REAL base = start + (REAL)1.5 * drift + source.base;
@@ -112,12 +132,17 @@ struct Rim {
       for (int axis = 0; axis < 3; axis++) base = fma(twice[axis], source.x[axis], base);
       base = fmax(base, (REAL)0);
       if (power == 0 && base > 0 && base <= 3 * drift) doubtful += source.weight;
-      sum = fma(power == 0 ? (REAL)(base > 0) : power == 1 ? base : power == 2 ? base * base : base * base * base,
-                source.weight, sum);
+      const REAL height = power == 0 ? (REAL)(base > 0) : power == 1 ? base : base * base * (power == 2 ? 1 : base);
+      sum = fma(height, source.weight, sum);
+      if (direction) {
+        const REAL term = height * source.weight * (source.along + behind);
+        rise += term, size += fabs(term);
+      }
     }
     // Above the first power, by the Cauchy-Schwarz inequality. The roots are taken apart so as not to underflow.
     if (power && sum > 0) doubtful = (REAL)2.6 * power * drift * (power == 1 ? weight : fast_sqrt(weight) * fast_sqrt(sum));
     total += sum, error += doubtful, seen += count;
+    if (direction) slope += rise, sizes += size;
     __syncwarp();
   }
 };
@@ -128,7 +153,8 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
                       const double* __restrict__ columns, i64 length, const double* __restrict__ moments,
                       i64 has_outliers, const double* __restrict__ targets, const int* __restrict__ order, i64 m, i64 d,
                       const double* __restrict__ mesh, const i64* __restrict__ terms, i64 width, i64 power,
-                      double lightest, double blur, double* values, double* uppers) {
+                      double lightest, double blur, const double* __restrict__ direction, double tolerance,
+                      double* values, double* uppers) {
   const i64 target = thread_index();
   double y[3] = {};
   int home = 0;
@@ -141,8 +167,9 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
   for (unsigned waiting = __ballot_sync(ALL_LANES, target < m); waiting;) {
     const bool active = __shfl_sync(ALL_LANES, home, __ffs(waiting) - 1) == home && target < m;
     waiting &= ~__ballot_sync(ALL_LANES, active);
-    Rim rim = {columns, length, (int)d, (int)power, (REAL)lightest, (REAL)blur};
-    double low[3], high[3], radius = 0, square = 0, inner = 0, inner_error = 0;
+    // A slope's terms are those of the next lower power, times a gap of at most 1.
+    Rim rim = {columns, length, (int)d, (int)power - (direction != nullptr), (REAL)lightest, (REAL)blur, direction};
+    double low[3], high[3], radius = 0, square = 0, inner = 0, inner_error = 0, behind = 0;
     bool beyond = false;
 #pragma unroll
     for (int axis = 0; axis < 3; axis++) {
@@ -150,9 +177,10 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
       rim.middle[axis] = (low[axis] + high[axis]) / 2;
       const double offset = active ? y[axis] - rim.middle[axis] : 0, half = high[axis] - rim.middle[axis];
       rim.twice[axis] = (REAL)(2 * offset), square += offset * offset, radius += half * half;
+      if (direction && axis < d) behind -= offset * direction[axis];
       beyond |= axis < d && !(low[axis] >= 2 && low[axis] < 2 * mesh_size(mesh, d, axis) - 2);
     }
-    rim.start = (REAL)-square, rim.radius = (REAL)sqrt(radius);
+    rim.start = (REAL)-square, rim.radius = (REAL)sqrt(radius), rim.behind = (REAL)behind;
     bool fails = beyond && has_outliers;
     for (int neighbour = 0; neighbour < (beyond ? 0 : d == 2 ? 9 : 27); neighbour++) {
       // From here on, the box is measured from the block's corner, and the targets from its middle.
@@ -189,15 +217,19 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
         }
         const bool has_inner = ends[before] < ends[last];
         if (__any_sync(ALL_LANES, has_inner)) {
+          double part = 0;
           for (i64 term = 0; term < width; term++) {
             const double moment = warp_sum(has_inner ? moments[last * width + term] - moments[before * width + term] : 0);
-            inner += moment * terms[4 * term + 3] * product(terms + 4 * term, power, d, 1 - square, twice, -1);
+            const i64* row = terms + 4 * term;
+            const double factor = direction ? product_slope(row, power, d, 1 - square, twice, direction) / (2 * power)
+                                            : product(row, power, d, 1 - square, twice, -1);
+            part += moment * row[3] * factor;
             if (term == 0) inner_error += power * blur * moment;
           }
           const double roundings = 2.0 * (ends[last] - ends[base]) + (strips / WARP + 27) * width + 40;
           double error = 0x1p-53 * warp_sum(has_inner ? (moments[last * width] + 1e-280) * roundings : 0);
           for (int factor = 0; factor < power; factor++) error *= largest;
-          inner_error += error;
+          inner += part, inner_error += error, rim.sizes += fabs(part);
         }
         for (int side = 0; side < 2; side++) {
           const int from = side ? (has_inner ? ends[last] : end) : begin, to = !side && has_inner ? ends[before] : end;
@@ -210,9 +242,13 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
       }
     }
     if (active) {
-      const double value = rim.total + inner, rounding = Rim::UNIT * (WARP + 6) + 0x1p-53 * rim.seen;
+      const double value = (direction ? rim.slope : rim.total) + inner;
+      const double rounding = Rim::UNIT * (WARP + 6) + 0x1p-53 * rim.seen;
       const double error = rim.error + inner_error + rim.total * rounding + (rim.total > 0) * rim.seen * lightest;
-      values[order[target]] += value, uppers[order[target]] += fails ? INFINITE : value + error;
+      // A gap is a difference of two rounded offsets from the group's middle.
+      const double gap_error = Rim::UNIT * (d + 3) * (1 + 2 * sqrt(radius)) + blur;
+      const double excess = 1.2 * (error + rim.total * gap_error) - tolerance * rim.sizes;
+      values[order[target]] += value, uppers[order[target]] += fails ? INFINITE : direction ? excess : value + error;
     }
   }
 }

@@ -103,6 +103,40 @@ def test_locations_that_are_not_finite(backend, left, rng):
     assert left == [0]
 
 
+def check_gradient(case, at, kernel, backend="cpu", rtol=1e-5, logs=(False, True), **options):
+    kde = gpukde.KDE(case.points, case.bw, weights=case.weights, kernel=kernel, rtol=rtol, backend=backend, **options)
+    judge = Mixture(case.points, case.bw, kernel, case.weights, cells=1, **options).at(at, slopes=True)
+    for log in logs:
+        judge.check_gradient(kde.gradient(at, log), rtol, log=log)
+
+
+@pytest.mark.parametrize("bw", [0.8, [[1, -0.4], [-0.4, 0.5]], [0.7, 0.9, 1.1]])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_gradients(backend, left, rng, kernel, bw):
+    d = len(bw) if np.ndim(bw) else 2
+    case = shapes.Case(rng.normal(size=(2001, d)), np.array(bw), None, rng.uniform(0.1, 1, 2001))
+    at = np.vstack([rng.normal(0, 2, (30, d)), 0.5 + 0.1 * rng.normal(size=(69, d))])
+    check_gradient(case, at, kernel, backend, logs=[False])
+    check_gradient(case, at, kernel, backend, 1e-7, logs=[True])
+    assert len(left) == 2
+    assert max(left) < 0.1
+
+
+@pytest.mark.parametrize("shape", shapes.SHAPES)
+def test_gradients_of_awkward_data(left, rng, shape):
+    case, kernel = shape(rng, 2000, 2), KERNELS[1 + len(shape.__name__) % 3]
+    check_gradient(case, np.vstack([case.points[:100], shapes.locations(rng, case, 50)]), kernel, logs=[False])
+    assert left
+
+
+def test_gradients_with_walls_and_across_a_line(backend, left, rng):
+    case = shapes.Case(rng.random((900, 2)), 0.1, None, None)
+    check_gradient(case, case.points[:64], "biweight", backend, bounds=[(0, 1), None], period=[None, 1])
+    at = np.column_stack([np.full(40, 0.5), np.logspace(-12, -1, 40)])
+    check_gradient(case._replace(points=case.points * [1, 0]), at, "epanechnikov", backend)
+    assert 0.2 < left[-1] < 0.9
+
+
 def test_large_jobs_take_strips_by_themselves(rng):
     case = shapes.clusters(rng, 300_000, 2)
     plan = gpukde.explain(case.points, case.points, case.bw, kernel="quartic", backend="cpu")

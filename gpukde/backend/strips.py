@@ -61,6 +61,13 @@ class Rounding(NamedTuple):
     blur: float
 
 
+class Slope(NamedTuple):
+    """Asks for the kernels' slopes along a unit `direction`, over twice their power, which is at least 1."""
+
+    direction: NDArray
+    tolerance: float
+
+
 class StripKernels(Protocol):
     def sort_into_strips(self, x: Buffer, w: Buffer | None, scale: float, layout: Layout) -> Sorted:
         """The rows, with weights of scale |w|."""
@@ -78,10 +85,12 @@ class StripKernels(Protocol):
         targets: Sorted,
         polynomial: Polynomial,
         rounding: Rounding,
+        slope: Slope | None,
         values: Buffer,
         uppers: Buffer,
     ) -> None:
         """Add the sums to `values`, and the same plus a bound on their error to `uppers`.
 
-        That bound is infinite where sources in the outermost blocks may count.
+        That bound is infinite where sources in the outermost blocks may count. With a `slope`, `uppers` gets the
+        bound less the tolerance's share of the terms' sizes.
         """

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from gpukde.backend.cpu import pool, tree
 from gpukde.backend.cpu import strips as kernels
 from gpukde.backend.cpu.host import Host, read_only, weights_or_empty
-from gpukde.backend.strips import GROUP, MOMENT_LANES, Layout, Polynomial, Rounding, Sorted
+from gpukde.backend.strips import GROUP, MOMENT_LANES, Layout, Polynomial, Rounding, Slope, Sorted
 
 
 class CpuStrips(Host):
@@ -38,6 +38,7 @@ class CpuStrips(Host):
         targets: Sorted,
         polynomial: Polynomial,
         rounding: Rounding,
+        slope: Slope | None,
         values: NDArray,
         uppers: NDArray,
     ) -> None:
@@ -52,6 +53,7 @@ class CpuStrips(Host):
             layout.mesh.sizes,
             tuple(polynomial),
             (float(np.finfo(like.dtype).epsneg), *rounding[1:]),
+            slope and tuple(slope),
             like,
             values,
             uppers,

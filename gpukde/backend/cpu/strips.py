@@ -40,7 +40,7 @@ _RUN = TILE
 _load_targets, _load_sources = loader(lambda itemsize: GROUP), loader(lambda itemsize: _COPIED)
 _load_moments = loader(lambda itemsize: MOMENT_LANES)
 # The rows of a group's scratch, before those of the second vector of `Polynomial`.
-_RIM, _RIM_ERROR, _INNER, _INNER_ERROR, _FACTORS = range(5)
+_RIM, _RIM_ERROR, _INNER, _INNER_ERROR, _SLOPE, _SIZES, _FACTORS = range(7)
 
 
 @inline
@@ -185,6 +185,30 @@ def _walk(
 
 
 @inline
+def _add_row(scratch: NDArray, row: int, values: Any) -> None:
+    store(scratch, row * GROUP, _load_targets(scratch, row * GROUP) + values)
+
+
+@inline
+def _add_inner_slope(inner: NDArray, polynomial: tuple, direction: NDArray, scratch: NDArray) -> None:
+    """By the product rule, from the factors in the scratch."""
+    (power, terms), d = polynomial, len(direction)
+    total = first = zeros = splat(_load_targets(scratch, 0), 0)
+    for axis in range(d):
+        first = multiply_add(_load_targets(scratch, (_FACTORS + 1 + axis) * GROUP), -at(direction, axis), first)
+    for index in range(len(terms)):
+        term, rise = splat(zeros, at(inner, index) * at(terms, 4 * index + 3) / (2 * power)), zeros
+        for factor in range(power):
+            entry = at(terms, 4 * index + factor)
+            value = _load_targets(scratch, (_FACTORS + entry) * GROUP)
+            change = first if entry == 0 else zeros if entry > d else splat(zeros, 2 * at(direction, entry - 1))
+            term, rise = term * value, multiply_add(rise, value, term * change)
+        total += rise
+    _add_row(scratch, _SLOPE, total)
+    _add_row(scratch, _SIZES, magnitude(total))
+
+
+@inline
 def _add_inner(
     inner: NDArray, polynomial: tuple, offsets: NDArray, box: NDArray, sizes: tuple, errors: tuple, scratch: NDArray
 ) -> None:
@@ -204,8 +228,8 @@ def _add_inner(
         total += term
     for _ in range(power):
         error *= multiply_add(span, span, 1)
-    store(scratch, _INNER * GROUP, _load_targets(scratch, _INNER * GROUP) + total)
-    store(scratch, _INNER_ERROR * GROUP, _load_targets(scratch, _INNER_ERROR * GROUP) + error + errors[1])
+    _add_row(scratch, _INNER, total)
+    _add_row(scratch, _INNER_ERROR, error + errors[1])
 
 
 @inline
@@ -254,8 +278,37 @@ def _sum_buffer(buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple
 
 
 @inline
+def _add_slopes(
+    buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, power: int, direction: NDArray, scratch: NDArray
+) -> None:
+    """Add the buffer's terms times their sources' gaps along the direction, and the sizes of those."""
+    d, zeros = len(sizes), splat(start, 0)
+    behind = zeros
+    for axis in range(d):
+        behind = multiply_add(ys[axis], -at(direction, axis) / 2, behind)
+    for run in range(0, count, _RUN // 2):
+        total = size = zeros
+        for index in range(run, min(run + _RUN // 2, count)):
+            along = 0.0
+            for axis in range(d):
+                along += at(buffer, axis * _STRIDE + index) * at(direction, axis)
+            base, weight = _base(buffer, index, start, ys, sizes), at(buffer, (d + 1) * _STRIDE + index)
+            term = _add_term(zeros, base, weight, power) * (behind + along)
+            total, size = total + term, size + magnitude(term)
+        _add_row(scratch, _SLOPE, widened(total))
+        _add_row(scratch, _SIZES, widened(size))
+
+
+@inline
 def _add_buffer(
-    buffer: NDArray, count: int, weight: float, drift: float, sizes: tuple, power: int, scratch: NDArray
+    buffer: NDArray,
+    count: int,
+    weight: float,
+    drift: float,
+    sizes: tuple,
+    power: int,
+    slope: tuple | None,
+    scratch: NDArray,
 ) -> None:
     """Add the buffer's terms, whose bases are off by `drift`, with the kernel made so much wider that none is lost."""
     d = len(sizes)
@@ -277,13 +330,15 @@ def _add_buffer(
             total = _sum_buffer(buffer, count, start, ys, sizes, 3)
         # By the Cauchy-Schwarz inequality.
         error = sqrt(total) * (2.6 * power * drift * math.sqrt(weight))
-    store(scratch, _RIM * GROUP, _load_targets(scratch, _RIM * GROUP) + total)
-    store(scratch, _RIM_ERROR * GROUP, _load_targets(scratch, _RIM_ERROR * GROUP) + error)
+    _add_row(scratch, _RIM, total)
+    _add_row(scratch, _RIM_ERROR, error)
+    if slope is not None:
+        _add_slopes(buffer, count, start, ys, sizes, power, slope[0], scratch)
 
 
 @inline
 def _add_rim(
-    columns: NDArray, ranges: NDArray, listed: int, middle: NDArray, sizes: tuple, how: tuple, work: tuple
+    columns: NDArray, ranges: NDArray, listed: int, middle: NDArray, sizes: tuple, how: tuple, slope: Any, work: tuple
 ) -> int:
     """Add the terms of the listed sources, measured from the `middle` of the targets. Return how many there are."""
     (power, unit, lightest, blur, radius), (buffer, scratch), d, length = how, work, len(sizes), columns.shape[1]
@@ -305,7 +360,7 @@ def _add_rim(
             if count >= _BUFFERED or (index + taken == end and entry + 2 == listed):
                 most = largest_lane(largest)
                 drift = unit * (d + 4) * (most + radius * (radius + 2 * math.sqrt(1 + most))) + blur
-                _add_buffer(buffer, count, sum_lanes(weights), drift, sizes, power, scratch)
+                _add_buffer(buffer, count, sum_lanes(weights), drift, sizes, power, slope, scratch)
                 weights, largest, seen, count = zeros, zeros, seen + count, 0
     return seen
 
@@ -337,6 +392,7 @@ def sum_strips(
     sizes: tuple,
     polynomial: tuple,
     rounding: tuple,
+    slope: tuple | None,
     like: NDArray,
     values: NDArray,
     uppers: NDArray,
@@ -349,6 +405,8 @@ def sum_strips(
     buffer = np.empty((d + 2) * _STRIDE + (d + 1) * GROUP, like.dtype)
     box, moved, middle, inner = np.empty(2 * d), np.empty(2 * d), np.empty(d), np.empty(sources[4].shape[1])
     ranges, margin, first = np.empty(4 * most_strips + 2, np.int32), 1e-9 + 2 * blur, start
+    # A slope's terms are those of the next lower power, times a gap of at most 1.
+    lower = power if slope is None else power - 1
     while first < stop:
         last, radius, seen, beyond = _group(targets, first, stop, sizes, box), 0.0, 0, False
         square = splat(_load_targets(scratch, 0), 0)
@@ -362,7 +420,7 @@ def sum_strips(
             square, radius = square - y * y, radius + (at(box, d + axis) - at(middle, axis)) ** 2
             beyond |= not 2 <= at(box, axis) < 2 * sizes[axis] - 2
         store(buffer, (d + 2) * _STRIDE + d * GROUP, square)
-        fails, how = beyond and has_outliers, (power, unit, lightest, blur, math.sqrt(radius))
+        fails, how = beyond and has_outliers, (lower, unit, lightest, blur, math.sqrt(radius))
         for neighbour in range(0 if beyond else 3**d):
             block, gap, outermost, digits = 0, 0.0, False, neighbour
             for axis in range(d):
@@ -380,12 +438,21 @@ def sum_strips(
             if weight:
                 errors = 2.0**-53 * weight, power * blur * at(inner, 0)
                 _add_inner(inner, polynomial, offsets, moved, sizes, errors, scratch)
-            seen += _add_rim(sources[3], ranges, listed, middle, sizes, how, (buffer, scratch))
+                if slope is not None:
+                    _add_inner_slope(inner, polynomial, slope[0], scratch)
+            seen += _add_rim(sources[3], ranges, listed, middle, sizes, how, slope, (buffer, scratch))
         for lane in range(last - first):
             rim, row = at(scratch, _RIM * GROUP + lane), at(order, first + lane)
             error = at(scratch, _RIM_ERROR * GROUP + lane) + at(scratch, _INNER_ERROR * GROUP + lane)
-            error += rim * (unit * (_RUN / 2 + 6) + 2.0**-53 * seen) * (1 if power else 2) + (rim > 0) * seen * lightest
+            error += rim * (unit * (_RUN / 2 + 6) + 2.0**-53 * seen) * (1 if lower else 2) + (rim > 0) * seen * lightest
             value = rim + at(scratch, _INNER * GROUP + lane)
+            if slope is None:
+                upper = value + error
+            else:
+                # A gap is a difference of two rounded offsets from the group's middle.
+                error += rim * (unit * (d + 3) * (1 + 2 * math.sqrt(radius)) + blur)
+                value = at(scratch, _SLOPE * GROUP + lane)
+                upper = 1.2 * error - slope[1] * at(scratch, _SIZES * GROUP + lane)
             put(values, row, at(values, row) + value)
-            put(uppers, row, np.inf if fails else at(uppers, row) + value + error)
+            put(uppers, row, np.inf if fails else at(uppers, row) + upper)
         first = last

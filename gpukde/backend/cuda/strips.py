@@ -5,7 +5,7 @@ import numpy as np
 from gpukde.backend.cuda.lattice import CudaLattice
 from gpukde.backend.cuda.source import in_precision
 from gpukde.backend.records import Buffer
-from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Sorted
+from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Slope, Sorted
 
 _STRIPS = in_precision("strips.cu", "float32")
 
@@ -35,6 +35,7 @@ class CudaStrips(CudaLattice):
         targets: Sorted,
         polynomial: Polynomial,
         rounding: Rounding,
+        slope: Slope | None,
         values: Buffer,
         uppers: Buffer,
     ) -> None:
@@ -42,6 +43,6 @@ class CudaStrips(CudaLattice):
         inputs = blocks, layout.fineness, ends, columns, columns.shape[1], moments, layout.has_outliers
         at = targets.columns, targets.order, m, len(columns) - 1, self._mesh(layout.mesh)[0]
         how = self.upload(terms), len(terms), power, rounding.lightest, rounding.blur
-        self.launch(
-            in_precision("strips.cu", rounding.precision), "kde_sum_strips", m, *inputs, *at, *how, values, uppers
-        )
+        along = (self.upload(slope.direction), slope.tolerance) if slope else (None, 0.0)
+        source = in_precision("strips.cu", rounding.precision)
+        self.launch(source, "kde_sum_strips", m, *inputs, *at, *how, *along, values, uppers)

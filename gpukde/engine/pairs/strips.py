@@ -15,7 +15,7 @@ import numpy as np
 
 from gpukde.backend.constants import UNITS
 from gpukde.backend.records import Buffer, Certificate, Mesh, Report
-from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Sorted
+from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Slope, Sorted
 from gpukde.engine import tuning
 from gpukde.engine.cache import Cache, chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets, Totals
@@ -42,6 +42,14 @@ class StripMethod(NamedTuple):
 
     window: Window
     precision: str
+
+
+class _Output(NamedTuple):
+    """The totals of this `number` take `gain` times the sums, or with a `slope` times those slopes."""
+
+    number: int
+    slope: Slope | None
+    gain: float
 
 
 @functools.cache
@@ -78,11 +86,38 @@ def _sources(job: Job, mesh: Mesh, chunk: Chunk, polynomial: Polynomial) -> tupl
     return sources, job.backend.strip_moments(sources, polynomial)
 
 
+def _outputs(job: Job, point_set: PointSet) -> list[_Output]:
+    """The plain sum, unless only a gradient is wanted, and each slope. Those of a flat kernel are zero."""
+    moments, d, power = job.spec.moments, job.points.d, job.spec.profile.b
+    outputs = [_Output(0, None, point_set.sign)] if job.log or moments is None else []
+    for k in range(len(job.spec.slopes) if power else 0):
+        assert moments is not None
+        directions = np.eye(d)[moments.hermites[:, 0, 0]]
+        slope = Slope(directions[k] if moments.mix is None else moments.mix[k] @ directions, job.budget.tolerance)
+        outputs.append(_Output(k + 1, slope, job.sign(point_set, k) * 2 * power * UNITS))
+    return outputs
+
+
+def _certify(job: Job, sums: list[tuple], adding: float, targets: Targets, totals: Sequence[Totals]) -> Buffer:
+    """Add the values of each output at the targets where all of them pass. Return the other targets' indices."""
+    backend, (tolerance, log2_floor), own = job.backend, job.budget, None
+    failed, found = backend.zeros((targets.size,), np.int32) if len(sums) > 1 else None, backend.empty((0,), np.int32)
+    for is_trial in (True, False)[len(sums) < 2 :]:
+        for (number, slope, gain), values, uppers in sums:
+            if job.spec.skips:
+                own = backend.upload(backend.xp.zeros(targets.size) + own_terms(job, int(gain), targets)[0])
+            floor, share = 2**log2_floor / abs(gain), job.image.share / abs(gain) if job.image else 0.0
+            call = Certificate(tolerance, adding, floor, share, 0.0, slope is not None), own, failed, targets.rows
+            bounds = uppers if is_trial or len(sums) < 2 else None
+            found = backend.certify(values, bounds, *call, 0.0 if is_trial else gain, *totals[number])
+    return found
+
+
 def add_strips(
     job: Job, method: StripMethod, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report
 ) -> Buffer:
     """Add the point set's sums to the totals wherever they can be certified. Return the other targets' indices."""
-    backend, d, (tolerance, log2_floor) = job.backend, job.points.d, job.budget
+    backend, d = job.backend, job.points.d
     mesh, polynomial = _mesh(job, method.window), _polynomial(job.spec.profile.b, d)
     # A position's rounding grows with the raw distances that go into it.
     blur = 64 * d * UNIT * float((np.abs(mesh.transform[2:]).dot(method.window.raw_extent(job)) + mesh.sizes).max())
@@ -92,20 +127,16 @@ def add_strips(
     for rounding in _PASSES[method.precision == "float64" :]:
         left = targets if failures is None else targets.subset(failures)
         sorted_targets, done = _sort(job, mesh, left.x(), None, False), 0
-        values, uppers = backend.zeros((left.size,)), backend.zeros((left.size,))
+        sums = [(each, backend.zeros((left.size,)), backend.zeros((left.size,))) for each in _outputs(job, point_set)]
         for chunks, chunk in enumerate(point_set.chunks(), 1):  # noqa: B007
             make = functools.partial(_sources, job, mesh, chunk, polynomial)
             sources = kept.prepared(chunk.key, (method.window, polynomial.power), make)
             blurred = rounding._replace(blur=rounding.blur + blur)
-            backend.sum_strips(*sources, sorted_targets, polynomial, blurred, values, uppers)
+            for output, values, uppers in sums:
+                backend.sum_strips(*sources, sorted_targets, polynomial, blurred, output.slope, values, uppers)
             if failures is None:
                 report((done := done + len(chunk.x)) / point_set.n)
-        own = None
-        if job.spec.skips:
-            own = backend.upload(backend.xp.zeros(left.size) + own_terms(job, point_set.sign, left)[0])
-        adding = 4 * UNIT * chunks
-        certificate = Certificate(tolerance, adding, 2**log2_floor, job.image.share if job.image else 0.0, 0.0, False)
-        found = backend.certify(values, uppers, certificate, own, None, left.rows, point_set.sign, *totals[0])
+        found = _certify(job, sums, 4 * UNIT * chunks, left, totals)
         failures = found if failures is None else backend.take(failures, found)
         if not len(failures):
             break

@@ -17,12 +17,15 @@ from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
 _MOST_BLOCKS, _LEAST_TOLERANCE = 1 << 18, 5e-9
 # For a group of locations, in units of `Rates.pair`: a point at the rim, and a strip.
 _RIM_POINT, _STRIP = 170, 4000
+# A slope takes so many times as long as the plain sum.
+_SLOPE = 2.5
 
 
 def _serves(job: Job) -> bool:
     spec = job.spec
-    if spec.skips and (job.has_images or not job.at_points):
+    if spec.skips and (job.has_images or not job.at_points or spec.slopes):
         return False
+    spec = spec._replace(moments=None) if spec.slopes else spec
     is_polynomial = spec.profile[:2] == (POWER, 2) and spec.scaling == UNSCALED and not spec.is_fallback
     return is_polynomial and job.points.d in (2, 3) and job.budget.tolerance >= _LEAST_TOLERANCE
 
@@ -59,6 +62,7 @@ def strip_cost(
     strips = 1.6 * ((2 + side) / pitch) ** (d - 1)
     single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL
     group = (rim * _RIM_POINT * (1 if single else rate.float64) + strips * _STRIP) * rate.pair
+    group *= job.log + _SLOPE * len(job.spec.slopes) if job.spec.slopes else 1
     each = float(np.mean(inside * group / np.clip(crowding * 2**d, 1, GROUP)))
     total = 20 * rate.latency + rate.stage + ((n + 2 * m) * rate.order + m * each) / job.backend.power
     if held < 1:
