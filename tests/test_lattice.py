@@ -7,6 +7,7 @@ import pytest
 
 import gpukde
 from gpukde.backend import registry
+from gpukde.backend.cpu.backend import CpuBackend
 from gpukde.backend.records import Budget
 from gpukde.engine import run, tuning
 from gpukde.engine.accuracy import make_whitening
@@ -15,7 +16,7 @@ from gpukde.engine.lattice import bands, culling, spline
 from gpukde.engine.lattice import sums as lattice
 from gpukde.engine.lattice.core import Core
 from gpukde.engine.lattice.window import Window
-from gpukde.engine.planner import candidates
+from gpukde.engine.planner import candidates, lattice_costs
 from gpukde.engine.points import Points
 from gpukde.engine.tables import GridTable
 from gpukde.interop.tables import HostTable
@@ -97,12 +98,15 @@ def check_one_point(method, place):
     assert not distances[~(np.abs(values - exact) <= allowed)].tolist(), (method[:5], place)
 
 
-@pytest.mark.parametrize("ratio", [None, 1, 2, 16])
+@pytest.mark.parametrize("ratio", [None, 1, 2, 16, "finest"])
 @pytest.mark.parametrize("order", spline.ORDERS)
 def test_the_bound_holds_for_one_point_at_any_distance(order, ratio):
     for step in spline.STEPS:
-        reader = ratio and spline.Spline(order if ratio == 1 else 8 if order < 8 else 12, step * ratio)
-        reach = min(spline.MOST_PHASE / step / (ratio or 1), 39.5)
+        if ratio == "finest":
+            reader = spline.Spline(12, step)
+        else:
+            reader = ratio and spline.Spline(order if ratio == 1 else 8 if order < 8 else 12, step * ratio)
+        reach = min(spline.MOST_PHASE / (reader.step if reader else step), 39.5)
         if reach < 4:
             continue
         for guarded, place in [(False, step * u) for u in np.linspace(0, 1, 9)] + [(True, 1 + 2 * step), (True, -7.3)]:
@@ -144,6 +148,17 @@ def test_a_grid_in_any_order_and_spacing(backend, stages, rng):
     assert stages[0].method.reader is None
     assert not values[:, -2:].any()
     Reference(case.points, grid_rows(grid).reshape(45, 35, 2)[:, :-2], case.bw).check(values[:, :-2])
+
+
+@pytest.mark.parametrize(("d", "sizes"), [(2, (333, 270)), (3, (50, 45, 70))])
+def test_a_fine_grid_is_read_off_a_second_lattice_by_bands(stages, monkeypatch, rng, d, sizes):
+    monkeypatch.setattr(lattice_costs, "_READER_LATENCIES", -1000)
+    monkeypatch.setattr(CpuBackend, "gather", None)
+    points, grid = rng.normal(size=(500, d)), gpukde.Grid(*(rng.permutation(np.linspace(-5, 5, k)) for k in sizes))
+    values = gpukde.evaluate(points, grid, 2.0, method="lattice", backend="cpu")
+    assert stages[0].method.reader
+    assert stages[0].left == 0
+    Reference(points, grid_rows(grid)[::97], 2.0).check(values.ravel()[::97])
 
 
 def test_locations_that_are_not_finite(backend):

@@ -6,9 +6,11 @@ import pytest
 import gpukde
 from gpukde.backend.cpu.backend import CpuBackend
 from gpukde.backend.cuda.lattice import CudaLattice
-from gpukde.engine import tuning
+from gpukde.engine import run, tuning
+from gpukde.engine.job import Targets
 from gpukde.engine.lattice import core, culling
 from gpukde.engine.planner import lattice_costs
+from gpukde.engine.tables import GridTable
 from tests import shapes
 from tests.mixture import Mixture
 from tests.reference import Reference, grid_rows
@@ -67,6 +69,24 @@ def test_other_sums_have_a_core_too(stages, rng, options):
     mixture.at(at, slopes=True).check_gradient(kde.gradient(at))
     assert stages[0].method.core
     mixture.at(points[:40], own=np.arange(40)).check(kde.leave_one_out()[:40])
+
+
+@pytest.mark.parametrize("columns", [(0, 1), (1, 0)])
+def test_the_core_weighs_no_more_than_its_bound_in_any_cell(backend, monkeypatch, rng, columns):
+    points, ratios = rng.normal(size=(4000, 2)) * [1, 2], []
+
+    def cull(job, point_set, window, targets, rim):
+        masses = culling._masses(job, point_set, culling.Cells.over(job, window))[0]
+        held = (rim.core > 0) & (masses > 0)
+        ratios.extend(rim.weigh_core()[held] / masses[held])
+        return culling.cull(job, point_set, window, targets, rim)
+
+    monkeypatch.setattr(run, "cull", lambda *call: (cull if len(call) == 5 else culling.cull)(*call))
+    grid = GridTable((np.linspace(-20, 20, 9),) * 2, columns)
+    monkeypatch.setattr("gpukde.engine.request.Targets", lambda backend, _: Targets(backend, grid))
+    gpukde.evaluate(points, gpukde.Grid(*grid.axes), 0.5, method="lattice", backend=backend)
+    assert min(ratios) > 0.999
+    assert np.median(ratios) < 60
 
 
 def test_the_tails_pass_over_the_rim_alone(monkeypatch, rng):

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from gpukde.backend.constants import BAND
 from gpukde.backend.lattice import BandFormula
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Band, Mesh
-from gpukde.engine.lattice.spline import MOST_PHASE, Spline, envelope, sharpened
+from gpukde.backend.records import Band, Buffer, Mesh
+from gpukde.engine.lattice.spline import MOST_PHASE, Spline, envelope, sharpened, taps
 
 UNIT = 2.0**-53
 _ONE = np.ones(1)
@@ -97,3 +97,27 @@ class Bands:
         credit = -np.polyadd(growth, 0.9 * tolerance / self.reach * squares)
         error = np.polyadd(1.1 * envelope(self.splines), [rounding])
         return self._fill(credit, False, _ONE, _ONE)[0], self._fill(_ONE, False, error, growth)[1]
+
+
+def stencil_band(backend: Backend, firsts: NDArray, weights: NDArray) -> Band:
+    """The band whose output i weighs the nodes from `firsts[i]` on by row i of `weights`."""
+    (count, length), outputs = weights.shape, np.arange(len(firsts))
+    lows, highs = (extreme.reduceat(firsts, outputs[::BAND]) for extreme in (np.minimum, np.maximum))
+    sizes = highs + length - lows
+    starts, matrix = np.cumsum(sizes) - sizes, np.zeros((sizes.sum(), BAND))
+    entries = (firsts + (starts - lows)[outputs // BAND]) * BAND + outputs % BAND
+    matrix.put(entries[:, None] + BAND * np.arange(length), weights)
+    return Band(count, backend.upload(np.column_stack([lows, highs + length, starts])), backend.upload(matrix))
+
+
+def spline_band(backend: Backend, order: int, positions: NDArray) -> Band:
+    """The band that reads one axis of a lattice at these positions with a spline, as a gather would."""
+    cells = positions.astype(np.int64)
+    return stencil_band(backend, cells, np.vander(positions - cells - 0.5, order) @ taps(order))
+
+
+def apply_bands(backend: Backend, bands: list[Band], mesh: Mesh, lattice: Buffer) -> Buffer:
+    """One to each axis."""
+    for size, band in zip(mesh.sizes, bands, strict=True):
+        lattice = backend.band(lattice.reshape(size, lattice.size // size), band)
+    return lattice.reshape(lattice.size)

@@ -5,7 +5,7 @@ Points and locations are counted in coarse cells. Bounds on the kernel between t
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class Rim(NamedTuple):
 
     points: PointSet
     core: NDArray
+    # Gives at least the weight in each of those, apart from rounding.
+    weigh_core: Callable[[], NDArray]
 
 
 def _masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[Buffer]]:
@@ -90,7 +92,7 @@ def cull(
     rim = rim if point_set.n > _POINTS_A_CELL * cells.size else None
     searched = rim.points if rim else point_set
     masses, known_cells = job.prepared(searched.key, window, partial(_masses, job, searched, cells))
-    most = np.where(rim.core, point_set.weight, masses) if rim else masses
+    most = np.where(rim.core, 1.01 * rim.weigh_core() + 1e-290, masses) if rim else masses
     wanted = _wanted(job, point_set, window, targets, masses, most).view(np.uint8)
     if rim and (wanted & rim.core).any():
         return cull(job, point_set, window, targets)

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import LATTICE_SHIFT, UNITS
 from gpukde.backend.lattice import Sieve
-from gpukde.backend.records import Buffer, Certificate, Mesh, Report
+from gpukde.backend.records import Band, Buffer, Certificate, Mesh, Report
 from gpukde.engine import tuning
 from gpukde.engine.boundaries.bands import FoldedBand, FoldedBands
 from gpukde.engine.job import Job, PointSet, Targets, Totals
-from gpukde.engine.lattice.bands import UNIT
+from gpukde.engine.lattice.bands import UNIT, apply_bands, spline_band, stencil_band
 from gpukde.engine.lattice.cells import Cells
 from gpukde.engine.lattice.core import Core
 from gpukde.engine.lattice.culling import Rim
@@ -160,6 +160,18 @@ def _spread(
     return [layer.lattice() for layer in layers], rim
 
 
+def _core_masses(job: Job, method: LatticeMethod, axes: tuple[int, ...], lattice: Buffer) -> NDArray:
+    """At least the core's weight in each of the window's cells: that of all the nodes which a cell's points touch."""
+    backend, cells, layer = job.backend, Cells.over(job, method.window), method.layers()[-1]
+    (order, step), mesh, bands = layer.spline, lattice_mesh(job, layer, axes), []
+    for k, size in zip(axes, mesh.sizes, strict=True):
+        length = min(math.ceil((cells.stops[k, 1] - cells.starts[k, 1]) / step) + order + 1, size)
+        firsts = np.clip((cells.starts[k] - layer.window.low[k]) / step, 0, size - length).astype(np.int64)
+        bands.append(stencil_band(backend, firsts, np.ones((len(firsts), length))))
+    sums = backend.download(apply_bands(backend, bands, mesh, lattice))
+    return sums.reshape(cells.mesh.sizes).transpose(np.argsort(axes)).ravel()
+
+
 def _total(job: Job, total: Buffer, *others: Buffer) -> Buffer:
     for other in others:
         job.backend.add_copies(other.reshape(1, len(other)), total, None)
@@ -208,6 +220,18 @@ def _moved(method: LatticeMethod, layer: LatticeMethod, places: list[NDArray]) -
     ]
 
 
+def _reading_bands(job: Job, grid: GridTable | None, mesh: Mesh, order: int) -> list[Band]:
+    """What gathers a whole grid axis by axis, if its axes are those of the mesh and lie within it."""
+    if grid is None or grid.d == 1 or grid.columns != tuple(range(grid.d)) or not job.whitening.is_diagonal:
+        return []
+    anchor, offset, *matrix = mesh.transform
+    with np.errstate(over="ignore"):
+        positions = [(axis - anchor[k]) * matrix[k][k] + offset[k] for k, axis in enumerate(grid.axes)]
+    if any(at.min() < 0 or at.max() >= size - order + 1 for at, size in zip(positions, mesh.sizes, strict=True)):
+        return []
+    return [spline_band(job.backend, order, at) for at in positions]
+
+
 def _read(
     job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets, report: Report, rims: list[Rim]
 ) -> list[Buffer]:
@@ -223,7 +247,7 @@ def _read(
     if core and rim:
         key = None if point_set.key is None else (point_set.key, details)
         points = point_set._replace(n=sum(len(chunk.x) for chunk in rim), key=key, chunks=lambda: rim)
-        rims.append(Rim(points, core.mask))
+        rims.append(Rim(points, core.mask, partial(_core_masses, job, method, axes, lattices[-1])))
 
     def blur(places_on: Callable[[LatticeMethod, Mesh], list[NDArray]]) -> Iterator[Buffer]:
         blurs: list[Iterator[Buffer]] = []
@@ -254,6 +278,8 @@ def _read(
     else:
         outputs = moments and (moments.hermites.tobytes(), moments.axes, job.log), job.walls is None
         blurred = iter(job.prepared(point_set.key, (method, details, outputs), lambda: list(blur(places))))
+    if bands := _reading_bands(job, targets.grid, wider, reader.order):
+        return [apply_bands(job.backend, bands, wider, lattice) for lattice in blurred]
     gather = partial(job.backend.gather, targets.x(), wider, taps(reader.order))
     results: list[Buffer] = []
     while two := list(islice(blurred, 2)):

@@ -12,7 +12,7 @@ from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.core import Core, find_core
 from gpukde.engine.lattice.pages import PITCH, SIDE, Pages
-from gpukde.engine.lattice.spline import Spline
+from gpukde.engine.lattice.spline import ORDERS, Spline
 from gpukde.engine.lattice.sums import LatticeMethod, lattice_mesh, longest_run, tap_rounding
 from gpukde.engine.lattice.window import Window, whiten, whitened_box
 from gpukde.engine.planner import candidates
@@ -35,6 +35,11 @@ _MOST_PAGES, _LEAST_SPARSE = 1 << 20, 5e-10
 
 # Pairs take so many times as long in the tails as a sample of the points suggests.
 _FAR_PAIRS = 2
+# A far location that needs this share of the points faces a dense edge, not a thin tail.
+_DENSE_EDGE = 4e-4
+
+# The host's time for reading a grid off a second lattice.
+_READER_LATENCIES = 8
 
 
 class LatticeCost(NamedTuple):
@@ -131,6 +136,28 @@ def _find_core(job: Job, point_set: PointSet, method: LatticeMethod, spline: Spl
     return job.prepared(point_set.key, (details, job.lattice_tolerance), lambda: find_core(job, point_set, *details))
 
 
+def _grid_box(job: Job, grid: GridTable, anchor: NDArray) -> tuple[NDArray, NDArray]:
+    ends = np.array([(axis.min(), axis.max()) for axis in grid.axes])
+    return whitened_box(job, ends[np.argsort(grid.columns)].T, anchor)
+
+
+def _through_second_lattice(job: Job, grid: GridTable, method: LatticeMethod) -> LatticeMethod:
+    """The method with a reader, if the grid is so much finer than the lattice that this spares work in the bands."""
+    rate, step, span = rates(job), method.spline.step, np.subtract(method.window.high, method.window.low)
+    length, reader = 2 * method.reach / step, Spline(ORDERS[-1], step)
+    direct = grid.n * length * (2 if method.core else 1)
+    limit = direct - _READER_LATENCIES * rate.latency * job.backend.power / rate.product / _results(job)
+    if limit < grid.n * (reader.order + BAND) or grid.columns != tuple(range(grid.d)):
+        return method
+    low, high = _grid_box(job, grid, np.array(method.window.anchor))
+    margin = max(*np.subtract(method.window.low, low), *(high - method.window.high), 0) + 0.1
+    nodes = np.prod((span + 2 * min(margin, 1e9)) / step + reader.order)
+    # Read directly, the axes before the last take less work than it does, by the lattice's coarseness.
+    coarseness = (nodes / grid.n) ** (1 / grid.d)
+    fits = direct * grid.d * nodes / grid.n + grid.n * (reader.order + BAND) < limit * (1 + coarseness)
+    return method._replace(reader=reader, margin=float(margin)) if fits else method
+
+
 def _sparse(
     job: Job, point_set: PointSet, grid: GridTable, seen: Probe, menu: Splines, each: NDArray, limit: float, room: float
 ) -> LatticeCost | None:
@@ -141,8 +168,7 @@ def _sparse(
         return None
     best = np.where(far, menu.step, 0).argmax()
     spline, reach = Spline(int(menu.order[best]), float(menu.step[best])), float(menu.reach[best])
-    box = np.array([(axis.min(), axis.max()) for axis in grid.axes])[np.argsort(grid.columns)].T
-    (low, high), (least, most) = (whitened_box(job, ends, seen.middle) for ends in (box, job.points.box))
+    (low, high), (least, most) = _grid_box(job, grid, seen.middle), whitened_box(job, job.points.box, seen.middle)
     low, high = np.maximum(low - reach, least) - 1, np.minimum(high + reach, most) + 1
     (rows, width), (across, along) = ((high - low) / spline.step)[list(grid.columns)], map(len, grid.axes)
     length, results = 2 * reach / spline.step, _results(job)
@@ -156,10 +182,11 @@ def _sparse(
         return None
     window = Window(*(tuple(values.tolist()) for values in (seen.middle, low, high)))
     method = LatticeMethod(spline, window, False, reach, None, 0.0)
+    per_node = (2 * rate.node + results * min(across * length / rows + BAND, across) * rate.product) / power
     find = partial(Pages.under, job, point_set, lattice_mesh(job, method, grid.columns))
     pages = job.prepared(point_set.key, (method, grid.columns), find)
     nodes = len(pages.corners) * SIDE**2
-    time += nodes * (2 * rate.node + results * min(across * length / rows + BAND, across) * rate.product) / power
+    time += nodes * per_node
     if not nodes or time > limit or 8 * (2 * nodes + 2 * width * across + results * entries) > room:
         return None
     return LatticeCost(method._replace(pages=pages), float(menu.certified[best]), nodes, float(time))
@@ -236,10 +263,16 @@ def lattice_cost(
             method = method_of(anchor, boxes, box, menu, best, margin, not grid)._replace(core=core)
             points_time = times[best]
     total = (fixed + m * read)[box, best] + points_time
+    # A spline that is only good enough for the floor leaves no room for a reader of its own order.
+    has_room = method.spline.order < ORDERS[-1] or not menu.complete[best]
+    if grid and m == grid.n and has_room and (job.walls or not job.has_images):
+        method = _through_second_lattice(job, grid, method)
     dense = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))
     if not (first and grid and d == 2 and m == grid.n) or job.has_images or menu.complete[best]:
         return dense
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
     far = seen.distances > menu.certified[best]
+    if np.count_nonzero(far & (seen.needed > _DENSE_EDGE * n)) < 2:
+        return dense
     limit = min(total + _FAR_PAIRS * each @ far + pairs.setup * far.mean() / 2, np.inf if forced else pairs.total)
     return _sparse(job, point_set, grid, seen, menu, each, limit, room) or dense
