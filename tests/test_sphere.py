@@ -13,7 +13,7 @@ import gpukde
 from gpukde import KDE, Grid, evaluate
 from gpukde.engine import tuning
 from gpukde.model.kernels import KERNELS
-from gpukde.queries import density
+from gpukde.queries import detours
 from tests.emulator import cupy
 
 EARTH = 6371.0088
@@ -239,8 +239,8 @@ def test_fast_methods_keep_the_tolerance_into_the_tails(rng, options):
 def test_a_map_in_time_goes_through_nodes(monkeypatch, rng, centre, h, rtol, size, layers):
     monkeypatch.setattr(tuning, "LATER_GAIN", np.inf)
     monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
-    seen, run = [], density.by_map_nodes
-    monkeypatch.setattr(density, "by_map_nodes", lambda *call: (seen.append(call[2]), run(*call)))
+    seen, run = [], detours.by_map_nodes
+    monkeypatch.setattr(detours, "by_map_nodes", lambda *call: (seen.append(call[2]), run(*call)))
     step = np.degrees(h / EARTH) * np.array([1 / np.cos(np.radians(centre[1])), 1])
     x, w = np.column_stack([centre + step * rng.normal(0, 0.5, (60, 2)), rng.uniform(0, 9, 60)]), rng.random(60) ** 9
     east, north = (centre + step * np.linspace(-3, 5, size)[:, None]).T

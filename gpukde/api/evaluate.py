@@ -1,25 +1,21 @@
 """The one call that builds an estimate and evaluates it, and its plan."""
 
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpukde.adaptive.class_columns import columns_time
-from gpukde.adaptive.rungs import may_have_classes, plan_classes
-from gpukde.adaptive.widths import balloon_request
 from gpukde.api.fitting import Shape, fit, read_rows
 from gpukde.autograd import differentiable
 from gpukde.engine import dispatch
-from gpukde.engine.planner.explain import Plan, make_plan, through_nodes
-from gpukde.engine.request import Request
 from gpukde.interop.arguments import Locations
 from gpukde.interop.options import Options, check_options, flag
 from gpukde.interop.results import Result
 from gpukde.model.estimate import Model
 from gpukde.queries.density import density, read_call, warn_if_transposed
-from gpukde.queries.map_nodes import is_map_in_time, plan_map
+
+if TYPE_CHECKING:
+    from gpukde.engine.planner.explain import Plan
 
 
 def _one_call(
@@ -145,19 +141,6 @@ def evaluate(
     return density(*_one_call(points, weights, grid, out, shape, options), log)
 
 
-def _with_nodes(plan: Plan, request: Request, model: Model) -> Plan:
-    """The plan as it is if the points go through nodes, and else as it was."""
-    if (nanoseconds := columns_time(model, request)) is not None:
-        return through_nodes(plan, nanoseconds, "each column goes")
-    if nodes := plan_map(model, request):
-        reason = f"Nodes: the points are summed at {nodes.first.locations.n:,} regular nodes, and those at the grid."
-        return replace(plan, seconds=nodes.nanoseconds / 1e9, reasons=(*plan.reasons, reason))
-    if request.payload is None and (classes := plan_classes(model, request)):
-        n = sum(len(rows) for rows, _ in classes.members)
-        return through_nodes(plan, classes.nanoseconds, f"{n:,} of the points go")
-    return plan
-
-
 def explain(
     points: Any,
     grid: Any,
@@ -185,7 +168,7 @@ def explain(
     method: str = "auto",
     threads: int | None = None,
     progress: bool = True,
-) -> Plan:
+) -> "Plan":
     """Return the `Plan` that `evaluate` would follow with the same arguments, without running it.
 
     A selector and Abramson's pilot estimate do run. For a balloon estimate, the plan is that of one step of its search.
@@ -195,6 +178,10 @@ def explain(
     >>> explain([0, 1], [0.5], bw=1, backend="cpu").precision
     'float64'
     """
+    from gpukde.adaptive.widths import balloon_request
+    from gpukde.engine.planner.explain import make_plan
+    from gpukde.queries.detours import with_nodes
+
     options = Options(adjust, normalize, nan_policy, rtol, atol, backend, method, threads, progress)  # type: ignore[arg-type]
     shape = Shape(bw, kernel, radius, bounds, period, adaptive, neighbors, bw_factors, transform, sphere, sample_size)
     model, locations, result = _one_call(points, weights, grid, out, shape, options)
@@ -203,6 +190,4 @@ def explain(
     if model.neighbors is not None:
         request = request._replace(spec=balloon_request(model, locations.table, np.ones(1)).spec)
     plan = dispatch.fastest(partial(make_plan, request), request, dry=True)
-    if may_have_classes(model, locations.table) or is_map_in_time(model, locations.table):
-        return model.resident(partial(_with_nodes, plan, request), request.views)
-    return plan
+    return with_nodes(plan, request, model)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.adaptive.widths import abramson_factors
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import DECAY
 from gpukde.backend.records import GAUSSIAN, Profile
@@ -219,6 +218,8 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
     if shape.adaptive == "balloon":
         return model._replace(neighbors=_read_neighbors(shape.neighbors, sample.points.n))
     if shape.adaptive == "abramson" and sample.points.n:
+        from gpukde.adaptive.widths import abramson_factors
+
         _check_images(model)
         model = model.with_factors_from(lambda fixed: _capped(fixed, abramson_factors(fixed)))
     elif shape.bw_factors is not None and payload is not None:

@@ -6,10 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.adaptive.class_columns import columns_by_classes, columns_time
-from gpukde.adaptive.classes import by_classes
-from gpukde.adaptive.rungs import may_have_classes, plan_classes
-from gpukde.adaptive.widths import balloon
 from gpukde.backend.arrays import Array
 from gpukde.backend.notices import warn
 from gpukde.backend.records import DeviceView
@@ -23,8 +19,6 @@ from gpukde.interop.tables import worked_out
 from gpukde.model.estimate import Model
 from gpukde.model.overflow import DENSITY, in_range
 from gpukde.queries import jacobian
-from gpukde.queries.gradient import gradient
-from gpukde.queries.map_nodes import by_map_nodes, is_map_in_time, plan_map
 
 
 def warn_if_transposed(data: Data) -> None:
@@ -39,20 +33,12 @@ def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tu
     return locations, Result(locations.shape + data.each + each, locations.library or data.library, out, inputs)
 
 
-def _fill(table: Table, views: tuple[DeviceView, ...], result: Result, log: bool, model: Model) -> Any:
-    gpu = model.sample.gpu
-    if model.neighbors is not None:
-        return result.fill_array(gpu, partial(balloon, model, table, log))
-    request = model.request(table, log, views + result.views, result.nbytes)
-    if nodes := plan_map(model, request):
-        return result.fill_array(gpu, partial(by_map_nodes, model, request, nodes))
-    if model.spec.factors is None:
-        return model.fill(request, result)
-    if columns_time(model, request) is not None:
-        return result.fill_array(gpu, partial(columns_by_classes, model, request))
-    if model.payload is None and (classes := plan_classes(model, request)):
-        return result.fill_array(gpu, partial(by_classes, model, request, classes))
-    return model.fill(request, result)
+def _fill(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
+    if model.spec.factors is None and model.neighbors is None and model.sample.coordinates.sphere is None:
+        return model.fill(model.request(table, log, views + result.views, result.nbytes), result)
+    from gpukde.queries.detours import fill_by_any_route
+
+    return fill_by_any_route(model, table, views, result, log)
 
 
 def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
@@ -65,15 +51,13 @@ def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: 
         table = worked_out(table, model.sample.backend)
 
         def fill(model: Model, values: Array) -> None:
-            _fill(table, views, Result(values.shape, NUMPY, values, ()), log, model)
+            _fill(model, table, views, Result(values.shape, NUMPY, values, ()), log)
 
         def compute(model: Model, flat: Array) -> None:
             jacobian.in_data_units(model, table, log, flat.reshape(table.n, *model.sample.data.each), fill)
 
         return model.answer(result, compute, views, None if log else DENSITY)
-    if model.neighbors is None and not may_have_classes(model, table) and not is_map_in_time(model, table):
-        return _fill(table, views, result, log, model)
-    return model.resident(partial(_fill, table, views, result, log), views + result.views)
+    return _fill(model, table, views, result, log)
 
 
 def _block_in_range(block: NDArray, dtype: str, poles: bool) -> NDArray:
@@ -126,6 +110,8 @@ def flat_density(model: Model, table: Table, log: bool) -> Array:
 
 def slopes(locations: Locations, log: bool, model: Model, flat: Array) -> None:
     """Fill `flat` with the gradient at each location, in the data's units."""
+    from gpukde.queries.gradient import gradient
+
     model = model.as_summed()
     sample, table, (m, axes) = model.sample, locations.table, (locations.table.n, locations.table.d)
     if sample.coordinates.is_identity or locations.given is None:

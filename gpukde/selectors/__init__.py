@@ -46,7 +46,7 @@ def check_selector(selector: Any, name: str, data: Data) -> str:
 
 def select(sample: Sample, selector: str, sample_size: float | None = None) -> Bandwidth:
     def work(sample: Sample) -> Bandwidth:
-        if sample.coordinates.sphere is not None:
+        if sample.data.coordinates.sphere is not None:
             return spherical_widths(selector, sample, sample_size)
         if selector == "isotropic":
             return isotropic_width(sample, sample_size)
