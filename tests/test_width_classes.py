@@ -7,7 +7,7 @@ from scipy.special import ndtr
 import gpukde
 from gpukde.engine import tuning
 from gpukde.engine.planner import routes
-from gpukde.queries import cdf, density, gradient, leave_one_out
+from gpukde.queries import cdf, detours, gradient, leave_one_out
 from tests import shapes
 from tests.mixture import Mixture
 from tests.reference import grid_rows
@@ -17,7 +17,7 @@ from tests.test_members import check_members, factors_for, prepared
 @pytest.fixture(autouse=True)
 def classes(monkeypatch):
     """Prices nodes so that small jobs use them, and records how many points each job sent through them."""
-    recorded, by_classes = [], density.by_classes
+    recorded, by_classes = [], detours.by_classes
 
     def spy(model, request, classes, out):
         recorded.append(sum(len(rows) for rows, _ in classes.members))
@@ -26,7 +26,7 @@ def classes(monkeypatch):
     monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
     monkeypatch.setattr(tuning, "CLASS_NODES", 2e5)
     monkeypatch.setattr(routes, "class_cost", lambda d, rows, m, speed: -1e12)
-    monkeypatch.setattr(density, "by_classes", spy)
+    monkeypatch.setattr(detours, "by_classes", spy)
     return recorded
 
 
