@@ -4,22 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpukde.api.evaluate import evaluate, explain
-from gpukde.api.kde import KDE
 from gpukde.backend.protocol import BackendError
 from gpukde.backend.registry import BackendStatus, backends
-from gpukde.engine.planner.explain import Plan
 from gpukde.interop.grid import Grid
 from gpukde.model.bandwidth import Bandwidth
-from gpukde.queries.modes import Modes
 from gpukde.selectors import select_bandwidth
 
 if TYPE_CHECKING:
     from gpukde import plot as plot
     from gpukde.api.classifier import KDEClassifier as KDEClassifier
     from gpukde.api.groups import GroupEstimates, evaluate_groups
+    from gpukde.api.kde import KDE
     from gpukde.api.scipy import gaussian_kde
     from gpukde.api.sklearn import KernelDensity as KernelDensity
     from gpukde.conditional.estimator import ConditionalKDE
+    from gpukde.engine.planner.explain import Plan
+    from gpukde.queries.modes import Modes
 
 __version__ = "0.4.0"
 __all__ = [
@@ -44,8 +44,11 @@ __all__ = [
 _ON_USE = {
     "ConditionalKDE": "conditional.estimator",
     "GroupEstimates": "api.groups",
+    "KDE": "api.kde",
     "KDEClassifier": "api.classifier",
     "KernelDensity": "api.sklearn",
+    "Modes": "queries.modes",
+    "Plan": "engine.planner.explain",
     "evaluate_groups": "api.groups",
     "gaussian_kde": "api.scipy",
 }
@@ -60,4 +63,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("gpukde.plot")
     if name not in _ON_USE:
         raise AttributeError(f"module 'gpukde' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpukde.{_ON_USE[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"gpukde.{_ON_USE[name]}"), name)
+    return globals()[name]

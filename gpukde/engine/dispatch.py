@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 from gpukde.backend import registry
@@ -9,7 +10,6 @@ from gpukde.backend.memory import describe_bytes
 from gpukde.backend.protocol import Backend, BackendError, DeviceBackend
 from gpukde.backend.records import DeviceView
 from gpukde.engine import cache, tuning
-from gpukde.engine.planner.explain import make_plan
 from gpukde.engine.request import Request
 
 Value = TypeVar("Value")
@@ -108,13 +108,19 @@ def _run(
     return _attempt(action, backend, name != "auto", size)
 
 
+def _seconds(request: Request, backend: Backend) -> float:
+    from gpukde.engine.planner.explain import make_plan
+
+    return make_plan(request, backend).seconds
+
+
 def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = False) -> Value:
     """Run `action` on the back end that the request names, or on the fastest. A `dry` run costs no time."""
     if request.backend == "cpu" or (request.backend == "auto" and registry.driver_version() is None):
         return action(registry.cpu(request.threads))
     points, m, payload = request.points, request.locations.n, request.payload
     weights, values = (0, m) if payload is None else (int(payload.counts.sum()), m * payload.k)
-    work = _Work(points.n, weights, m, values, points.d, lambda backend: make_plan(request, backend).seconds)
+    work = _Work(points.n, weights, m, values, points.d, partial(_seconds, request))
     return _run(action, request.backend, request.threads, request.views, work, dry)
 
 

@@ -3,10 +3,9 @@
 from typing import cast
 
 from gpukde.backend.protocol import Backend
-from gpukde.engine.payload.run import sum_blocks
+from gpukde.engine.pairs.small_groups import is_tiny, sum_tiny
 from gpukde.engine.progress import Progress
 from gpukde.engine.request import Request
-from gpukde.engine.run import sum_batches
 from gpukde.engine.sinks import ColumnSink, Sink
 
 
@@ -16,6 +15,13 @@ def kernel_sum(request: Request, backend: Backend, show_progress: bool, sink: Si
     With a payload there is a column of them for each column of weights. With moments, those come beside them: with
     `log` they are divided by the densities, and without it the densities that come with a gradient mean nothing.
     """
+    if is_tiny(request):
+        sum_tiny(request, backend, sink)  # type: ignore[arg-type]
+        return
+    # The methods and their planner are a third of the package, and a tiny job needs none of it.
+    from gpukde.engine.payload.run import sum_blocks
+    from gpukde.engine.run import sum_batches
+
     with Progress(show_progress) as report:
         if request.payload is None:
             sum_batches(request, backend, cast(Sink, sink), report)

@@ -18,7 +18,6 @@ from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.culling import Rim, cull
 from gpukde.engine.lattice.sums import add_lattice
 from gpukde.engine.lattice.window import whitened_box
-from gpukde.engine.pairs.small_groups import is_tiny, sum_tiny
 from gpukde.engine.pairs.strips import StripMethod, add_strips
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.sweep import add_sweep
@@ -156,12 +155,6 @@ def _finish_moment(
 def sum_batches(request: Request, backend: Backend, sink: Sink, report: Report) -> None:
     """`kernel_sum`, for a request without a payload."""
     m, moments = request.locations.n, request.spec.moments
-    if is_tiny(request):
-        x = request.locations.rows(backend, 0, m)
-        sums, shifts = sum_tiny(request, backend, x)
-        backend.finish(sums, shifts, x, request.log2_scale, LEAST_DENSITY, request.log)
-        sink.put(backend, 0, sums)
-        return
     # Once a point set is on a lattice, later batches and images read the same one.
     job, lattices = request.job(backend), dict[int, Choice]()
     for start, targets in request.batches(backend):

@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Buffer, Profile, SmallGroups
+from gpukde.backend.records import Profile, SmallGroups
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.progress import Progress
 from gpukde.engine.request import Request
+from gpukde.engine.sinks import Sink
 
 # Float32 exponentials of float64 exponents keep this tolerance for up to tuning.GROUP_ROWS terms.
 _SINGLE_RTOL = 8e-6
@@ -59,7 +60,7 @@ def is_tiny(request: Request) -> bool:
     """Whether planning and packing would cost more than the sum, and the sum is a plain one."""
     points, m = request.points, request.locations.n
     plain = request.spec.is_plain and request.domain is None and points.weights is None and not points.bad_rows
-    plain &= points.d <= tuning.GROUP_DIMENSIONS
+    plain &= request.payload is None and points.d <= tuning.GROUP_DIMENSIONS
     return (
         plain
         and request.method == "auto"
@@ -68,9 +69,11 @@ def is_tiny(request: Request) -> bool:
     )
 
 
-def sum_tiny(request: Request, backend: Backend, x: Buffer) -> tuple[Buffer, Buffer]:
-    """The totals at the locations `x`."""
-    n, upload = request.points.n, backend.upload
+def sum_tiny(request: Request, backend: Backend, sink: Sink) -> None:
+    """`kernel_sum`, for a request that `is_tiny`."""
+    n, upload, x = request.points.n, backend.upload, request.locations.rows(backend, 0, request.locations.n)
     whitenings = upload(_NO_WEIGHTS), upload(np.array([[0, n]])), upload(request.whitening.matrix[None])
     group = SmallGroups(request.points.table.rows(backend, 0, n), *whitenings, x.reshape(1, *x.shape))
-    return backend.sum_groups(group, request.spec.profile, False)
+    sums, shifts = backend.sum_groups(group, request.spec.profile, False)
+    backend.finish(sums, shifts, x, request.log2_scale, LEAST_DENSITY, request.log)
+    sink.put(backend, 0, sums)
