@@ -18,7 +18,10 @@ ROOT = Path(__file__).parents[1]
 LOGS = ROOT / "build" / "gpu-check"
 BACKENDS = ("cupy", "numba-cuda")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
-BENCHMARKS = ["benchmarks/test_gpu.py", "benchmarks/test_embeddings.py::test_on_a_gpu"]
+BENCHMARKS = [
+    "benchmarks/test_gpu.py",
+    *(f"benchmarks/test_{name}.py::test_on_a_gpu" for name in ("embeddings", "autograd")),
+]
 LAUNCH = """
 import sys, gpukde
 value = gpukde.evaluate([0, 1], 0, 1, backend=sys.argv[1])
