@@ -43,12 +43,14 @@ class Rim(NamedTuple):
 def _masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[Buffer]]:
     """The weight in each cell, and where they can be kept, the cells of each chunk's points."""
     backend, masses, kept = job.backend, np.zeros(cells.size), []
+    # They are the largest thing that a job on a memory map holds.
+    dtype = np.dtype(np.uint16 if point_set.n > tuning.CHUNK_ROWS and cells.size <= 1 << 16 else np.int32)
     for x, w, *_ in point_set.chunks():
         found = backend.cells(x, cells.mesh)
         masses += backend.weigh_cells(found, w, job.points.weight_scale, len(masses))
         # A GPU may list a chunk's rows in another order when it loads them again.
-        if backend.device is None and point_set.n <= tuning.KEPT_CELLS:
-            kept.append(found)
+        if backend.device is None and point_set.n * dtype.itemsize <= 2 * tuning.KEPT_CELLS:
+            kept.append(found.astype(dtype, copy=False))
     return masses, kept
 
 
