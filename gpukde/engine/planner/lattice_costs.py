@@ -231,7 +231,7 @@ def lattice_cost(
             short = np.where(farthest > menu.certified, 1, np.minimum(tails * power, 1)) * ~menu.complete
             fixed += rate.stage * np.maximum(short, boxes.guarded[:, None])
         # In steps of sixteen, so that similar calls get the same lattice.
-        rough_m = m if grid else 16 ** math.ceil(math.log(max(m / n, 1 / 32), 16)) * n / 2
+        rough_m = m if grid else 16 ** math.ceil(math.log(max(m / n / 2, 1 / 32), 16)) * n / 2
     else:
         missed = 1.0 * ((seen.distances[:, None] > menu.certified) & ~menu.complete)
         share = boxes.covered.dot(missed) / len(each) + (~boxes.covered).mean(axis=1)[:, None]
