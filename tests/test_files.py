@@ -153,6 +153,7 @@ def test_as_a_process_from_standard_input():
         (lines(HEADER, "1,2", "#3,4", *ROWS), "holds '#3'"),
         (lines("x,n", "1,\xe9"), "line 2 is not UTF-8"),
         (lines("x,y", "1,5", "2,5", "4,5"), "column 'y' of points is constant.*--bw"),
+        (lines("x,y", "# 1, 2, 3"), "is empty"),
         ("", "is empty"),
     ],
     ids=lambda value: value[:20],

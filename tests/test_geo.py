@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import gpukde
+from gpukde.cli.main import main
 from gpukde import KDE, Grid
 
 geopandas, rasterio, shapely = map(pytest.importorskip, ("geopandas", "rasterio", "shapely"))
@@ -140,3 +141,9 @@ def test_too_many_islands_get_a_warning(rng, monkeypatch):
 def test_polygons_refuse(kde, shares, message):
     with pytest.raises(ValueError, match=message):
         kde().polygons(shares)
+
+
+def test_geojson_refuses_a_crs_of_another_planet(tmp_path, capsys):
+    np.save(path := tmp_path / "u.npy", [[0.0, 0.0]])
+    assert main(["evaluate", str(path), "--bw", "9", "--crs", "IAU_2015:49910", "-o", str(tmp_path / "o.geojson")]) == 1
+    assert "cannot be changed to those" in capsys.readouterr().err

@@ -62,6 +62,8 @@ def test_points_that_a_column_leaves_open_are_reported(run, y, x, words):
     [
         (["#,x", "1,5", "2,6"], "", {"#": [1, 2], "x": [5, 6]}),
         (["# of eggs,x", "1,5", "2,6"], "", {"# of eggs": [1, 2], "x": [5, 6]}),
+        (["# by R", '"#";"x"', "1;5", "2;6"], "", {"#": [1, 2], "x": [5, 6]}),
+        (["#;body mass;ids", "1;5;1, 2", "2;6;3, 4, 5"], "-c 2", {"body mass": [5, 6]}),
         (["# some data", "5", "6"], "", {"x": [5, 6]}),
         (['"mass\n(kg)",x', "1,5", "2,6"], "", {"mass\n(kg)": [1, 2], "x": [5, 6]}),
         (["id,x,y", "# a,1,n/k", "# b,NA,NA", "c,2,3"], "-c x --nan-policy omit", {"x": [1, np.nan, 2]}),

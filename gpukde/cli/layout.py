@@ -53,8 +53,8 @@ def _sample(lines: Iterable[str], sep: str) -> dict[int, list[str]]:
 
 def _score(lines: Sequence[str], sep: str) -> tuple[bool, int] | None:
     """If it splits most rows alike: whether a header matches them, and how much of them is numbers and dates."""
-    rows = [row for row in _sample(lines, sep).values() if row[0][:2] not in ("#", "# ")]
-    valued = [row for row in rows if any(map(_is_datum, row))]
+    rows = [row for row in _sample(lines, sep).values() if sep != " " or row[0] != "#"]
+    valued = [row for row in rows if row[0][:2] != "# " and any(map(_is_datum, row))]
     width = mode(map(len, valued)) if valued else 1
     body = [row for row in valued if len(row) == width]
     if width == 1 or 2 * len(body) + 1 < sum(not is_marked(line) and any(map(str.isdigit, line)) for line in lines):
@@ -67,7 +67,7 @@ def _is_lone(lines: Sequence[str]) -> bool:
     """Whether lines such as 1,5 are one column with decimal commas, and not two of whole numbers."""
     rows = [line.strip() for line in lines if not is_missing(line)]
     head = list(takewhile(lambda row: not re.search(r"\d,|^-?\d", row), rows))
-    if not all(found := [re.fullmatch(r"-?\d+(?:,(\d+))?", row) for row in rows[len(head) :]]):
+    if not all(found := [re.fullmatch(r"-?\d+(?:,(\d+))?(?:[eE][-+]?\d+)?", row) for row in rows[len(head) :]]):
         return False
     ends = [own[1] or "" for own in found if own]
     # Only months, days, minutes and the like are whole numbers with a zero in front.
@@ -159,7 +159,7 @@ def _noted(lines: Sequence[str], sep: str, width: int) -> list[str] | None:
     note = next((line.strip(" \r\n") for line in reversed(lines) if line.strip()), "")
     sep = sep if width > 1 else " "
     names = _sample([note.lstrip("# \t") if sep == " " else note], sep).get(0, [])
-    return names if is_marked(note) and len(names) == width else None
+    return names if is_marked(note.lstrip('"')) and len(names) == width else None
 
 
 def _header(layout: Layout, table: dict[int, list[str]], gaps: Sequence[int]) -> int | None:
@@ -184,7 +184,7 @@ def find_layout(lines: Sequence[str], sep: str, header: bool | None, titled: boo
         raise ValueError("is empty." if not rows else "starts with nothing but comments. Pass --skip.")
     gaps = [index for index, line in enumerate(lines) if not line.strip(f'" \t\r\n{sep}')]
     if (top := _header(layout, table, gaps) if layout.numeric else min(table)) is None:
-        top = next(index for index, row in table.items() if layout.is_full(row) or not layout.tally(row)[0])
+        top = next((k for k, row in table.items() if layout.is_full(row) or not layout.tally(row)[0]), min(table))
         if noted := _noted(lines[:top], sep, len(table[top])):
             return layout.of(table, top, top, noted)
         # A short line above is R's header, or shows that the rows are split wrongly, unless it is plainly a title.
@@ -194,12 +194,9 @@ def find_layout(lines: Sequence[str], sep: str, header: bool | None, titled: boo
     first, sample = [cell.strip() for cell in table[top]], [row for index, row in table.items() if index > top]
     words, values = layout.tally(first)
     # Numbers that count up from 0 are pandas's names, and others may be years.
-    tops = [
-        int(first[k]) if re.fullmatch(r"0|[1-9]\d{0,3}", first[k]) else -1
-        for k in layout.numeric
-        if values and first[k]
-    ]
-    counted = len(tops) > 1 and tops[0] in (0, *range(1800, 2100)) and tops == list(range(tops[0], tops[0] + len(tops)))
+    tops = [first[k] for k in layout.numeric if values and first[k]]
+    origin = len(tops) > 1 and re.fullmatch(r"0|(18|19|20)\d\d", tops[0])
+    counted = origin and tops == [str(int(tops[0]) + k) for k in range(len(tops))]
     if header is None and ((words and values) or (counted and (not first[0] or re.search(r"\d[.,]\d", str(sample))))):
         raise ValueError(
             f"starts with {first[:30]}, which may be names or data. Pass --header, --no-header, or for a title --skip."

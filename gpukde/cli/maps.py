@@ -11,7 +11,6 @@ from typing import IO, Any
 
 import numpy as np
 import pandas
-import pyogrio.errors
 import pyproj
 import rioxarray  # noqa: F401
 import xarray
@@ -98,7 +97,9 @@ def write_geojson(stream: IO[bytes], frames: dict[int, Any], keys: Sequence[tupl
         warnings.filterwarnings("ignore", "'crs' was not provided")
         try:
             frame.to_file(memory := io.BytesIO(), driver="GeoJSON", layer="regions", engine="pyogrio", **options)
-        except pyogrio.errors.DataLayerError:
+        except RuntimeError:
+            if not options:
+                raise
             raise ValueError(
                 f"GeoJSON holds longitude and latitude on the Earth, and {frame.crs.name} cannot be changed to those. "
                 "Leave out --crs to keep the coordinates as they are."
