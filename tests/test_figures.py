@@ -388,3 +388,13 @@ def test_a_long_tail_does_not_squeeze_the_peak_on_a_linear_axis(ax, rng):
     x = rng.lognormal(size=20_000)
     plot.density(x, transform="log", ax=ax)
     assert np.quantile(x, 0.99) < ax.get_xlim()[1] < 16 < x.max() < ax.lines[0].get_xdata().max()
+
+
+def test_a_map_at_a_pole_is_no_sliver(ax):
+    plot.density([[0, 89], [120, 88], [-120, 89.5]], 100, sphere="earth", colorbar=False, ax=ax)
+    assert ax.get_aspect() * np.ptp(ax.get_ylim()) / np.ptp(ax.get_xlim()) == pytest.approx(0.25, 0.05)
+
+
+def test_a_constant_violin_between_close_walls_is_drawn(ax):
+    plot.violins([1e-3, 1e-3, 2e-3, 3e-3, 5e-3], by=list("aabbb"), bounds=(0, 0.006), ax=ax)
+    assert ax.collections[1].get_segments()[0][:, 1].tolist() == [1e-3, 1e-3]

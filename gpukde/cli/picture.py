@@ -89,7 +89,7 @@ def _curves(outcome: Outcome, labels: list) -> Figure:
 def _maps(outcome: Outcome, labels: list) -> Figure:
     across, subjects = math.ceil(math.sqrt(len(labels))) or 1, _subjects(outcome, labels)
     down, size = math.ceil(len(labels) / across) or 1, 5 if across == 1 else 3
-    figure = Figure(figsize=(1.3 * size * across, size * down), layout="constrained")
+    figure = Figure(figsize=(1.3 * size * across, size * down), layout="compressed")
     # Panels share their window, so that they can be compared.
     window = picture_window([subject.footprint() for subject in subjects.values()], core=True) if subjects else None
     scales = Scales(outcome.coordinates)

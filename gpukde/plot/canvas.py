@@ -90,8 +90,16 @@ def legend_of_all(ax: Axes, title: Any = None, more: Sequence[Artist] = (), **pl
 def colour_bar(ax: Axes, colours: ScalarMappable, words: Any, **style: Any) -> None:
     """Axes with a fixed shape may be lower than their place, and then so is the bar."""
     height = ax.get_position().height / ax.get_position(original=True).height
-    style["shrink"] = 1 if height > 0.99 else max(0.9 * height, 0.3)
+    # A compressed layout sees to that itself.
+    compressed = getattr(ax.get_figure(root=True).get_layout_engine(), "_compress", False)  # type: ignore[union-attr]
+    style["shrink"] = 1 if height > 0.99 or compressed else max(0.9 * height, 0.3)
     literal(ax.figure.colorbar(colours, ax=ax, label="label", **style).long_axis.label, words)
+
+
+def allow_margins(*artists: Artist) -> None:
+    for artist in artists:
+        artist.sticky_edges.x.clear()
+        artist.sticky_edges.y.clear()
 
 
 def _dots_along(axis: Axis, values: NDArray, dots: int) -> NDArray:
@@ -166,8 +174,7 @@ class HeatMap:
             self._dots = ax.scatter(x[self._nodes], y[self._nodes], 9, z[self._nodes], linewidths=0, **scale)
         if not mesh.even:
             # A peak at the very edge would hide under the frame.
-            self.colours.sticky_edges.x.clear()
-            self.colours.sticky_edges.y.clear()
+            allow_margins(self.colours)
 
     def show(self, z: NDArray) -> None:
         """Other values, in the same colours."""

@@ -188,8 +188,7 @@ def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look)
         shades = region_shades(colour, len(heights), keywords.pop("alpha", None)) if mapped is None else mapped
         top = np.nextafter(max(np.nanmax(z), heights[-1]), np.inf)
         regions = ax.contourf(*nodes, [*heights, top], colors=shades, **keywords)
-        regions.sticky_edges.x.clear()
-        regions.sticky_edges.y.clear()
+        canvas.allow_margins(regions)
     lines = ax.contour(
         *nodes, heights, colors=[colour] if style.fill or mapped is None else mapped, linewidths=widths, **keywords
     )
@@ -203,8 +202,7 @@ def _contours(ax: Axes, layer: Layer, style: Style, shares: NDArray, look: Look)
         ax.add_artist(Line2D(*np.transpose(np.vstack([path.vertices for path in lines.get_paths()])), visible=False))
     if not mesh.even:
         canvas.mark_specks(ax, lines.allsegs[0], mesh.window, colour)
-        lines.sticky_edges.x.clear()
-        lines.sticky_edges.y.clear()
+        canvas.allow_margins(lines)
     return Line2D([], [], color=colour, linestyle=dashes[0] if isinstance(dashes, list) else dashes)
 
 
@@ -224,7 +222,11 @@ def _zoom(ax: Axes, before: NDArray, footprints: Sequence[Footprint], scales: Sc
 
     What was within the data limits `before` stays in view.
     """
-    outlines = [own.get_paths()[0].vertices for own in ax.collections if isinstance(own, ContourSet)]
+    contours = [own for own in ax.collections if isinstance(own, ContourSet)]
+    outlines = [np.asarray(own.get_paths()[0].vertices) for own in contours]
+    if bare and footprints[0].domain is None and scales.coordinates.sphere is None:
+        # Without walls there is room for a margin, so that a narrow class does not hide under the frame.
+        canvas.allow_margins(*contours)
     for k, axis in enumerate((ax.xaxis, ax.yaxis)[: footprints[0].box.shape[1]]):
         if not (bare or (k in scales.coordinates.logs and axis.get_scale() == "linear")):
             continue

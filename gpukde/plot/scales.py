@@ -142,5 +142,10 @@ class Scales(NamedTuple):
         for k, axis in enumerate((ax.xaxis, ax.yaxis)[: window.ends.shape[1]]):
             self.prepare_axis(k, axis)
         if (self.coordinates.sphere is not None or self.coordinates.crs is not None) and ax.get_aspect() == "auto":
-            regional = self.coordinates.sphere is not None and 0 <= window.spans[0] < 180
-            ax.set_aspect(1 / max(math.cos(window.ends[:, 1].mean() * DEGREE), 0.1) if regional else 1)
+            aspect, (across, up) = 1.0, window.spans
+            if self.coordinates.sphere is not None and 0 <= across < 180:
+                aspect = 1 / max(math.cos(window.ends[:, 1].mean() * DEGREE), 0.1)
+            elif self.coordinates.sphere is not None and up > 0:
+                # A belt around the globe, as at a pole, would be a mere line.
+                aspect = max(1, across / up / 4)
+            ax.set_aspect(aspect)

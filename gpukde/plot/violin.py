@@ -56,9 +56,10 @@ def _shapes(data: PictureData, scales: Scales, names: list, size: int | None) ->
     given = data.options.get("radius") is not None or not (bw is None or is_selector(bw))
     drawn = np.flatnonzero(summaries[:, 0] <= summaries[:, -1] if given else summaries[:, 0] < summaries[:, -1])
     if len(others := np.r_[(*(spans[k] for k in np.setdiff1d(range(len(spans)), drawn)), slice(0, 0))]):
-        # They get no estimate, but their rows must be as valid as the others.
-        plain = {"bw": Bandwidth(np.ones(1)), "radius": None, "sample_size": None, "adaptive": None, "neighbors": None}
-        KDE(**data.arguments(others) | plain | {"normalize": False})
+        # They get no estimate, but their rows must be as valid as the others. A tiny width fits any bounds.
+        plain: dict[str, Any] = dict.fromkeys(("radius", "sample_size", "adaptive", "neighbors"))
+        plain.update(bw=Bandwidth(np.array([1e-30])), normalize=False)
+        KDE(**data.arguments(others) | plain)
     drawn = drawn[np.argsort([spans[k].start for k in drawn])]
     counts = [spans[k].stop - spans[k].start for k in drawn]
     rows = slice(None) if sum(counts) == len(data.x) else np.r_[(*(spans[k] for k in drawn), slice(0, 0))]
