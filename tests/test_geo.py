@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import gpukde
-from gpukde.cli.main import main
 from gpukde import KDE, Grid
+from gpukde.cli.main import main
 
 geopandas, rasterio, shapely = map(pytest.importorskip, ("geopandas", "rasterio", "shapely"))
 EARTH = 6371.0088
