@@ -93,6 +93,13 @@ def test_stored_pickles_load(name, number, loader):
         check_names(loaded)
 
 
+def test_stored_columns_of_weights_load():
+    pairs = pickle.loads((FOLDER / "KDE.columns.1.pickle").read_bytes())
+    assert [expected[0].shape for _, expected in pairs] == [(3, 2), (3, 3)]
+    for loaded, expected in pairs:
+        check_answers("KDE", loaded, expected)
+
+
 @pytest.mark.parametrize("module", migration.FORMER)
 def test_every_name_in_old_pickles_is_found(module):
     """A class that still has an old name must take that name's old fields, or `test_stored_pickles_load` fails."""
