@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import optimize, sparse, stats
 
 import gpukde
 from gpukde import KDE, Grid, evaluate
@@ -136,7 +136,6 @@ def test_odd_locations_dask_and_device_arrays(emulator, places):
         (lambda x: KDE(x, 1, sphere=1, period=[360, None]), "period for longitude"),
         (lambda x: KDE(x, 1, sphere=1, transform="log"), "no transform"),
         (lambda x: KDE(x[:, [0, 1, 1]], 1, sphere=1, kernel="biweight"), "biweight kernel with further columns"),
-        (lambda x: KDE(x, 1, sphere=1, bw_factors=np.ones(100), weights=np.ones((100, 2))), "bw_factors with columns"),
         (lambda x: KDE(x, 1, sphere=1).cdf([[0, 0]]), "cdf is not supported on a sphere"),
         (lambda x: KDE(x, 1, sphere=1).marginal(1), "parts longitude and latitude"),
     ],
@@ -273,3 +272,22 @@ def test_shapely_points_and_a_bandwidth_for_further_columns(places):
     assert_allclose(kde.pdf(list(frame.geometry)), kde.pdf(places))
     assert_allclose(kde.pdf(frame.geometry[0]), kde.pdf(places[:1]))
     assert KDE(frame, KDE(frame, [500, 2]).bandwidth).bandwidth.std.tolist() == [500, 2]
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array, da.from_array])
+def test_widths_for_each_point_with_columns_of_weights(backend, places, rng, container):
+    w, factors = rng.random((100, 2)) * [1, 1e9], rng.uniform(0.3, 3, 100)
+    expected = von_mises_fisher(places, places, 4000 * factors) @ w
+    for normalize in False, True:
+        options = {"sphere": "earth", "bw_factors": factors, "normalize": normalize, "backend": backend}
+        found = KDE(places, 4000, weights=container(w), **options).pdf(places)
+        assert_allclose(found, expected / (w.sum(axis=0) if normalize else 1), rtol=1e-9)
+
+
+@pytest.mark.parametrize("sample_size", [None, 10, 1000])
+def test_a_band_with_a_width_for_each_point(backend, rng, sample_size):
+    """Every resample of equal rows is the estimate itself."""
+    options = {"bw_factors": np.full(50, 3.0), "weights": rng.random(50), "sample_size": sample_size}
+    kde = KDE(np.tile([20.0, 10.0], (50, 1)), 4000, sphere="earth", backend=backend, **options)
+    expected = von_mises_fisher(np.array([[90.0, 0.0]]), np.array([[20.0, 10.0]]), 12000)
+    assert_allclose(kde.band([[90, 0]], n_resamples=5, rng=0), np.tile(expected, (2, 1)), rtol=1e-9)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.arrays import Array
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import DeviceView, Profile, Whitening
 from gpukde.engine.accuracy import make_whitening
@@ -22,6 +22,7 @@ from gpukde.engine.tables import Table
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
 from gpukde.interop.tables import table_of
+from gpukde.interop.weight_columns import SparseWeights, WeightColumns
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.kernels import scale_of
 from gpukde.model.overflow import fill_in_range, in_range
@@ -104,10 +105,25 @@ class Model(NamedTuple):
             return model
         return model._replace(reweighted=model.resident(Model._reweighted))
 
+    def _with_reweighted_columns(self, payload: Payload, points: Points) -> "Model":
+        """A copy of the columns for one call, with each row times the weight that it has among those `points`."""
+        sample, table = self.sample._replace(lasting=False), cast(Any, payload.table)
+        gains = sample.read(cast(Table, points.weights)) * points.weight_scale
+        if payload.is_sparse:
+            table = SparseWeights(table.matrix.multiply(to_host(gains)).tocsc())
+        else:
+            table = table_of(sample.read(table) * gains)
+        summed = Payload.of(table, sample.data.table, sample.backend)
+        summed.log2_scales += payload.log2_scales - payload.exponents + points.weight_exponent
+        data = sample.data._replace(weight_columns=WeightColumns(table, None))
+        return self._replace(sample=sample._replace(data=data, inherited=sample.views), payload=summed, reweighted=None)
+
     def as_summed(self) -> "Model":
         """With the weights that the engine sums."""
         if (points := self.reweighted) is None:
             return self
+        if self.payload is not None:
+            return self._with_reweighted_columns(self.payload, points)
         data = self.sample.data._replace(weights=points.weights)  # type: ignore[arg-type]
         sample = self.sample._replace(data=data, points=points, inherited=self.sample.views)
         return self._replace(sample=sample, log2_scale=self.log2_scale + points.weight_exponent, reweighted=None)
@@ -150,8 +166,6 @@ class Model(NamedTuple):
     def with_payload(self, payload: Payload | None) -> "Model":
         if payload is None:
             return self
-        if self.reweighted is not None:
-            self.sample.coordinates.refuse_sphere("bw_factors with columns of weights", "Pass one column at a time.")
         # Each column is normalised by its own sum, and not by the number of points.
         count = math.log2(self.sample.points.total) if self.sample.options.normalize else 0.0
         return self._replace(payload=payload, log2_scale=self.log2_scale + count)

@@ -46,8 +46,9 @@ class _Resamples:
         self.rows = len(x)
         # A column is scaled to the whole weight, unless it is an intensity in which each row brings its own.
         self._rescaled = sample.options.normalize or self._weights is None
+        rows = sample.with_rows(x, None, sample.domain, progress=False)
         self._model = model._replace(
-            sample=sample.with_rows(x, None, sample.domain, progress=False),
+            sample=rows._replace(data=rows.data._replace(coordinates=sample.coordinates)),
             log2_scale=model.log2_scale + math.log2(sample.points.total) * self._rescaled,
         ).with_factors(model.factors_at(kept))
         self._ends = None if self._shares is None else self._shares.cumsum()
@@ -97,7 +98,7 @@ class _Resamples:
         """Of those resamples: (locations, resamples)."""
         sample = self._model.sample
         payload = Payload.of(self._table(indices), sample.data.table, sample.backend, self._rescaled)
-        model = self._model._replace(payload=payload)
+        model = self._model._replace(payload=payload).as_summed()
         return model.values(model.request(locations.table, False, locations.views))
 
 
@@ -126,8 +127,6 @@ def band(
             "band is not defined for adaptive='abramson', whose widths would change with each resample. "
             "To hold them fixed, make a KDE with bw_factors=kde.bw_factors."
         )
-    if model.spec.factors is not None:
-        model.sample.coordinates.refuse_sphere("band with bw_factors", "Use one width for all the points.")
     if not 0 < (level := number(confidence_level, "confidence_level")) < 1:
         raise ValueError(f"confidence_level must be between 0 and 1, such as 0.95 for 95%, not {confidence_level!r}.")
     if (k := whole_number(n_resamples, "n_resamples")) < 2:

@@ -46,6 +46,7 @@ def _deliver(model: Model, table: Table, views: tuple[DeviceView, ...], result: 
         sample.check_unchanged()
     if model.spec is PLAIN and sample.data.coordinates is PLAIN_COLUMNS and not model.may_overflow:
         return model.fill(model.request(table, log, views + result.views, result.nbytes), result)
+    model.check_log(log)
     model, has_jacobian = model.as_summed(), bool(model.sample.coordinates.logs)
     if has_jacobian or (model.may_overflow and not log):
         table = worked_out(table, model.sample.backend)

@@ -46,9 +46,7 @@ def with_nodes(plan: Plan, request: Request, model: Model) -> Plan:
 
     def work(model: Model) -> Plan:
         if nodes := plan_map(model, request):
-            reason = (
-                f"Nodes: the points go through {nodes.first.locations.n:,} regular nodes on their way to the grid."
-            )
+            reason = f"Nodes: the points go through {nodes.first.locations.n:,} regular nodes on their way to the grid."
             return replace(plan, seconds=nodes.nanoseconds / 1e9, reasons=(*plan.reasons, reason))
         if (nanoseconds := columns_time(model, request)) is not None:
             return through_nodes(plan, nanoseconds, "each column goes")
