@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -91,7 +92,9 @@ class Points:
     def _spans(self, backend: Backend, short: bool = False) -> list[tuple[int, int]]:
         step = chunk_rows(backend, self.d)
         step = min(step, -(-PIECE_NUMBERS // self.d)) if short else step
-        return [(start, min(start + step, self.table.n)) for start in range(0, self.table.n, step)]
+        # A table that is stored in parts says where those start and end.
+        parts = pairwise(getattr(self.table, "breaks", (0, self.table.n)))
+        return [(start, min(start + step, stop)) for first, stop in parts for start in range(first, stop, step)]
 
     def _load(self, backend: Backend, span: tuple[int, int], sign: int, piece: bool = False) -> Chunk:
         x, w = self._read(backend, *span, piece and self.is_narrow)
