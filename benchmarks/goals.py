@@ -29,6 +29,28 @@ EMBEDDING_DIMENSIONS, EMBEDDING_GOALS = (64, 384, 768), {0.04: 2, 0.15: 1, 0.5: 
 EMBEDDING_MEMORY = "25,000 768-D points at 1e5 locations"
 
 
+def _member_job(n, d, kernel="gaussian", adaptive=None):
+    """Above 1-D, only the Gaussian has a `cdf`."""
+    name = ", ".join(filter(None, [kernel, adaptive, f"{n:,} {d}-D points"]))
+    members = ("gradient", "leave_one_out", "cdf")[: 3 if d == 1 or kernel == "gaussian" else 2]
+    return name, (n, d, kernel, adaptive, members)
+
+
+# The last three stay quadratic, in their density too.
+MEMBER_JOBS = dict(
+    [
+        _member_job(200_000, 1, "epanechnikov"),
+        _member_job(200_000, 1, "exponential"),
+        _member_job(200_000, 2, "epanechnikov"),
+        _member_job(100_000, 1, adaptive="abramson"),
+        _member_job(100_000, 2, adaptive="abramson"),
+        _member_job(10_000, 2, "exponential"),
+        _member_job(10_000, 1, "biweight", "abramson"),
+        _member_job(10_000, 2, "biweight", "abramson"),
+    ]
+)
+
+
 def embedding_job(d, bw, gpu=False):
     return f"{'GPU 1e5 x 1e5' if gpu else '10,000 x 10,000'} unit vectors, d = {d}, bw = {bw}"
 
@@ -117,7 +139,8 @@ def cost_goals():
         Goal("1e8 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
         Goal("1e7 rows of parquet → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
         Goal("1e7 rows of csv → 1,024²", "gpukde", ("read, then evaluate",), 1.3),
-        Goal("Dask, 1e8 → 1,024²", "two workers", ("two threads",), 1.5),
+        Goal("Dask, 1e8 → 1,024²", "two workers", ("two threads",), 1.3),
+        *(Goal(job, who, ("pdf",), 10) for job, (*_, members) in MEMBER_JOBS.items() for who in members),
         *(Goal(f"selectors, 1e6 {d}-D points", who, ("pdf",), 100) for d, names in SELECTORS.items() for who in names),
     ]
 

@@ -169,7 +169,7 @@ def memory_tables(results):
                 [f"The command, {rows} points → 1,024²", "Time", "Memory (goal: under 600 MB)"],
                 sizes(f"file: {rows} → 1,024²", "from .{}", goals.MOST_FILE_BYTES),
             )
-            for rows in ("1e7", "2e8")
+            for rows in ("1e7", "1e8", "2e8")
         ),
     ]
 
