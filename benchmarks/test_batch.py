@@ -47,7 +47,9 @@ def written(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("suffix", "rows"), [("npy", "2e8"), ("parquet", "2e8"), ("csv", "1e7"), ("parquet", "1e7")])
+@pytest.mark.parametrize(
+    ("suffix", "rows"), [("npy", "1e8"), ("npy", "2e8"), ("parquet", "2e8"), ("csv", "1e7"), ("parquet", "1e7")]
+)
 def test_memory_beyond_the_file_cache(measure, written, suffix, rows):
     (case, grid, spans), path = repeated(n := int(float(rows))), written(suffix, n)
     words = ["evaluate", path, "--bw", str(case.bw), "--grid", spans, "--backend", "cpu", "-o", path.with_name("o.npy")]

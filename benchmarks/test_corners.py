@@ -6,6 +6,7 @@ from scipy.special import ndtr
 
 import gpukde
 from benchmarks import jobs
+from benchmarks.goals import MEMBER_JOBS
 from tests.mixture import Mixture
 from tests.reference import grid_rows
 
@@ -52,3 +53,19 @@ def test_corners(measure, job, who):
         mixture = Mixture(points, bw, options.get("kernel", "gaussian"), bw_factors=estimate().bw_factors)
         judge = mixture.at(nodes, feature == "gradient")
         (judge.check_gradient if feature == "gradient" else judge.check)(values)
+
+
+@pytest.mark.parametrize(("job", "who"), [(job, who) for job, own in MEMBER_JOBS.items() for who in ("pdf", *own[-1])])
+def test_members(measure, job, who):
+    """At the points themselves. Adaptive widths are found beforehand, as they would add the same to every member."""
+    n, d, kernel, adaptive, _ = MEMBER_JOBS[job]
+    points, bw, *_ = jobs.shaped(n, d)
+    shape = {"kernel": kernel, "bw_factors": gpukde.KDE(points, bw, kernel=kernel, adaptive=adaptive).bw_factors}
+    at, rows = () if who == "leave_one_out" else (points,), np.arange(0, n, n // 5)
+    values = measure(job, who, lambda: getattr(gpukde.KDE(points, bw, backend="cpu", **shape), who)(*at), 0)[rows]
+    if who == "cdf":
+        direct = gpukde.KDE(points, bw, method="direct", rtol=1e-9, **shape).cdf(points[rows])
+        np.testing.assert_allclose(values, direct, 0, 1e-5)
+    else:
+        judge = Mixture(points, bw, **shape).at(points[rows], who == "gradient", None if at else rows)
+        (judge.check_gradient if who == "gradient" else judge.check)(values)

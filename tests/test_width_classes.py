@@ -176,3 +176,13 @@ def test_widths_far_apart_get_a_table_each_or_pairs(monkeypatch, rng):
     exact = ndtr((at[:, None] - points) / (0.3 * factors[:, None])).prod(axis=2).mean(axis=1)
     np.testing.assert_allclose(values, exact, rtol=0, atol=1e-5)
     assert len(calls) == 2
+
+
+def test_the_outermost_points_are_left_out_of_a_table(backend, monkeypatch, rng):
+    sizes, build = [], cdf.CumulativeTable._build
+    monkeypatch.setattr(cdf.CumulativeTable, "_build", lambda table: sizes.append(len(table._x)) or build(table))
+    monkeypatch.setattr(routes, "most_table_nodes", lambda *job: 500)
+    points, at = rng.standard_cauchy(1000), rng.normal(0, 9, 50)
+    values = gpukde.KDE(points, 0.3, method="lattice", backend=backend).cdf(at)
+    np.testing.assert_allclose(values, ndtr((at[:, None] - points) / 0.3).mean(axis=1), rtol=0, atol=1e-5)
+    assert 700 < sizes[0] < 1000

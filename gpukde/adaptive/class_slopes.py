@@ -47,7 +47,7 @@ def turn_to(direction: NDArray) -> NDArray:
 
 def _stretched(model: Model, z: Array, direction: NDArray) -> Array:
     """By the root of 2 along a unit vector."""
-    along = sum(z[:, k] * share for k, share in enumerate(direction.tolist()) if share)
+    along: Array = sum(z[:, k] * share for k, share in enumerate(direction.tolist()) if share)
     return z + along[:, None] * model.sample.array((math.sqrt(2) - 1) * direction)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend import registry
 from gpukde.dask.columns import column_blocks, table_of
+from gpukde.dask.held import JoinedTable, held_together
 from gpukde.dask.points import PartitionedPoints, Tally
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
@@ -20,8 +21,9 @@ from gpukde.engine.payload.columns import Payload
 from gpukde.engine.points import Points
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import GridTable, Table
-from gpukde.interop.arguments import host_data
+from gpukde.interop.arguments import Data, host_data
 from gpukde.interop.dask_tables import DaskTable, blocks_of, on_host
+from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options
 from gpukde.interop.tables import CallersTable, HostTable
 from gpukde.interop.weight_columns import WeightColumns
@@ -33,6 +35,8 @@ FlatDensity = Callable[[Model, Table, bool], NDArray]
 # Parts are summed times 2^_LIFT, so that none is flushed to zero where their sum would count.
 _LIFT = 24
 _FAN_IN = 8
+# Partitions of fewer rows are better copied into one array than read one by one.
+_LEAST_JOINED = 1 << 17
 
 
 class _Recipe(NamedTuple):
@@ -65,10 +69,17 @@ def _tally(points: Points, weight_exponent: int, payload: Payload | None, column
     return tally if payload is None else tally._replace(n=tally.n + int(payload.counts[columns].sum()))
 
 
+def _data(x: Any, w: Any, columns: slice | None) -> Data:
+    """From one block of points and weights, or from lists of them."""
+    if isinstance(x, list):
+        weights = None if w is None else JoinedTable(list(map(on_host, w)))
+        return Data(JoinedTable(list(map(on_host, x))), weights, NUMPY, None, False)
+    data = host_data(on_host(x), None if w is None or columns else on_host(w))
+    return data._replace(weight_columns=WeightColumns(table_of(w, columns), None)) if columns else data
+
+
 def _part(recipe: _Recipe, locations: Any, x: Any, w: Any, factors: Any) -> _Sum:
-    data = host_data(on_host(x), None if w is None or recipe.columns else on_host(w))
-    if recipe.columns:
-        data = data._replace(weight_columns=WeightColumns(table_of(w, recipe.columns), None))
+    data = _data(x, w, recipe.columns)
     sample, model = survey(data, recipe.options, None, False)._replace(domain=recipe.domain), recipe.model
     sample, payload = survey_columns(sample)
     if payload is not None and recipe.log2_columns is not None:
@@ -94,11 +105,10 @@ def _finish(log: bool, surveyed: Tally, whole: _Sum) -> NDArray:
     return values
 
 
-def _task_sizes(model: Model, points: Points) -> list[int]:
-    """Where a lattice costs each task the same, small partitions are joined."""
+def _task_sizes(points: Points, joins: bool) -> list[int]:
+    """If it `joins`, small partitions are copied into larger ones."""
     if not isinstance(points, PartitionedPoints):
         return [points.table.n]
-    joins = model.spec.fits_lattice and points.d <= LATTICE_DIMENSIONS
     least, sizes = min(tuning.TASK_ROWS, points.table.n / tuning.LEAST_TASKS) if joins else 1, [0]
     for size in points.sizes:
         if size and sizes[-1] >= least:
@@ -107,10 +117,29 @@ def _task_sizes(model: Model, points: Points) -> list[int]:
     return sizes
 
 
+def _task_blocks(model: Model, points: Points) -> list[tuple]:
+    """Each task's points, weights and factors.
+
+    A lattice's plan, blur and tails cost each task the same however many points it has, so partitions share a task.
+    """
+    joins, weights = model.spec.fits_lattice and points.d <= LATTICE_DIMENSIONS, model.sample.data.any_weights
+    large = isinstance(points, PartitionedPoints) and points.table.n >= _LEAST_JOINED * len(points.sizes)
+    if (
+        joins
+        and large
+        and model.payload is None
+        and (groups := held_together(array := cast(DaskTable, points.table).array))
+    ):
+        x, w = zip(*blocks_of((points.table, weights), array.chunks[0]), strict=True)
+        return [([x[k] for k in own], weights and [w[k] for k in own], None) for own in groups]
+    factors = None if (given := model.factors_at(slice(None))) is None else HostTable(given[:, None])
+    return column_blocks(points.table, weights, [factors], _task_sizes(points, joins))
+
+
 def _over_points(model: Model, points: Points, log: bool) -> Callable[..., Any]:
     import dask
 
-    sample, sizes, lift = model.sample, _task_sizes(model, points), 0 if log else _LIFT
+    sample, blocks, lift = model.sample, _task_blocks(model, points), 0 if log else _LIFT
     options = sample.options._replace(
         normalize=False, nan_policy="omit", progress=False, threads=sample.options.threads or 1
     )
@@ -120,10 +149,8 @@ def _over_points(model: Model, points: Points, log: bool) -> Callable[..., Any]:
         payload=None,
         log2_scale=model.log2_scale - points.weight_exponent + lift,
     )
-    options = options._replace(atol=options.atol * 2.0**lift / len(sizes))
-    recipe = _Recipe(bare, options, sample.domain, log, points.weight_exponent)
-    factors = None if (given := model.factors_at(slice(None))) is None else HostTable(given[:, None])
-    blocks, payload = column_blocks(points.table, sample.data.any_weights, [factors], sizes), model.payload
+    options = options._replace(atol=options.atol * 2.0**lift / len(blocks))
+    recipe, payload = _Recipe(bare, options, sample.domain, log, points.weight_exponent), model.payload
 
     def at(locations: Any, columns: slice | None = None) -> Any:
         scales = None if payload is None else (payload.log2_scales - payload.exponents)[columns]

@@ -19,7 +19,7 @@ from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, as_colu
 from gpukde.engine.pairs.sweep import SweptMasses, sweep_time
 from gpukde.engine.planner import routes
 from gpukde.engine.request import LATTICE_DIMENSIONS
-from gpukde.engine.tables import Table
+from gpukde.engine.tables import Table, scattered_rows
 from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model, make_model
@@ -30,6 +30,8 @@ from gpukde.queries.cdf_table import CumulativeTable
 
 # Numbers in the edges of one batch of boxes.
 _BATCH_NUMBERS = 1 << 22
+# The shares of the points, at each end of each axis, that may be left to pairs so that a table fits the others.
+_OUTERMOST = 1e-4, 1e-3, 1e-2, 1e-1
 
 
 def check_cumulative(model: Model, member: str) -> None:
@@ -116,25 +118,34 @@ class Distribution:
 
         return [[(sign, place) for sign, place in axis if counts(k, place)] for k, axis in enumerate(edges)]
 
+    def _table(self, rows: Array) -> CumulativeTable:
+        factors = None if self._factors is None else self._factors[rows]
+        tolerance = max(self._tolerance / 2 / math.prod(self._count), 4e-13)
+        return CumulativeTable(self._model, self._x.take(rows, axis=0), self._w[rows], factors, tolerance)
+
     def _tabulated(self, rows: Array) -> list[tuple[CumulativeTable | None, Array]]:
         """Runs of those rows, each with its table if that is the faster.
 
-        A table resolves its narrowest kernel as far out as its widest reaches, so widths far apart get one each.
+        A table resolves its narrowest kernel as far out as any reaches. So widths far apart get one each, and the
+        outermost points may be left out.
         """
-        sample, m, d, corners = self._sample, self._boxes, len(self._count), math.prod(self._count)
-        most_nodes = routes.most_table_nodes(
-            sample.backend, len(rows), d, m, corners, sample.options.method == "lattice"
-        )
-        if most_nodes < 0:
+        sample, xp, m, d = self._sample, self._xp, self._boxes, len(self._count)
+        forced = sample.options.method == "lattice"
+        if (most_nodes := routes.most_table_nodes(sample.backend, len(rows), d, m, math.prod(self._count), forced)) < 0:
             return [(None, rows)]
-        factors = None if self._factors is None else self._factors[rows]
-        tolerance = max(self._tolerance / 2 / corners, 4e-13)
-        table = CumulativeTable(self._model, self._x.take(rows, axis=0), self._w[rows], factors, tolerance)
-        least, most = table.factor_range
-        if factors is not None and most > 2 * least and routes.splits_table(table.nodes, most_nodes, m):
-            narrow = factors < math.sqrt(least * most)
-            return [run for kept in (narrow, ~narrow) for run in self._tabulated(rows[self._xp.flatnonzero(kept)])]
-        return [(table if table.nodes <= most_nodes else None, rows)]
+        least, most = (table := self._table(rows)).factor_range
+        if self._factors is not None and most > 2 * least and routes.splits_table(table.nodes, most_nodes, m):
+            narrow = self._factors[rows] < math.sqrt(least * most)
+            return [run for kept in (narrow, ~narrow) for run in self._tabulated(rows[xp.flatnonzero(kept)])]
+        if table.nodes <= most_nodes:
+            return [(table, rows)]
+        x = self._x.take(rows, axis=0)
+        some = np.sort(to_host(x[scattered_rows(len(x), 1 << 14)]), axis=0)
+        for left_out in (int(share * len(some)) for share in _OUTERMOST):
+            inner = ((x >= xp.asarray(some[left_out])) & (x <= xp.asarray(some[-1 - left_out]))).all(axis=1)
+            if (table := self._table(kept := rows[xp.flatnonzero(inner)])).nodes <= most_nodes:
+                return [(table, kept), (None, rows[xp.flatnonzero(~inner)])]
+        return [(None, rows)]
 
     def _swept(self) -> SweptMasses | None:
         """The sweep, if it is the faster."""
@@ -161,7 +172,7 @@ class Distribution:
         elif d <= LATTICE_DIMENSIONS and method in ("auto", "lattice"):
             runs = self._tabulated(self._xp.arange(n))
             if tables := [table for table, _ in runs if table]:
-                left = [rows for table, rows in runs if not table]
+                left = [rows for table, rows in runs if not table and len(rows)]
                 return tables, self._tiles(self._xp.concatenate(left)) if left else None
         return [], self._tiles(slice(None))
 

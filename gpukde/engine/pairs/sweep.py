@@ -156,7 +156,7 @@ class SweptMasses:
     def __init__(self, threads: int, profile: Profile, scale: float, tolerance: float, x: Array, w: Array) -> None:
         self._host, self._profile, self._scale, self._given = registry.cpu(threads), profile, scale, (x, w)
         tail = Polynomial(_series(profile, tolerance)).integ()
-        self._series = tail.coef / tail(1)
+        self._series = np.asarray(tail.coef / tail.coef.sum(), float)
         self.is_precise = _rounding(self._series) <= tolerance
 
     @functools.cached_property
