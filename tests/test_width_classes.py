@@ -11,7 +11,9 @@ from gpukde.queries import cdf, detours, gradient, leave_one_out
 from tests import shapes
 from tests.mixture import Mixture
 from tests.reference import grid_rows
+from tests.test_gpu import Arrays
 from tests.test_members import check_members, factors_for, prepared
+from tests.test_residency import assert_close, both, untidy
 
 
 @pytest.fixture(autouse=True)
@@ -186,3 +188,24 @@ def test_the_outermost_points_are_left_out_of_a_table(backend, monkeypatch, rng)
     values = gpukde.KDE(points, 0.3, method="lattice", backend=backend).cdf(at)
     np.testing.assert_allclose(values, ndtr((at[:, None] - points) / 0.3).mean(axis=1), rtol=0, atol=1e-5)
     assert 700 < sizes[0] < 1000
+
+
+@pytest.mark.parametrize("options", [{"bounds": (-4, 4)}, {"kernel": "biweight", "bw_factors": None}])
+def test_members_of_data_on_a_gpu(gpu, left, monkeypatch, rng, options):
+    monkeypatch.setattr(routes, "masses_cost", lambda *job: np.inf)
+    (points, weights), arrays = untidy(rng, 300, 1), Arrays(gpu)
+    options = {"bw_factors": rng.uniform(1, 3, 300), "weights": weights, **options}
+    device, host = both(gpu, arrays, points, 0.2, **{name: own for name, own in options.items() if own is not None})
+    assert_close(arrays.get(device.gradient(arrays.put(points), log=True)), host.gradient(points, log=True), atol=1e-4)
+    assert_close(arrays.get(device.leave_one_out()), host.leave_one_out())
+    assert_close(arrays.get(device.cdf(arrays.put(points))), host.cdf(points), atol=2e-5)
+    assert len(left) == (0 if "kernel" in options else 4)
+
+
+def test_members_on_a_sphere(left, rng):
+    points, factors = rng.normal([10, 50], 3, (500, 2)), rng.uniform(1, 1.5, 500)
+    fast, direct = (gpukde.KDE(points, 300, bw_factors=factors, sphere=6371, method=way) for way in ("auto", "direct"))
+    assert_close(fast.leave_one_out(), direct.leave_one_out())
+    slopes = direct.gradient(points[:50])
+    assert_close(fast.gradient(points[:50]), slopes, atol=1e-5 * abs(slopes).max())
+    assert len(left) == 2
