@@ -57,7 +57,9 @@ KERNEL kde_pack_rows(const float* narrow, const double* wide, const int* rows, i
       }
       lost += (z - value * unit) * (z - value * unit);
     }
-    EACH(digit, 3) if (digit < digits) words[word_index(place, word, steps, digit, digits)] = (int)packed[digit];
+    EACH(digit, 3) {
+      if (digit < digits) words[word_index(place, word, steps, digit, digits, rows != nullptr)] = (int)packed[digit];
+    }
   }
   lost = warp_sum(lost), arithmetic = warp_sum(arithmetic) * unit * unit;
   if (lane) return;
@@ -190,7 +192,7 @@ struct Refiner {
   Gaps gap, feature;
   double* moments;
   int order;
-  double sum, shift, home;
+  double sum, remainder, shift, home;
 
   // Four sources at once share the loads of the target.
   INLINE void add(const int (&rows)[4], const double (&log2_weights)[4]) {
@@ -202,11 +204,12 @@ struct Refiner {
     if (top == -INFINITE) return;
     if (sum == 0 || top + shift > HEADROOM) {
       const double lower = floor(-top), factor = exp2(fmin(lower - shift, 0.0));
-      sum *= factor, shift = lower;
+      sum *= factor, remainder *= factor, shift = lower;
       EACH(i, 4) if (terms[i] == top) home = rows[i];
       for (int k = lane_index(); k < width; k += WARP) moments[k] *= factor, moments[width + k] *= factor;
     }
-    EACH(i, 4) terms[i] = terms[i] + shift > -1015 ? fast_exp2(terms[i] + shift) : 0, sum += terms[i];
+    EACH(i, 4) terms[i] = terms[i] + shift > -1015 ? fast_exp2(terms[i] + shift) : 0;
+    remainder += add_exactly(sum, terms[0] + terms[1] + terms[2] + terms[3]);
     for (int k = lane_index(); k < width; k += WARP) {
       double first = 0, second = 0;
       EACH(i, 4) if (terms[i] > 0) {
@@ -239,6 +242,7 @@ KERNEL kde_refine(const int* marks, i64 width, i64 start, const float* narrow, c
                order ? moments + warp_index() * 2 * k : nullptr,
                (int)order,
                state[SUM * m],
+               state[REMAINDER * m],
                state[SHIFT * m],
                state[HOME * m]};
   const int skipped = own ? (int)own[target] : -1;
@@ -251,7 +255,9 @@ KERNEL kde_refine(const int* marks, i64 width, i64 start, const float* narrow, c
       for (unsigned word = __shfl_sync(ALL_LANES, mine, lane); word; word &= word - 1) {
         const i64 place = start + marked_source(32 * (first + lane) + __ffs(word) - 1);
         if (rows[place] == skipped) continue;
-        EACH(i, 4) if (i == count % 4) waiting[i] = rows[place], weights[i] = log2_weights[place];
+        // They move along, because an index that varies would take them out of the registers.
+        EACH(i, 3) waiting[3 - i] = waiting[2 - i], weights[3 - i] = weights[2 - i];
+        waiting[0] = rows[place], weights[0] = log2_weights[place];
         if (++count % 4 == 0) sums.add(waiting, weights);
       }
     }
@@ -261,6 +267,7 @@ KERNEL kde_refine(const int* marks, i64 width, i64 start, const float* narrow, c
   if (count % 4) sums.add(waiting, weights);
   const double least = sums.least_output();
   if (lane_index() || sums.sum == 0) return;
-  state[SUM * m] = sums.sum, state[SHIFT * m] = sums.shift, state[HOME * m] = sums.home;
+  state[SUM * m] = sums.sum, state[REMAINDER * m] = sums.remainder;
+  state[SHIFT * m] = sums.shift, state[HOME * m] = sums.home;
   state[SLACK * m] = fmax(state[SLACK * m], log2(least) - sums.shift - bits);
 }

@@ -20,7 +20,8 @@ PRODUCT_ROUNDINGS = 16
 # Carried values are added up in runs of so many sources.
 CARRIED_RUN = 240
 # After SUM, SHIFT and SLACK, a filter notes which row last set the shift. Targets that agree in it are near each other.
-HOME, STATE_ROWS = 3, 4
+# It also keeps what rounding has taken from the SUM.
+HOME, REMAINDER, STATE_ROWS = 3, 4, 5
 
 
 class Format(NamedTuple):

@@ -10,6 +10,7 @@ from gpukde.backend.constants import HEADROOM, LEAST_SLOPE, SHIFT, SLACK, SUM
 from gpukde.backend.cpu.exponentials import add_exp2, exp2
 from gpukde.backend.cpu.jit import inline, kernel, reordered
 from gpukde.backend.cpu.product_tiles import ROWS, multiply
+from gpukde.backend.cpu.rows import two_sum
 from gpukde.backend.cpu.vectors import (
     at,
     larger,
@@ -26,7 +27,7 @@ from gpukde.backend.cpu.vectors import (
     where,
     widened,
 )
-from gpukde.backend.products import HOME, INT16_LENGTH, WILD
+from gpukde.backend.products import HOME, INT16_LENGTH, REMAINDER, WILD
 
 # Floats are added up in runs of RUN words, those in groups of RUNS, and the groups in float64. So no product passes
 # through more than RUN + RUNS roundings in float32, however many axes there are.
@@ -282,6 +283,7 @@ def _refine(
     if total == 0 or top + shift > HEADROOM:
         factor, shift = np.exp2(min(np.floor(-top) - shift, 0)), np.floor(-top)
         total *= factor
+        state[REMAINDER, target] *= factor
         for index in range(count):
             if at(terms, index) == top:
                 state[HOME, target] = at(listed, index)
@@ -298,7 +300,8 @@ def _refine(
         term = at(terms, index)
         if term > 0:
             _add_moments(features, at(listed, index) * k, origins, target * k, axes, term, order, moments)
-    total += sum_lanes(subtotal)
+    total, error = two_sum(total, sum_lanes(subtotal))
+    state[REMAINDER, target] += error
     least = min(total, _least_output(origins, target * k, axes, moments)) if order == 1 else total
     state[SUM, target], state[SHIFT, target] = total, shift
     state[SLACK, target] = max(state[SLACK, target], np.log2(least) - shift - bits)

@@ -79,7 +79,7 @@ def source(program: Program) -> str:
     macros = [
         *((name, value) for name, value in vars(constants).items() if name.isupper()),
         *{"BLOCK": BLOCK, "COLUMNS": COLUMNS, "RUN": RUN, "STRIP": STRIP}.items(),
-        *((name, getattr(products, name)) for name in ("WILD", "HOME", "STATE_ROWS")),
+        *((name, getattr(products, name)) for name in ("WILD", "HOME", "REMAINDER", "STATE_ROWS")),
         ("EXP2_POLYNOMIAL(x)", _horner(constants.exp2_polynomial(10, -0.5), "double")),
         ("COSINE_POLYNOMIAL(T, x)", _horner(cosine, "T")),
         ("COSINE_SLOPE_POLYNOMIAL(T, x)", _horner(cosine_slope, "T")),

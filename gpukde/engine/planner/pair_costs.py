@@ -21,8 +21,11 @@ _FLOAT32_FACTOR = 1e6
 # From so many dimensions on, tiles are loose: so many times as wide as a sampled neighbour is far, and with the points
 # that matter spread over so many times the tiles that they would fill.
 _MANY_AXES, _TILE_WIDTH, _REDONE_SPREAD = 16, 1.5, 32
-# On a CPU, a tile of so many axes has outgrown the first cache, and its pairs take twice as long.
-_CACHED_AXES = 256
+# On a CPU, a tile of so many axes has outgrown the first cache, and its pairs take twice as long. In the fallback,
+# they take so many times longer.
+_CACHED_AXES, _UNCACHED_FALLBACK = 256, 4
+# The share of such tiles that float32 is taken to redo, until a probe has looked.
+_USUALLY_REDONE = 0.25
 
 
 class Probe(NamedTuple):
@@ -146,7 +149,9 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     fallback = rate.fallback * (d + 12) / power
     if not spec.is_plain:
         fallback += rate.fallback * (6 + (0 if moments is None else 2 * moments.hermites.size)) / power
-    each: NDArray | float = m * (packing + max(n, TILE) * fallback)
+    # The fallback reads every tile anew for each location.
+    uncached = min(d / _CACHED_AXES, 1) if d >= _MANY_AXES and job.backend.device is None else 0
+    each: NDArray | float = m * (packing + max(n, TILE) * fallback * (1 + _UNCACHED_FALLBACK * uncached))
     plain = PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + float(each))
     if plain.total < 4 * rate.latency:
         return plain
@@ -169,8 +174,8 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     term = spec.term(d, "float32" if single else "float64")
     pair = fallback if spec.is_fallback else rate.pair * (d + 10) * (1 if single else rate.float64) / power
     if d >= _MANY_AXES and not spec.is_fallback:
-        pair *= 1 + (job.backend.device is None) * min(d / _CACHED_AXES, 1) / (1 if single else rate.float64)
-        pair += fallback * seen.redone if seen and single else 0
+        pair *= 1 + uncached / (1 if single else rate.float64)
+        pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
 
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""

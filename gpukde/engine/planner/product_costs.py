@@ -12,7 +12,7 @@ from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.planner.pair_costs import PairCost, pair_cost, rates, sampled_points
 from gpukde.engine.products import tuning
-from gpukde.engine.products.operands import ProductMethod, margins
+from gpukde.engine.products.operands import ProductMethod, axis_scales, margins
 from gpukde.engine.products.passes import fits_products, moment_order
 from gpukde.engine.request import Request
 
@@ -25,22 +25,22 @@ class _Sample(NamedTuple):
     peaks: NDArray
 
 
-def _about(job: Job, x: NDArray, centre: NDArray) -> _Sample:
-    whiten = registry.host(job.backend).whiten_sample
-    z = (
-        whiten(x, job.whitening._replace(origin=centre))
-        if job.whitening.is_diagonal
-        else whiten(x, job.whitening) - centre
-    )
-    z = z.clip(-1e15, 1e15)
+def _upright(job: Job, x: NDArray) -> NDArray:
+    return x if job.whitening.is_diagonal else registry.host(job.backend).whiten_sample(x, job.whitening)
+
+
+@np.errstate(over="ignore")
+def _about(job: Job, upright: NDArray, centre: NDArray) -> _Sample:
+    z = np.fmax(np.fmin((upright - centre) * axis_scales(job), 1e15), -1e15)
     return _Sample(z, np.einsum("ij,ij->i", z, z), np.abs(z).max(axis=1))
 
 
 def _survey_points(job: Job, point_set: PointSet, targets: Targets) -> tuple[NDArray, _Sample]:
-    x = sampled_points(job, point_set, tuning.PRODUCT_PROBE[0], targets, tuning.PRODUCT_PROBE[1])
-    upright = x if job.whitening.is_diagonal else registry.host(job.backend).whiten_sample(x, job.whitening)
+    size = min(tuning.PRODUCT_PROBE[0], 64 + point_set.n // 16)
+    x = _upright(job, sampled_points(job, point_set, size, targets, tuning.PRODUCT_PROBE[1]))
     # A mean that a few outliers do not move.
-    ordered, cut = np.sort(upright[:: -(-len(x) // 128)].T), min(len(x), 128) // 32
+    ordered = np.sort(x[:: -(-len(x) // 128)].T)
+    cut = ordered.shape[1] // 32
     middle = ordered[:, cut : ordered.shape[1] - cut]
     centre = (middle / middle.shape[1]).sum(axis=1).clip(middle[:, 0], middle[:, -1])
     return centre, _about(job, x, centre)
@@ -73,7 +73,7 @@ def _uncertified(job: Job, format: Format, errors: NDArray, exponents: NDArray, 
     real, top = np.finfo(format.real), exponents.max(axis=1)
     terms = np.exp2(exponents - top[:, None])
     error = math.log(2) * (terms * errors.clip(0, 1e9)).sum(axis=1) / terms.sum(axis=1)
-    fits = error + PRODUCT_ROUNDINGS * real.eps / 2 < 0.97 * job.budget.tolerance
+    fits = error + PRODUCT_ROUNDINGS * real.eps / 2 + n * 2.0**-53 < 0.97 * job.budget.tolerance
     return 1 - float((fits & (np.abs(top + squares) < real.maxexp - 40 - math.log2(n / exponents.shape[1]))).mean())
 
 
@@ -106,11 +106,11 @@ def product_cost(
         return None
     rate, latency = tuning.CPU_PRODUCTS if backend.device is None else tuning.GPU_PRODUCTS, rates(job).latency
     fixed = tuning.PRODUCT_LATENCIES * latency + rate.look * d
-    if tiles.total < 2 * fixed or not fits_products(job, n):
+    if tiles.total < 2 * fixed or not fits_products(job, n, columns > 0):
         return None
     order, slow = moment_order(job) or 0, max(1, backend.float64_cost * rate.float64_share)
     centre, points = job.prepared(point_set.key, "products", lambda: _survey_points(job, point_set, targets))
-    at = _about(job, targets.sample(tuning.PRODUCT_PROBE[1]), centre)
+    at = _about(job, _upright(job, targets.sample(tuning.PRODUCT_PROBE[1])), centre)
     exponents, carried, costs = _exponents(job, points, at), columns + order * d, []
     packing = rate.pack * slow * (d + 16 + 8 * carried) + rates(job).pack * job.whitening.matrix.size / 16
     for format in backend.formats:

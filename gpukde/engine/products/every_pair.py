@@ -12,8 +12,8 @@ from gpukde.backend.constants import SLACK, SUM, UNITS
 from gpukde.backend.products import CARRIED_RUN, PRODUCT_ROUNDINGS, STATE_ROWS
 from gpukde.backend.records import Buffer, Report
 from gpukde.engine.job import Job, PointSet, Targets
-from gpukde.engine.products.operands import ProductMethod, axis_scales, pack_targets
-from gpukde.engine.products.passes import Columns, Sums, count_parts, each_piece, moment_order, whole_piece
+from gpukde.engine.products.operands import ProductMethod, axis_scales, pack_targets, upright
+from gpukde.engine.products.passes import Columns, Sums, count_parts, each_piece, moment_order, packed_piece
 
 
 def _centred(job: Job, method: ProductMethod, x: Buffer) -> Array:
@@ -43,11 +43,11 @@ def summed(
     job: Job, method: ProductMethod, point_set: PointSet, columns: Columns | None, targets: Targets, report: Report
 ) -> Sums:
     backend, xp, (tolerance, log2_floor), n, m = job.backend, job.backend.xp, job.budget, point_set.n, targets.size
-    (at, squares, margin), order = pack_targets(job, method, targets.x()), moment_order(job) or 0
+    (at, squares, margin), order = pack_targets(job, method, upright(job, targets.x())), moment_order(job) or 0
     state, k = backend.zeros((count_parts(job, n, m), STATE_ROWS, m)), columns.k if columns else order * job.points.d
     carried = backend.zeros((m, k))
-    for chunk, leaving_out, progress in each_piece(job, point_set, targets, at, report):
-        sources, carries = whole_piece(job, method, chunk), None
+    for chunk, leaving_out, progress in each_piece(job, point_set, targets, at, 1, report):
+        sources, carries = packed_piece(job, method, chunk), None
         if k:
             carries = backend.upload(columns.of(chunk) if columns else _powers(job, method, order, chunk.x)), carried
             # Terms that are each within an eighth of the tolerance keep every output so. Only the others are counted.

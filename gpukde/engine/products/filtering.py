@@ -5,19 +5,17 @@ only grow, so nothing has to be certified afterwards.
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import SHIFT, SLACK, SUM
-from gpukde.backend.products import HOME, STATE_ROWS, Refinement, Sources
-from gpukde.backend.records import Report
+from gpukde.backend.products import HOME, REMAINDER, STATE_ROWS, Refinement
+from gpukde.backend.records import Buffer, Report
 from gpukde.engine.job import Job, PointSet, Targets
-from gpukde.engine.points import Chunk
 from gpukde.engine.products import tuning
-from gpukde.engine.products.operands import ProductMethod, axis_scales, pack_sources, pack_targets
+from gpukde.engine.products.operands import ProductMethod, axis_scales, pack_targets, upright
 from gpukde.engine.products.passes import (
     ADDING_SHARE,
     Columns,
@@ -25,7 +23,7 @@ from gpukde.engine.products.passes import (
     count_parts,
     each_piece,
     moment_order,
-    whole_piece,
+    packed_piece,
 )
 from gpukde.engine.progress import silent
 
@@ -36,31 +34,27 @@ def _filter(
     point_set: PointSet,
     columns: Columns | None,
     targets: Targets,
+    y: Buffer,
     limits: Array | float,
-    pack: Callable[[Chunk], Sources],
+    stride: int,
     report: Report,
 ) -> tuple[Array, Array]:
-    """The state and the moments, as the back end leaves them."""
+    """The state and the moments, as the back end leaves them, from one point in `stride` at the upright rows `y`."""
     backend, m, n, order = job.backend, targets.size, point_set.n, 1 if columns else moment_order(job) or 0
-    at, start = pack_targets(job, method, targets.x())[0], backend.xp.zeros((count_parts(job, n, m), STATE_ROWS, m))
+    at, start = pack_targets(job, method, y)[0], backend.xp.zeros((count_parts(job, n, m), STATE_ROWS, m))
     start[:, SLACK] = limits
-    origins = at.y
+    origins = y
     scales = axes = backend.upload(np.array([axis_scales(job), *job.points.box]))
     if columns:
         origins, axes = backend.zeros((m, columns.k)), backend.upload(np.outer([1.0, 0, 2], np.ones(columns.k)))
     state, moments = backend.upload(start), backend.zeros((len(start), m if order else 0, 2, axes.shape[1]))
     bits = math.log2(n / job.budget.tolerance / (1 - ADDING_SHARE))
-    for chunk, leaving_out, progress in each_piece(job, point_set, targets, at, report):
-        sources = pack(chunk)
+    for chunk, leaving_out, progress in each_piece(job, point_set, targets, at, stride, report):
+        sources = packed_piece(job, method, chunk)
         values = backend.upload(columns.of(chunk)) if columns else sources.x
         refinement = Refinement(scales, bits, order, values, origins, axes, moments)
         backend.filter_products(sources, leaving_out, refinement, state, progress)
     return backend.array(state), backend.array(moments)
-
-
-def _sample(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
-    x = chunk.x if job.whitening.is_diagonal else whole_piece(job, method, chunk).x
-    return pack_sources(job, method, chunk, x, -(-len(x) // tuning.PRODUCT_SAMPLE))
 
 
 def filtered(
@@ -71,16 +65,17 @@ def filtered(
     if order and limits > -math.inf:
         # A term at the floor is so far away, and its polynomial so large.
         limits -= math.log2(64 + 4 * abs(limits))
-    run = partial(_filter, job, method, point_set, columns)
+    run, y = partial(_filter, job, method, point_set, columns), upright(job, targets.x())
     if job.points.has_several_pieces(backend) or method.redone * n > tuning.ORDERED_PAIRS:
         # A sample of all the pieces finds near points early, though the rows be sorted. It also shows which targets
         # need the same points, and so should be summed while those are in a cache.
-        seen = run(targets, limits, partial(_sample, job, method), silent)[0]
+        seen = run(targets, y, limits, tuning.PRODUCT_SAMPLE, silent)[0]
         together = xp.argsort(seen[:, HOME].max(axis=0))
-        targets = targets.subset(backend.upload(together.astype(np.int32)))
+        targets = targets.subset(listed := backend.upload(together.astype(np.int32)))
+        y = targets.x() if job.whitening.is_diagonal else backend.take(y, listed)
         limits = seen[:, SLACK].max(axis=0)[together]
-    state, moments = run(targets, limits, partial(whole_piece, job, method), report)
-    plain, shifts, outputs = state[:, SUM], state[:, SHIFT], moments[:, :, int(order == 2)]
+    state, moments = run(targets, y, limits, 1, report)
+    plain, shifts, outputs = state[:, SUM] + state[:, REMAINDER], state[:, SHIFT], moments[:, :, int(order == 2)]
     if len(state) == 1:
         return Sums(targets, plain[0], shifts[0], outputs[0])
     shifts = xp.where(plain > 0, shifts, 1e308)

@@ -85,10 +85,10 @@ def scrambled(job: Job, n: int, count: int) -> Array:
     return (job.backend.xp.arange(count) * stride % n).astype(np.int32)
 
 
-def pack_sources(job: Job, method: ProductMethod, chunk: Chunk, x: Buffer, count: int) -> Sources:
-    """So many of a chunk's points, which are `x` when upright."""
+def pack_sources(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
     backend, xp, real = job.backend, job.backend.xp, method.format.real
-    rows = xp.arange(count, dtype=np.int32) if method.format.sums else scrambled(job, len(x), count)
+    x, count = upright(job, chunk.x), len(chunk.x)
+    rows = xp.arange(count, dtype=np.int32) if method.format.sums else scrambled(job, count, count)
     packed, measures = _pack(job, method, x, listed := backend.upload(rows))
     log2_weights = xp.zeros(len(packed.steps))
     if chunk.w is not None:
@@ -101,9 +101,9 @@ def pack_sources(job: Job, method: ProductMethod, chunk: Chunk, x: Buffer, count
     return Sources(packed, x, listed, *map(backend.upload, (log2_weights, biases.astype(real), doubts.astype(real))))
 
 
-def pack_targets(job: Job, method: ProductMethod, x: Buffer) -> tuple[Locations, Array, Array]:
-    """The targets, which leave nothing out; their squared lengths; and their margins."""
-    backend, xp, y = job.backend, job.backend.xp, upright(job, x)
+def pack_targets(job: Job, method: ProductMethod, y: Buffer) -> tuple[Locations, Array, Array]:
+    """The upright targets, which leave nothing out; their squared lengths; and their margins."""
+    backend, xp = job.backend, job.backend.xp
     packed, measures = _pack(job, method, y, None)
     with np.errstate(invalid="ignore", over="ignore"):
         squares, margin = measures[0, : len(y)], margins(method, measures[:, : len(y)])

@@ -12,11 +12,11 @@ from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.pairs.details import pair_details, source_details
 from gpukde.engine.points import Chunk
 from gpukde.engine.products import tuning
-from gpukde.engine.products.operands import ProductMethod, pack_sources, upright
+from gpukde.engine.products.operands import ProductMethod, pack_sources, scrambled
 from gpukde.engine.progress import stretch
 
-# The share of the tolerance that is kept for adding up in float64.
-ADDING_SHARE = 1 / 16
+# The share of the tolerance that is kept for adding up in float64, and the most roundings in one block's sum.
+ADDING_SHARE, _BLOCK_ROUNDINGS = 1 / 16, 200
 
 
 class Columns(NamedTuple):
@@ -49,7 +49,7 @@ def moment_order(job: Job) -> int | None:
     return order if regular and order in (1, 2) and moments.mix is None and job.whitening.is_diagonal else None
 
 
-def fits_products(job: Job, n: int) -> bool:
+def fits_products(job: Job, n: int, has_columns: bool) -> bool:
     whitening, d = job.whitening, job.points.d
     return (
         tuning.PRODUCT_DIMENSIONS[0] <= d <= tuning.PRODUCT_DIMENSIONS[1]
@@ -57,7 +57,9 @@ def fits_products(job: Job, n: int) -> bool:
         and moment_order(job) is not None
         # Tilted rows are whitened before they are subtracted.
         and (whitening.is_diagonal or not whitening.wide)
-        and (n + d) * 2.0**-53 <= ADDING_SHARE * job.budget.tolerance
+        # A plain sum is compensated between blocks, and the other outputs are not.
+        and (n if has_columns or job.spec.moments else _BLOCK_ROUNDINGS) * 2.0**-53
+        <= ADDING_SHARE * job.budget.tolerance
     )
 
 
@@ -66,12 +68,12 @@ def count_parts(job: Job, n: int, m: int) -> int:
     return max(1, min(int(tuning.PART_TARGETS * job.backend.power / m), n // tuning.PART_POINTS))
 
 
-def whole_piece(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
+def packed_piece(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
     """Its packed copy is kept if it may serve again, and so are its upright rows if those are a copy."""
     tilted = not job.whitening.is_diagonal
 
     def make() -> Sources:
-        sources = pack_sources(job, method, chunk, upright(job, chunk.x), len(chunk.x))
+        sources = pack_sources(job, method, chunk)
         return sources if tilted else sources._replace(x=None)
 
     kept = job.prepared(chunk.key, method._replace(redone=0), make)
@@ -79,11 +81,15 @@ def whole_piece(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
 
 
 def each_piece(
-    job: Job, point_set: PointSet, targets: Targets, at: Locations, report: Report
+    job: Job, point_set: PointSet, targets: Targets, at: Locations, stride: int, report: Report
 ) -> Iterator[tuple[Chunk, Locations, Report]]:
-    """With the packed targets, which now know the row that they leave out of it, and a report of its progress."""
+    """One row in `stride` of each; the packed targets, which now know the row that they leave out of it; and a report
+    of its progress."""
     backend, done = job.backend, 0
     for chunk in job.points.pieces(backend, point_set.sign):
+        if stride > 1:
+            some = scrambled(job, len(chunk.x), -(-len(chunk.x) // stride))
+            chunk = chunk.subset(backend, backend.upload(backend.xp.sort(some)))
         if job.spec.skips:
             details = pair_details(job, chunk, source_details(job, chunk, None), targets.rows, targets.size)
             assert details is not None
