@@ -84,7 +84,7 @@ class CpuProducts(Host):
             Packed(format, words.view(format.dtype), self.empty((size,), format.real)),
             self.empty((3, size)),
         )
-        inputs = read_only(x), NO_ROWS if rows is None else rows, axes, _roundings(format, d), not format.sums
+        inputs = read_only(x), NO_ROWS if rows is None else rows, axes, _roundings(format, d)
         self.split(lambda *span: products.pack(*inputs, packed.digits, words, packed.steps, measures, *span), size, d)
         return packed, measures
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import HEADROOM, LEAST_SLOPE, SHIFT, SLACK, SUM
 from gpukde.backend.cpu.exponentials import add_exp2, exp2
-from gpukde.backend.cpu.jit import inline, kernel, reordered
+from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.product_tiles import ROWS, multiply
 from gpukde.backend.cpu.rows import two_sum
 from gpukde.backend.cpu.vectors import (
@@ -20,6 +20,8 @@ from gpukde.backend.cpu.vectors import (
     lowest_bit,
     magnitude,
     multiply_add,
+    narrowed,
+    prefetch,
     put,
     splat,
     store,
@@ -33,6 +35,8 @@ from gpukde.backend.products import HOME, INT16_LENGTH, REMAINDER, WILD
 # through more than RUN + RUNS roundings in float32, however many axes there are.
 RUN, RUNS = 32, 8
 _AXES, _TERMS = 16, 8
+# The bytes in a cache line, and a number whose sum with any small one is whole.
+_LINE, _ROUNDER = 64, 1.5 * 2.0**52
 # The terms of a block that are summed first are within so many bits of its largest.
 _FIRST_BITS = 4
 _load_axes, _load_terms = loader(lambda itemsize: _AXES), loader(lambda itemsize: _TERMS)
@@ -44,20 +48,48 @@ def look_up(values: NDArray, codes: NDArray, out: NDArray, start: int, stop: int
         put(out, index, at(values, at(codes, index)))
 
 
-@reordered
-def _square(values: NDArray, factors: NDArray) -> float:
-    total = 0.0
-    for k in range(len(values)):
-        total += values[k] * values[k] * factors[k]
-    return total
+@inline
+def _gaps(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int) -> Any:
+    return (widened(_load_axes(x, source + k)) - _load_axes(y, target + k)) * _load_axes(axes, k)
 
 
 @inline
-def _peak(z: NDArray) -> float:
-    peak = splat(_load_axes(z, 0), 0)
+def _gap(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int) -> float:
+    return (at(x, source + k) - at(y, target + k)) * at(axes, k)
+
+
+@inline
+def _whiten(x: NDArray, row: int, axes: NDArray, z: NDArray) -> tuple[float, float]:
+    """Fill `z`. Return its squared length and its largest coordinate."""
+    d = x.shape[1]
+    for k in range(d - d % _AXES, d):
+        put(z, k, _gap(x, row * d, axes, d, axes, k))
+    squares = peaks = splat(_load_axes(z, 0), 0)
+    for k in range(0, d, _AXES):
+        some = _gaps(x, row * d, axes, d, axes, k) if k + _AXES <= d else _load_axes(z, k)
+        store(z, k, some)
+        squares, peaks = multiply_add(some, some, squares), larger(magnitude(some), peaks)
+    return sum_lanes(squares), largest_lane(peaks)
+
+
+@inline
+def _round(z: NDArray, step: float, size: int, roundings: NDArray) -> tuple[float, float, float]:
+    """Turn `z` into digits of so many bytes. Return the last two measures of the row, and the digits' sum."""
+    lost = arithmetic = total = splat(_load_axes(z, 0), 0)
+    inverse = 1 / step
     for k in range(0, len(z), _AXES):
-        peak = larger(magnitude(_load_axes(z, k)), peak)
-    return largest_lane(peak)
+        digits = some = _load_axes(z, k)
+        if size < 4:
+            digits = multiply_add(some, inverse, _ROUNDER) - _ROUNDER
+        elif size == 4:
+            digits = widened(narrowed(some))
+        store(z, k, digits)
+        rest, total = multiply_add(digits, -step, some), total + digits
+        lost, arithmetic = (
+            multiply_add(rest, rest, lost),
+            multiply_add(some * some, _load_axes(roundings, k), arithmetic),
+        )
+    return sum_lanes(lost), sum_lanes(arithmetic), sum_lanes(total)
 
 
 @kernel
@@ -66,7 +98,6 @@ def pack(
     rows: NDArray,
     axes: NDArray,
     roundings: NDArray,
-    whole: bool,
     digits: NDArray,
     words: NDArray,
     steps: NDArray,
@@ -76,38 +107,36 @@ def pack(
 ) -> None:
     """`words` is the memory of `digits`, as (rows, words, 1) for sources and (panels, 1 + words, lanes) for targets.
 
-    An axis's product is off by its `roundings` times itself. `whole` digits are integers.
+    An axis's product is off by its `roundings` times itself. Digits of under 4 bytes are integers.
     """
     d, lanes, size = x.shape[1], words.shape[2], digits.itemsize
-    z, lost, ones = np.zeros(len(roundings)), np.zeros(len(roundings)), np.ones(len(roundings))
-    packed = np.zeros(len(roundings), digits.dtype)
-    own_words, scale, centre = packed.view(words.dtype), axes[0], axes[1]
+    z, packed, count = (
+        np.zeros(len(roundings)),
+        np.zeros(len(roundings), digits.dtype),
+        len(rows) if lanes == 1 else len(x),
+    )
+    own_words = packed.view(words.dtype)
     for place in range(start, stop):
-        square = 0.0
-        if place < (len(x) if lanes > 1 else len(rows)):
-            row = x[place if lanes > 1 else rows[place]]
-            for k in range(d):
-                z[k] = (row[k] - centre[k]) * scale[k]
-            square = _square(z, ones)
+        for k in range(0, d if place + 1 < len(rows) else 0, _LINE // x.itemsize):
+            prefetch(x, rows[place + 1] * d + k)
+        square, peak = _whiten(x, rows[place] if lanes == 1 else place, axes, z) if place < count else (0.0, 0.0)
+        step = 1.0
         if not 0 < square < WILD:
             z[:] = 0
-        step = 1.0
-        if whole and 0 < square < WILD:
-            step = np.float64(np.float32(max(_peak(z) / 127 if size == 1 else math.sqrt(square) / INT16_LENGTH, 1e-15)))
-        inverse, total = 1 / step, 0
-        for k in range(len(z)):
-            packed[k] = np.rint(z[k] * inverse) if whole else z[k]
-            lost[k] = z[k] - packed[k] * step
+        elif size < 4:
+            step = np.float64(np.float32(max(peak / 127 if size == 1 else math.sqrt(square) / INT16_LENGTH, 1e-15)))
         steps[place], measures[0, place] = step, square
-        measures[1, place], measures[2, place] = _square(lost, ones), _square(z, roundings)
-        if size == 1:
-            # The instruction wants unsigned sources. So they are raised by 128, and the sums start that much lower.
-            for k in range(len(z)):
-                total += packed[k]
-                packed[k] += 128 * (lanes == 1)
+        measures[1, place], measures[2, place], total = _round(z, step, size, roundings)
+        # Bytes must be unsigned in a source. So they are raised by 128, and the sums start that much lower.
+        raised = 128 * (size == 1 and lanes == 1)
+        for k in range(len(z)):
+            if size < 4:
+                packed[k] = np.int32(z[k]) + raised
+            else:
+                packed[k] = z[k]
         index = place // lanes * words.shape[1] * lanes + place % lanes
         if lanes > 1:
-            words[place // lanes, 0, place % lanes] = -128 * total
+            words[place // lanes, 0, place % lanes] = -128 * total if size == 1 else 0
             for k in range(words.shape[1] - 1):
                 put(words, index + (k + 1) * lanes, own_words[k])
         else:
@@ -177,16 +206,6 @@ def sum_products(
             for lane in range(min(lanes, stop - target)):
                 state[SUM, target + lane] += at(wide, lane)
                 state[SLACK, target + lane] += at(wide, lanes + lane)
-
-
-@inline
-def _gaps(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int) -> Any:
-    return (widened(_load_axes(x, source + k)) - _load_axes(y, target + k)) * _load_axes(axes, k)
-
-
-@inline
-def _gap(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray, k: int) -> float:
-    return (at(x, source + k) - at(y, target + k)) * at(axes, k)
 
 
 @inline
