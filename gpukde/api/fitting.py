@@ -52,7 +52,7 @@ class Shape(NamedTuple):
         if isinstance(widths, Mapping):
             return tuple(widths)
         widths = widths.std if isinstance(widths, Bandwidth) else widths
-        return len(widths) if isinstance(widths, list | tuple) or getattr(widths, "ndim", 0) else ()
+        return len(widths) if isinstance(widths, list | tuple) or len(getattr(widths, "shape", ())) else ()
 
     def refuse_idle_sample_size(self) -> None:
         """Where there is no `KDE.band`, only a selector could use it."""
@@ -188,7 +188,7 @@ def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
         radius = data.coordinates.engine_widths(radius)
         bw, radius = Bandwidth(radius * scale_of(profile, d).units), radius * options.adjust
     elif bw is None or (is_selector(bw) and (bw[:1].isalpha() or not data.coordinates.clocks)):
-        bw = check_selector("scott" if bw is None else bw, "a bw given by name", data)
+        bw = "scott" if bw is None else check_selector(bw, "a bw given by name", data)
     else:
         bw = _read_bandwidth(bw, data)
     domain = read_domain(shape.bounds, shape.period, data)

@@ -68,11 +68,7 @@ class Options(NamedTuple):
 
 def check_options(given: Options, settled: bool = False) -> Options:
     """The options in their plain types, with defaults from the environment: if `settled`, that of `threads` too."""
-    adjust, rtol, atol = (
-        number(given.adjust, "adjust"),
-        check_rtol(given.rtol),
-        number(given.atol, "atol"),
-    )
+    adjust, rtol, atol = number(given.adjust, "adjust"), check_rtol(given.rtol), number(given.atol, "atol")
     if not 0 < adjust < math.inf:
         raise ValueError(f"adjust must be positive and finite, not {adjust}.")
     if not 0 <= atol < math.inf:

@@ -70,7 +70,12 @@ class Bandwidth(Saved):
 
     def scaled(self, factor: float) -> "Bandwidth":
         """The same shape, `factor` times as wide."""
-        return self if factor == 1 else Bandwidth(self._std * factor, self._tilt)
+        if factor == 1:
+            return self
+        # Neither changes its arrays, so they need no copies.
+        wider = Bandwidth.__new__(Bandwidth)
+        wider._std, wider._tilt = self._std * factor, self._tilt
+        return wider
 
     def whitening(self) -> tuple[NDArray, NDArray | None, float]:
         """The widths, the inverse of the tilt, and log2 of the root of the covariance's determinant."""
@@ -79,7 +84,8 @@ class Bandwidth(Saved):
             raise ValueError(f"bw times adjust must be positive and finite, not {self._std}.")
         if self._tilt is not None:
             widths += self._tilt.diagonal().tolist()
-            unmix = np.ascontiguousarray(_lapack().dtrtri(self._tilt, lower=1)[0])
+            # LAPACK's result is in Fortran's order, so its transpose is in that of C.
+            unmix = _lapack().dtrtri(self._tilt.T, lower=0)[0].T
         return self._std, unmix, math.fsum(map(math.log2, widths))
 
     @property

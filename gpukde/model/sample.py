@@ -19,7 +19,7 @@ from gpukde.interop.arguments import Data
 from gpukde.interop.coordinates import Coordinates
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.options import Options
-from gpukde.interop.tables import MappedTable, stored, table_of, worked_out
+from gpukde.interop.tables import ChangedTable, MappedTable, stored, table_of, worked_out
 
 if TYPE_CHECKING:
     from gpukde.interop.dask_tables import DaskTable
@@ -228,7 +228,7 @@ def survey(data: Data, options: Options, domain: Domain | None, lasting: bool) -
         if lasting:
             weights = data.weights and data.weights.snapshot(backend)
             kept = data._replace(table=data.table.snapshot(backend), weights=weights)
-        elif not data.coordinates.is_identity:
+        elif isinstance(data.table, ChangedTable):
             kept = data._replace(table=worked_out(data.table, backend))
         return Sample(kept, _points(kept, backend), options, domain, lasting)
 

@@ -29,7 +29,7 @@ def warn_if_transposed(data: Data) -> None:
 def read_call(data: Data, grid: Any, out: Any, each: tuple[int, ...] = ()) -> tuple[Locations, Result]:
     """The locations, and a result with a value of shape `each` for every one."""
     locations = read_locations(grid, data, lazy=out is None and not each)
-    inputs = data.table, data.any_weights, locations.table
+    inputs = () if out is None else (data.table, data.any_weights, locations.table)
     return locations, Result(locations.shape + data.each + each, locations.library or data.library, out, inputs)
 
 

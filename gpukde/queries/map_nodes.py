@@ -33,7 +33,7 @@ _HALF, _PRODUCT = math.sqrt(0.5), 0.5
 # has a small one: the nodes' spacing, their ends, their layers, the second Gaussian, far terms, and rounding.
 _FIRST, _SMALL = 0.7, 0.04
 # The nodes serve locations that have a point of mean weight within this distance.
-_SERVED = 7.0
+_SERVED = 6.0
 _MOST_LAYERS, _MOST_NODES = 4, 1 << 25
 
 
