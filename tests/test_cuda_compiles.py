@@ -5,11 +5,14 @@ import os
 
 import pytest
 
-from gpukde.backend.cuda.source import pair_loop
+from gpukde.backend.cuda.device import parameters_of
+from gpukde.backend.cuda.source import PRODUCTS, pair_loop
 from gpukde.backend.records import Term
 from tests.programs import kernels, programs
 
 pytestmark = pytest.mark.filterwarnings("error:NVRTC")
+# Linking adds only a call to the kernel, so one architecture and one program for each signature are enough.
+LINKED = {(name, *parameters_of(program, name)): (program, name) for program, name in reversed(list(kernels()))}
 
 
 def label(program):
@@ -33,10 +36,11 @@ def test_compiles(sass, program, arch):
     assert sass.compile_for_cupy(program, arch).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("arch", [75, 90])
-@pytest.mark.parametrize(("program", "name"), list(kernels()), ids=lambda x: x if isinstance(x, str) else label(x))
-def test_links_for_numba(sass, program, name, arch):
-    assert sass.link_for_numba(program, name, arch).startswith(b"\x7fELF")
+@pytest.mark.parametrize(
+    ("program", "name"), list(LINKED.values()), ids=lambda x: x if isinstance(x, str) else label(x)
+)
+def test_links_for_numba(sass, program, name):
+    assert sass.link_for_numba(program, name, 90).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("arch", [75, 90])
@@ -44,5 +48,13 @@ def test_links_for_numba(sass, program, name, arch):
 def test_the_inner_loop_is_tight(sass, d, most, arch):
     program = pair_loop(Term(d, "float32"))
     for cubin in (sass.compile_for_cupy(program, arch), sass.link_for_numba(program, "kde_pairs", arch)):
-        assert sass.instructions_per_pair(cubin) <= most
+        # It reads the sources from shared memory, and takes one exponential for each pair.
+        assert sass.instructions_per(cubin, "MUFU.EX2", "LDS") <= most
         assert sass.spilled_bytes(cubin) == 0
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+def test_matrix_instructions_fill_their_loops(sass, arch):
+    cubin = sass.compile_for_cupy(PRODUCTS, arch)
+    assert max(sass.instructions_per(cubin, kind, "LDG.E.128") for kind in ("HMMA", "IMMA")) <= 2
+    assert sass.spilled_bytes(cubin) == 0

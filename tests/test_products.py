@@ -1,5 +1,6 @@
 """The product method, in each format that a back end has."""
 
+import math
 import os
 import pickle
 import runpy
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import gpukde
+from gpukde.backend.cpu import product_tasks
 from gpukde.backend.cpu.lowering import INSTRUCTIONS
 from gpukde.backend.cpu.product_tasks import CpuProducts
 from gpukde.backend.cuda import products as cuda_products
@@ -38,6 +40,10 @@ def ways(keep=lambda format: True):
 
 every_format, filters, sums = ways(), ways(lambda format: not format.sums), ways(lambda format: format.sums)
 carriers = ways(lambda format: not format.sums or format == FLOAT64)
+# Filters share the code that reads the raw rows, and each type of those takes seconds to compile for each of them.
+OTHER_FILTERS = [format for format in CpuProducts.formats if not format.sums][1:]
+one_filter = ways(lambda format: not format.sums and format not in OTHER_FILTERS)
+sums_and_one_filter = ways(lambda format: format not in OTHER_FILTERS)
 
 
 @pytest.fixture
@@ -128,14 +134,14 @@ def test_the_bound_does_not_grow_with_the_dimensions(way, rng):
 @every_format
 @pytest.mark.parametrize("rtol", [1e-2, 1e-10])
 def test_other_tolerances_and_a_tilted_kernel(way, rng, rtol):
-    x, root = clustered(rng, 330, 20).astype(np.float32), np.eye(20) + rng.normal(size=(20, 20)) / 20
+    x, root = clustered(rng, 330, 37).astype(np.float32), np.eye(37) + rng.normal(size=(37, 37)) / 37
     check(way, x[:290], x[290:], root @ root.T * way.bw**2, rtol=rtol)
 
 
-@every_format
+@sums_and_one_filter
 def test_signed_weights_missing_values_and_atol(way, rng):
-    x, weights = clustered(rng, 330, 20).astype(np.float32), rng.normal(size=290)
-    x[5, 3], x[-1, 0], x[-2, 19], weights[::9] = np.nan, np.nan, np.inf, 0
+    x, weights = clustered(rng, 330, 37).astype(np.float32), rng.normal(size=290)
+    x[5, 3], x[-1, 0], x[-2, 36], weights[::9] = np.nan, np.nan, np.inf, 0
     reference = Reference(np.delete(x[:290], 5, 0), x[290:-2], 2 * way.bw, np.delete(weights, 5), False)
     for atol in (0, 1e-3 * reference.magnitude.max()):
         options = {"weights": weights, "normalize": False, "nan_policy": "omit", "atol": atol, **way.options}
@@ -144,7 +150,7 @@ def test_signed_weights_missing_values_and_atol(way, rng):
         np.testing.assert_array_equal(values[-2:], [0, np.nan])
 
 
-@every_format
+@sums_and_one_filter
 def test_leave_one_out_in_pieces_and_parts(way, rng, monkeypatch):
     monkeypatch.setattr(engine_points, "PIECE_NUMBERS", 20 * 110)
     monkeypatch.setattr(tuning, "PART_POINTS", 50)
@@ -172,6 +178,25 @@ def test_cross_validation_finds_the_same_widths(way, rng, monkeypatch):
     widths = gpukde.KDE(x, "cv-ml", **way.options).bandwidth.std
     monkeypatch.setattr(CpuProducts, "formats", ())
     np.testing.assert_allclose(widths, gpukde.KDE(x, "cv-ml", **way.options).bandwidth.std, rtol=1e-3)
+
+
+@every_format
+def test_the_classifier(way, rng):
+    classifier = pytest.importorskip("gpukde.api.classifier").KDEClassifier
+    x, labels = clustered(rng, 330, 37), rng.integers(0, 2, 290)
+    fitted = classifier(bw=2 * way.bw, priors=[0.5, 0.5], **way.options).fit(x[:290], labels)
+    logs = np.array([Reference(x[:290][labels == k], x[290:], 2 * way.bw).log_magnitude for k in (0, 1)])
+    np.testing.assert_allclose(fitted.predict_log_proba(x[290:]), (logs - np.logaddexp(*logs)).T, 0, 1e-5)
+
+
+@one_filter
+def test_a_filter_reaches_the_tolerance_of_small_jobs(way, monkeypatch):
+    """Beside the first point, each block of the others adds under half a rounding. Together they matter."""
+    monkeypatch.setattr(tuning, "PART_POINTS", 1 << 30)
+    monkeypatch.setattr(product_tasks, "_BLOCK_ROWS", 6)
+    x, weights = np.zeros((80_000, 16)), np.r_[1, np.full(79_999, 2.0**-55.7)]
+    value = gpukde.evaluate(x, x[:1], (2 * np.pi) ** -0.5, weights=weights, normalize=False, rtol=1e-12, **way.options)
+    np.testing.assert_allclose(value, math.fsum(weights), rtol=1e-12)
 
 
 @carriers
@@ -208,7 +233,7 @@ def test_the_wider_instructions_of_newer_cards(way, rng, monkeypatch):
     assert way.left == [0]
 
 
-@ways(lambda format: format.name in ("int16", "float16"))
+@one_filter
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_narrow_rows_are_never_whole_in_float64(way, rng, monkeypatch, dtype):
     monkeypatch.setattr(engine_points, "PIECE_NUMBERS", 1 << 11)
