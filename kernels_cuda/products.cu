@@ -198,8 +198,13 @@ struct Refiner {
   INLINE void add(const int (&rows)[4], const double (&log2_weights)[4]) {
     double terms[4] = {}, top = -INFINITE;
     const int width = order ? feature.width : 0;
-    for (int k = lane_index(); k < gap.width; k += WARP)
-      EACH(i, 4) terms[i] = fma(gap(rows[i], k), gap(rows[i], k), terms[i]);
+    // Runs of axes keep a distance to the rounding that is promised.
+    for (int start = 0; start < gap.width; start += 64 * WARP) {
+      double run[4] = {};
+      for (int k = start + lane_index(); k < min(start + 64 * WARP, gap.width); k += WARP)
+        EACH(i, 4) run[i] = fma(gap(rows[i], k), gap(rows[i], k), run[i]);
+      EACH(i, 4) terms[i] += run[i];
+    }
     EACH(i, 4) terms[i] = log2_weights[i] - warp_sum(terms[i]), top = fmax(top, terms[i]);
     if (top == -INFINITE) return;
     if (sum == 0 || top + shift > HEADROOM) {

@@ -199,6 +199,16 @@ def test_a_filter_reaches_the_tolerance_of_small_jobs(way, monkeypatch):
     np.testing.assert_allclose(value, math.fsum(weights), rtol=1e-12)
 
 
+@filters
+def test_thousands_of_small_gaps_beside_large_ones(way):
+    """Each small square is under half a rounding of a large one."""
+    at = np.r_[np.full(32, 2.0**13), np.full(4064, 2.0**-13.51)]
+    bw = math.sqrt(math.log2(math.e) / 2)
+    value = gpukde.evaluate(np.zeros((70, 4096)), at[None], bw, log=True, rtol=1e-12, **way.options)
+    exact = -math.fsum(at**2) / 2 / bw**2 - 4096 * math.log(bw * math.sqrt(2 * math.pi))
+    np.testing.assert_allclose(value, exact, rtol=1e-14)
+
+
 @carriers
 def test_slopes_where_every_pair_matters(way, rng):
     x, weights = clustered(rng, 330, 21) + 1e6, rng.normal(size=290)

@@ -35,6 +35,8 @@ from gpukde.backend.products import HOME, INT16_LENGTH, REMAINDER, WILD
 # through more than RUN + RUNS roundings in float32, however many axes there are.
 RUN, RUNS = 32, 8
 _AXES, _TERMS = 16, 8
+# A float64 distance is added up in runs of so many axes, which keeps it to the rounding that is promised.
+_LONG_RUN = 64 * _AXES
 # The bytes in a cache line, and a number whose sum with any small one is whole.
 _LINE, _ROUNDER = 64, 1.5 * 2.0**52
 # The terms of a block that are summed first are within so many bits of its largest.
@@ -217,12 +219,14 @@ def _add_square(x: NDArray, source: int, y: NDArray, target: int, axes: NDArray 
 
 
 @inline
-def _four_squares(x: NDArray, rows: NDArray, index: int, y: NDArray, target: int, axes: NDArray | None) -> tuple:
-    """Over whole vectors of axes. The rows share the target's loads, and wait for memory together."""
+def _four_squares(
+    x: NDArray, rows: NDArray, index: int, y: NDArray, target: int, axes: NDArray | None, start: int
+) -> tuple:
+    """Over the whole vectors in a run of axes. The rows share the target's loads, and wait for memory together."""
     d = x.shape[1]
     a, b, c, e = at(rows, index) * d, at(rows, index + 1) * d, at(rows, index + 2) * d, at(rows, index + 3) * d
     first = second = third = fourth = splat(_load_axes(y, 0), 0)
-    for k in range(0, d - _AXES + 1, _AXES):
+    for k in range(start, min(start + _LONG_RUN, d - _AXES + 1), _AXES):
         first, second = _add_square(x, a, y, target, axes, k, first), _add_square(x, b, y, target, axes, k, second)
         third, fourth = _add_square(x, c, y, target, axes, k, third), _add_square(x, e, y, target, axes, k, fourth)
     return sum_lanes(first), sum_lanes(second), sum_lanes(third), sum_lanes(fourth)
@@ -234,12 +238,18 @@ def _squared_distances(
 ) -> None:
     """To the four `rows` from `index` on. A scale that is `uniform` over the axes is applied to their sum."""
     d, factor = x.shape[1], at(axes, 0) ** 2 if uniform else 1.0
-    sums = _four_squares(x, rows, index, y, target, None) if uniform else _four_squares(x, rows, index, y, target, axes)
     for row in range(4):
-        total = sums[row] * factor
+        total = 0.0
         for k in range(d - d % _AXES, d):
             total += _gap(x, at(rows, index + row) * d, y, target, axes, k) ** 2
         put(out, index + row, total)
+    for start in range(0, d, _LONG_RUN):
+        if uniform:
+            sums = _four_squares(x, rows, index, y, target, None, start)
+        else:
+            sums = _four_squares(x, rows, index, y, target, axes, start)
+        for row in range(4):
+            put(out, index + row, at(out, index + row) + sums[row] * factor)
 
 
 @inline

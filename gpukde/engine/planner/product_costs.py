@@ -96,8 +96,9 @@ def product_cost(
     tiles: PairCost,
     columns: int = 0,
     depth: float = 0,
+    failed: Format | None = None,
 ) -> PairCost | None:
-    """The best format for a whole point set, if any may beat the `tiles`.
+    """The best format for a whole point set, if any may beat the `tiles`. It must be surer than one that has `failed`.
 
     With so many `columns` of weights, one of their sums may lie `depth` bits under the sum with their largest weight.
     """
@@ -113,17 +114,22 @@ def product_cost(
     at = _about(job, _upright(job, targets.sample(tuning.PRODUCT_PROBE[1])), centre)
     exponents, carried, costs = _exponents(job, points, at), columns + order * d, []
     packing = rate.pack * slow * (d + 16 + 8 * carried) + rates(job).pack * job.whitening.matrix.size / 16
-    for format in backend.formats:
+    # What a sum cannot certify goes to a filter or to a finer sum. Those are priced before it.
+    for format in sorted(backend.formats, key=lambda format: (format.sums, -format.itemsize)):
+        if format == failed:
+            break
         if format.sums == prune or (format.sums and carried and format != FLOAT64):
             continue
         own, axis = _measures(format, points), rate.axis[format.name]
         balance = max(math.sqrt(np.median(own[1] / np.maximum(own[0], 1e-300))), 2.0**-60)
-        method = ProductMethod(format, tuple(centre.tolist()), balance)
+        method = ProductMethod(format, tuple(centre.tolist()), balance, kept=failed is None)
         errors = margins(method, own) + margins(method, _measures(format, at))[:, None]
         if format.sums:
             redone = _uncertified(job, format, errors, exponents, at.squares, n)
             time = n * max(m, rate.group) * axis * (d + rate.sum_axes + carried)
-            time += redone * tuning.REDONE_COST * tiles.total * backend.power
+            # Columns are redone one at a time.
+            again = [tuning.REDONE_COST * tiles.total, *(cost.total for cost in costs if not columns)]
+            time += redone * min(again) * backend.power + (redone > 0) * (fixed * backend.power + n * packing)
         else:
             redone = _passing(job, errors, exponents, n, depth + tuning.SLOPE_DEPTH * (order == 1))
             refine = rate.refine * slow * (d + rate.refine_axes + rate.feature_axes * (columns + bool(order) * d))

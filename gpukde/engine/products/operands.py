@@ -24,12 +24,14 @@ class ProductMethod(NamedTuple):
     """Rows are measured from `centre`, which is whitened if the whitening is tilted and otherwise raw.
 
     `redone` is the planner's guess at the share of the pairs that pass a filter, or of the sums that are not certified.
+    The packed points are not `kept` for a product that only redoes such sums.
     """
 
     format: Format
     centre: tuple[float, ...]
     balance: float
     redone: float = 0.0
+    kept: bool = True
 
     @property
     def plan(self) -> tuple[str, str]:

@@ -76,7 +76,7 @@ def packed_piece(job: Job, method: ProductMethod, chunk: Chunk) -> Sources:
         sources = pack_sources(job, method, chunk)
         return sources if tilted else sources._replace(x=None)
 
-    kept = job.prepared(chunk.key, method._replace(redone=0), make)
+    kept = job.prepared(chunk.key if method.kept else None, method._replace(redone=0), make)
     return kept if tilted else kept._replace(x=chunk.x)
 
 

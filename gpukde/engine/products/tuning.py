@@ -22,7 +22,7 @@ class ProductRates(NamedTuple):
 CPU_PRODUCTS = ProductRates(
     axis={"int8": 0.002, "int16": 0.004, "float32": 0.009, "float64": 0.018},
     filter_axes=50,
-    sum_axes=14,
+    sum_axes=9,
     refine=0.055,
     refine_axes=200,
     feature_axes=3,
@@ -54,7 +54,8 @@ UNPROBED_PRODUCT = 4
 PIECE_NUMBERS, PRODUCT_SAMPLE = 1 << 24, 64
 # A slope, and a full column's sum, lie about so many bits under the most that the plain sum allows them.
 SLOPE_DEPTH, CHANNEL_DEPTH = 4, 6
-# Where a product's bound does not fit, that of float32 tiles seldom does, and they take so many times as long.
+# Where the bound of a back end's finest product does not fit, that of float32 tiles seldom does, and they take so
+# many times as long.
 REDONE_COST = 2
 # About so many pairs pass a filter at each location before its sum has settled.
 FIRST_PAIRS = 40
