@@ -77,9 +77,9 @@ def _wanted(job: Job, point_set: PointSet, window: Window, targets: Targets, lea
         log_masses, log_sure = np.log2(most), np.log2(np.where(sure > 1e-280, sure, 0))
         if job.spec.moments is not None and job.spec.slopes:
             # The bounds serve both the terms and their slopes.
-            axis = job.spec.moments.hermites[0, 0, 0]
-            closest[axis] += np.log2(np.maximum(gaps[axis], 1))
-            farthest[axis] += np.log2(np.minimum(gaps[axis], 1))
+            for axis in job.spec.moments.hermites[:, 0, 0]:
+                closest[axis] += np.log2(np.maximum(gaps[axis], 1))
+                farthest[axis] += np.log2(np.minimum(gaps[axis], 1))
     least_sums = largest_terms(job, list(farthest), log_sure)
     allowed = np.maximum(least_sums + math.log2(tolerance), max(log2_floor, -1e300))
     influence = largest_terms(job, list(closest.mT), np.where(occupied, -allowed, -np.inf))

@@ -204,8 +204,9 @@ def _blurs(
             axis = axes.index(orders.index(1))
             # The rounding of each of the three products.
             rounding = 3 * UNIT * longest_sum(job, job.points.n, bands[0].splines[0], bands[0].reach)
-            values[axis], uppers[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
-            yield _total(job, product(uppers), product(values))
+            credits, errors = list(values), list(uppers)
+            credits[axis], errors[axis] = bands[axis].slope_excess(job.budget.tolerance, rounding)
+            yield _total(job, product(errors), product(credits))
 
 
 def _moved(method: LatticeMethod, layer: LatticeMethod, places: list[NDArray]) -> list[NDArray]:
@@ -360,12 +361,12 @@ def add_lattice(
         for output, moment in enumerate(moments, 1):
             certify(output, moment, None, point_set.sign)
         return failures
-    if not job.log:
-        slope, excess = results
-        return certify(1, slope, excess, job.sign(point_set, 0))
-    values, uppers, slope, excess = results
-    # Both must pass before either is added.
-    certify(0, values, uppers, 0)
-    failures = certify(1, slope, excess, job.sign(point_set, 0))
-    certify(0, values, None, point_set.sign)
+    signs = [point_set.sign] * job.log + [job.sign(point_set, k) for k in range(len(slopes))]
+    *others, last = zip(range(not job.log, len(slopes) + 1), results[::2], results[1::2], signs, strict=True)
+    # All must pass before any is added.
+    for output, values, bounds, _ in others:
+        certify(output, values, bounds, 0)
+    failures = certify(*last)
+    for output, values, _, sign in others:
+        certify(output, values, None, sign)
     return failures

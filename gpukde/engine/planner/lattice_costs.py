@@ -71,7 +71,7 @@ def _stencil(order: NDArray, d: int, rate: Any) -> NDArray:
 def _results(job: Job) -> int:
     """How many lattices are blurred and read."""
     moments = job.spec.moments
-    return 2 if moments is None else 3 + job.log if moments.axes else 2 + len(moments.hermites)
+    return 2 if moments is None else 1 + job.log + 2 * len(moments.axes) if moments.axes else 2 + len(moments.hermites)
 
 
 def _build(job: Job, n: int, grid: GridTable | None, boxes: Windows, menu: Splines, margin: NDArray) -> _Work:
