@@ -77,7 +77,7 @@ class KernelSpec(NamedTuple):
 
     @property
     def fits_lattice(self) -> bool:
-        return self.is_gaussian and len(self.slopes) < 2
+        return self.is_gaussian and (self.moments is None or self.moments.mix is None)
 
     @property
     def steepness(self) -> float:
