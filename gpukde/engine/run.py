@@ -62,12 +62,12 @@ class _Batch:
         add_images(job, domain, weight, targets, self._outside, self._totals, add)
 
     def _add_pairs(self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report) -> None:
-        if product := choice.pairs.product:
+        while product := choice.pairs.product:
             left = add_products(job, product, point_set, targets, self._totals, stretch(report, 0, 0.9))
             if len(left) == 0:
                 return
             targets, report = targets.subset(left), stretch(report, 0.9, 1)
-            choice = choose(job, point_set, targets, targets.size, self._request.method, first=False)
+            choice = choose(job, point_set, targets, targets.size, self._request.method, False, product.format)
         if choice.pairs.method.prune and (merged := merge_ties(job, point_set, choice.pairs.total)):
             point_set, choice = merged, choose(job, merged, targets, targets.size, "pruned", first=False)
         if choice.pairs.method.sweeps:

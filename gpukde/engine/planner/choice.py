@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpukde.backend.products import Format
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.pairs.sums import PairMethod
@@ -26,15 +27,18 @@ class Choice(NamedTuple):
         return self.lattice.total if self.lattice and self.by_lattice else self.pairs.total
 
 
-def choose(job: Job, point_set: PointSet, targets: Targets, m: int, method: str, first: bool) -> Choice:
-    """Plan for `m` locations like the targets. After the `first` stage, they are those that a lattice left."""
+def choose(
+    job: Job, point_set: PointSet, targets: Targets, m: int, method: str, first: bool, failed: Format | None = None
+) -> Choice:
+    """Plan for `m` locations like the targets. After the `first` stage, they are those that a lattice left, or a
+    matrix product in the `failed` format."""
     prune = {"direct": False, "pruned": True}.get(method)
     pairs = pair_cost(job, point_set.n, m, None, prune)
     forced = first and method == "lattice"
     # A look at the points costs more in many dimensions, and a lattice more for each moment.
     effort = max(job.points.d / 4, 1 if job.spec.moments is None else 1 + len(job.spec.moments.hermites) / 2)
     brief = tuning.PROBE_LATENCIES * effort * rates(job).latency
-    product = product_cost(job, point_set, targets, m, prune, pairs) if first else None
+    product = product_cost(job, point_set, targets, m, prune, pairs, failed=failed) if first or failed else None
     if product and product.total < min(pairs.total, UNPROBED_PRODUCT * brief):
         return Choice(product, None, False)
     if not forced and pairs.total < brief:
