@@ -120,7 +120,7 @@ class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
                 )
             ) is not None:
                 raise ValueError(f"y is missing in row {row}. Leave such rows out.")
-        X, y = validate_data(self, _numbers(X), y, dtype=[np.float64, np.float32])
+        X, y = validate_data(self, _numbers(X), y, dtype=[np.float64, np.float32, np.float16])
         check_classification_targets(y)
         weights = None if sample_weight is None else read_row_weights(sample_weight, "sample_weight", len(X))
         if weights is not None:

@@ -42,11 +42,13 @@ def box(x: NDArray, out: NDArray) -> bool:
             for lane in range(TILE):
                 out[0, k], out[1, k] = smaller(out[0, k], lanes[lane]), larger(out[1, k], lanes[TILE + lane])
                 k = k + 1 if k + 1 < d else 0
+    finite, lows, highs = poison == 0, out[0], out[1]
     for row in range(whole, n):
         for k in range(d):
-            out[0, k], out[1, k] = smaller(out[0, k], x[row, k]), larger(out[1, k], x[row, k])
-            poison += x[row, k] * 0
-    return poison == 0
+            value = np.float64(at(x, row * d + k))
+            lows[k], highs[k] = smaller(lows[k], value), larger(highs[k], value)
+            finite &= abs(value) < np.inf
+    return finite
 
 
 @kernel
