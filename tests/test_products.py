@@ -18,7 +18,9 @@ from gpukde.backend.cpu.lowering import INSTRUCTIONS
 from gpukde.backend.cpu.product_tasks import CpuProducts
 from gpukde.backend.cuda import products as cuda_products
 from gpukde.backend.products import FLOAT16, FLOAT64, INT24
+from gpukde.engine import accuracy
 from gpukde.engine import points as engine_points
+from gpukde.engine import run as engine_run
 from gpukde.engine.products import operands, tuning
 from gpukde.engine.products import sums as stages
 from gpukde.interop.containers import read
@@ -289,6 +291,19 @@ def test_the_planner_goes_by_the_width_and_explains(backend, rng):
     assert "finds the pairs that can matter" in str(narrow)
     assert f"a matrix product in {'float32' if backend == 'cpu' else 'int24'} gives them all" in str(wide)
     assert "matrix product" not in str(gpukde.explain(x, x, 0.04, kernel="exponential", log=True, backend=backend))
+
+
+def test_a_surer_product_redoes_outliers(backend, rng, monkeypatch):
+    """Tiles would hold all of the points in float64."""
+    monkeypatch.setattr(tuning, "PRODUCT_LATENCIES", -1e9)
+    monkeypatch.setattr(engine_run, "add_pairs", None)
+    monkeypatch.setattr(accuracy, "SMALL_JOB", 0)
+    ran, add = [], engine_run.add_products
+    monkeypatch.setattr(engine_run, "add_products", lambda *call: ran.append(call[3].size) or add(*call))
+    x = clustered(rng, 500, 37)
+    x[-1] *= 1e4
+    check(SimpleNamespace(options={"backend": backend}), x[:290], x[290:], 0.6)
+    assert ran[:2] == [210, 1]
 
 
 def test_older_cards_keep_the_tiles(emulator, rng, monkeypatch):
