@@ -23,24 +23,21 @@ def _lengths(whitening: Whitening) -> NDArray:
 
 
 def _requests(request: Request) -> Iterator[Request]:
-    """One for all the axes, or where a lattice may serve, one for each."""
+    """One for all the axes, or where a lattice may serve a tilted kernel, one for each."""
     whitening, d, spec = request.whitening, request.points.d, request.spec
     tilted, lengths = not whitening.is_diagonal, _lengths(whitening)
     log2_scales = np.log2(lengths / UNITS)
-    if not routes.slopes_by_axis(request):
+    if not (tilted and routes.slopes_by_axis(request)):
         mix = (whitening.matrix / lengths).T if tilted else None
         moments = Moments(single_axis_moments(range(d), 1), log2_scales, tuple(range(d)), mix)
         yield request._replace(spec=spec._replace(moments=moments))
         return
     for k in range(d):
-        moments = Moments(single_axis_moments([0 if tilted else k], 1), log2_scales[k : k + 1], (k,))
-        along = request._replace(spec=spec._replace(moments=moments), lasting=request.lasting or not tilted)
-        if tilted:
-            # Whitened space is turned so that raw axis k moves along its first axis alone.
-            matrix = turn_to(whitening.matrix[:, k] / lengths[k]) @ whitening.matrix
-            matrix[1:, k] = 0
-            along = along._replace(whitening=whitening._replace(matrix=matrix), tag=k)
-        yield along
+        # Whitened space is turned so that raw axis k moves along its first axis alone.
+        matrix = turn_to(whitening.matrix[:, k] / lengths[k]) @ whitening.matrix
+        matrix[1:, k] = 0
+        moments = Moments(single_axis_moments([0], 1), log2_scales[k : k + 1], (k,))
+        yield request._replace(spec=spec._replace(moments=moments), whitening=whitening._replace(matrix=matrix), tag=k)
 
 
 def _refuse_lost_slopes(sample: Sample, request: Request, rows: slice, slopes: Array) -> None:

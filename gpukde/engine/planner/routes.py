@@ -26,7 +26,7 @@ def speedup(backend: Backend, float64: bool = False) -> float:
 
 
 def slopes_by_axis(request: Request) -> bool:
-    """Whether a gradient takes a request for each axis, which a lattice can serve, and not one for all."""
+    """Whether a lattice is likely to serve a gradient. With a tilt, that takes a request for each axis."""
     large = request.method == "auto" and request.points.n * request.locations.n > tuning.LEAST_SLOPE_LATTICE
     return (
         request.spec.is_gaussian and request.points.d <= LATTICE_DIMENSIONS and (large or request.method == "lattice")
