@@ -77,14 +77,15 @@ def _uncertified(job: Job, format: Format, errors: NDArray, exponents: NDArray, 
     return 1 - float((fits & (np.abs(top + squares) < real.maxexp - 40 - math.log2(n / exponents.shape[1]))).mean())
 
 
-def _passing(job: Job, errors: NDArray, exponents: NDArray, n: int, depth: float) -> float:
-    """The share of the sampled pairs that would pass a filter, if outputs lie so many bits under the plain sum."""
-    top, (tolerance, log2_floor) = exponents.max(axis=1, keepdims=True), job.budget
-    # A filter judges by the sums so far. Where one sampled term makes up a sum, more points bring larger ones.
-    sums = np.exp2(exponents - top).sum(axis=1, keepdims=True) * n / exponents.shape[1] / 4
-    return float(
-        (exponents + errors > np.maximum(top + np.log2(sums * tolerance) - depth, log2_floor) - math.log2(n)).mean()
-    )
+def _log2_limits(job: Job, exponents: NDArray, n: int, depth: float) -> NDArray:
+    """What a term must reach to pass a filter at each sampled location, if outputs lie so many bits under the sum."""
+    ordered, more, (tolerance, log2_floor) = np.sort(exponents)[:, -2:], n / exponents.shape[1], job.budget
+    top = ordered[:, -1:]
+    # A filter judges by the sums so far. Where one sampled term makes up a sum, more points bring larger ones: by about
+    # the usual gap between the two largest, each time that there are four times as many.
+    sums = top + np.log2(np.exp2(exponents - top).sum(axis=1, keepdims=True) * more / 4)
+    nearer = np.minimum(top + np.median(np.ptp(ordered, axis=1)) * math.log(more, 4), 0)
+    return np.maximum(np.maximum(sums, nearer) + math.log2(tolerance) - depth, log2_floor) - math.log2(n)
 
 
 def product_cost(
@@ -112,7 +113,8 @@ def product_cost(
     order, slow = moment_order(job) or 0, max(1, backend.float64_cost * rate.float64_share)
     centre, points = job.prepared(point_set.key, "products", lambda: _survey_points(job, point_set, targets))
     at = _about(job, _upright(job, targets.sample(tuning.PRODUCT_PROBE[1])), centre)
-    exponents, carried, costs = _exponents(job, points, at), columns + order * d, []
+    exponents, carried, costs = _exponents(job, points, at), columns + order * d, list[PairCost]()
+    limits = _log2_limits(job, exponents, n, depth + tuning.SLOPE_DEPTH * (order == 1))
     packing = rate.pack * slow * (d + 16 + 8 * carried) + rates(job).pack * job.whitening.matrix.size / 16
     # What a sum cannot certify goes to a filter or to a finer sum. Those are priced before it.
     for format in sorted(backend.formats, key=lambda format: (format.sums, -format.itemsize)):
@@ -131,7 +133,7 @@ def product_cost(
             again = [tuning.REDONE_COST * tiles.total, *(cost.total for cost in costs if not columns)]
             time += redone * min(again) * backend.power + (redone > 0) * (fixed * backend.power + n * packing)
         else:
-            redone = _passing(job, errors, exponents, n, depth + tuning.SLOPE_DEPTH * (order == 1))
+            redone = float((exponents + errors > limits).mean())
             refine = rate.refine * slow * (d + rate.refine_axes + rate.feature_axes * (columns + bool(order) * d))
             time = n * max(m, rate.group) * axis * (d + rate.filter_axes)
             time += m * min(redone * n + tuning.FIRST_PAIRS, n) * refine
