@@ -248,11 +248,23 @@ def test_a_log_of_zero_counts_only_if_the_loss_uses_it():
     assert by_grid.isnan().tolist() == [False, True, False]
 
 
-def test_an_array_that_changes_before_the_backward_pass():
-    (y,), points = tracked([1.0]), np.zeros(1)
+@pytest.mark.parametrize("container", [np.array, list, np.ma.array])
+def test_arrays_that_change_before_the_backward_pass(container):
+    (y,), points = tracked([1.0]), container([0.0])
     logs = gpukde.evaluate(points, y, 1, log=True)
-    points += 5
-    assert torch.autograd.grad(logs, y)[0].item() == pytest.approx(-1)
+    points[0] = 5
+    assert torch.autograd.grad(logs.mul_(2), y)[0].item() == pytest.approx(-2)
+
+
+@pytest.mark.parametrize("columns", [(), (2,)])
+def test_a_log_that_the_caller_takes_stays_on_the_lattice(rng, stages, columns):
+    x, y = rng.normal(size=600), np.append(rng.normal(size=400), 7)
+    (w,) = tracked(rng.uniform(1, 2, (600, *columns)))
+    densities, logs = (gpukde.evaluate(x, y, 0.2, weights=w, log=log, method="lattice") for log in (False, True))
+    expected = torch.autograd.grad(logs.sum(), w)
+    stages.clear()
+    torch.testing.assert_close(torch.autograd.grad(densities.log().sum(), w), expected, rtol=1e-4, atol=1e-4)
+    assert all(stage.left < stage.m / 10 for stage in stages if stage.n > 1)
 
 
 @pytest.mark.parametrize(
@@ -274,9 +286,9 @@ def test_refusals(options, message):
 
 @pytest.mark.parametrize("name", ["bw", "bounds", "weights"])
 def test_a_tensor_in_a_list_is_not_taken_for_a_constant(name):
-    x, ends = tracked([[0.0], [1.0]], [0.5, 2])
+    (ends,) = tracked([0.5, 2])
     with pytest.raises(TypeError, match=f"{name} cannot be traced"):
-        gpukde.evaluate(x if name == "weights" else [0.6, 1], [1], **{name: [ends] if name == "bounds" else [*ends]})
+        gpukde.evaluate([0.6, 1], [1], **{name: [ends] if name == "bounds" else [*ends]})
 
 
 def test_other_derivatives_are_refused():

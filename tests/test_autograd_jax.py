@@ -75,6 +75,12 @@ def test_float32_does_not_round_the_logs_that_it_divides_by(arrays):
     assert gradients(ours, 1)(*(jnp.asarray(own, "bfloat16") for own in arrays)).dtype == jnp.bfloat16
 
 
+def test_whole_numbers_are_not_rounded():
+    seconds = 1_700_000_000 + 7 * np.arange(9, dtype=np.int32)
+    density = functools.partial(gpukde.evaluate, grid=[1_700_000_010], bw=5)
+    assert_close(jax.jit(density)(seconds), density(seconds), 1e-6)
+
+
 def test_any_selector_is_traced_but_not_differentiated(x64):
     x, grid = x64[0], gpukde.Grid([0, 1], [0, 1, 2])
     by_plug_in = functools.partial(gpukde.evaluate, grid=grid, bw="plugin")

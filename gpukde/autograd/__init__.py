@@ -8,10 +8,11 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def leaves(value: Any) -> list:
-    """What lists, tuples and dictionaries hold, however deep."""
+def leaves(value: Any, most: int | None = None) -> list:
+    """What lists, tuples and dictionaries hold, however deep, in at `most` so many items of each."""
     if isinstance(value, (list, tuple, dict)):
-        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+        items = list(value.values()) if isinstance(value, dict) else value
+        return [leaf for item in items[:most] for leaf in leaves(item, most)]
     return [value]
 
 
@@ -36,8 +37,8 @@ def differentiable(evaluate: Function) -> Function:
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax.core")
         if torch or jax:
             arguments = {"points": points, "grid": grid, "bw": bw, **options}
-            # Long lists are not searched. Reading one fails by itself if it holds a tracked array.
-            values = [*arguments.values(), *leaves([bw, options.get("bounds"), options.get("period")])]
+            # Long lists are not searched to the end. Reading one fails by itself if it holds a tracked array.
+            values = [leaf for value in arguments.values() for leaf in leaves(value, 8)]
             if torch and any(_torch_tracks(torch, value) for value in values):
                 from gpukde.autograd import torch_adapter
 

@@ -7,7 +7,7 @@ locations with weights a_j, read at the points.
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from gpukde.engine.planner import routes
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table
 from gpukde.interop.arguments import Locations
-from gpukde.interop.tables import CallersTable, table_of
+from gpukde.interop.tables import table_of
 from gpukde.interop.weight_columns import SparseWeights
 from gpukde.model.estimate import Model, make_model
 from gpukde.model.reductions import extremes, weighted_mean
@@ -48,9 +48,18 @@ class Loss(NamedTuple):
     points: Table | None
     width: widths.Width
     log: bool
-    values: Table
     rounded: bool
-    upstream: CallersTable
+    values: Array
+    upstream: Array
+
+
+class _Pulls(NamedTuple):
+    """The locations `y` that affect the loss, and its gradient `g` there. The `densities` only steer the work."""
+
+    y: Array
+    g: Array
+    logs: Array | None
+    densities: Array
 
 
 def _with_rows(model: Model, x: Array, w: Array | None, domain: Domain | None, **options: object) -> Model:
@@ -92,16 +101,17 @@ def _mirrored(domain: Domain, y: Array) -> tuple[Array, Domain | None]:
     return y, Domain(low, high, period) if period.any() else None
 
 
-def _swapped_sums(model: Model, y: Array, g: Array, logs: Array | None, rtol: float) -> Iterator[tuple[Model, Request]]:
+def _swapped_sums(model: Model, pulls: _Pulls, rtol: float) -> Iterator[tuple[Model, Request]]:
     """Requests at the points that add up to the swapped sum: one for typical strengths, and one for any others."""
-    sample, xp, domain = model.sample, model.sample.xp, model.sample.domain
+    sample, xp, domain, (y, g, logs, densities) = model.sample, model.sample.xp, model.sample.domain, pulls
     signs, bits = xp.sign(g), xp.log2(xp.abs(g)) - (0.0 if logs is None else logs / math.log(2))
     least, top = extremes(bits)
     on_lattice, parts = routes.slopes_by_axis(model.request(table_of(y), False)), [slice(None)]
     # Locations in the tails pull hardest. Those where the points are have the strengths that matter to most of them.
-    split = top - least > (_LATTICE_BITS if on_lattice and logs is not None else _WEIGHT_BITS)
-    if split and logs is not None:
-        top = weighted_mean(bits, xp.exp(logs - logs.max())) + (_LATTICE_BITS if on_lattice else _WEIGHT_BITS - 100)
+    if split := top - least > (_LATTICE_BITS if on_lattice else _WEIGHT_BITS):
+        usual = weighted_mean(bits, abs(densities) if logs is None else xp.exp(logs - logs.max()))
+        # Without any density to go by, that is NaN, and the top stays.
+        top = min(top, float(usual) + (_LATTICE_BITS if on_lattice else _WEIGHT_BITS - 100))
     if domain is not None and model.bandwidth.tilt is not None:
         # A wall mirrors a tilted kernel, so its images cannot move from the locations to the points.
         y, domain = _mirrored(domain, y)
@@ -131,7 +141,9 @@ def _beside(totals: Array, x: Array, compute: Callable[[Request], Array], reques
 
     Far locations matter to few points, and a floor under nearly all the totals spares the others their pairs.
     """
-    xp, sizes = namespace(x), abs(totals).reshape(len(x), -1).min(axis=1)
+    xp = namespace(x)
+    # A reduction along a short axis is slow.
+    sizes = reduce(xp.minimum, (abs(totals[:, k]) for k in range(x.shape[1]))) if totals.ndim > 1 else abs(totals)
     floor = float(xp.sort(sizes)[len(x) // 200])
     if not 0 < floor < math.inf or request.spec.location_factors is not None:
         return compute(request)
@@ -141,11 +153,9 @@ def _beside(totals: Array, x: Array, compute: Callable[[Request], Array], reques
     return more
 
 
-def _by_swapping(
-    model: Model, y: Array, g: Array, logs: Array | None, rtol: float, wanted: Collection[str]
-) -> dict[str, Array]:
-    """The gradients in the points and the weights, from the locations `y` that pull."""
-    sample, xp, points = model.sample, model.sample.xp, model.sample.points
+def _by_swapping(model: Model, pulls: _Pulls, rtol: float, wanted: Collection[str]) -> dict[str, Array]:
+    """The gradients in the points and the weights."""
+    sample, xp, points, (y, g, logs, _) = model.sample, model.sample.xp, model.sample.points, pulls
     if logs is not None and extremes(logs)[0] < _LEAST_LOG:
         raise ValueError(
             f"a log density is under {_LEAST_LOG:.0e}, where float64 cannot tell which points it comes from, so it "
@@ -153,7 +163,7 @@ def _by_swapping(
         )
     x, w = sample.all_rows()
     slopes, sums = xp.zeros(x.shape), xp.zeros(len(x))
-    for later, (swapped, request) in enumerate(_swapped_sums(model, y, g, logs, rtol) if len(y) else ()):
+    for later, (swapped, request) in enumerate(_swapped_sums(model, pulls, rtol) if len(y) else ()):
         if "points" in wanted:
             slopes += _beside(slopes, x, partial(_slopes, swapped), request) if later else _slopes(swapped, request)
         if "weights" in wanted:
@@ -187,8 +197,8 @@ def _pulling(model: Model, y: Array, g: Array, logs: Array | None) -> tuple[Arra
     return y, pulls
 
 
-def _column(model: Model, loss: Loss, g: Array, logs: Array | None, wanted: set[str]) -> dict[str, Array]:
-    """The gradients for one column of weights, with the stretch as "bw". One that is undefined is a single NaN.
+def _column(model: Model, loss: Loss, k: int, g: Array, logs: Array | None, wanted: set[str]) -> dict[str, Array]:
+    """The gradients for column `k` of the weights, with the stretch as "bw". One that is undefined is a single NaN.
 
     `logs` are the forward pass's, if it gave those and they are precise enough.
     """
@@ -209,7 +219,8 @@ def _column(model: Model, loss: Loss, g: Array, logs: Array | None, wanted: set[
     y, pulls = pulling
     rows = slice(None) if pulls.all() else xp.flatnonzero(pulls)
     if wanted & {"points", "weights"}:
-        found |= _by_swapping(model, y[rows], g[rows], None if logs is None else logs[rows], request.rtol, wanted)
+        own = _Pulls(y[rows], g[rows], None if logs is None else logs[rows], loss.values[:, k][rows])
+        found |= _by_swapping(model, own, request.rtol, wanted)
     if lever is not None:
         mass = g[rows].sum() if loss.log else (g * model.values(request))[rows].sum()
         found["bw"] = widths.stretch_from_slopes(model, found["points"], y[rows], found["grid"][rows], mass)
@@ -221,7 +232,7 @@ def _column(model: Model, loss: Loss, g: Array, logs: Array | None, wanted: set[
 def _by_payload(model: Model, loss: Loss, g: Array, logs: Array | None) -> Array | None:
     """The gradient in all columns of weights from one swapped sum, with the strengths as its payload.
 
-    None if some column needs what only its own requests have: log scales, widths, mirrors, or values left out.
+    None if some column needs what only its own requests have: far locations, widths, mirrors, or rows left out.
     """
     sample, xp, payload, columns = model.sample, model.sample.xp, model.payload, model.sample.data.weight_columns
     if not (payload and columns) or np.isnan(payload.log2_scales).any() or payload.bad.any() or sample.points.bad_rows:
@@ -234,6 +245,11 @@ def _by_payload(model: Model, loss: Loss, g: Array, logs: Array | None) -> Array
     if pulling is None or not len(rows := xp.flatnonzero(pulling[1])):
         return None
     rtol, strengths = sample.options.rtol / (1 + loss.log), g if logs is None else g * xp.exp(-logs)
+    if routes.slopes_by_axis(model.request(loss.locations.table, False)):
+        shares = xp.exp(logs - logs.max(axis=0)) if logs is not None else abs(loss.values)
+        usual = (abs(strengths) * shares).sum(axis=0) / shares.sum(axis=0)
+        if (abs(strengths).max(axis=0) > usual * 2.0**_LATTICE_BITS).any():
+            return None
     swapped = _with_rows(model, pulling[0][rows], None, sample.domain, normalize=False, rtol=rtol)
     swapped = swapped.with_payload(Payload.of(table_of(strengths[rows]), swapped.sample.data.table, sample.backend))
     sums = swapped.values(swapped.request(sample.data.table, False))
@@ -279,7 +295,7 @@ def _in_engine_units(
         if column is None:
             found = dict.fromkeys(totals, math.nan if (g != 0).any() else 0.0)
         else:
-            found = _column(column, loss, g, None if logs is None else logs[:, k], set(totals))
+            found = _column(column, loss, k, g, None if logs is None else logs[:, k], set(totals))
         for name, total in totals.items():
             own = total[:, k] if name == "weights" else total
             own += found[name]
@@ -297,7 +313,7 @@ def gradients(model: Model, loss: Loss, wanted: Collection[str]) -> dict[str, Ar
     sample, xp, coordinates, table = model.sample, model.sample.xp, model.sample.coordinates, loss.locations.table
     if model.spec.factors is not None:
         coordinates.refuse_sphere("a gradient with bw_factors", "Use one width for all points.")
-    g, logs = sample.read(loss.upstream), sample.read(loss.values) if loss.log else None
+    g, logs = loss.upstream, loss.values if loss.log else None
     if loss.log and loss.rounded and not (xp.abs(logs) * 2.0**-24 <= sample.options.rtol / 20).all():
         logs = None
     if coordinates.is_identity:

@@ -123,25 +123,31 @@ class Call(NamedTuple):
         data, shapes = model.sample.data, dict(zip(self.wanted, self.shapes(arrays), strict=True))
         locations = read_locations(options["grid"], data)
         size = locations.table.n, math.prod(data.each)
-        loss = Loss(
-            locations,
-            read(options["points"], "points").table(data.table.n, data.d) if "points" in shapes else None,
-            Width(self.rule, len(shapes.get("bw", (1, 1)))),
-            bool(options.get("log")),
-            values.table(*size),
-            values.values.dtype.itemsize < 8,
-            upstream.table(*size),
-        )
+        points = read(options["points"], "points").table(data.table.n, data.d) if "points" in shapes else None
+        width, log = Width(self.rule, len(shapes.get("bw", (1, 1)))), bool(options.get("log"))
+        rounded, tables = values.values.dtype.itemsize < 8, [array.table(*size) for array in (values, upstream)]
         results = [Result(shape, upstream.library, outs and outs[k], ()) for k, shape in enumerate(shapes.values())]
 
         def work(model: Model) -> list[Any]:
+            loss = Loss(locations, points, width, log, rounded, *map(model.sample.read, tables))
             found = gradients(model, loss, self.wanted)
             return [
                 result.fill_with(model.sample.gpu, found[name])
                 for name, result in zip(self.wanted, results, strict=True)
             ]
 
-        return model.resident(work, locations.views + loss.upstream.views)
+        return model.resident(work, locations.views + tables[1].views)
+
+
+def _snapshot(value: Any) -> Any:
+    """The backward pass comes later, and must not see what the caller has changed by then."""
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_snapshot(item) for item in value])
+    if isinstance(value, np.ndarray):
+        return value if type(value) is np.memmap else value.copy()
+    return value.copy() if hasattr(type(value), "copy") else value
 
 
 def split(arguments: dict[str, Any], kind: type) -> tuple[Call, list[Any]]:
@@ -160,8 +166,7 @@ def split(arguments: dict[str, Any], kind: type) -> tuple[Call, list[Any]]:
                 "Stack them into one array, or pass plain numbers."
             )
         else:
-            # The backward pass comes later, and must not see what the caller has changed by then.
-            constants[name] = value.copy() if type(value) is np.ndarray else value
+            constants[name] = _snapshot(value)
     if "grid" in arrays and len(arrays["grid"].shape) < 2 and _dimensions(arguments["points"]) == 1:
         # With an axis for the coordinate, a batch of locations is again an array of locations.
         arrays["grid"] = arrays["grid"][..., None]

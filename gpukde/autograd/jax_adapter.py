@@ -114,4 +114,4 @@ def evaluate(arguments: dict[str, Any]) -> jax.Array:
     density = jax.custom_vjp(lambda *arrays: _apply(call, *arrays)[0])
     density.defvjp(forward, backward, symbolic_zeros=True)
     # NumPy has no bfloat16.
-    return density(*(array.astype(jnp.promote_types(array.dtype, np.float32)) for array in given))
+    return density(*(array.astype(np.float32) if array.dtype.itemsize < 4 else array for array in given))

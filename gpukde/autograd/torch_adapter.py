@@ -42,16 +42,16 @@ def _run(call: Call, tensors: Tensors) -> list[torch.Tensor]:
 def _save(ctx: Any, call: Call, tensors: Tensors, results: Tensors) -> None:
     ctx.call = call
     if not call.wanted:
-        # Only a log's values are read again, so a density may be changed in place.
-        ctx.save_for_backward(*tensors, results[0] if call.constants.get("log") else None)
+        # With a copy kept, the caller may change the values in place.
+        ctx.save_for_backward(*tensors, results[0].detach().clone())
 
 
 def _backward(apply: Apply, ctx: Any, needed: Sequence[bool], upstream: torch.Tensor) -> list[torch.Tensor | None]:
     if ctx.call.wanted:
         raise NotImplementedError(SECOND_DERIVATIVES)
-    names, (*tensors, values) = ctx.call.names, ctx.saved_tensors
+    names = ctx.call.names
     call = ctx.call.backward(tuple(name for name, need in zip(names, needed, strict=True) if need))
-    found = iter(apply(call, [*tensors, upstream if values is None else values, upstream]))
+    found = iter(apply(call, [*ctx.saved_tensors, upstream]))
     return [next(found) if need else None for need in needed]
 
 

@@ -73,7 +73,8 @@ _CELL, _MANY_STARTS = 0.5, 5000
 _OFF_ROUND = 0.37
 # A push of this length lets mean shift fall off a saddle.
 _PUSH = 2e-3
-_MOST_STEPS = 3000
+# How many steps may be taken in which no climber gets far, and how many others for each point: a long ramp needs those.
+_MOST_STEPS, _STEPS_A_POINT = 3000, 8
 # How many entries of Hessians to hold at once.
 _BATCH = 1 << 21
 
@@ -219,7 +220,7 @@ class _Landscape:
             damping = 1 / xp.maximum(xp.sqrt(xp.square(hessians).sum(axis=(0, 1))), 1.0)
             first, hessians = first * damping, hessians * damping
         steady = _lengths(steps - climbers.steps) < _STEADY * _lengths(steps)
-        limits = xp.maximum(climbers.limits, steady * xp.minimum(1.5 * _lengths(climbers.moves), _LONG_LEAP))
+        limits = xp.maximum(climbers.limits, steady * xp.minimum(2.1 * _lengths(climbers.moves), _LONG_LEAP))
         return steps, _leaps(first, hessians + xp.asarray(np.eye(d))[..., None], limits).T
 
     def _advance(self, climbers: _Climbers, stage: _Stage, leaping: bool) -> tuple[_Climbers, Array]:
@@ -258,7 +259,8 @@ class _Landscape:
         xp, m = self._xp, len(x)
         ends, leaders, rows = x.copy(), xp.arange(m), xp.arange(m)
         climbers = _Climbers(x, xp.full(m, _LEAP), xp.zeros(x.shape), xp.zeros(x.shape))
-        for count in range(_MOST_STEPS):
+        short = 0
+        for count in itertools.count():
             # A Hessian costs d steps, so in many dimensions it is only for those that plain steps leave under way.
             climbers, arrived = self._advance(climbers, stage, self._overshoots or count >= 3 * (self._d - 3))
             ends[rows] = climbers.x
@@ -267,8 +269,10 @@ class _Landscape:
             firsts, places = _groups(xp.floor(self._whitened(climbers.x[going]) / _SAME + _OFF_ROUND))
             leaders[rows[going]] = rows[kept := going[firsts]][places]
             climbers, rows = climbers.some(kept), rows[kept]
-        else:
-            warn(f"{len(rows):,} climbs reached no mode in {_MOST_STEPS:,} steps, and count as one where they stopped.")
+            short += bool(_lengths(climbers.moves).max() < _LEAP / 4)
+            if short >= _MOST_STEPS or count >= _MOST_STEPS + _STEPS_A_POINT * self._model.sample.points.n:
+                warn(f"{len(rows):,} climbs reached no mode in {count + 1:,} steps, and count as one where they ended.")
+                break
         for _ in range(count.bit_length()):
             leaders = leaders[leaders]
         finishers, labels = xp.flatnonzero(leaders == xp.arange(m)), xp.empty(m, np.int64)
