@@ -47,7 +47,7 @@ def box(x: NDArray, out: NDArray) -> bool:
         for k in range(d):
             value = np.float64(at(x, row * d + k))
             lows[k], highs[k] = smaller(lows[k], value), larger(highs[k], value)
-            finite &= abs(value) < np.inf
+            finite &= math.isfinite(value)
     return finite
 
 
