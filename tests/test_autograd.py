@@ -156,6 +156,17 @@ def test_one_float32_argument(rng, name):
     check(problem(rng, 5, 1), dtype=torch.float32, wanted=[name], log=True)
 
 
+def test_the_forward_pass_leaves_the_slopes_for_the_backward_pass(rng, stages):
+    x, y, w, bw = problem(rng, 2, 1, 300, 200)
+    check([x, 3 * y, w, bw], method="lattice", wanted=["points", "grid"], log=True)
+    (at,) = tracked(y)
+    logs = gpukde.evaluate(x, at, bw, log=True, method="lattice")
+    assert stages
+    stages.clear()
+    logs.sum().backward()
+    assert not stages
+
+
 def test_one_tensor_as_points_and_grid(rng):
     (x,), w, bw = tracked(rng.normal(size=(50, 2))), torch.ones(50), torch.tensor(0.4, dtype=torch.float64)
     (ours,) = torch.autograd.grad(gpukde.evaluate(x, x, 0.4, log=True).sum(), x)
@@ -323,7 +334,7 @@ def test_vmap(rng, d):
 def test_the_operator(rng):
     from gpukde.autograd.torch_adapter import operator
 
-    torch.library.opcheck(operator, (repr(({"log": True}, NAMES, ())), tracked(*problem(rng, 2, 1, 6, 5))))
+    torch.library.opcheck(operator, (repr(({"log": True}, NAMES, (), True)), tracked(*problem(rng, 2, 1, 6, 5))))
     arrays = [torch.tensor(array).float() for array in (*problem(rng, 2, 1, 6, 5), np.ones(5), np.ones(5))]
     torch.library.opcheck(operator, (repr(({}, NAMES, NAMES)), arrays))
 

@@ -128,3 +128,8 @@ def test_buffers_on_a_gpu_stay_there(emulator, rng, d, options, columns, wanted)
     assert emulator.streams_used == {77}
     assert emulator.bytes_out < x.nbytes
     assert_close([out.get() for out in outs], expected, 1e-8)
+    if (ahead := call._replace(wanted=()).forward(wanted, inputs[:3])).ahead:
+        outs = [cupy.empty(shape) for shape in ahead.shapes(inputs)]
+        _callback(ahead, SimpleNamespace(stream=77), list(map(buffer, outs)), *map(buffer, on_gpu[:3]))
+        assert emulator.streams_used == {77}
+        assert_close([outs[0].get(), outs[1].get() * g[:, None]], [inputs[3], expected[1]], 1e-8)

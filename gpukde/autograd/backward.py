@@ -51,6 +51,8 @@ class Loss(NamedTuple):
     rounded: bool
     values: Array
     upstream: Array
+    # Those of the log densities, if the forward pass has worked them out.
+    slopes: Array | None = None
 
 
 class _Pulls(NamedTuple):
@@ -69,23 +71,11 @@ def _with_rows(model: Model, x: Array, w: Array | None, domain: Domain | None, *
     return make_model(sample, model.bandwidth, model.profile, model.radius)
 
 
-def _slopes(model: Model, request: Request, logs: Array | None = None) -> Array:
+def slopes_of(model: Model, request: Request, logs: Array | None = None) -> Array:
+    """A row for each location. Those of a log can leave the log densities in `logs`."""
     slopes = model.sample.xp.empty((request.locations.n, request.points.d))
     gradient(request, model, slopes.reshape(-1), logs)
     return slopes
-
-
-def _by_locations(model: Model, request: Request, g: Array, logs: Array | None) -> tuple[Array, Array | None]:
-    """The gradient in the locations, and for a log request the log densities that it was divided by."""
-    xp = model.sample.xp
-    if logs is not None and routes.slopes_by_axis(request) and (xp.abs(logs) < _MODEST_LOG).all():
-        # For a log, the lattice would work the densities out again along with each axis.
-        slopes, factors = _slopes(model, request._replace(log=False)), g * xp.exp(-logs)
-    else:
-        logs = xp.empty(len(g)) if request.log else None
-        slopes, factors = _slopes(model, request, logs), g
-    slopes *= factors[:, None]
-    return slopes if g.all() else xp.where(g[:, None] == 0, 0.0, slopes), logs
 
 
 def _mirrored(domain: Domain, y: Array) -> tuple[Array, Domain | None]:
@@ -165,7 +155,7 @@ def _by_swapping(model: Model, pulls: _Pulls, rtol: float, wanted: Collection[st
     slopes, sums = xp.zeros(x.shape), xp.zeros(len(x))
     for later, (swapped, request) in enumerate(_swapped_sums(model, pulls, rtol) if len(y) else ()):
         if "points" in wanted:
-            slopes += _beside(slopes, x, partial(_slopes, swapped), request) if later else _slopes(swapped, request)
+            slopes += _beside(slopes, x, partial(slopes_of, swapped), request) if later else slopes_of(swapped, request)
         if "weights" in wanted:
             request = request._replace(log2_scale=request.log2_scale - points.weight_exponent)
             sums += _beside(sums, x, swapped.values, request) if later else swapped.values(request)
@@ -209,11 +199,13 @@ def _column(model: Model, loss: Loss, k: int, g: Array, logs: Array | None, want
     # A log's gradients divide by the densities, whose errors take half of the tolerance.
     request, found = model.request(table, loss.log)._replace(rtol=rtol / (lever or 1 + loss.log)), {}
     if "grid" in wanted:
-        found["grid"], logs = _by_locations(model, request, g, logs)
-    elif loss.log and logs is None:
-        logs = model.values(request)
+        if (slopes := loss.slopes) is None or lever is not None:
+            slopes = slopes_of(model, request, logs := xp.empty(len(g)) if loss.log else None)
+        found["grid"] = slopes * g[:, None] if g.all() else xp.where(g[:, None] == 0, 0.0, slopes * g[:, None])
     if wanted == {"grid"}:
         return found
+    if loss.log and logs is None:
+        logs = model.values(request)
     if (pulling := _pulling(model, sample.read(table), g, logs)) is None:
         return dict.fromkeys(wanted, math.nan) | found
     y, pulls = pulling

@@ -9,8 +9,9 @@ import numpy as np
 from gpukde.api.evaluate import evaluate
 from gpukde.api.fitting import Shape, fit, read_rows
 from gpukde.autograd import leaves
-from gpukde.autograd.backward import Loss, gradients
+from gpukde.autograd.backward import Loss, gradients, slopes_of
 from gpukde.autograd.widths import RULES, Width
+from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.interop.arguments import read_locations
 from gpukde.interop.containers import read
 from gpukde.interop.grid import Grid
@@ -19,8 +20,11 @@ from gpukde.interop.options import Options, check_options, check_rtol
 from gpukde.interop.results import Result
 from gpukde.interop.transforms import is_selector
 from gpukde.model.estimate import Model
+from gpukde.queries.density import warn_if_transposed
 
 _DIFFERENTIABLE = "points", "grid", "weights", "bw"
+# With no other arguments, one request gives both a log density and its gradient in the locations.
+_PLAIN = (*_DIFFERENTIABLE, "log", "bounds", "period", *(name for name in Options._fields if name != "atol"))
 SECOND_DERIVATIVES = "gpukde.evaluate has no second derivatives: its gradients cannot be differentiated again."
 
 
@@ -42,16 +46,33 @@ def _model(arguments: dict[str, Any]) -> Model:
     return fit(data, shape, check_options(options, settled=True), False)
 
 
+def _work_ahead(options: dict[str, Any], shapes: list[tuple[int, ...]], outs: Sequence[Any] | None) -> list[Any]:
+    """The log densities and their slopes."""
+    model = _model(options)
+    locations = read_locations(options["grid"], data := model.sample.data)
+    warn_if_transposed(data)
+    results = [Result(shape, locations.library or data.library, outs and outs[k], ()) for k, shape in enumerate(shapes)]
+
+    def work(model: Model) -> list[Any]:
+        logs = model.sample.xp.empty(locations.table.n)
+        found = logs, slopes_of(model, model.request(locations.table, True), logs)
+        return [result.fill_with(model.sample.gpu, own) for result, own in zip(results, found, strict=True)]
+
+    return model.resident(work, locations.views)
+
+
 class Call(NamedTuple):
     """The arguments in `names` come as arrays, in that order, and the others are `constants`.
 
-    A backward pass gives the gradients in the `wanted` arguments. It takes two more arrays: what the forward pass gave,
-    and the loss's gradient in that. An array named "axis" is the next axis of a `Grid`.
+    A backward pass gives the gradients in the `wanted` arguments. It takes more arrays: what the forward pass gave,
+    and the loss's gradient in the values. An array named "axis" is the next axis of a `Grid`. A forward pass that works
+    `ahead` gives the slopes at the locations too.
     """
 
     constants: dict[str, Any]
     names: tuple[str, ...]
     wanted: tuple[str, ...] = ()
+    ahead: bool = False
 
     @property
     def rule(self) -> str | None:
@@ -86,6 +107,21 @@ class Call(NamedTuple):
             )
         return Call(self.constants, self.names, wanted)
 
+    def forward(self, wanted: tuple[str, ...], arrays: Sequence[Any]) -> "Call":
+        """The forward pass to make if those gradients will be wanted. It refuses what the backward pass would."""
+        self.backward(wanted)
+        given = {name: value for name, value in self._arguments(arrays).items() if value is not None}
+        if "grid" not in wanted or given.get("log") is not True or any(name not in _PLAIN for name in given):
+            return self
+        # Frames may hold geometry, or columns of weights.
+        rows = [name for name in ("points", "weights") if name in given]
+        if not all(name in self.names or isinstance(given[name], np.ndarray) for name in rows):
+            return self
+        # In many dimensions, a width's gradient needs finer slopes.
+        finer = ("bw" in wanted or self.rule is not None) and _dimensions(given.get("points")) > LATTICE_DIMENSIONS
+        columns = "weights" in given and len(given["weights"].shape) > 1
+        return Call(self.constants, self.names, (), not (finer or columns))
+
     def _arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
         return {**self.constants, **dict(zip(self.names, arrays, strict=False))}
 
@@ -100,11 +136,11 @@ class Call(NamedTuple):
             shape, flat = _shape(given["grid"]), _dimensions(given["points"]) == 1
             if not (isinstance(given["grid"], Grid) or (len(shape) < 2 and (flat or shape == (0,)))):
                 shape = shape[:-1]
-        return [shape + _shape(given.get("weights"))[1:]]
+        return [shape, _shape(given["grid"])] if self.ahead else [shape + _shape(given.get("weights"))[1:]]
 
     def takes_batch(self, batched: Sequence[bool]) -> bool:
         """Whether one call can serve a batch of those arrays, as it can if only the locations differ."""
-        shared = [name == "grid" for name in self.names] + [True, True] * bool(self.wanted)
+        shared = [name == "grid" for name in self.names] + [True] * (len(batched) - len(self.names))
         return list(batched) == shared and self.wanted in ((), ("grid",))
 
     def run(self, arrays: Sequence[Any], outs: Sequence[Any] | None = None) -> list[Any]:
@@ -118,14 +154,17 @@ class Call(NamedTuple):
             if options.get("log"):
                 # The backward pass divides by the densities, so the two passes share the tolerance.
                 options["rtol"] = check_rtol(options.get("rtol", Options().rtol)) / 2
+            if self.ahead:
+                return _work_ahead(options, self.shapes(arrays), outs)
             return [evaluate(**options, out=outs and outs[0])]
-        model, (values, upstream) = _model(options), (read(array, "values") for array in arrays[-2:])
+        model, (values, *slopes, upstream) = _model(options), (read(own, "values") for own in arrays[len(self.names) :])
         data, shapes = model.sample.data, dict(zip(self.wanted, self.shapes(arrays), strict=True))
         locations = read_locations(options["grid"], data)
         size = locations.table.n, math.prod(data.each)
         points = read(options["points"], "points").table(data.table.n, data.d) if "points" in shapes else None
         width, log = Width(self.rule, len(shapes.get("bw", (1, 1)))), bool(options.get("log"))
         rounded, tables = values.values.dtype.itemsize < 8, [array.table(*size) for array in (values, upstream)]
+        tables += [array.table(size[0], data.d) for array in slopes]
         results = [Result(shape, upstream.library, outs and outs[k], ()) for k, shape in enumerate(shapes.values())]
 
         def work(model: Model) -> list[Any]:

@@ -99,16 +99,15 @@ def evaluate(arguments: dict[str, Any]) -> jax.Array:
     def forward(*primals: Any) -> tuple[jax.Array, Any]:
         arrays = [primal.value for primal in primals]
         wanted = tuple(name for name, primal in zip(call.names, primals, strict=True) if primal.perturbed)
-        call.backward(wanted)
-        (values,) = _apply(call, *arrays)
+        results = _apply(call.forward(wanted, arrays), *arrays)
         # Only arrays can be kept for the backward pass, but the keys of a dictionary come along.
-        return values, {wanted: (arrays, values)}
+        return results[0], {wanted: (arrays, results)}
 
     def backward(kept: Any, upstream: Any) -> tuple[jax.Array | None, ...]:
-        ((wanted, (arrays, values)),) = kept.items()
+        ((wanted, (arrays, results)),) = kept.items()
         if not wanted or isinstance(upstream, jax.custom_derivatives.SymbolicZero):
             return (None,) * len(arrays)
-        found = dict(zip(wanted, _apply(call.backward(wanted), *arrays, values, upstream), strict=True))
+        found = dict(zip(wanted, _apply(call.backward(wanted), *arrays, *results, upstream), strict=True))
         return tuple(found[n].astype(a.dtype) if n in found else None for n, a in zip(call.names, arrays, strict=True))
 
     density = jax.custom_vjp(lambda *arrays: _apply(call, *arrays)[0])

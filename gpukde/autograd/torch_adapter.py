@@ -31,7 +31,7 @@ def _kinds(call: Call, tensors: Tensors) -> list[dict[str, Any]]:
     if call.wanted:
         return [{"device": named[name].device, "dtype": named[name].dtype} for name in call.wanted]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
-    return [{"device": device, "dtype": torch.float32 if device.type == "mps" else torch.float64}]
+    return [{"device": device, "dtype": torch.float32 if device.type == "mps" else torch.float64}] * (1 + call.ahead)
 
 
 def _run(call: Call, tensors: Tensors) -> list[torch.Tensor]:
@@ -43,7 +43,7 @@ def _save(ctx: Any, call: Call, tensors: Tensors, results: Tensors) -> None:
     ctx.call = call
     if not call.wanted:
         # With a copy kept, the caller may change the values in place.
-        ctx.save_for_backward(*tensors, results[0].detach().clone())
+        ctx.save_for_backward(*tensors, results[0].detach().clone(), *results[1:])
 
 
 def _backward(apply: Apply, ctx: Any, needed: Sequence[bool], upstream: torch.Tensor) -> list[torch.Tensor | None]:
@@ -124,7 +124,7 @@ def _fake(text: str, tensors: Tensors) -> list[torch.Tensor]:
 
 
 def _compiled(call: Call, tensors: Tensors) -> Tensors:
-    return operator(repr((call.constants, call.names, call.wanted)), list(tensors))
+    return operator(repr((call.constants, call.names, call.wanted, call.ahead)), list(tensors))
 
 
 @operator.register_vmap
@@ -167,13 +167,12 @@ def _traced(call: Call, tensors: Tensors) -> Tensors:
             constants[name] = _fixed(value)
         else:
             return torch.compiler.disable(_eager)(call, tensors)
-    return _compiled(Call(constants, tuple(names)), [*tensors, *more])
+    return _compiled(Call(constants, tuple(names), (), call.ahead), [*tensors, *more])
 
 
 def evaluate(arguments: dict[str, Any]) -> torch.Tensor:
     call, tensors = split(arguments, torch.Tensor)
     wanted = tuple(name for name, tensor in zip(call.names, tensors, strict=True) if tensor.requires_grad)
     if wanted and torch.is_grad_enabled():
-        # Refuse here, where the caller's line is, and not only in the backward pass.
-        call.backward(wanted)
+        call = call.forward(wanted, tensors)
     return (_traced if torch.compiler.is_compiling() else _eager)(call, tensors)[0]
