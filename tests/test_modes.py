@@ -178,3 +178,9 @@ def test_the_example():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         gpukde.KDE([0, 1, 2], 1, **options).modes()
+
+
+def test_a_ramp_is_climbed_however_many_steps_it_takes(monkeypatch):
+    monkeypatch.setattr("gpukde.queries.modes._MOST_STEPS", 100)
+    kde = gpukde.KDE(np.arange(0, 400, 0.5), 1, weights=np.linspace(1, 2, 800), backend="cpu")
+    np.testing.assert_allclose(kde.modes([5.0]).locations, kde.modes([397.0]).locations, atol=1e-5)
