@@ -8,7 +8,7 @@ import pytest
 
 import gpukde
 from gpukde.backend import registry
-from gpukde.backend.cuda import backend as cuda_backend
+from gpukde.backend.cuda import device as cuda_device
 from tests.conftest import REAL_GPUS
 from tests.reference import Reference, grid_rows
 
@@ -90,8 +90,8 @@ def test_a_kde_copies_device_points_and_pickles_them_to_the_host(gpu, arrays, rn
 @pytest.mark.parametrize("rtol", [1e-5, 1e-12])
 @pytest.mark.parametrize("m", [20, 700])
 def test_a_job_that_takes_many_launches(gpu, monkeypatch, rng, rtol, m):
-    monkeypatch.setattr(cuda_backend, "LAUNCH_WORK", 1e4)
-    monkeypatch.setattr(cuda_backend, "WARPS_PER_PROCESSOR", 2)
+    monkeypatch.setattr(cuda_device, "LAUNCH_WORK", 1e4)
+    monkeypatch.setattr(cuda_device, "WARPS_PER_PROCESSOR", 2)
     points, at = rng.normal(size=(5000, 2)), 4 * rng.normal(size=(m, 2))
     for method in ("direct", "pruned"):
         logs = gpukde.evaluate(points, at, 0.1, log=True, rtol=rtol, method=method, backend=gpu)

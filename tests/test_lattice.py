@@ -7,7 +7,7 @@ import pytest
 
 import gpukde
 from gpukde.backend import registry
-from gpukde.backend.cpu.backend import CpuBackend
+from gpukde.backend.cpu.lattice_tasks import CpuLattice
 from gpukde.backend.records import Budget
 from gpukde.engine import run, tuning
 from gpukde.engine.accuracy import make_whitening
@@ -153,7 +153,7 @@ def test_a_grid_in_any_order_and_spacing(backend, stages, rng):
 @pytest.mark.parametrize(("d", "sizes"), [(2, (333, 270)), (3, (50, 45, 70))])
 def test_a_fine_grid_is_read_off_a_second_lattice_by_bands(stages, monkeypatch, rng, d, sizes):
     monkeypatch.setattr(lattice_costs, "_READER_LATENCIES", -1000)
-    monkeypatch.setattr(CpuBackend, "gather", None)
+    monkeypatch.setattr(CpuLattice, "gather", None)
     points, grid = rng.normal(size=(500, d)), gpukde.Grid(*(rng.permutation(np.linspace(-5, 5, k)) for k in sizes))
     values = gpukde.evaluate(points, grid, 2.0, method="lattice", backend="cpu")
     assert stages[0].method.reader

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import gpukde
-from gpukde.backend.cpu.backend import CpuBackend
+from gpukde.backend.cpu.lattice_tasks import CpuLattice
+from gpukde.backend.cuda.device import Device
 from gpukde.backend.cuda.lattice import CudaLattice
 from gpukde.engine import run, tuning
 from gpukde.engine.job import Targets
@@ -90,8 +91,8 @@ def test_the_core_weighs_no_more_than_its_bound_in_any_cell(backend, monkeypatch
 
 
 def test_the_tails_pass_over_the_rim_alone(monkeypatch, rng):
-    sizes, cells = [], CpuBackend.cells
-    monkeypatch.setattr(CpuBackend, "cells", lambda self, x, mesh: sizes.append(len(x)) or cells(self, x, mesh))
+    sizes, cells = [], CpuLattice.cells
+    monkeypatch.setattr(CpuLattice, "cells", lambda self, x, mesh: sizes.append(len(x)) or cells(self, x, mesh))
     monkeypatch.setattr(tuning, "CULLING_CELLS", {2: 96})
     points, grid = rng.normal(size=(200_000, 2)), gpukde.Grid([-9, 0, 9], [-9, 0, 9])
     kde = gpukde.KDE(points, 0.2, method="lattice", backend="cpu")
@@ -105,7 +106,7 @@ def test_the_tails_pass_over_the_rim_alone(monkeypatch, rng):
 def test_a_card_that_is_slow_at_float64_spreads_float32_taps(gpu, stages, monkeypatch, rng, d, rtol):
     singles, spread = [], CudaLattice.spread
     monkeypatch.setattr(CudaLattice, "spread", lambda *call: singles.append(call[6]) or spread(*call))
-    monkeypatch.setattr(CudaLattice, "float64_cost", property(lambda self: 32.0, lambda self, cost: None), False)
+    monkeypatch.setattr(Device, "float64_cost", property(lambda self: 32.0, lambda self, cost: None), False)
     case = blobs(rng, 1500, d)
     # The lightest is too light to be put together from a float's bits.
     weights, at = np.append(1e-280, rng.uniform(0.5, 2, 1499)), shapes.locations(rng, case, 200)

@@ -98,7 +98,9 @@ def test_awkward_data(backend, shape, kernel):
 @pytest.mark.parametrize("kernel", ["gaussian", "triangular"])
 def test_factors(backend, kernel, d):
     case, at = prepared(shapes.heavy_tails, d)
-    check_members(case, at, backend, "density gradient", method="direct pruned", kernel=kernel, bw_factors=factors_for(case))
+    check_members(
+        case, at, backend, "density gradient", method="direct pruned", kernel=kernel, bw_factors=factors_for(case)
+    )
     extreme = factors_for(case) ** 12
     check_members(case, at, backend, "density", method="pruned", kernel=kernel, bw_factors=extreme)
 

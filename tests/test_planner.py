@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpukde
-from gpukde.backend.cpu.backend import CpuBackend
+from gpukde.backend.cpu.lattice_tasks import CpuLattice
+from gpukde.backend.cpu.pair_tasks import CpuPairs
 from gpukde.engine.tables import as_grid
 from tests import shapes
 from tests.reference import Reference, grid_rows
@@ -63,8 +64,9 @@ def test_a_flattened_meshgrid_is_read_as_a_grid(stages, rng, columns):
 
 @pytest.mark.parametrize(("d", "method", "work"), [(2, "lattice", "spread"), (5, "pruned", "localise")])
 def test_a_second_call_does_not_pay_for_the_points_again(monkeypatch, rng, d, method, work):
-    points, calls, original = rng.normal(size=(200_000, d)), [], getattr(CpuBackend, work)
-    monkeypatch.setattr(CpuBackend, work, lambda *arguments: calls.append(work) or original(*arguments))
+    kernels = CpuLattice if method == "lattice" else CpuPairs
+    points, calls, original = rng.normal(size=(200_000, d)), [], getattr(kernels, work)
+    monkeypatch.setattr(kernels, work, lambda *arguments: calls.append(work) or original(*arguments))
     kde, first, second = gpukde.KDE(points, backend="cpu"), points[:5000], 0.3 * rng.normal(size=(4000, d)) + 1
     assert gpukde.explain(points, first, backend="cpu").method == method
     kde.pdf(first)

@@ -280,7 +280,7 @@ def test_the_cpu_takes_over_every_member(emulator, rng, trouble):
 @pytest.fixture
 def no_arithmetic(emulator, monkeypatch):
     """The emulator as a package like Numba-CUDA, around whose kernels the work is NumPy's."""
-    runtime = type(registry.gpu("cupy", 1)._runtime)
+    runtime = type(registry.gpu("cupy", 1).runtime)
     monkeypatch.setattr(runtime, "name", "numba-cuda")
     monkeypatch.setattr(runtime, "xp", np)
 

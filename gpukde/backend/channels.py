@@ -40,21 +40,19 @@ class ChannelCertificate(NamedTuple):
 
 
 class ChannelKernels(Protocol):
-    def survey_columns(self, x: Buffer, w: Buffer, scales: Buffer, tallies: Buffer) -> None:
+    def survey(self, x: Buffer, w: Buffer, scales: Buffer, tallies: Buffer) -> None:
         """Add the (n, k) weights of the finite rows of `x` to (parts, TALLIES, k). Sums are of weights times scales."""
 
-    def pack_channels(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, values: Buffer) -> Channels:
+    def pack(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, values: Buffer) -> Channels:
         """Channel c has those of scales[c] w[rows, columns[c]] that are positive and finite. They fill `values`."""
 
-    def spread_channels(
-        self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer
-    ) -> None:
+    def spread(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer) -> None:
         """Fill a (nodes, channels) lattice from the points `x`, in the order of the tiles. `spare` is as large."""
 
-    def band_channels(self, lattice: Buffer, band: Band, out: Buffer) -> None:
+    def band(self, lattice: Buffer, band: Band, out: Buffer) -> None:
         """Apply a band to the middle axis of (outer, nodes, inner), which gives (outer, outputs, inner)."""
 
-    def gather_channels(
+    def gather(
         self,
         at: tuple[Buffer, Mesh, NDArray] | None,
         value: Buffer,
@@ -68,7 +66,7 @@ class ChannelKernels(Protocol):
         The error is the distance to the `upper` lattice. With no `share`, what `sums` held is overwritten.
         """
 
-    def pair_channels(
+    def sum_tiles(
         self,
         sources: Tiles,
         boxes: Buffer | None,
@@ -82,12 +80,12 @@ class ChannelKernels(Protocol):
         sums: Buffer,
         report: Report,
     ) -> None:
-        """As `gather_channels`, for the sums over pairs times 2^shift. No term of weight 1 is over 2^PAIR_SHIFT.
+        """As `gather`, for the sums over pairs times 2^shift. No term of weight 1 is over 2^PAIR_SHIFT.
 
         With `boxes`, tiles are left out where a channel's total in `weights` would be small enough at their distance.
         """
 
-    def finish_channels(
+    def finish(
         self,
         sums: Buffer,
         negatives: NDArray,

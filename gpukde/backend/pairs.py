@@ -14,9 +14,7 @@ from gpukde.backend.records import (
     Buffer,
     Details,
     FastTiles,
-    Profile,
     Report,
-    SmallGroups,
     Term,
     Tiles,
     Tree,
@@ -53,7 +51,7 @@ class PairKernels(Protocol):
     ) -> None:
         """Fill `state` with sums of every pair in the float64 fallback."""
 
-    def pairs(
+    def sum_tiles(
         self,
         term: Term,
         sources: Tiles,
@@ -70,9 +68,6 @@ class PairKernels(Protocol):
 
         The parts together may spend `share` of a near tile's sum before they have summed anything.
         """
-
-    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
-        """The flat totals of each group at each of its locations. If `single`, exponentials may be float32."""
 
     def cumulate(
         self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report

@@ -12,10 +12,7 @@ from gpukde.backend.channels import ChannelKernels
 from gpukde.backend.lattice import LatticeKernels
 from gpukde.backend.pairs import PairKernels
 from gpukde.backend.products import ProductKernels
-from gpukde.backend.records import (
-    Buffer,
-    DeviceView,
-)
+from gpukde.backend.records import Buffer, DeviceView, Profile, SmallGroups
 from gpukde.backend.strips import StripKernels
 from gpukde.saving import read_format, stamped
 
@@ -41,8 +38,11 @@ class BackendError(RuntimeError):
         super().__setstate__(read_format(saved, type(self))[1])
 
 
-class Backend(PairKernels, StripKernels, LatticeKernels, ProductKernels, ChannelKernels, Protocol):
-    """Operations on buffers. Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32."""
+class Backend(Protocol):
+    """Memory, and passes over rows. Each method's kernels are an attribute, which is loaded when it is first used.
+
+    Rows `x` are (n, d) float64, weights `w` are (n,) or None, and indices are int32.
+    """
 
     name: str
     # Equal for back ends that can use each other's buffers.
@@ -63,6 +63,17 @@ class Backend(PairKernels, StripKernels, LatticeKernels, ProductKernels, Channel
     @property
     def xp(self) -> Any:
         """The array namespace: CuPy on its back end, and otherwise NumPy."""
+
+    @property
+    def pairs(self) -> PairKernels: ...
+    @property
+    def strips(self) -> StripKernels: ...
+    @property
+    def lattice(self) -> LatticeKernels: ...
+    @property
+    def products(self) -> ProductKernels: ...
+    @property
+    def channels(self) -> ChannelKernels: ...
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Buffer: ...
@@ -104,6 +115,9 @@ class Backend(PairKernels, StripKernels, LatticeKernels, ProductKernels, Channel
 
         A total is its sum over 2^shift.
         """
+
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
+        """The flat totals of each group at each of its locations. If `single`, exponentials may be float32."""
 
     def finish(
         self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool

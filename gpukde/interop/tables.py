@@ -64,7 +64,7 @@ class HostTable:
 
     def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
         if self.array.dtype == np.float16:
-            return backend.upload(registry.host(backend).from_halves(self.array[start:stop]))
+            return backend.upload(registry.host(backend).products.from_halves(self.array[start:stop]))
         return backend.upload(np.require(self.array[start:stop], np.float32, ["C", "A", "E"]))
 
     def columns(self, start: int, stop: int) -> "HostTable":
@@ -256,7 +256,7 @@ class Bfloat16Table(ChangedTable):
     def narrow_rows(self, backend: Backend, start: int, stop: int) -> Buffer:
         if self.views:
             return self.rows(backend, start, stop)
-        return backend.upload(registry.host(backend).from_halves(self.source.array[start:stop]))
+        return backend.upload(registry.host(backend).products.from_halves(self.source.array[start:stop]))
 
     def snapshot(self, backend: Backend) -> "HostTable | ChangedTable":
         if self.views or self.source.stays_in_file:

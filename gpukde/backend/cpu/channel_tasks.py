@@ -34,12 +34,12 @@ def _any_in_stencil(marks: NDArray, sizes: tuple[int, ...], order: int) -> NDArr
 
 
 class CpuChannels(Host):
-    def survey_columns(self, x: NDArray, w: NDArray, scales: NDArray, tallies: NDArray) -> None:
+    def survey(self, x: NDArray, w: NDArray, scales: NDArray, tallies: NDArray) -> None:
         add, n, parts = partial(channel_rows.survey_dense, read_only(x), read_only(w), scales), len(x), len(tallies)
         pool.run(lambda k: add(n * k // parts, n * (k + 1) // parts, tallies[k]), range(parts), self.threads)
 
     def survey_sparse(self, w: SparseColumns, good: NDArray | None, scales: NDArray, tallies: NDArray) -> None:
-        """As `survey_columns`, for one part. `good` marks the rows that count."""
+        """As `survey`, for one part. `good` marks the rows that count."""
         add = partial(channel_rows.survey_sparse, *w, _NO_MARKS if good is None else good, scales, tallies)
         self.split(add, len(scales), 50 + 3 * len(w.rows) / len(scales))
 
@@ -47,7 +47,7 @@ class CpuChannels(Host):
         shape = -(-n // TILE), width
         return Channels(self.zeros(shape, np.int64), self.empty(shape, np.int32), values)
 
-    def pack_channels(self, w: NDArray, rows: NDArray, columns: NDArray, scales: NDArray, values: NDArray) -> Channels:
+    def pack(self, w: NDArray, rows: NDArray, columns: NDArray, scales: NDArray, values: NDArray) -> Channels:
         channels, inputs = self._no_channels(len(rows), len(columns), values), (read_only(w), rows, columns, scales)
         self.split(partial(channel_rows.mask_dense, *inputs, channels.masks), len(channels.masks), TILE * len(columns))
         channel_rows.count_entries(channels.masks, channels.offsets)
@@ -57,7 +57,7 @@ class CpuChannels(Host):
     def pack_sparse(
         self, w: SparseColumns, places: NDArray, n: int, columns: NDArray, scales: NDArray, values: NDArray
     ) -> Channels:
-        """As `pack_channels`. `places` has each row's place among the `n` in the tiles, or -1."""
+        """As `pack`. `places` has each row's place among the `n` in the tiles, or -1."""
         channels, nanoseconds = self._no_channels(n, len(columns), values), 10 + 3 * len(values) / len(columns)
         pack = partial(channel_rows.pack_sparse, tuple(w), places, columns, scales, tuple(channels))
         # Eight masks share a cache line, so they belong to one task.
@@ -67,7 +67,7 @@ class CpuChannels(Host):
         pool.run(lambda span: pack(True, *span), spans, self.threads)
         return channels
 
-    def spread_channels(
+    def spread(
         self, x: NDArray, channels: Channels, mesh: Mesh, taps: NDArray, lattice: NDArray, spare: NDArray
     ) -> None:
         # One channel's lattice fits a cache, and only its own points touch it.
@@ -85,14 +85,14 @@ class CpuChannels(Host):
         self.split(work, width, nodes / 4 + len(channels.values) / width * len(taps) ** (x.shape[1] - 1))
         self.split(partial(channel_lattice.transpose, apart, lattice), nodes, width / 2)
 
-    def band_channels(self, lattice: NDArray, band: Band, out: NDArray) -> None:
+    def band(self, lattice: NDArray, band: Band, out: NDArray) -> None:
         (outer, _, inner), spans = lattice.shape, np.empty((-(-band.outputs // 4), 3), np.int64)
         channel_lattice.band_spans(band.blocks, band.matrix, spans)
         lanes = _lanes(inner)
         work = partial(channel_lattice.band, lattice, spans, band.matrix, lanes, out)
         self.split(work, outer * inner // len(lanes), 3.0 * (4 + np.maximum(spans[:, 1] - spans[:, 0], 0)).sum())
 
-    def gather_channels(
+    def gather(
         self,
         at: tuple[NDArray, Mesh, NDArray] | None,
         value: NDArray,
@@ -118,7 +118,7 @@ class CpuChannels(Host):
         inputs = read_only(x), mesh.transform, mesh.sizes, taps, (0,) * order, lines, value, upper, marks
         self.split(partial(channel_lattice.gather, *inputs, *outputs), len(x), 10 + len(lines) * order * width / 30)
 
-    def pair_channels(
+    def sum_tiles(
         self,
         sources: Tiles,
         boxes: NDArray | None,
@@ -138,7 +138,7 @@ class CpuChannels(Host):
         spans = self._spans(targets.size, (sources.size * (d + 6) + len(channels.values)) / 30, channel_pairs.GROUP)
         pool.run(lambda span: work(*span), spans, self.threads, report)
 
-    def finish_channels(
+    def finish(
         self,
         sums: NDArray,
         negatives: NDArray,

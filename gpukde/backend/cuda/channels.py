@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from gpukde.backend.channels import ChannelCertificate, Channels
 from gpukde.backend.constants import BLOCK_WARPS, THREAD_OUTPUTS, TILE, WARP_TARGETS
-from gpukde.backend.cuda.lattice import CudaLattice
+from gpukde.backend.cuda.device import Launches
+from gpukde.backend.cuda.lattice import upload_mesh
 from gpukde.backend.cuda.source import WARP, Program
 from gpukde.backend.records import Band, Buffer, Details, Mesh, Report, Tiles
 
@@ -22,36 +23,39 @@ def _warps(width: int) -> int:
     return -(-width // WARP)
 
 
-class CudaChannels(CudaLattice):
-    _float64_work: float
-
-    def survey_columns(self, x: Buffer, w: Buffer, scales: Buffer, tallies: Buffer) -> None:
+class CudaChannels(Launches):
+    def survey(self, x: Buffer, w: Buffer, scales: Buffer, tallies: Buffer) -> None:
         parts, _, k = tallies.shape
-        self.launch(_COLUMNS, "kde_survey_columns", parts * k, x, *x.shape, w, k, scales, parts, tallies)
+        self._gpu.launch(_COLUMNS, "kde_survey_columns", parts * k, x, *x.shape, w, k, scales, parts, tallies)
 
-    def pack_channels(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, values: Buffer) -> Channels:
+    def pack(self, w: Buffer, rows: Buffer, columns: NDArray, scales: NDArray, values: Buffer) -> Channels:
         shape = -(-len(rows) // TILE), len(columns)
-        channels = Channels(self.empty(shape, np.int64), self.empty(shape, np.int32), values)
-        inputs = w, w.shape[1], rows, len(rows), self.upload(columns), self.upload(scales), len(columns)
-        self.launch(_COLUMNS, "kde_pack_channels", math.prod(shape), *inputs, *channels, self.zeros((1,), np.int32))
+        channels = Channels(self._gpu.empty(shape, np.int64), self._gpu.empty(shape, np.int32), values)
+        inputs = w, w.shape[1], rows, len(rows), self._gpu.upload(columns), self._gpu.upload(scales), len(columns)
+        self._gpu.launch(
+            _COLUMNS, "kde_pack_channels", math.prod(shape), *inputs, *channels, self._gpu.zeros((1,), np.int32)
+        )
         return channels
 
-    def spread_channels(
-        self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer
-    ) -> None:
-        width, (layout, weights) = channels.masks.shape[1], self._mesh(mesh, taps)
+    def spread(self, x: Buffer, channels: Channels, mesh: Mesh, taps: NDArray, lattice: Buffer, spare: Buffer) -> None:
+        width, (layout, weights) = channels.masks.shape[1], upload_mesh(self._gpu, mesh, taps)
         inputs = x, *x.shape, layout, mesh.guard, weights, len(taps), *channels, width
-        self.launch(
-            _LATTICE, "kde_spread_channels", len(x) * _warps(width) * WARP, *inputs, self.clear(lattice), block=_BLOCK
+        self._gpu.launch(
+            _LATTICE,
+            "kde_spread_channels",
+            len(x) * _warps(width) * WARP,
+            *inputs,
+            self._gpu.clear(lattice),
+            block=_BLOCK,
         )
 
-    def band_channels(self, lattice: Buffer, band: Band, out: Buffer) -> None:
+    def band(self, lattice: Buffer, band: Band, out: Buffer) -> None:
         outer, _, inner = lattice.shape
         threads = outer * -(-band.outputs // THREAD_OUTPUTS) * inner
         inputs = lattice, *lattice.shape, band.blocks, band.matrix, band.outputs
-        self.launch(_LATTICE, "kde_band_channels", threads, *inputs, out)
+        self._gpu.launch(_LATTICE, "kde_band_channels", threads, *inputs, out)
 
-    def gather_channels(
+    def gather(
         self,
         at: tuple[Buffer, Mesh, NDArray] | None,
         value: Buffer,
@@ -63,13 +67,13 @@ class CudaChannels(CudaLattice):
         width = sums.shape[1]
         common = value, upper, width, *certificate, rows, sums
         if at is None:
-            self.launch(_LATTICE, "kde_read_channels", value.size, len(value), *common)
+            self._gpu.launch(_LATTICE, "kde_read_channels", value.size, len(value), *common)
             return
         x, mesh, taps = at
-        inputs = x, *x.shape, *self._mesh(mesh, taps), len(taps)
-        self.launch(_LATTICE, "kde_gather_channels", len(x) * _warps(width) * WARP, *inputs, *common, block=_BLOCK)
+        inputs = x, *x.shape, *upload_mesh(self._gpu, mesh, taps), len(taps)
+        self._gpu.launch(_LATTICE, "kde_gather_channels", len(x) * _warps(width) * WARP, *inputs, *common, block=_BLOCK)
 
-    def pair_channels(
+    def sum_tiles(
         self,
         sources: Tiles,
         boxes: Buffer | None,
@@ -88,18 +92,20 @@ class CudaChannels(CudaLattice):
         kernel = *details.profile, details.source_scales, details.scale_ranges, shift
         inputs = *exact, *kernel, boxes, 0 if boxes is None else len(boxes), *channels, weights, width, *certificate
         work = sources.size * (2 * d + 30) + 2 * len(channels.values)
-        warps = int(self._float64_work / (work * WARP_TARGETS))
-        step = max(warps, _LEAST_WARPS * self._runtime.processors) * WARP_TARGETS
+        warps = int(self._gpu.float64_work / (work * WARP_TARGETS))
+        step = max(warps, _LEAST_WARPS * self._gpu.runtime.processors) * WARP_TARGETS
         for start in range(0, m, step):
             if start:
-                self.synchronize()
+                self._gpu.synchronize()
                 report(start / m)
             groups = -(-min(step, m - start) // WARP_TARGETS)
-            scratch = self.zeros((groups, WARP_TARGETS + 1, width))
+            scratch = self._gpu.zeros((groups, WARP_TARGETS + 1, width))
             span = start, min(start + step, m)
-            self.launch(_PAIRS, "kde_pair_channels", groups * WARP, *inputs, *span, scratch, rows, sums, block=_BLOCK)
+            self._gpu.launch(
+                _PAIRS, "kde_pair_channels", groups * WARP, *inputs, *span, scratch, rows, sums, block=_BLOCK
+            )
 
-    def finish_channels(
+    def finish(
         self,
         sums: Buffer,
         negatives: NDArray,
@@ -112,9 +118,9 @@ class CudaChannels(CudaLattice):
         results: Buffer,
     ) -> tuple[Buffer, NDArray]:
         columns = len(factors)
-        failures, counts = self.empty((len(sums),), np.int32), self.zeros((columns + 1,), np.int32)
-        inputs = sums, *sums.shape, self.upload(negatives), self.upload(factors), columns, least, log
+        failures, counts = self._gpu.empty((len(sums),), np.int32), self._gpu.zeros((columns + 1,), np.int32)
+        inputs = sums, *sums.shape, self._gpu.upload(negatives), self._gpu.upload(factors), columns, least, log
         places = x, 0 if x is None else x.shape[1], outside, rows
-        self.launch(_COLUMNS, "kde_finish_channels", len(sums) * WARP, *inputs, *places, results, failures, counts)
-        found = self.download(counts)
+        self._gpu.launch(_COLUMNS, "kde_finish_channels", len(sums) * WARP, *inputs, *places, results, failures, counts)
+        found = self._gpu.download(counts)
         return failures[: int(found[-1])], found[:-1]

@@ -20,6 +20,10 @@ from gpukde.backend.records import DeviceView
 
 _ARRAYS = Program("arrays.cu")
 _TYPES = {"double": "f8", "float": "f4", "i64": "i8", "int": "i4", "unsigned char": "u1"}
+# Warps that give a multiprocessor several full loads, so that little of it idles at the end of a launch.
+WARPS_PER_PROCESSOR = 128
+# Float32 instructions for each multiprocessor in one launch: about 50 ms. A display's watchdog ends one after 2 s.
+LAUNCH_WORK = 1e10
 
 
 def parameters_of(program: Program, name: str) -> list[Parameter]:
@@ -66,8 +70,12 @@ class Device:
     """Works on the stream of the first of `views` that is on this GPU, after waiting for those of the others."""
 
     def __init__(self, runtime: Runtime, views: Sequence[DeviceView]) -> None:
-        self._runtime, self.name, self.description = runtime, runtime.name, runtime.description
+        self.runtime, self.name, self.description = runtime, runtime.name, runtime.description
         self.device, self.total_memory, self.room = runtime.device, runtime.total_memory, 0
+        self.float64_cost, self.warps = runtime.float64_ratio / 2, WARPS_PER_PROCESSOR * runtime.processors
+        # The instructions of one launch, in each precision.
+        self.float32_work = LAUNCH_WORK * runtime.processors
+        self.float64_work = self.float32_work / runtime.float64_ratio
         near = (view for view in views if view.device in (None, runtime.device))
         self._streams = [view.stream for view in near if view.stream is not None]
         self._stream, self._held = 0, dict[int, object]()
@@ -77,7 +85,7 @@ class Device:
     @property
     def xp(self) -> Any:
         self._lent = True
-        return self._runtime.xp
+        return self.runtime.xp
 
     def _failure(self, error: Exception) -> BackendError:
         return BackendError(f"the {self.name} back end failed: {type(error).__name__}: {error}")
@@ -97,14 +105,14 @@ class Device:
     @contextmanager
     def session(self) -> Iterator[None]:
         with ExitStack() as stack:
-            self._stream = self._call(stack.enter_context, self._runtime.activate(next(iter(self._streams), None)))
-            if self._stream and self._call(self._runtime.is_capturing, self._stream):
+            self._stream = self._call(stack.enter_context, self.runtime.activate(next(iter(self._streams), None)))
+            if self._stream and self._call(self.runtime.is_capturing, self._stream):
                 raise ValueError(
                     "gpukde cannot run during CUDA graph capture, because it plans from the data's values. "
                     "Call it before or after the capture."
                 )
             for other in set(self._streams) - {self._stream}:
-                self._call(self._runtime.synchronize, other)
+                self._call(self.runtime.synchronize, other)
             try:
                 yield
             except Exception as error:
@@ -119,7 +127,7 @@ class Device:
     def launch(self, program: Program, name: str, threads: int, *arguments: Any, block: int = BLOCK) -> None:
         """Run at least `threads` threads of a kernel."""
         if threads:
-            launcher, parameters = _compiled(self._runtime, program, name)
+            launcher, parameters = _compiled(self.runtime, program, name)
             values = [_argument(*pair) for pair in zip(arguments, parameters, strict=True)]
             self._queue(launcher, -(-threads // block), block, self._stream, values)
 
@@ -130,10 +138,10 @@ class Device:
         return rows[: int(self.download(count)[0])]
 
     def free_memory(self) -> int:
-        return int(self._call(self._runtime.free_memory))
+        return int(self._call(self.runtime.free_memory))
 
     def release(self, limit: float) -> None:
-        self._call(self._runtime.release, limit)
+        self._call(self.runtime.release, limit)
 
     def settle(self) -> None:
         self.synchronize()
@@ -145,12 +153,12 @@ class Device:
 
     def synchronize(self) -> None:
         if self._busy or self._lent:
-            self._call(self._runtime.synchronize, self._stream)
+            self._call(self.runtime.synchronize, self._stream)
             self._busy = False
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        pointer, owner = self._call(self._runtime.allocate, size, self._stream) if size else (0, None)
+        pointer, owner = self._call(self.runtime.allocate, size, self._stream) if size else (0, None)
         return DeviceBuffer(pointer, shape, dtype, owner)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> DeviceBuffer:
@@ -158,11 +166,11 @@ class Device:
 
     def clear(self, buffer: DeviceBuffer) -> DeviceBuffer:
         if buffer.size:
-            self._queue(self._runtime.clear, buffer.pointer, buffer.nbytes, self._stream)
+            self._queue(self.runtime.clear, buffer.pointer, buffer.nbytes, self._stream)
         return buffer
 
     def _is_here(self, array: Array) -> bool:
-        return namespace(array) is self._runtime.xp is not np and array.device.id == self.device
+        return namespace(array) is self.runtime.xp is not np and array.device.id == self.device
 
     def array(self, values: DeviceBuffer | Array) -> Array:
         xp = self.xp
@@ -182,19 +190,19 @@ class Device:
         array = to_host(array)
         buffer = self.empty(array.shape, array.dtype)
         if buffer.size:
-            self._queue(self._runtime.copy_in, buffer.pointer, array.ravel().view(np.uint8), self._stream)
+            self._queue(self.runtime.copy_in, buffer.pointer, array.ravel().view(np.uint8), self._stream)
         return buffer
 
     def download(self, buffer: DeviceBuffer) -> NDArray:
         array = np.empty(buffer.shape, buffer.dtype)
         if buffer.size:
-            self._queue(self._runtime.copy_out, buffer.pointer, array.reshape(-1).view(np.uint8), self._stream)
+            self._queue(self.runtime.copy_out, buffer.pointer, array.reshape(-1).view(np.uint8), self._stream)
             self.synchronize()
         return array
 
     def fetch(self, buffer: DeviceBuffer) -> NDArray:
         # The stream that filled the buffer may be gone by now.
-        device = Device(self._runtime, ())
+        device = Device(self.runtime, ())
         with device.session():
             return device.download(buffer)
 
@@ -225,3 +233,10 @@ class Device:
         grid = self.upload(np.concatenate(axes)), self.upload(layout), len(axes)
         self.launch(_ARRAYS, "kde_expand", count, *grid, start, listed, count, x)
         return x
+
+
+class Launches:
+    """One method's kernels on a GPU."""
+
+    def __init__(self, gpu: Device) -> None:
+        self._gpu = gpu

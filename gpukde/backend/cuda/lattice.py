@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND
-from gpukde.backend.cuda.device import Device
+from gpukde.backend.cuda.device import Device, Launches
 from gpukde.backend.cuda.source import COLUMNS, WARP, Program, splines
 from gpukde.backend.lattice import BandFormula, Sieve
 from gpukde.backend.records import Band, Buffer, Certificate, Mesh
@@ -14,12 +14,13 @@ _NODES, _BANDS = Program("nodes.cu"), Program("bands.cu")
 _MOST_COPIES, _COPIED_NODES = 64, 1 << 21
 
 
-class CudaLattice(Device):
-    def _mesh(self, mesh: Mesh, taps: NDArray | None = None) -> tuple[Buffer, Buffer]:
-        """The mesh and the taps, in one transfer."""
-        both = self.upload(np.concatenate([mesh.transform.ravel(), mesh.sizes, () if taps is None else taps.ravel()]))
-        return both, both[mesh.transform.size + len(mesh.sizes) :]
+def upload_mesh(gpu: Device, mesh: Mesh, taps: NDArray | None = None) -> tuple[Buffer, Buffer]:
+    """The mesh and the taps, in one transfer."""
+    both = gpu.upload(np.concatenate([mesh.transform.ravel(), mesh.sizes, () if taps is None else taps.ravel()]))
+    return both, both[mesh.transform.size + len(mesh.sizes) :]
 
+
+class CudaLattice(Launches):
     def copies(self, nodes: int, n: int) -> int:
         return max(1, min(_MOST_COPIES, _COPIED_NODES // nodes, n // nodes))
 
@@ -34,44 +35,51 @@ class CudaLattice(Device):
         sieve: Sieve | None,
         copies: Buffer,
     ) -> Buffer:
-        (n, d), arguments = x.shape, (x, w, len(x), scale, self._mesh(mesh)[0], mesh.guard, len(copies), copies)
+        (n, d), arguments = (
+            x.shape,
+            (x, w, len(x), scale, upload_mesh(self._gpu, mesh)[0], mesh.guard, len(copies), copies),
+        )
         program = splines(d, len(taps))
         if single:
             program = program._replace(macros=(*program.macros, ("TAP", "float")))
         if sieve:
-            return self.collect(program, "kde_spread", n, *arguments, self._mesh(sieve.mesh)[0], sieve.wanted)
-        self.launch(program, "kde_spread", n, *arguments, None, None, None, None)
-        return self.empty((0,), np.int32)
+            return self._gpu.collect(
+                program, "kde_spread", n, *arguments, upload_mesh(self._gpu, sieve.mesh)[0], sieve.wanted
+            )
+        self._gpu.launch(program, "kde_spread", n, *arguments, None, None, None, None)
+        return self._gpu.empty((0,), np.int32)
 
     def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
-        self.launch(_NODES, "kde_add_copies", len(lattice), copies, *copies.shape, lattice, carry)
+        self._gpu.launch(_NODES, "kde_add_copies", len(lattice), copies, *copies.shape, lattice, carry)
 
     def band_matrices(self, places: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[Buffer]:
         step, reach, valid, edge, value, odd, error, weight, blur = formula
         lengths = (blocks[:, 1] - blocks[:, 0]).tolist()
         polynomials = [len(value)], value, [len(error)], error, [len(weight)], weight
-        tables = self.upload(np.concatenate([places.ravel(), blocks.ravel(), *polynomials]))
-        matrices, count, longest = [self.empty((sum(lengths), BAND)) for _ in range(2)], len(blocks), max(lengths)
+        tables = self._gpu.upload(np.concatenate([places.ravel(), blocks.ravel(), *polynomials]))
+        matrices, count, longest = [self._gpu.empty((sum(lengths), BAND)) for _ in range(2)], len(blocks), max(lengths)
         inputs = tables, count, longest, size, step, reach, valid, edge, odd, blur
-        self.launch(_BANDS, "kde_fill_bands", count * longest * WARP, *inputs, *matrices)
+        self._gpu.launch(_BANDS, "kde_fill_bands", count * longest * WARP, *inputs, *matrices)
         return matrices
 
     def band(self, lattice: Buffer, band: Band) -> Buffer:
         width = lattice.shape[1]
-        out, threads = self.empty((width, band.outputs)), -(-width // COLUMNS) * len(band.blocks) * WARP
-        self.launch(_BANDS, "kde_band", threads, lattice, width, band.blocks, band.matrix, band.outputs, out)
+        out, threads = self._gpu.empty((width, band.outputs)), -(-width // COLUMNS) * len(band.blocks) * WARP
+        self._gpu.launch(_BANDS, "kde_band", threads, lattice, width, band.blocks, band.matrix, band.outputs, out)
         return out
 
     def band_pages(self, pages: Buffer, corners: NDArray, width: int, band: Band) -> Buffer:
-        out, (count, side, _) = self.zeros((width, band.outputs)), pages.shape
-        inputs = pages, self.upload(corners), count, side, width, band.blocks, band.matrix, band.outputs
-        self.launch(_BANDS, "kde_band_pages", count * len(band.blocks) * WARP, *inputs, out)
+        out, (count, side, _) = self._gpu.zeros((width, band.outputs)), pages.shape
+        inputs = pages, self._gpu.upload(corners), count, side, width, band.blocks, band.matrix, band.outputs
+        self._gpu.launch(_BANDS, "kde_band_pages", count * len(band.blocks) * WARP, *inputs, out)
         return out
 
     def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
         m, d = x.shape
-        results = self.empty((m,)), self.empty((m,))
-        self.launch(splines(d, len(taps)), "kde_gather", m, x, m, self._mesh(mesh)[0], value, upper, *results)
+        results = self._gpu.empty((m,)), self._gpu.empty((m,))
+        self._gpu.launch(
+            splines(d, len(taps)), "kde_gather", m, x, m, upload_mesh(self._gpu, mesh)[0], value, upper, *results
+        )
         return results
 
     def certify(
@@ -87,19 +95,19 @@ class CudaLattice(Device):
         shifts: Buffer,
     ) -> Buffer:
         inputs = values, uppers, len(values), *certificate, own, failed
-        return self.collect(_NODES, "kde_certify", len(values), *inputs, rows, sign, sums, shifts)
+        return self._gpu.collect(_NODES, "kde_certify", len(values), *inputs, rows, sign, sums, shifts)
 
     def cells(self, x: Buffer, mesh: Mesh) -> Buffer:
-        cells = self.empty((len(x),), np.int32)
-        self.launch(_NODES, "kde_find_cells", len(x), x, *x.shape, self._mesh(mesh)[0], cells)
+        cells = self._gpu.empty((len(x),), np.int32)
+        self._gpu.launch(_NODES, "kde_find_cells", len(x), x, *x.shape, upload_mesh(self._gpu, mesh)[0], cells)
         return cells
 
     def weigh_cells(self, cells: Buffer, w: Buffer | None, scale: float, size: int) -> NDArray:
         n = len(cells)
-        copies, masses = self.zeros((self.copies(size, n), size)), self.zeros((size,))
-        self.launch(_NODES, "kde_weigh_cells", n, cells, w, n, scale, *copies.shape, copies)
+        copies, masses = self._gpu.zeros((self.copies(size, n), size)), self._gpu.zeros((size,))
+        self._gpu.launch(_NODES, "kde_weigh_cells", n, cells, w, n, scale, *copies.shape, copies)
         self.add_copies(copies, masses, None)
-        return self.download(masses)
+        return self._gpu.download(masses)
 
     def select_cells(self, cells: Buffer, wanted: NDArray) -> Buffer:
-        return self.collect(_NODES, "kde_select_cells", len(cells), cells, len(cells), self.upload(wanted))
+        return self._gpu.collect(_NODES, "kde_select_cells", len(cells), cells, len(cells), self._gpu.upload(wanted))

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpukde.backend.cuda.lattice import CudaLattice
+from gpukde.backend.cuda.device import Launches
+from gpukde.backend.cuda.lattice import upload_mesh
 from gpukde.backend.cuda.source import in_precision
 from gpukde.backend.records import Buffer
 from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Slope, Sorted
@@ -10,22 +11,32 @@ from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Slope, So
 _STRIPS = in_precision("strips.cu", "float32")
 
 
-class CudaStrips(CudaLattice):
+class CudaStrips(Launches):
     def sort_into_strips(self, x: Buffer, w: Buffer | None, scale: float, layout: Layout) -> Sorted:
-        (n, d), mesh, blocks = x.shape, self._mesh(layout.mesh)[0], self.upload(layout.blocks)
-        keys, columns = self.empty((n,), np.int32), self.empty((d + 1, n + GROUP))
-        self.launch(_STRIPS, "kde_strip_keys", n, x, n, d, mesh, blocks, layout.fineness, layout.winding, keys)
-        rows = (keys := self.array(keys)).argsort()
-        counts = self.xp.searchsorted(keys[rows], self.xp.arange(int(layout.strips[-1]), dtype=np.int32), "right")
-        order, ends = (self.upload(indices.astype(np.int32)) for indices in (rows, counts))
-        self.launch(_STRIPS, "kde_strip_columns", n, x, w, n, d, scale, mesh, order, columns)
+        (n, d), mesh, blocks = x.shape, upload_mesh(self._gpu, layout.mesh)[0], self._gpu.upload(layout.blocks)
+        keys, columns = self._gpu.empty((n,), np.int32), self._gpu.empty((d + 1, n + GROUP))
+        self._gpu.launch(_STRIPS, "kde_strip_keys", n, x, n, d, mesh, blocks, layout.fineness, layout.winding, keys)
+        rows = (keys := self._gpu.array(keys)).argsort()
+        counts = self._gpu.xp.searchsorted(
+            keys[rows], self._gpu.xp.arange(int(layout.strips[-1]), dtype=np.int32), "right"
+        )
+        order, ends = (self._gpu.upload(indices.astype(np.int32)) for indices in (rows, counts))
+        self._gpu.launch(_STRIPS, "kde_strip_columns", n, x, w, n, d, scale, mesh, order, columns)
         return Sorted(layout, blocks, order, ends, columns)
 
     def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> Buffer:
         (power, terms), strips, (rows, length) = polynomial, sources.layout.strips, sources.columns.shape
-        moments, count = self.empty((len(sources.ends), len(terms))), len(strips) - 1
-        inputs = sources.columns, length, rows - 1, sources.ends, self.upload(strips), count, self.upload(terms)
-        self.launch(_STRIPS, "kde_strip_moments", count * len(terms), *inputs, len(terms), power, moments)
+        moments, count = self._gpu.empty((len(sources.ends), len(terms))), len(strips) - 1
+        inputs = (
+            sources.columns,
+            length,
+            rows - 1,
+            sources.ends,
+            self._gpu.upload(strips),
+            count,
+            self._gpu.upload(terms),
+        )
+        self._gpu.launch(_STRIPS, "kde_strip_moments", count * len(terms), *inputs, len(terms), power, moments)
         return moments
 
     def sum_strips(
@@ -41,8 +52,8 @@ class CudaStrips(CudaLattice):
     ) -> None:
         (layout, blocks, _, ends, columns), (power, terms), m = sources, polynomial, len(targets.order)
         inputs = blocks, layout.fineness, ends, columns, columns.shape[1], moments, layout.has_outliers
-        at = targets.columns, targets.order, m, len(columns) - 1, self._mesh(layout.mesh)[0]
-        how = self.upload(terms), len(terms), power, rounding.lightest, rounding.blur
-        along = (self.upload(slope.direction), slope.tolerance) if slope else (None, 0.0)
+        at = targets.columns, targets.order, m, len(columns) - 1, upload_mesh(self._gpu, layout.mesh)[0]
+        how = self._gpu.upload(terms), len(terms), power, rounding.lightest, rounding.blur
+        along = (self._gpu.upload(slope.direction), slope.tolerance) if slope else (None, 0.0)
         source = in_precision("strips.cu", rounding.precision)
-        self.launch(source, "kde_sum_strips", m, *inputs, *at, *how, *along, values, uppers)
+        self._gpu.launch(source, "kde_sum_strips", m, *inputs, *at, *how, *along, values, uppers)

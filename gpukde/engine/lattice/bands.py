@@ -72,7 +72,7 @@ class Bands:
     def _fill(self, value: NDArray, odd: bool, error: NDArray, weight: NDArray) -> list[Band]:
         step, valid = self.splines[0].step, MOST_PHASE / max(spline.step for spline in self.splines)
         formula = BandFormula(step, self.reach, valid, self._edge, value, odd, error, weight, self._blur)
-        matrices = self._backend.band_matrices(self._places, self._filled, self._size, formula)
+        matrices = self._backend.lattice.band_matrices(self._places, self._filled, self._size, formula)
         return [Band(self._outputs, self._blocks, matrix) for matrix in matrices]
 
     def gaussian(self) -> list[Band]:
@@ -119,5 +119,5 @@ def spline_band(backend: Backend, order: int, positions: NDArray) -> Band:
 def apply_bands(backend: Backend, bands: list[Band], mesh: Mesh, lattice: Buffer) -> Buffer:
     """One to each axis."""
     for size, band in zip(mesh.sizes, bands, strict=True):
-        lattice = backend.band(lattice.reshape(size, lattice.size // size), band)
+        lattice = backend.lattice.band(lattice.reshape(size, lattice.size // size), band)
     return lattice.reshape(lattice.size)

@@ -46,7 +46,9 @@ def _sampled_masses(job: Job, point_set: PointSet, cells: Cells) -> NDArray:
     for chunk in point_set.chunks():
         rows = scattered_rows(len(chunk.x), math.ceil(share * len(chunk.x))).astype(np.int32)
         x, w, *_ = chunk.subset(backend, backend.upload(rows))
-        masses += backend.weigh_cells(backend.cells(x, cells.mesh), w, job.points.weight_scale, cells.size)
+        masses += backend.lattice.weigh_cells(
+            backend.lattice.cells(x, cells.mesh), w, job.points.weight_scale, cells.size
+        )
     return masses
 
 

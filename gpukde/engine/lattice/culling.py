@@ -46,8 +46,8 @@ def _masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[
     # They are the largest thing that a job on a memory map holds.
     dtype = np.dtype(np.uint16 if point_set.n > tuning.CHUNK_ROWS and cells.size <= 1 << 16 else np.int32)
     for x, w, *_ in point_set.chunks():
-        found = backend.cells(x, cells.mesh)
-        masses += backend.weigh_cells(found, w, job.points.weight_scale, len(masses))
+        found = backend.lattice.cells(x, cells.mesh)
+        masses += backend.lattice.weigh_cells(found, w, job.points.weight_scale, len(masses))
         # A GPU may list a chunk's rows in another order when it loads them again.
         if backend.device is None and point_set.n * dtype.itemsize <= 2 * tuning.KEPT_CELLS:
             kept.append(found.astype(dtype, copy=False))
@@ -61,7 +61,7 @@ def _wanted(job: Job, point_set: PointSet, window: Window, targets: Targets, lea
     near, box = (low - _HORIZON, high + _HORIZON), backend.box(x)
     around = near if box is None else np.clip(whitened_box(job, box, anchor), *near)
     (_, starts, stops), own = Cells.over(job, window), Cells.over(job, Window(window.anchor, *map(tuple, around)))
-    occupied = backend.weigh_cells(backend.cells(x, own.mesh), None, 1.0, own.size) > 0
+    occupied = backend.lattice.weigh_cells(backend.lattice.cells(x, own.mesh), None, 1.0, own.size) > 0
 
     ahead, behind = starts[:, None, :] - own.stops[:, :, None], own.starts[:, :, None] - stops[:, None, :]
     gaps = np.maximum(np.maximum(ahead, behind), 0)
@@ -100,8 +100,8 @@ def cull(
         return cull(job, point_set, window, targets)
 
     def keep(index: int, chunk: Chunk) -> Chunk:
-        found = known_cells[index] if known_cells else backend.cells(chunk.x, cells.mesh)
-        return chunk.subset(backend, backend.select_cells(found, wanted))
+        found = known_cells[index] if known_cells else backend.lattice.cells(chunk.x, cells.mesh)
+        return chunk.subset(backend, backend.lattice.select_cells(found, wanted))
 
     cache = Cache(tuning.CACHE_SHARE / 2)
 

@@ -36,7 +36,10 @@ class Pages(NamedTuple):
     def under(cls, job: Job, point_set: PointSet, mesh: Mesh) -> "Pages":
         backend, cells = job.backend, page_cells(mesh)
         size = math.prod(cells.sizes)
-        counts = sum(backend.weigh_cells(backend.cells(x, cells), None, 1.0, size) for x, *_ in point_set.chunks())
+        counts = sum(
+            backend.lattice.weigh_cells(backend.lattice.cells(x, cells), None, 1.0, size)
+            for x, *_ in point_set.chunks()
+        )
         # Pages that add to the same results follow each other.
         places = np.argwhere(np.reshape(counts, cells.sizes)[1:-1, 1:-1].T)[:, ::-1]
         return cls((PITCH * places).astype(np.int32).tobytes())
@@ -54,7 +57,7 @@ class Pages(NamedTuple):
         starts = np.outer(np.arange(1, len(corners) + 1), [SIDE, 0])
         shifts = np.full((*cells.sizes, 2), -np.inf)
         shifts[tuple(corners.T // PITCH + 1)] = np.linalg.solve(matrix, (starts - corners + offset).T).T
-        moved = backend.array(backend.take(backend.upload(shifts.reshape(-1, 2)), backend.cells(x, cells)))
+        moved = backend.array(backend.take(backend.upload(shifts.reshape(-1, 2)), backend.lattice.cells(x, cells)))
         for k in range(2):
             moved[:, k] += backend.array(x)[:, k] - anchor[k]
         return backend.upload(moved)

@@ -113,7 +113,7 @@ class _Spreader:
             self._move, self._mesh = partial(layer.pages.move, job, self._mesh), layer.pages.stacked(self._mesh)
         backend, nodes, run = job.backend, math.prod(self._mesh.sizes), longest_run(job.lattice_tolerance)
         self._step = min(run, tuning.SPREAD_ROWS)
-        self._copies = backend.zeros((backend.copies(nodes, min(n, run)), nodes))
+        self._copies = backend.zeros((backend.lattice.copies(nodes, min(n, run)), nodes))
         self._total = (backend.zeros((nodes,)), backend.zeros((nodes,))) if long else None
 
     def add(self, chunk: Chunk, sieve: Sieve | None, report: Callable[[int], None]) -> Chunk | None:
@@ -122,9 +122,11 @@ class _Spreader:
         how = job.points.weight_scale, self._mesh, taps(self._order), tap_rounding(job, self._order) > 0, sieve
         for start in range(0, len(x), self._step):
             rows = slice(start, start + self._step)
-            held.append((start, backend.spread(self._move(x[rows]), w if w is None else w[rows], *how, self._copies)))
+            held.append(
+                (start, backend.lattice.spread(self._move(x[rows]), w if w is None else w[rows], *how, self._copies))
+            )
             if self._total:
-                backend.add_copies(self._copies, *self._total)
+                backend.lattice.add_copies(self._copies, *self._total)
             report(len(x[rows]))
         lists = [backend.array(rows) + start for start, rows in held if len(rows)]
         return chunk.subset(backend, backend.upload(backend.xp.concatenate(lists))) if lists else None
@@ -134,7 +136,7 @@ class _Spreader:
             return self._total[0]
         lattice = self._copies[:1].reshape(self._copies.shape[1])
         if len(self._copies) > 1:
-            self._job.backend.add_copies(self._copies[1:], lattice, None)
+            self._job.backend.lattice.add_copies(self._copies[1:], lattice, None)
         return lattice
 
 
@@ -174,7 +176,7 @@ def _core_masses(job: Job, method: LatticeMethod, axes: tuple[int, ...], lattice
 
 def _total(job: Job, total: Buffer, *others: Buffer) -> Buffer:
     for other in others:
-        job.backend.add_copies(other.reshape(1, len(other)), total, None)
+        job.backend.lattice.add_copies(other.reshape(1, len(other)), total, None)
     return total
 
 
@@ -188,9 +190,9 @@ def _blurs(
         for size, band in zip(mesh.sizes, chain, strict=True):
             if pages and result is lattice:
                 held = lattice[SIDE**2 :].reshape(len(pages.corners), SIDE, SIDE)
-                multiply = partial(job.backend.band_pages, held, pages.corners, mesh.sizes[1])
+                multiply = partial(job.backend.lattice.band_pages, held, pages.corners, mesh.sizes[1])
             else:
-                multiply = partial(job.backend.band, result.reshape(size, result.size // size))
+                multiply = partial(job.backend.lattice.band, result.reshape(size, result.size // size))
             result = band.apply(job.backend, multiply)
         return result.reshape(result.size)
 
@@ -281,7 +283,7 @@ def _read(
         blurred = iter(job.prepared(point_set.key, (method, details, outputs), lambda: list(blur(places))))
     if bands := _reading_bands(job, targets.grid, wider, reader.order):
         return [apply_bands(job.backend, bands, wider, lattice) for lattice in blurred]
-    gather = partial(job.backend.gather, targets.x(), wider, taps(reader.order))
+    gather = partial(job.backend.lattice.gather, targets.x(), wider, taps(reader.order))
     results: list[Buffer] = []
     while two := list(islice(blurred, 2)):
         results += gather(two[0], two[-1])[: len(two)]
@@ -353,7 +355,9 @@ def add_lattice(
 
     def certify(output: int, values: Buffer, bounds: Buffer | None, sign: float) -> Buffer:
         certificate = signed if output else plain
-        return backend.certify(values, bounds, certificate, next(own), failed, targets.rows, sign, *totals[output])
+        return backend.lattice.certify(
+            values, bounds, certificate, next(own), failed, targets.rows, sign, *totals[output]
+        )
 
     if not slopes:
         values, uppers, *moments = results

@@ -20,7 +20,7 @@ Edges = list[tuple[float, Array | float]]
 
 
 class MassTiles(NamedTuple):
-    """What `Backend.cumulate` reads. A kernel of factor 1 ends at `reach` on each axis."""
+    """What `PairKernels.cumulate` reads. A kernel of factor 1 ends at `reach` on each axis."""
 
     columns: Array
     extents: Array
@@ -71,4 +71,4 @@ def add_masses(tiles: MassTiles, edges: Sequence[Edges], m: int, show_progress: 
     places = as_columns(namespace(tiles.columns), [place for axis in edges for _, place in axis], m)
     with Progress(show_progress) as progress:
         columns, extents, boxes = map(backend.upload, (tiles.columns, tiles.extents, places))
-        return backend.cumulate(columns, extents, boxes, layout, tiles.series, progress)
+        return backend.pairs.cumulate(columns, extents, boxes, layout, tiles.series, progress)

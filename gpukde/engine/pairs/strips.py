@@ -70,7 +70,7 @@ def _mesh(job: Job, window: Window) -> Mesh:
 def _sort(job: Job, mesh: Mesh, x: Buffer, w: Buffer | None, are_points: bool) -> Sorted:
     """Each block gets as many strips as suit the rows in it."""
     backend, d = job.backend, len(mesh.sizes)
-    counts = backend.weigh_cells(backend.cells(x, mesh), None, 1.0, math.prod(mesh.sizes))
+    counts = backend.lattice.weigh_cells(backend.lattice.cells(x, mesh), None, 1.0, math.prod(mesh.sizes))
     share, fineness = (POINTS_A_SQUARE, _POINT_CELLS) if are_points else (GROUP, _LOCATION_CELLS)
     used, blocks = np.flatnonzero(counts), np.zeros((len(counts), 2), np.int32)
     across = np.maximum((counts[used] / share) ** (1 / d) + 0.5, 1).astype(np.int32)
@@ -78,12 +78,12 @@ def _sort(job: Job, mesh: Mesh, x: Buffer, w: Buffer | None, are_points: bool) -
     blocks[used] = np.column_stack([strips[np.cumsum(across ** (d - 1)) - across ** (d - 1)], across])
     has_outliers = counts.reshape(mesh.sizes)[(slice(2, -2),) * d].sum() < len(x)
     layout = Layout(mesh, blocks, strips, fineness, not are_points, bool(has_outliers))
-    return backend.sort_into_strips(x, w, job.points.weight_scale, layout)
+    return backend.strips.sort_into_strips(x, w, job.points.weight_scale, layout)
 
 
 def _sources(job: Job, mesh: Mesh, chunk: Chunk, polynomial: Polynomial) -> tuple[Sorted, Buffer]:
     sources = _sort(job, mesh, chunk.x, chunk.w, True)
-    return sources, job.backend.strip_moments(sources, polynomial)
+    return sources, job.backend.strips.strip_moments(sources, polynomial)
 
 
 def _outputs(job: Job, point_set: PointSet) -> list[_Output]:
@@ -109,7 +109,7 @@ def _certify(job: Job, sums: list[tuple], adding: float, targets: Targets, total
             floor, share = 2**log2_floor / abs(gain), job.image.share / abs(gain) if job.image else 0.0
             call = Certificate(tolerance, adding, floor, share, 0.0, slope is not None), own, failed, targets.rows
             bounds = uppers if is_trial or len(sums) < 2 else None
-            found = backend.certify(values, bounds, *call, 0.0 if is_trial else gain, *totals[number])
+            found = backend.lattice.certify(values, bounds, *call, 0.0 if is_trial else gain, *totals[number])
     return found
 
 
@@ -133,7 +133,7 @@ def add_strips(
             sources = kept.prepared(chunk.key, (method.window, polynomial.power), make)
             blurred = rounding._replace(blur=rounding.blur + blur)
             for output, values, uppers in sums:
-                backend.sum_strips(*sources, sorted_targets, polynomial, blurred, output.slope, values, uppers)
+                backend.strips.sum_strips(*sources, sorted_targets, polynomial, blurred, output.slope, values, uppers)
             if failures is None:
                 report((done := done + len(chunk.x)) / point_set.n)
         found = _certify(job, sums, 4 * UNIT * chunks, left, totals)

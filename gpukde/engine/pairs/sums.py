@@ -85,16 +85,16 @@ def add_pairs(
         if packed is None:
             packed, rows = _pack_targets(job, method, targets, chunk, order)
         details = pair_details(job, chunk, own, rows, packed.size)
-        parts = backend.parts(term, len(sources.exact), packed.size)
+        parts = backend.pairs.parts(term, len(sources.exact), packed.size)
         shape = parts, MOMENTS + 2 * (len(totals) - 1), packed.size
         state = backend.empty(shape) if moments is None else backend.zeros(shape)
         progress = stretch(report, done / point_set.n, (done + sources.size) / point_set.n)
         done += sources.size
         if term is None or fast is None:
-            backend.fallback(sources, packed, details, job.budget, state, progress)
+            backend.pairs.fallback(sources, packed, details, job.budget, state, progress)
         else:
             # Each part of each chunk works alone, on its own share of the floor and of the seed's slack.
             budget = Budget(tolerance, log2_floor + float(np.log2(sources.size / point_set.n / parts)))
             share = tuning.SEED_SHARE * tolerance
-            backend.pairs(term, sources, fast, packed, details, budget, share, method.prune, state, progress)
+            backend.pairs.sum_tiles(term, sources, fast, packed, details, budget, share, method.prune, state, progress)
         merge_state(job, point_set, state, rows, totals)

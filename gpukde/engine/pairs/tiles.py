@@ -19,7 +19,7 @@ def spatial_order(backend: Backend, x: Buffer, whitening: Whitening, sample_size
     if len(z) == len(x):
         return backend.upload(registry.host(backend).build_tree(z, TILE)[1])
     leaf = max(tuning.SAMPLE_LEAF, TILE * len(z) // len(x) // 2)
-    return backend.order(x, whitening, registry.host(backend).build_tree(z, leaf)[0])
+    return backend.pairs.order(x, whitening, registry.host(backend).build_tree(z, leaf)[0])
 
 
 def pack(
@@ -36,7 +36,7 @@ def pack(
     count = -(-n // TILE)
     exact = backend.empty((count, d if weight_exponent is None else d + 2, TILE))
     tiles = Tiles(n, exact, backend.empty((count if whitening.wide else 0, d, TILE)))
-    backend.whiten(x, w, order, whitening, weight_exponent or 0, gains, tiles)
+    backend.pairs.whiten(x, w, order, whitening, weight_exponent or 0, gains, tiles)
     return tiles
 
 
@@ -48,5 +48,5 @@ def localise(backend: Backend, term: Term, tiles: Tiles, scales: Buffer | None) 
         backend.empty((count, d + 3), real),
         backend.empty((span + count, 2 * d + 1), real),
     )
-    backend.localise(term, tiles, scales, fast)
+    backend.pairs.localise(term, tiles, scales, fast)
     return fast

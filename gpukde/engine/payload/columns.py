@@ -110,13 +110,15 @@ def _tally_sparse(table: SparseTable, points: Table, backend: Backend, scales: N
     while start < table.d:
         stop = table.last_column(start, tuning.BLOCK_ENTRIES / tuning.SPARSE_COST)
         parts.append(_no_tallies(1, stop - start))
-        registry.host(backend).survey_sparse(table.columns(start, stop), good, scales[start:stop], parts[-1][0])
+        registry.host(backend).channels.survey_sparse(
+            table.columns(start, stop), good, scales[start:stop], parts[-1][0]
+        )
         start = stop
     return np.concatenate(parts, axis=2)
 
 
 def tally_columns(table: Table | SparseTable, points: Table, backend: Backend, scales: NDArray) -> NDArray:
-    """The (parts, TALLIES, k) that `survey_columns` gives for all the rows."""
+    """The (parts, TALLIES, k) that `channels.survey` gives for all the rows."""
     numbers = min(tuning.BLOCK_ENTRIES, backend.room // 64)
     if isinstance(table, SparseTable):
         return _tally_sparse(table, points, backend, scales, numbers)
@@ -125,7 +127,7 @@ def tally_columns(table: Table | SparseTable, points: Table, backend: Backend, s
     tallies, factors = backend.upload(_no_tallies(parts, table.d)), backend.upload(scales)
     for start in range(0, table.n, step := max(1, numbers // (table.d + points.d))):
         span = start, min(start + step, table.n)
-        backend.survey_columns(points.rows(backend, *span), table.rows(backend, *span), factors, tallies)
+        backend.channels.survey(points.rows(backend, *span), table.rows(backend, *span), factors, tallies)
     return backend.download(tallies)
 
 
@@ -201,8 +203,8 @@ class Payload:
         part, layout = self.table.columns(block.start, block.stop), (block.columns, block.scales)
         entries = int(block.counts.sum())
         if not isinstance(part, SparseColumns):
-            return backend.pack_channels(part.rows(backend, 0, part.n), rows, *layout, room(entries))
+            return backend.channels.pack(part.rows(backend, 0, part.n), rows, *layout, room(entries))
         assert places is not None
         values = room(entries) if backend.device is None else np.empty(entries)
-        channels = registry.host(backend).pack_sparse(part, places, len(rows), *layout, values)
+        channels = registry.host(backend).channels.pack_sparse(part, places, len(rows), *layout, values)
         return Channels(*map(backend.upload, channels))

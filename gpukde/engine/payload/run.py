@@ -121,7 +121,7 @@ class _Blocks:
         results: Buffer,
         report: Report,
     ) -> tuple[Buffer, NDArray]:
-        """Work in `sums`, and finish into those `rows` of the results. Return what `finish_channels` does."""
+        """Work in `sums`, and finish into those `rows` of the results. Return what `channels.finish` does."""
         block, log, count = stage.block, self._request.log, len(at.visits)
         floors = self._log2_floors[block.start + block.columns] + block.shifts
         for index, (targets, allowance) in enumerate(at.visits):
@@ -133,7 +133,7 @@ class _Blocks:
         with np.errstate(over="ignore"):
             factors = (scales - shifts) * math.log(2) if log else np.exp2(scales / 2) * np.exp2(-shifts / 2)
         places = None if at.targets.grid else at.targets.x(), at.outside, rows
-        return self._backend.finish_channels(sums, block.negatives, factors, LEAST_DENSITY, log, *places, results)
+        return self._backend.channels.finish(sums, block.negatives, factors, LEAST_DENSITY, log, *places, results)
 
     def _redo_together(
         self, block: Block, channels: Channels, left: NDArray, targets: Targets, rows: Buffer, results: Buffer

@@ -98,7 +98,7 @@ class SharedPairs:
         sources = tiles, boxes if self._prune else None, details, self.shift
         payload = self._channels, backend.upload(block.weights)
         packed = pack(backend, targets.x(), None, job.whitening)
-        backend.pair_channels(*sources, packed, *payload, certificate, targets.rows, sums, report)
+        backend.channels.sum_tiles(*sources, packed, *payload, certificate, targets.rows, sums, report)
         return sums
 
 
@@ -132,7 +132,7 @@ class SharedLattice:
     def _product(self, layers: Buffer, name: Hashable, main: Band, band: Band) -> Buffer:
         """It goes to the workspace of that `name`, unless the band is that of an image."""
         out = self._workspace.get(name if band is main else "image", len(layers), band.outputs, layers.shape[2])
-        self._job.backend.band_channels(layers, band, out)
+        self._job.backend.channels.band(layers, band, out)
         return out
 
     def _blur(self, mesh: Mesh, axes: tuple[int, ...], places: list[NDArray]) -> list[Buffer]:
@@ -141,7 +141,7 @@ class SharedLattice:
         lattice = room("lattice", math.prod(mesh.sizes), width)
         if axes != self._axes:
             inputs = self._sources.x, self._channels, mesh, taps(method.spline.order)
-            job.backend.spread_channels(*inputs, lattice, room(0, *lattice.shape))
+            job.backend.channels.spread(*inputs, lattice, room(0, *lattice.shape))
             self._axes = axes
         splines = (method.spline, method.reader) if method.reader else (method.spline,)
         extent, results = method.window.raw_extent(job), []
@@ -170,6 +170,6 @@ class SharedLattice:
         rounding = UNIT * longest_sum(job, int(block.counts.max()), method.spline, method.reach)
         bits = min((method.reach * UNITS) ** 2 - math.log2(3 * d), 1060) - 1 - math.log2(job.image_gain)
         certificate = allowance.certificate(job, block, self.shift, rounding, bits)
-        job.backend.gather_channels(at, value, upper, certificate, targets.rows, sums)
+        job.backend.channels.gather(at, value, upper, certificate, targets.rows, sums)
         report(1.0)
         return sums

@@ -180,7 +180,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
 
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
-        if (run := job.backend.ordered_run(d)) > TILE:
+        if (run := job.backend.pairs.ordered_run(d)) > TILE:
             # The back end finishes the tree, so the sample need only reach down to leaves of half a run.
             size = max(2 * tuning.SAMPLE_LEAF * count // run, TILE)
             return tuning.TREE * size / min(2, job.backend.threads) + count * rate.order / power, size

@@ -104,7 +104,7 @@ def product_cost(
     With so many `columns` of weights, one of their sums may lie `depth` bits under the sum with their largest weight.
     """
     backend, n, d = job.backend, point_set.n, job.points.d
-    if d < tuning.PRODUCT_DIMENSIONS[0] or not backend.formats:
+    if d < tuning.PRODUCT_DIMENSIONS[0] or not backend.products.formats:
         return None
     rate, latency = tuning.CPU_PRODUCTS if backend.device is None else tuning.GPU_PRODUCTS, rates(job).latency
     fixed = tuning.PRODUCT_LATENCIES * latency + rate.look * d
@@ -117,7 +117,7 @@ def product_cost(
     limits = _log2_limits(job, exponents, n, depth + tuning.SLOPE_DEPTH * (order == 1))
     packing = rate.pack * slow * (d + 16 + 8 * carried) + rates(job).pack * job.whitening.matrix.size / 16
     # What a sum cannot certify goes to a filter or to a finer sum. Those are priced before it.
-    for format in sorted(backend.formats, key=lambda format: (format.sums, -format.itemsize)):
+    for format in sorted(backend.products.formats, key=lambda format: (format.sums, -format.itemsize)):
         if format == failed:
             break
         if format.sums == prune or (format.sums and carried and format != FLOAT64):

@@ -53,7 +53,7 @@ def summed(
             # Terms that are each within an eighth of the tolerance keep every output so. Only the others are counted.
             doubts = backend.array(sources.doubts)
             sources = sources._replace(doubts=backend.upload(xp.where(doubts < tolerance / 16, 0, doubts)))
-        backend.sum_products(sources, leaving_out, carries, state, progress)
+        backend.products.sum_products(sources, leaving_out, carries, state, progress)
 
     totals, outputs, real = backend.array(state).sum(axis=0), backend.array(carried), np.finfo(method.format.real)
     upper, doubt = totals[SUM], totals[SLACK]

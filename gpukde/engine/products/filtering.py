@@ -53,7 +53,7 @@ def _filter(
         sources = packed_piece(job, method, chunk)
         values = backend.upload(columns.of(chunk)) if columns else sources.x
         refinement = Refinement(scales, bits, order, values, origins, axes, moments)
-        backend.filter_products(sources, leaving_out, refinement, state, progress)
+        backend.products.filter_products(sources, leaving_out, refinement, state, progress)
     return backend.array(state), backend.array(moments)
 
 

@@ -77,7 +77,9 @@ def margins(method: ProductMethod, measures: Array, log2_weights: Array | float 
 
 
 def _pack(job: Job, method: ProductMethod, x: Buffer, rows: Buffer | None) -> tuple[Packed, Array]:
-    packed, measures = job.backend.pack_rows(x, rows, np.array([axis_scales(job), method.centre]), method.format)
+    packed, measures = job.backend.products.pack_rows(
+        x, rows, np.array([axis_scales(job), method.centre]), method.format
+    )
     return packed, job.backend.array(measures)
 
 
