@@ -5,8 +5,8 @@ import pytest
 
 import gpukde
 from gpukde.engine import run, tuning
-from gpukde.engine.pairs import strips
-from gpukde.engine.planner import choice, strip_costs
+from gpukde.engine.planner import choice, sweep_costs
+from gpukde.engine.sweeps import strips
 from tests import shapes
 from tests.mixture import Mixture, constants
 from tests.reference import grid_rows
@@ -25,7 +25,7 @@ def left(monkeypatch):
         return failures
 
     def cost(*call):
-        return (found := strip_costs.strip_cost(*call)) and found._replace(total=0)
+        return (found := sweep_costs.strip_cost(*call)) and found._replace(total=0)
 
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
     monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
@@ -66,7 +66,7 @@ def test_awkward_data(left, rng, shape):
 
 
 def test_points_beyond_the_window(backend, left, monkeypatch, rng):
-    monkeypatch.setattr(strip_costs, "_MOST_BLOCKS", 50)
+    monkeypatch.setattr(sweep_costs, "_MOST_BLOCKS", 50)
     case = shapes.padded(rng.normal(size=(3000, 2)), 0.25)
     check(case, shapes.locations(rng, case, 150), "epanechnikov", backend)
     assert 0.1 < left[0] < 0.9

@@ -6,9 +6,9 @@ import pytest
 import gpukde
 from gpukde.backend.cpu import host_tasks
 from gpukde.engine import run, tuning
-from gpukde.engine.pairs import sweep
 from gpukde.engine.planner import choice as planner
 from gpukde.engine.planner import routes
+from gpukde.engine.sweeps import line as sweep
 from tests import shapes
 from tests.mixture import COMPACT, KERNELS, Mixture, constants
 from tests.test_members import check_members, prepared

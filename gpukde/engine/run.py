@@ -18,15 +18,15 @@ from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.culling import Rim, cull
 from gpukde.engine.lattice.sums import add_lattice
 from gpukde.engine.lattice.window import whitened_box
-from gpukde.engine.pairs.strips import StripMethod, add_strips
 from gpukde.engine.pairs.sums import add_pairs
-from gpukde.engine.pairs.sweep import add_sweep
 from gpukde.engine.pairs.ties import merge_ties
 from gpukde.engine.planner.choice import Choice, choose
 from gpukde.engine.products.sums import add_products
 from gpukde.engine.progress import stretch
 from gpukde.engine.request import Request
 from gpukde.engine.sinks import Sink
+from gpukde.engine.sweeps.line import add_sweep
+from gpukde.engine.sweeps.strips import StripMethod, add_strips
 
 
 def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:

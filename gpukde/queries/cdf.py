@@ -16,9 +16,10 @@ from gpukde.backend.constants import DECAY, NEGATIVE, TILE
 from gpukde.backend.records import GAUSSIAN
 from gpukde.engine.boundaries.domain import Domain, wrap
 from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, as_columns, mass_tiles
-from gpukde.engine.pairs.sweep import SweptMasses, sweep_time
 from gpukde.engine.planner import routes
+from gpukde.engine.planner.sweep_costs import sweep_time
 from gpukde.engine.request import LATTICE_DIMENSIONS
+from gpukde.engine.sweeps.line import SweptMasses
 from gpukde.engine.tables import Table, scattered_rows
 from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth

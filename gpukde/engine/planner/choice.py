@@ -6,11 +6,10 @@ from gpukde.backend.products import Format
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.pairs.sums import PairMethod
-from gpukde.engine.pairs.sweep import sweep_cost
 from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
 from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
 from gpukde.engine.planner.product_costs import product_cost
-from gpukde.engine.planner.strip_costs import strip_cost
+from gpukde.engine.planner.sweep_costs import strip_cost, sweep_cost
 from gpukde.engine.products.tuning import UNPROBED_PRODUCT
 from gpukde.engine.request import LATTICE_DIMENSIONS
 

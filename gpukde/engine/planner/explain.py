@@ -7,7 +7,6 @@ from gpukde.backend.memory import describe_bytes
 from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy
 from gpukde.engine.cache import chunk_rows, location_bytes, point_bytes
-from gpukde.engine.pairs.strips import StripMethod
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_request
 from gpukde.engine.planner.choice import Choice, choose
@@ -15,6 +14,7 @@ from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.payload_choice import choose_sharing, typical_column
 from gpukde.engine.planner.payload_costs import most_numbers
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
+from gpukde.engine.sweeps.strips import StripMethod
 from gpukde.saving import Saved
 
 

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from gpukde.backend import registry
 from gpukde.backend.arrays import Array, namespace, to_host
-from gpukde.backend.constants import DECAY, POSITIVE, POWER, SHIFT, SUM, UNITS, UNSCALED
-from gpukde.backend.records import GAUSSIAN, Budget, Profile, Report
+from gpukde.backend.constants import DECAY, POWER, SHIFT, SUM, UNITS
+from gpukde.backend.records import Budget, Profile, Report
 from gpukde.engine import tuning
-from gpukde.engine.cache import chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.pairs.sums import PairMethod, add_pairs
 from gpukde.engine.points import Chunk
@@ -24,7 +23,7 @@ _LIGHTEST = 2.0**-800
 
 
 @functools.lru_cache(maxsize=64)
-def _series(profile: Profile, tolerance: float) -> NDArray:
+def power_series(profile: Profile, tolerance: float) -> NDArray:
     """A compact kernel in powers of 1 - r, within a quarter of the tolerance."""
     if profile.family == DECAY:
         return np.ones(1)
@@ -45,11 +44,11 @@ def _slope_series(profile: Profile, tolerance: float) -> tuple[NDArray, NDArray]
     if profile.family == DECAY:
         return np.ones(1), np.zeros(1)
     cut = 0.0 if profile.family == POWER else tolerance * 1e-6
-    series = Polynomial(_series(profile, cut)).deriv().coef
+    series = Polynomial(power_series(profile, cut)).deriv().coef
     return series, np.append(np.zeros(max(profile.b - 1, 0)), _rounding(series) + 16 * cut)
 
 
-def _is_precise(job: Job, point_set: PointSet, series: NDArray) -> bool:
+def is_precise(job: Job, point_set: PointSet, series: NDArray) -> bool:
     """Whether no weight underflows, and the tolerance covers the rounding, that of slopes at most locations."""
     tolerance = job.budget.tolerance
     if _rounding(series) > 0.75 * tolerance:
@@ -62,31 +61,6 @@ def _is_precise(job: Job, point_set: PointSet, series: NDArray) -> bool:
         return min(float(np.abs(w).min()) for w in weights) * job.points.weight_scale
 
     return job.points.weights is None or job.prepared(point_set.key, "lightest", lightest) >= _LIGHTEST
-
-
-def sweep_time(profile: Profile, tolerance: float, n: float, m: float, weighted: bool) -> float:
-    """The nanoseconds of one sweep over `n` points and `m` locations."""
-    powers = len(_series(profile, tolerance))
-    point = tuning.SWEEP_SORT * (3 if weighted else 1) + tuning.SWEEP_POINT * powers
-    return 4 * tuning.CPU.latency + n * point + m * (tuning.SWEEP_SORT * 6 + tuning.SWEEP_LOCATION * powers**2)
-
-
-def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: float) -> float | None:
-    """The nanoseconds of a sweep, if it can serve the job in fewer than `limit`."""
-    spec, points = job.spec, job.points
-    if points.d > 1 or spec.profile == GAUSSIAN or spec.scaling != UNSCALED:
-        return None
-    if spec._replace(moments=None if spec.slopes else spec.moments).is_fallback:
-        return None
-    chunks = -(-points.table.n // chunk_rows(job.backend, 1))
-    # A point is left out by its place in the order, which must then be that of the targets too.
-    paired = chunks == 1 and points.counts.get(POSITIVE) == targets.size == points.table.n
-    if spec.skips and (spec.slopes or not (paired and job.at_points and job.image is None)):
-        return None
-    passes, tolerance = -(-m // targets.size), job.budget.tolerance
-    cost = sweep_time(spec.profile, tolerance, point_set.n * passes, m * chunks, points.weights is not None)
-    cost *= 2 if spec.slopes else 1
-    return cost if cost < limit and _is_precise(job, point_set, _series(spec.profile, tolerance)) else None
 
 
 def _sorted_points(job: Job, chunk: Chunk, order: NDArray | None) -> tuple[NDArray, NDArray | None]:
@@ -115,7 +89,7 @@ def _slopes(job: Job, x: NDArray, w: NDArray | None, at: NDArray) -> tuple[NDArr
 def add_sweep(job: Job, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report) -> None:
     """Add the point set's sums at the targets to the totals."""
     backend, host, (profile, skips) = job.backend, registry.host(job.backend), (job.spec.profile, job.spec.skips)
-    series, given = _series(profile, job.budget.tolerance), backend.download(targets.x())[:, 0]
+    series, given = power_series(profile, job.budget.tolerance), backend.download(targets.x())[:, 0]
     order = sorting_order(given)
     at = host.take(given, order)
     finite = slice(at.searchsorted(-np.inf, "right"), at.searchsorted(np.inf))
@@ -155,7 +129,7 @@ class SweptMasses:
 
     def __init__(self, threads: int, profile: Profile, scale: float, tolerance: float, x: Array, w: Array) -> None:
         self._host, self._profile, self._scale, self._given = registry.cpu(threads), profile, scale, (x, w)
-        tail = Polynomial(_series(profile, tolerance)).integ()
+        tail = Polynomial(power_series(profile, tolerance)).integ()
         self._series = np.asarray(tail.coef / tail.coef.sum(), float)
         self.is_precise = _rounding(self._series) <= tolerance
 

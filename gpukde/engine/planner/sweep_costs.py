@@ -1,17 +1,20 @@
-"""Prices summing a compact kernel strip by strip. Lengths are in the kernel's radii, and times in nanoseconds."""
+"""Prices sweeps along a line, and strip by strip. Lengths are in the kernel's radii, and times in nanoseconds."""
 
 import math
 
 import numpy as np
 
-from gpukde.backend.constants import POWER, UNITS, UNSCALED
+from gpukde.backend.constants import POSITIVE, POWER, UNITS, UNSCALED
+from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.backend.strips import GROUP
 from gpukde.engine import tuning
+from gpukde.engine.cache import chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.window import Window, whiten, whitened_box
-from gpukde.engine.pairs.strips import BLOCK, POINTS_A_SQUARE, StripMethod
 from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
+from gpukde.engine.sweeps.line import is_precise, power_series
+from gpukde.engine.sweeps.strips import BLOCK, POINTS_A_SQUARE, StripMethod
 
 # A window has at most so many blocks. Below this tolerance, too many sums would fail for their moments' rounding.
 _MOST_BLOCKS, _LEAST_TOLERANCE = 1 << 18, 5e-9
@@ -19,6 +22,31 @@ _MOST_BLOCKS, _LEAST_TOLERANCE = 1 << 18, 5e-9
 _RIM_POINT, _STRIP = 170, 4000
 # A slope takes so many times as long as the plain sum.
 _SLOPE = 2.5
+
+
+def sweep_time(profile: Profile, tolerance: float, n: float, m: float, weighted: bool) -> float:
+    """The nanoseconds of one sweep over `n` points and `m` locations."""
+    powers = len(power_series(profile, tolerance))
+    point = tuning.SWEEP_SORT * (3 if weighted else 1) + tuning.SWEEP_POINT * powers
+    return 4 * tuning.CPU.latency + n * point + m * (tuning.SWEEP_SORT * 6 + tuning.SWEEP_LOCATION * powers**2)
+
+
+def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: float) -> float | None:
+    """The nanoseconds of a sweep, if it can serve the job in fewer than `limit`."""
+    spec, points = job.spec, job.points
+    if points.d > 1 or spec.profile == GAUSSIAN or spec.scaling != UNSCALED:
+        return None
+    if spec._replace(moments=None if spec.slopes else spec.moments).is_fallback:
+        return None
+    chunks = -(-points.table.n // chunk_rows(job.backend, 1))
+    # A point is left out by its place in the order, which must then be that of the targets too.
+    paired = chunks == 1 and points.counts.get(POSITIVE) == targets.size == points.table.n
+    if spec.skips and (spec.slopes or not (paired and job.at_points and job.image is None)):
+        return None
+    passes, tolerance = -(-m // targets.size), job.budget.tolerance
+    cost = sweep_time(spec.profile, tolerance, point_set.n * passes, m * chunks, points.weights is not None)
+    cost *= 2 if spec.slopes else 1
+    return cost if cost < limit and is_precise(job, point_set, power_series(spec.profile, tolerance)) else None
 
 
 def _serves(job: Job) -> bool:
