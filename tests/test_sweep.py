@@ -7,7 +7,7 @@ import gpukde
 from gpukde.backend.cpu import host_tasks
 from gpukde.engine import run, tuning
 from gpukde.engine.planner import choice as planner
-from gpukde.engine.planner import routes
+from gpukde.engine.planner import routes, sweep_costs
 from gpukde.engine.sweeps import line as sweep
 from tests import shapes
 from tests.mixture import COMPACT, KERNELS, Mixture, constants
@@ -23,7 +23,7 @@ def sweeps(monkeypatch):
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
     monkeypatch.setattr(tuning, "SORT_ROWS", 700)
     monkeypatch.setattr(host_tasks, "_SWEEP_TARGETS", 1000)
-    monkeypatch.setattr(planner, "sweep_cost", lambda *call: sweep.sweep_cost(*call[:-1], np.inf))
+    monkeypatch.setattr(planner, "sweep_cost", lambda *call: sweep_costs.sweep_cost(*call[:-1], np.inf))
     monkeypatch.setattr(run, "add_sweep", lambda *call: recorded.append(call[2].size) or sweep.add_sweep(*call))
     return recorded
 
