@@ -4,162 +4,31 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import LATTICE_SHIFT, UNITS
-from gpukde.backend.lattice import Sieve
 from gpukde.backend.records import Band, Buffer, Certificate, Mesh, Report
-from gpukde.engine import tuning
 from gpukde.engine.boundaries.bands import FoldedBand, FoldedBands
 from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.bands import UNIT, apply_bands, spline_band, stencil_band
 from gpukde.engine.lattice.cells import Cells
-from gpukde.engine.lattice.core import Core
 from gpukde.engine.lattice.culling import Rim
+from gpukde.engine.lattice.method import (
+    LatticeMethod,
+    grid_places,
+    lattice_mesh,
+    longest_sum,
+    second_lattice,
+    tap_rounding,
+)
 from gpukde.engine.lattice.pages import SIDE, Pages
-from gpukde.engine.lattice.spline import Spline, taps
-from gpukde.engine.lattice.window import Window
+from gpukde.engine.lattice.spline import taps
+from gpukde.engine.lattice.spreading import spread
 from gpukde.engine.pairs.details import own_terms
-from gpukde.engine.points import Chunk
 from gpukde.engine.tables import GridTable
-
-# A rim of more points is not kept for culling.
-_KEPT_RIM = 1 << 21
-
-
-class LatticeMethod(NamedTuple):
-    """A lattice over `window`, whose bands stop at `reach`.
-
-    If `guarded`, points may lie outside the window. With no `reader`, a grid is read straight off the lattice.
-    Otherwise that spline gathers from a second lattice, wider by `margin`, whose step is a multiple of the first's.
-    If there is a `core`, `spline` spreads only the rim around it. With `pages`, the lattice is sparse, and leaves
-    out the points beyond the window, which must be out of reach.
-    """
-
-    spline: Spline
-    window: Window
-    guarded: bool
-    reach: float
-    reader: Spline | None
-    margin: float
-    core: Core | None = None
-    pages: Pages | None = None
-
-    def layers(self) -> list["LatticeMethod"]:
-        """The lattices whose sums are added up."""
-        if self.core is None:
-            return [self]
-        return [self, self._replace(spline=self.core.spline, window=self.core.window, guarded=False)]
-
-
-def longest_run(tolerance: float) -> int:
-    """How many points one node may sum before their rounding takes a third of the tolerance."""
-    return int(tolerance / UNIT / 3)
-
-
-def longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:
-    """How many roundings one term can go through."""
-    return (
-        min(n, longest_run(job.lattice_tolerance)) + job.points.d * (2 * reach / spline.step + 4 * spline.order) + 100
-    )
-
-
-def tap_rounding(job: Job, order: Any) -> Any:
-    """The relative error of a stencil in float32, or zero unless that is faster and takes little of the tolerance."""
-    rounding = 2.0**-24 * (job.points.d * (4 * order - 6) + 3)
-    pays = job.backend.float64_cost > 1 and not job.spec.slopes
-    return rounding * (pays & (rounding < job.budget.tolerance / 3))
-
-
-def lattice_mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
-    order, step = method.spline
-    guard = order * method.guarded
-    low, high = np.array(method.window.low)[list(axes)], np.array(method.window.high)[list(axes)]
-    # Half a node to spare at each end keeps rounding from pushing a point out.
-    sizes = np.floor((high - low) / step).astype(int) + 2 * guard + order + 1
-    transform = np.vstack([method.window.anchor, guard + 0.5 - low / step, job.to_bandwidths[list(axes)] / step])
-    return Mesh(transform, tuple(sizes.tolist()), guard)
-
-
-def grid_places(method: LatticeMethod, mesh: Mesh, grid: GridTable) -> list[NDArray]:
-    """Where a grid's axes lie among the nodes, on a mesh whose axes are in the grid's order."""
-    # A stencil is centred so many nodes past its position.
-    (anchor, offset, *matrix), centre = mesh.transform, method.spline.order / 2 - 1
-    with np.errstate(over="ignore"):
-        return [(grid.axes[a] - anchor[k]) * matrix[a][k] + offset[a] + centre for a, k in enumerate(grid.columns)]
-
-
-def second_lattice(method: LatticeMethod, mesh: Mesh) -> tuple[Mesh, list[NDArray]]:
-    """The mesh that the reader gathers from, and where its nodes lie among those of the first."""
-    (order, step), reader, (anchor, offset, *matrix) = method.spline, method.reader, mesh.transform
-    assert reader is not None
-    ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
-    sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
-    places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + (order / 2 - 1) for size in sizes]
-    return Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes), places
-
-
-class _Spreader:
-    """Spreads about `n` points onto one layer. Long sums go in runs, which are joined by Kahan's sum."""
-
-    def __init__(self, job: Job, layer: LatticeMethod, axes: tuple[int, ...], n: int, long: bool) -> None:
-        self._job, self._mesh, self._order = job, lattice_mesh(job, layer, axes), layer.spline.order
-        self._move: Callable[[Buffer], Buffer] = lambda x: x
-        if layer.pages:
-            self._move, self._mesh = partial(layer.pages.move, job, self._mesh), layer.pages.stacked(self._mesh)
-        backend, nodes, run = job.backend, math.prod(self._mesh.sizes), longest_run(job.lattice_tolerance)
-        self._step = min(run, tuning.SPREAD_ROWS)
-        self._copies = backend.zeros((backend.lattice.copies(nodes, min(n, run)), nodes))
-        self._total = (backend.zeros((nodes,)), backend.zeros((nodes,))) if long else None
-
-    def add(self, chunk: Chunk, sieve: Sieve | None, report: Callable[[int], None]) -> Chunk | None:
-        """Return the points that the sieve holds back."""
-        job, backend, (x, w, *_), held = self._job, self._job.backend, chunk, []
-        how = job.points.weight_scale, self._mesh, taps(self._order), tap_rounding(job, self._order) > 0, sieve
-        for start in range(0, len(x), self._step):
-            rows = slice(start, start + self._step)
-            held.append(
-                (start, backend.lattice.spread(self._move(x[rows]), w if w is None else w[rows], *how, self._copies))
-            )
-            if self._total:
-                backend.lattice.add_copies(self._copies, *self._total)
-            report(len(x[rows]))
-        lists = [backend.array(rows) + start for start, rows in held if len(rows)]
-        return chunk.subset(backend, backend.upload(backend.xp.concatenate(lists))) if lists else None
-
-    def lattice(self) -> Buffer:
-        if self._total:
-            return self._total[0]
-        lattice = self._copies[:1].reshape(self._copies.shape[1])
-        if len(self._copies) > 1:
-            self._job.backend.lattice.add_copies(self._copies[1:], lattice, None)
-        return lattice
-
-
-def _spread(
-    job: Job, method: LatticeMethod, point_set: PointSet, axes: tuple[int, ...], report: Report
-) -> tuple[list[Buffer], list[Chunk] | None]:
-    """The lattice of each layer, and the points of the rim if there is one and it is small enough to keep."""
-    n, core, done, sieve = point_set.n, method.core, 0, None
-    counts, long = (math.ceil(n * core.rim_share), n) if core else (n,), n > longest_run(job.lattice_tolerance)
-    layers = [_Spreader(job, layer, axes, count, long) for layer, count in zip(method.layers(), counts, strict=True)]
-    rim: list[Chunk] | None = None
-    if core:
-        sieve, rim = Sieve(Cells.over(job, method.window).mesh, job.backend.upload(core.mask)), []
-
-    def count(rows: int) -> None:
-        nonlocal done
-        report((done := done + rows) / n)
-
-    for chunk in point_set.chunks():
-        if held := layers[-1].add(chunk, sieve, count):
-            layers[0].add(held, None, lambda rows: None)
-            rim = [*rim, held] if rim is not None and sum(len(each.x) for each in (*rim, held)) <= _KEPT_RIM else None
-    return [layer.lattice() for layer in layers], rim
 
 
 def _core_masses(job: Job, method: LatticeMethod, axes: tuple[int, ...], lattice: Buffer) -> NDArray:
@@ -246,7 +115,7 @@ def _read(
     grid = None if reader else targets.grid
     axes = grid.columns if grid else tuple(range(job.points.d))
     details = *method[:3], core, method.pages, axes, job.budget.tolerance, job.lattice_tolerance
-    lattices, rim = job.prepared(point_set.key, details, partial(_spread, job, method, point_set, axes, report))
+    lattices, rim = job.prepared(point_set.key, details, partial(spread, job, method, point_set, axes, report))
     if core and rim:
         key = None if point_set.key is None else (point_set.key, details)
         points = point_set._replace(n=sum(len(chunk.x) for chunk in rim), key=key, chunks=lambda: rim)

@@ -15,8 +15,8 @@ from gpukde.backend.records import Band, Buffer, Details, Mesh, Report, Tiles
 from gpukde.engine.boundaries.bands import FoldedBands
 from gpukde.engine.job import Job, Targets
 from gpukde.engine.lattice.bands import UNIT
+from gpukde.engine.lattice.method import LatticeMethod, grid_places, lattice_mesh, longest_sum, second_lattice
 from gpukde.engine.lattice.spline import taps
-from gpukde.engine.lattice.sums import LatticeMethod, grid_places, lattice_mesh, longest_sum, second_lattice
 from gpukde.engine.pairs.details import source_details
 from gpukde.engine.pairs.tiles import localise, pack, spatial_order
 from gpukde.engine.payload.columns import Block

@@ -11,9 +11,9 @@ from gpukde.backend.constants import BAND
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.core import Core, find_core
+from gpukde.engine.lattice.method import LatticeMethod, lattice_mesh, longest_run, tap_rounding
 from gpukde.engine.lattice.pages import PITCH, SIDE, Pages
 from gpukde.engine.lattice.spline import ORDERS, Spline
-from gpukde.engine.lattice.sums import LatticeMethod, lattice_mesh, longest_run, tap_rounding
 from gpukde.engine.lattice.window import Window, whiten, whitened_box
 from gpukde.engine.planner import candidates
 from gpukde.engine.planner.candidates import Splines, Windows

@@ -10,7 +10,7 @@ from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
-from gpukde.engine.lattice.sums import longest_run
+from gpukde.engine.lattice.method import longest_run
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import log2_floors
 from gpukde.engine.planner import candidates
