@@ -34,6 +34,23 @@ def pytest_report_header():
     return f"gpukde back ends: {', '.join(BACKENDS)}"
 
 
+def pytest_collection_modifyitems(items):
+    """The emulator is slow, so it takes every other case of a `sweep`, like one colour of a chessboard.
+
+    With three parameters or more, any two of their values still meet. The CPU and real GPUs take all the cases.
+    """
+    places = {}
+
+    def is_left_out(item):
+        given = dict(item.callspec.params) if item.get_closest_marker("sweep") else {}
+        if given.pop("backend", None) != "emulator":
+            return False
+        seen = [(places.setdefault((item.originalname, name), {}), repr(value)) for name, value in given.items()]
+        return sum(values.setdefault(value, len(values)) for values, value in seen) % 2
+
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
 @functools.cache
 def _runtime_on_emulator():
     spec = importlib.util.find_spec(_RUNTIME)

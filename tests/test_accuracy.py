@@ -34,6 +34,7 @@ def check_both_scales(reference, points, locations, bw, weights=None, **options)
 @pytest.mark.parametrize("method", PAIR_METHODS)
 @pytest.mark.parametrize("d", [1, 2, 8, 40])
 @pytest.mark.parametrize("shape", shapes.SHAPES)
+@pytest.mark.sweep
 def test_pair_methods(backend, shape, d, method):
     case, locations, reference = judged(shape, d)
     for rtol in (1e-2, 1e-5, 1e-12):

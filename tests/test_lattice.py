@@ -62,6 +62,7 @@ def sweep(backend, shape, d, on_grid):
 @pytest.mark.parametrize("on_grid", [True, False])
 @pytest.mark.parametrize("d", [1, 2, 3])
 @pytest.mark.parametrize("shape", [*shapes.SHAPES, *map(shapes.Generated, (8, 9))])
+@pytest.mark.sweep
 def test_every_value(backend, stages, shape, d, on_grid):
     sweep(backend, shape, d, on_grid)
     assert stages

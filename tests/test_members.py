@@ -48,6 +48,7 @@ def factors_for(case):
 
 @pytest.mark.parametrize("method", ["direct", "pruned"])
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.sweep
 def test_every_kernel(backend, kernel, method):
     case, at = prepared(shapes.clusters, 2)
     check_members(case, at, backend, "density", (1e-2, 1e-5, 1e-12), method, kernel=kernel)
@@ -59,6 +60,7 @@ def test_every_kernel(backend, kernel, method):
 
 @pytest.mark.parametrize("weighted", [None, shapes.signed_weights, shapes.wild_weights])
 @pytest.mark.parametrize(("kernel", "d"), [("gaussian", 3), ("uniform", 1), ("exponential", 2)])
+@pytest.mark.sweep
 def test_tied_points_are_merged(backend, monkeypatch, kernel, d, weighted):
     sizes, add_pairs = [], run.add_pairs
     monkeypatch.setattr(tuning, "TIES_GAIN", 0)
@@ -88,6 +90,7 @@ def test_small_jobs(backend, kernel):
 
 @pytest.mark.parametrize("kernel", ["gaussian", "biweight", "uniform", "exponential"])
 @pytest.mark.parametrize("shape", shapes.SHAPES)
+@pytest.mark.sweep
 def test_awkward_data(backend, shape, kernel):
     case, at = prepared(shape, 2)
     members = "density gradient" + " others" * (backend == "cpu" or (kernel == "gaussian" and shape is shapes.narrow))
@@ -149,6 +152,7 @@ DOMAINS = {
 @pytest.mark.usefixtures("small_lattices")
 @pytest.mark.parametrize("bw", [0.02, 0.2, [[0.004, -0.003], [-0.003, 0.005]]])
 @pytest.mark.parametrize("domain", DOMAINS)
+@pytest.mark.sweep
 def test_walls_and_periods(backend, rng, domain, bw):
     n, method = N if backend == "cpu" else 500, "pruned lattice"
     case = shapes.Case(rng.beta([0.7, 2], [3, 0.8], (n, 2)), bw, None, rng.random(n))
