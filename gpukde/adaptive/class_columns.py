@@ -21,10 +21,12 @@ def _column(model: Model, request: Request, column: int) -> tuple[Model, Request
     """Its rows are picked on the host."""
     assert request.payload is not None
     cpu = registry.cpu(request.threads)
-    own = column_request(request, request.payload, cpu, column)
-    x, w = (cast(Table, table).rows(cpu, 0, own.points.table.n) for table in (own.points.table, own.points.weights))
-    sample, factors = model.sample.with_rows(x, w, model.sample.domain), own.spec.factors
-    model = model._replace(sample=sample, log2_scale=own.log2_scale, payload=None).with_factors(factors)
+    alone = column_request(request, request.payload, cpu, column)
+    x, w = (
+        cast(Table, table).rows(cpu, 0, alone.points.table.n) for table in (alone.points.table, alone.points.weights)
+    )
+    sample, factors = model.sample.with_rows(x, w, model.sample.domain), alone.spec.factors
+    model = model._replace(sample=sample, log2_scale=alone.log2_scale, payload=None).with_factors(factors)
     return model, model.request(request.locations, request.log)
 
 
@@ -46,10 +48,10 @@ def columns_by_classes(model: Model, request: Request, flat: Array) -> None:
     assert request.payload is not None
     out = flat.reshape(request.locations.n, request.payload.k)
     for column, scale in enumerate(request.payload.log2_scales):
-        own, part = _column(model, request, column)
+        alone, part = _column(model, request, column)
         if np.isnan(scale):
             out[:, column] = np.nan
-        elif classes := plan_classes(own, part):
-            by_classes(own, part, classes, out[:, column])
+        elif classes := plan_classes(alone, part):
+            by_classes(alone, part, classes, out[:, column])
         else:
-            out[:, column] = own.values(part)
+            out[:, column] = alone.values(part)

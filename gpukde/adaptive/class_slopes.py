@@ -109,9 +109,9 @@ def slopes_by_classes(
         rows = slice(start, min(start + tuning.BATCH_ROWS, m))
         z = whitened_locations(model, sample.read(request.locations, rows.start, rows.stop))
         values, excess = xp.zeros(len(z)), xp.zeros(len(z))
-        for part, own in zip(sums.parts, sums.each(z), strict=True):
-            values += own
-            excess += own / float(part.bandwidth.std[0])
+        for part, density in zip(sums.parts, sums.each(z), strict=True):
+            values += density
+            excess += density / float(part.bandwidth.std[0])
         passes = (values >= sums.level) & (classes.rtol * excess + 2 * sums.floor <= spare * magnitudes.least(z))
         left.append(start + xp.flatnonzero(~passes))
         values = xp.where(passes, values, 1.0)

@@ -126,7 +126,7 @@ class KDEClassifier(Saved, ClassifierMixin, BaseEstimator):
         if weights is not None:
             if len(missing := np.flatnonzero(np.isnan(weights))):
                 raise ValueError(f"sample_weight is missing or infinite in row {missing[0]}. Leave such rows out.")
-            X, y, weights = (own[weights > 0] for own in (X, y, weights))
+            X, y, weights = (array[weights > 0] for array in (X, y, weights))
         self.classes_, membership, counts = np.unique(y, return_inverse=True, return_counts=True)
         self.class_prior_ = self._priors(
             counts if weights is None else np.bincount(membership, weights / weights.max())

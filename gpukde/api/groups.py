@@ -135,8 +135,8 @@ def estimate_groups(grouping: Grouping, grid: Any, size: int | None, log: bool, 
 
     values = result.fill_on_host(compute) if log else fill_in_range(result, compute, poles=grouping.has_poles)
     grouping.warn()
-    coordinates, own = data.coordinates, data.coordinates.given_widths
-    std, correlations = grouping.widths.std[:, own], grouping.widths.correlations[:, own, own]
+    coordinates, given = data.coordinates, data.coordinates.given_widths
+    std, correlations = grouping.widths.std[:, given], grouping.widths.correlations[:, given, given]
     if size is not None:
         grid = coordinates.column(0, coordinates.unscaled(0, ranges[0]))
     with np.errstate(over="ignore"):

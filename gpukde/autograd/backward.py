@@ -289,8 +289,8 @@ def _in_engine_units(
         else:
             found = _column(column, loss, k, g, None if logs is None else logs[:, k], set(totals))
         for name, total in totals.items():
-            own = total[:, k] if name == "weights" else total
-            own += found[name]
+            share = total[:, k] if name == "weights" else total
+            share += found[name]
     for name, more in widths.through_rule(model, width, totals["bw"]).items() if follows else ():
         if name in wanted:
             totals[name] += more

@@ -56,7 +56,7 @@ def _work_ahead(options: dict[str, Any], shapes: list[tuple[int, ...]], outs: Se
     def work(model: Model) -> list[Any]:
         logs = model.sample.xp.empty(locations.table.n)
         found = logs, slopes_of(model, model.request(locations.table, True), logs)
-        return [result.fill_with(model.sample.gpu, own) for result, own in zip(results, found, strict=True)]
+        return [result.fill_with(model.sample.gpu, array) for result, array in zip(results, found, strict=True)]
 
     return model.resident(work, locations.views)
 

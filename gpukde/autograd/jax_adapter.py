@@ -72,7 +72,7 @@ def _staged(call: Call, *arrays: jax.Array) -> Arrays:
         return buffer_callback(partial(_callback, call), results, vmap_method="sequential")(*arrays)
 
     def batch(size: int, batched: Sequence[bool], *arrays: jax.Array) -> tuple[Arrays, list[bool]]:
-        axes = tuple(0 if own else None for own in batched)
+        axes = tuple(0 if is_batched else None for is_batched in batched)
         results = _staged(call, *arrays) if call.takes_batch(batched) else jax.vmap(each, axes)(*arrays)
         return results, [True] * len(results)
 

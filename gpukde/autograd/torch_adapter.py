@@ -61,7 +61,10 @@ def _map(apply: Apply, size: int, axes: Sequence[int | None], call: Call, tensor
     batched = [axis is not None for axis in axes]
     if call.takes_batch(batched):
         return list(apply(call, moved))
-    each = (apply(call, [t[k] if own else t for t, own in zip(moved, batched, strict=True)]) for k in range(size))
+    each = (
+        apply(call, [t[k] if is_batched else t for t, is_batched in zip(moved, batched, strict=True)])
+        for k in range(size)
+    )
     return [torch.stack(results) for results in zip(*each, strict=True)]
 
 

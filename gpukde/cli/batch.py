@@ -128,7 +128,7 @@ def evaluate(arguments: Namespace) -> int:
     outputs = [name for name in (arguments.output, arguments.plot) if name not in (None, "-")]
     with ExitStack() as stack:
         refuse_to_replace(
-            outputs, (own for name in names for own in ([sys.stdin.fileno()] if name == "-" else files_of(name)))
+            outputs, (file for name in names for file in ([sys.stdin.fileno()] if name == "-" else files_of(name)))
         )
         for name in names:
             if suffix in PARQUET and Path(name).resolve() in Path(arguments.output).resolve().parents:

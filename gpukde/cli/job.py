@@ -42,8 +42,8 @@ def _grid(spans: list | None, cover: Callable[[Any], Grid]) -> Grid:
     """Each of `spans` is a size, or a first place, a last place and a size. `cover(sizes)` gives the other axes."""
     if spans is None:
         return cover(None)
-    own = cover([max(span[-1], 2) for span in spans]).axes if any(len(span) == 1 for span in spans) else spans
-    return Grid(*(_axis(*span) if len(span) == 3 else axis for span, axis in zip(spans, own, strict=True)))
+    covered = cover([max(span[-1], 2) for span in spans]).axes if any(len(span) == 1 for span in spans) else spans
+    return Grid(*(_axis(*span) if len(span) == 3 else axis for span, axis in zip(spans, covered, strict=True)))
 
 
 class Job:

@@ -69,7 +69,7 @@ def _is_lone(lines: Sequence[str]) -> bool:
     head = list(takewhile(lambda row: not re.search(r"\d,|^-?\d", row), rows))
     if not all(found := [re.fullmatch(r"-?\d+(?:,(\d+))?(?:[eE][-+]?\d+)?", row) for row in rows[len(head) :]]):
         return False
-    ends = [own[1] or "" for own in found if own]
+    ends = [match[1] or "" for match in found if match]
     # Only months, days, minutes and the like are whole numbers with a zero in front.
     padded = any(re.match(r"0\d", end) for end in ends) and any(len(end) > 2 or end > "59" for end in ends)
     if padded and not head:

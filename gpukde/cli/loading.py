@@ -144,9 +144,9 @@ def result_array(shape: tuple[int, ...], scratch: Path) -> NDArray:
 
 def _refuse_missing(source: Source, columns: Sequence[int], values: Sequence[NDArray], done: int) -> None:
     bad = [
-        (int(np.isfinite(own).argmin()), k)
-        for k, own in zip(columns, values, strict=True)
-        if not np.isfinite(own).all()
+        (int(np.isfinite(cells).argmin()), k)
+        for k, cells in zip(columns, values, strict=True)
+        if not np.isfinite(cells).all()
     ]
     if bad:
         row, k = min(bad)
@@ -259,8 +259,8 @@ def load(
             done = 0
             for values, cells in source.numbers(columns, by):
                 values = [
-                    times.as_numbers(own, place, source, k)
-                    for place, (k, own) in enumerate(zip(columns, values, strict=True))
+                    times.as_numbers(read_values, place, source, k)
+                    for place, (k, read_values) in enumerate(zip(columns, values, strict=True))
                 ]
                 if not omit:
                     _refuse_missing(source, columns, values, done)
@@ -274,7 +274,7 @@ def load(
                 done += count
                 bar.update(count)
         x, *others = map(_mapped, files, widths)
-    weights, factors = (own[:, 0] if own.shape[1] == 1 else None for own in others)
+    weights, factors = (read_values[:, 0] if read_values.shape[1] == 1 else None for read_values in others)
     several = Array(others[0], NUMPY, names=tuple(first.names[k] for k in chosen.weights)) if widths[1] > 1 else None
     groups, keys = _groups([seen.coded() for seen in labels]) if labels else (None, [])
     named = [(first.names[k], key) for k, key in zip(chosen.by, keys, strict=True)]

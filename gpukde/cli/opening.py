@@ -31,8 +31,8 @@ def files_of(name: str) -> list[Path]:
     path = Path(name)
     if not path.is_dir():
         return [path]
-    inside = (own for own in path.rglob("*") if own.suffix.lower() in PARQUET and own.is_file())
-    return sorted(own for own in inside if not any(part[0] in "._" for part in own.relative_to(path).parts))
+    inside = (entry for entry in path.rglob("*") if entry.suffix.lower() in PARQUET and entry.is_file())
+    return sorted(entry for entry in inside if not any(part[0] in "._" for part in entry.relative_to(path).parts))
 
 
 def _copy(name: str, suffix: str, scratch: Path) -> Path:

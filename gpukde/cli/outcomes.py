@@ -14,9 +14,9 @@ from gpukde.interop.grid import Grid
 
 
 def unused_name(name: str, taken: Sequence[str]) -> str:
-    lower = {own.casefold() for own in taken}
+    lower = {word.casefold() for word in taken}
     return next(
-        own for own in (name, *(f"{name}_{k}" for k in range(2, len(taken) + 3))) if own.casefold() not in lower
+        word for word in (name, *(f"{name}_{k}" for k in range(2, len(taken) + 3))) if word.casefold() not in lower
     )
 
 
@@ -31,7 +31,11 @@ def _cells(places: NDArray) -> pa.Array:
     if places.dtype.kind != "M":
         return pa.array(places)
     times = np.asarray(places)
-    unit = next(own for own in ("s", "ms", "us", "ns") if np.array_equal(times.astype(f"M8[{own}]"), times, True))
+    unit = next(
+        resolution
+        for resolution in ("s", "ms", "us", "ns")
+        if np.array_equal(times.astype(f"M8[{resolution}]"), times, True)
+    )
     return pa.array(times.astype(f"M8[{unit}]"), pa.timestamp(unit, "UTC" if isinstance(places, UtcTimes) else None))
 
 
@@ -90,7 +94,7 @@ class Outcome(NamedTuple):
         names = self.sources[0].names
         orders: list[Any] = [same_columns(names, source.names) for source in self.sources]
         readers = (
-            [next(own.records(typed)).select(order).schema for own, order in zip(self.sources, orders, strict=True)]
+            [next(part.records(typed)).select(order).schema for part, order in zip(self.sources, orders, strict=True)]
             if typed and len(orders) > 1
             else []
         )

@@ -63,7 +63,7 @@ def _reader(what: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
 def _each(what: str, read: Callable[[str], Any], item: str = "column") -> dict[str, Any]:
     """The settings of a flag that takes a value for each column, with commas between or by being repeated."""
     what += f", or one such for each {item} with commas between"
-    return {"action": "extend", "type": _reader(what, lambda text: [read(own.strip()) for own in text.split(",")])}
+    return {"action": "extend", "type": _reader(what, lambda text: [read(word.strip()) for word in text.split(",")])}
 
 
 def _length(text: str) -> float | str:

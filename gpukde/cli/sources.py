@@ -132,7 +132,9 @@ class Source(ABC):
         while True:
             for batch in islice(self.batches([*columns, *labels], numeric), count, None):
                 found = [self._values(cells, k, done) for k, cells in zip(columns, batch, strict=False)]
-                if len(values := [own for own in found if own is not None]) < len(columns):
+                if len(values := [column_values for column_values in found if column_values is not None]) < len(
+                    columns
+                ):
                     # Batches that were read ahead have the old spelling.
                     break
                 yield values, list(map(self._uniform, batch[len(columns) :], labels))

@@ -50,10 +50,10 @@ def _times(parts: pa.StructArray) -> NDArray:
     def holds(name: str, text: str) -> NDArray:
         return np.asarray(pc.equal(fields[name], text).fill_null(False)) if name in fields else np.zeros(1, bool)
 
-    spelled = [own for k, name in enumerate(_MONTHS, 1) for own in (str(k), f"{k:02}", name[:3], name[:4], name)]
+    spelled = [item for k, name in enumerate(_MONTHS, 1) for item in (str(k), f"{k:02}", name[:3], name[:4], name)]
     month = _floats(pc.index_in(fields["month"], pa.array(spelled))) // 5
     start = (12 * (part("year") - 1970) + np.nan_to_num(month)).astype(np.int64).astype("M8[M]")
-    first, following = (own.astype("M8[D]").astype(np.float64) for own in (start, start + np.timedelta64(1, "M")))
+    first, following = (item.astype("M8[D]").astype(np.float64) for item in (start, start + np.timedelta64(1, "M")))
     day, hour, minute, second = first + part("day") - 1, part("hour"), part("minute"), part("second")
     halved = holds("half", "am") | holds("half", "pm")
     real = (month >= 0) & (first <= day) & (day < following) & (minute < 60) & (second < 61)
@@ -141,7 +141,7 @@ def calendars(cell: str, order: str | None) -> list[Spelling]:
         order = None
     elif order is None and re.match(r"\s*\d\d?\.", cell):
         order = "dmy"
-    return [own for own in CALENDARS if order in (None, own.order) or own.order == "ymd"]
+    return [calendar for calendar in CALENDARS if order in (None, calendar.order) or calendar.order == "ymd"]
 
 
 def is_missing(cell: str) -> bool:

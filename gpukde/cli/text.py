@@ -247,7 +247,9 @@ class TextFile(Source):
                 if kind == pa.int64() and pc.max(pc.binary_length(batch[k])).as_py() > 15:
                     long.add(k)
         # A float64 would round long whole numbers.
-        return [pa.string() if k in long and pa.float64() in own else common_type(own) for k, own in enumerate(kinds)]
+        return [
+            pa.string() if k in long and pa.float64() in seen else common_type(seen) for k, seen in enumerate(kinds)
+        ]
 
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
         types = self._types() if typed else [pa.string()] * len(self.names)

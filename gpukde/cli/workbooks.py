@@ -23,7 +23,7 @@ def _rows(sheet: Any) -> Any:
 def _candidates(sheets: list, name: str | None, title: str) -> list:
     if name is not None:
         if not (found := columns_named([sheet.title for sheet in sheets], name)):
-            raise ValueError(f"{title} has no sheet {name!r}; it has {', '.join(repr(own.title) for own in sheets)}.")
+            raise ValueError(f"{title} has no sheet {name!r}; it has {', '.join(repr(each.title) for each in sheets)}.")
         return [sheets[found[0]]]
     filled = [sheet for sheet in sheets if any(cell is not None for row in _rows(sheet) for cell in row)]
     if not filled:

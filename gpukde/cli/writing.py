@@ -45,9 +45,9 @@ def refuse_to_replace(outputs: Sequence[str], inputs: Iterable[Path | int]) -> N
     with suppress(OSError, ValueError):
         if stat.S_ISREG((status := os.fstat(sys.stdout.fileno())).st_mode):
             existing.append(("standard output", status))
-    for own in inputs if existing else ():
+    for source in inputs if existing else ():
         for name, status in existing:
-            if os.path.samestat(status, os.stat(own)):
+            if os.path.samestat(status, os.stat(source)):
                 raise ValueError(f"{name} is also an input, and would be lost. Choose another name for the output.")
 
 

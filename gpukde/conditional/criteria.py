@@ -66,7 +66,7 @@ class _LeftOut:
             joint = self._joint(at.reshape(-1, summed))
             yield (
                 xp.tile(self.shares * float(volume), len(nodes)),
-                _Others(*(own - xp.tile(by, len(nodes)) for own, by in zip(joint, self._divisor, strict=True))),
+                _Others(*(part - xp.tile(by, len(nodes)) for part, by in zip(joint, self._divisor, strict=True))),
             )
 
 

@@ -37,14 +37,15 @@ def _named(columns: list[Column], side: str) -> list[Column]:
         raise ValueError(f"{side} has no columns.")
     defaults = [side] if len(columns) == 1 else [f"{side}{k}" for k in range(len(columns))]
     return [
-        own._replace(name=name if own.name is None else own.name) for own, name in zip(columns, defaults, strict=True)
+        column._replace(name=name if column.name is None else column.name)
+        for column, name in zip(columns, defaults, strict=True)
     ]
 
 
 def _views(*arguments: Any) -> tuple[DeviceView, ...]:
     """That of the first array on a GPU, if there is one. It names no stream, because the estimator outlives that."""
-    values = [own for each in arguments for own in (each.values() if isinstance(each, Mapping) else [each])]
-    views = (read(own, "x or y").view for own in values if library_of(own).on_gpu)
+    values = [value for each in arguments for value in (each.values() if isinstance(each, Mapping) else [each])]
+    views = (read(value, "x or y").view for value in values if library_of(value).on_gpu)
     return tuple(view._replace(stream=None) for view in views if view)[:1]
 
 
@@ -56,7 +57,7 @@ def _complete_rows(columns: list[Column], weights: Any, nan_policy: str) -> tupl
         )
     if len({column.name for column in columns}) < len(columns):
         raise ValueError(f"the columns of x and y need distinct names, not {[column.name for column in columns]}.")
-    places, missing = [f"column {own.name!r}" for own in columns], np.array([own.missing() for own in columns])
+    places, missing = [f"column {each.name!r}" for each in columns], np.array([each.missing() for each in columns])
     if weights is not None:
         weights = read_row_weights(weights, "weights", missing.shape[1])
         places, missing = [*places, "weights"], np.vstack([missing, np.isnan(weights)])
@@ -144,7 +145,9 @@ class ConditionalKDE(Saved):
         x, y, weights = collect(x=x, y=y, weights=weights)
         views = _views(x, y, weights)
         conditions, outcomes = read_columns(x, "x"), read_columns(y, "y")
-        self._x_named, self._y_named = (all(own.name is not None for own in side) for side in (conditions, outcomes))
+        self._x_named, self._y_named = (
+            all(column.name is not None for column in side) for side in (conditions, outcomes)
+        )
         columns, weights = _complete_rows(_named(conditions, "x") + _named(outcomes, "y"), weights, options.nan_policy)
         sides = ["x"] * len(conditions) + ["y"] * len(outcomes)
         variables = list(map(describe, columns, sides))
@@ -167,7 +170,7 @@ class ConditionalKDE(Saved):
             chosen = dict(zip(self._order, cross_validate(bw, layout, rows).tolist(), strict=True))
             bw = {variable.name: variable.bandwidth(chosen[k]) for k, variable in enumerate(variables)}
         elif set(bw) != {variable.name for variable in variables}:
-            raise ValueError(f"bw must have one entry for each of {[own.name for own in variables]}, not {list(bw)}.")
+            raise ValueError(f"bw must have one entry for each of {[each.name for each in variables]}, not {list(bw)}.")
         self._strengths = np.array([variables[k].strength(bw[variables[k].name], sides[k]) for k in self._order])
         self._bandwidths = {variable.name: float(bw[variable.name]) for variable in variables}
         self._parts = Parts(layout, rows._replace(lasting=True))
@@ -236,7 +239,7 @@ class ConditionalKDE(Saved):
         """Their coordinates. Those very far from the data are pulled in, or ratios of sums would lose their digits."""
         rows, count = encode(x, self._x, self._x_named, "x"), len(self._x)
         per_unit = np.sqrt(self._strengths[:count]) / [
-            own.scale if own.kind == CONTINUOUS else np.inf for own in self._x
+            each.scale if each.kind == CONTINUOUS else np.inf for each in self._x
         ]
         with np.errstate(all="ignore"):
             nearest = rows.clip(*self._parts.box[:, :count])
@@ -259,7 +262,7 @@ class ConditionalKDE(Saved):
         if parts.marginal is None:
             logs -= logs.max(axis=0)
             return logs - np.log(np.exp(logs).sum(axis=0))
-        height = parts.log_height(strengths) - sum(math.log(own.scale) for own in variables[conditions:summed])
+        height = parts.log_height(strengths) - sum(math.log(each.scale) for each in variables[conditions:summed])
         return logs - parts.marginal.logs(strengths[:conditions], rows[:, :conditions]) + height
 
     def logpdf(self, x: Any, y: Any) -> NDArray:

@@ -75,7 +75,7 @@ class Parts:
         if len(self.groups) == 1:
             return [KernelSums(self.rows, variables, weights)]
         members = ((self.membership == g) * (1.0 if weights is None else weights) for g in range(len(self.groups)))
-        return [KernelSums(self.rows, variables, own) for own in members]
+        return [KernelSums(self.rows, variables, member) for member in members]
 
     def levels_of(self, rows: Array) -> Array:
         """The index of each categorical outcome's level."""

@@ -114,9 +114,9 @@ def _columns(layout: Layout, table: NDArray, weights: NDArray | None) -> list[Sc
     """Point masses count only in an outcome. Those in a condition do no harm."""
     return [
         screen(column, weights, masses=k >= layout.conditions)
-        if own.kind == CONTINUOUS
+        if variable.kind == CONTINUOUS
         else Screened(0, False, 0, None)
-        for k, (column, own) in enumerate(zip(table.T, layout.variables, strict=True))
+        for k, (column, variable) in enumerate(zip(table.T, layout.variables, strict=True))
     ]
 
 
@@ -172,7 +172,14 @@ def cross_validate(selector: str, layout: Layout, given: Sample) -> NDArray:
         starts = list(space.starts()) if carried is None else [space.place(carried)]
         sample = sample_of(some, None if weights is None else weights[rows], options, given.views)
         found = sample.resident(partial(_optima, selector, layout, space, starts))
-        best = min(found, key=lambda own: (space.collapsed(own.place).any(), space.floored(own.place).any(), own.value))
+        best = min(
+            found,
+            key=lambda candidate: (
+                space.collapsed(candidate.place).any(),
+                space.floored(candidate.place).any(),
+                candidate.value,
+            ),
+        )
         carried = _grown(space.strengths(best.place), space.continuous, (n / _SEARCH_ROWS) ** (1 / max(levels, 1)))
     if (collapsed := space.collapsed(best.place)).any():
         k = int(collapsed.argmax())

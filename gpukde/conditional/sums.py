@@ -64,7 +64,7 @@ class KernelSums:
     def of_others(self, strengths: NDArray, at: Array | None = None) -> tuple[Array, Array]:
         """The log sums that leave out each row in turn, at itself or at `at`; and their slopes in log strength."""
         (model, halvings), continuous, xp = self._model(strengths), self._continuous, self._sample.xp
-        hermites = np.array([[[k, 1 + own]] for k, own in enumerate(continuous)], np.int32)
+        hermites = np.array([[[k, 1 + is_continuous]] for k, is_continuous in enumerate(continuous)], np.int32)
         spec = model.spec._replace(skips=True, moments=Moments(hermites, np.zeros(len(hermites))))
         request = model.request(self._sample.data.table if at is None else table_of(at), True)._replace(spec=spec)
         request = request._replace(lasting=False)

@@ -131,7 +131,7 @@ def _task_blocks(model: Model, points: Points) -> list[tuple]:
         and (groups := held_together(array := cast(DaskTable, points.table).array))
     ):
         x, w = zip(*blocks_of((points.table, weights), array.chunks[0]), strict=True)
-        return [([x[k] for k in own], weights and [w[k] for k in own], None) for own in groups]
+        return [([x[k] for k in group], weights and [w[k] for k in group], None) for group in groups]
     factors = None if (given := model.factors_at(slice(None))) is None else HostTable(given[:, None])
     return column_blocks(points.table, weights, [factors], _task_sizes(points, joins))
 
@@ -154,12 +154,14 @@ def _over_points(model: Model, points: Points, log: bool) -> Callable[..., Any]:
 
     def at(locations: Any, columns: slice | None = None) -> Any:
         scales = None if payload is None else (payload.log2_scales - payload.exponents)[columns]
-        own, tally = (
+        points_of_task, tally = (
             recipe._replace(columns=columns, log2_columns=scales),
             _tally(points, points.weight_exponent, payload, columns),
         )
         # What is small goes inside the task. As a dependency, it would draw the task away from its points.
-        inside, given = ((own, locations), ()) if isinstance(locations, GridTable) else ((own,), (locations,))
+        inside, given = (
+            ((points_of_task, locations), ()) if isinstance(locations, GridTable) else ((points_of_task,), (locations,))
+        )
         task = dask.delayed(partial(_part, *inside), traverse=False)
         parts = [task(*given, *block) for block in blocks]
         while len(parts) > 1:
@@ -203,7 +205,7 @@ def _lazy_columns(model: Model, k: int, table: Table, log: bool) -> Any:
     spans = [slice(start, min(start + step, k)) for start in range(0, k, step)]
     return array.block(
         [
-            [array.from_delayed(at(block, own), (size, own.stop - own.start), np.float64) for own in spans]
+            [array.from_delayed(at(block, span), (size, span.stop - span.start), np.float64) for span in spans]
             for size, block in blocks
         ]
     )

@@ -64,10 +64,10 @@ def held_together(array: Any) -> list[list[int]] | None:
     """The partitions of a Dask array in groups, one for each thread where they are. None unless all are in memory."""
     sizes, groups, taken = array.chunks[0], list[list[int]](), set[int]()
     for threads, held in _holders(array):
-        loads, own = np.zeros(threads), [list[int]() for _ in range(threads)]
+        loads, shares = np.zeros(threads), [list[int]() for _ in range(threads)]
         for k in sorted(set(held) - taken, key=lambda k: -sizes[k]):
-            own[thread := int(loads.argmin())].append(k)
+            shares[thread := int(loads.argmin())].append(k)
             loads[thread] += sizes[k]
-        groups += map(sorted, filter(None, own))
+        groups += map(sorted, filter(None, shares))
         taken.update(held)
     return groups if len(taken) == len(sizes) else None

@@ -58,8 +58,8 @@ def read_columns(value: Any, name: str, count: int | None = None) -> list[Column
     """The columns of the argument called `name`. A flat sequence is one column, or one row if `count` is over 1."""
     if isinstance(value, Mapping):
         columns = []
-        for key, own in value.items():
-            column, *others = read_columns(own, f"column {key!r} of {name}", 1)
+        for key, entry in value.items():
+            column, *others = read_columns(entry, f"column {key!r} of {name}", 1)
             if others:
                 raise ValueError(f"column {key!r} of {name} has {1 + len(others)} columns. Give each its own name.")
             columns.append(column._replace(name=key))

@@ -88,7 +88,9 @@ def _on_clocks(array: Array, name: str, clocks: Clocks | None) -> Array:
         return array._replace(clocks=array.clocks or clocks or ())
     if [clock is None for clock in clocks] != [clock is None for clock in array.clocks]:
         raise TypeError(f"{name} must hold times in the same columns as points.")
-    offsets = [clock.offset(own, name) if clock and own else 0 for clock, own in zip(clocks, array.clocks, strict=True)]
+    offsets = [
+        clock.offset(other, name) if clock and other else 0 for clock, other in zip(clocks, array.clocks, strict=True)
+    ]
     return array._replace(values=array.values + np.array(offsets), clocks=clocks)
 
 

@@ -187,7 +187,9 @@ class Coordinates(NamedTuple):
         if names is None and len(columns) == 1:
             return columns[0][:, None]
         if self.frames is None or names is None:
-            return np.column_stack([as_objects(own) if self.clocks[k] else own for k, own in enumerate(columns)])
+            return np.column_stack(
+                [as_objects(column) if self.clocks[k] else column for k, column in enumerate(columns)]
+            )
         import narwhals.stable.v2 as nw
 
         frame = nw.from_dict(dict(zip(names, map(np.asarray, columns), strict=True)), backend=self.frames)  # type: ignore[arg-type]

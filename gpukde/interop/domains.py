@@ -82,7 +82,8 @@ def _read_period(period: Any, data: Data) -> list[float]:
     if len(given) != d:
         raise ValueError(f"period must be a number, or {d} of them with None for axes that do not wrap.{data.hint}")
     periods = [
-        own if own is None else length(own, "period", bool(data.coordinates.clock(k))) for k, own in enumerate(given)
+        each if each is None else length(each, "period", bool(data.coordinates.clock(k)))
+        for k, each in enumerate(given)
     ]
     if not all(value is None or 0 < value < math.inf for value in periods):
         raise ValueError(f"period must be positive and finite, or None for an axis that does not wrap, not {period!r}.")

@@ -49,11 +49,11 @@ class _HostSink:
 
     def put_block(self, backend: Backend, start: int, column: int, values: Buffer) -> None:
         block, (m, width) = backend.download(values), values.shape
-        if (own := self._rows()[..., column : column + width]).ndim != 2:
-            own.flat[start * width : (start + m) * width] = block.reshape(-1)
+        if (part := self._rows()[..., column : column + width]).ndim != 2:
+            part.flat[start * width : (start + m) * width] = block.reshape(-1)
             return
-        own = own[start : start + m]
-        registry.host(backend).split(lambda first, last: np.copyto(own[first:last], block[first:last]), m, 5 + width)
+        part = part[start : start + m]
+        registry.host(backend).split(lambda first, last: np.copyto(part[first:last], block[first:last]), m, 5 + width)
 
 
 class _DeviceSink:
@@ -76,8 +76,8 @@ class _DeviceSink:
         return _DeviceSink(self._view.columns(column, column + 1))
 
     def put_block(self, backend: Backend, start: int, column: int, values: Buffer) -> None:
-        own = _DeviceSink(self._view.columns(column, column + values.shape[1]))
-        own.put(backend, start * values.shape[1], values.reshape(values.size))
+        part = _DeviceSink(self._view.columns(column, column + values.shape[1]))
+        part.put(backend, start * values.shape[1], values.reshape(values.size))
 
 
 def _overlap(out: Array, table: Any) -> bool:
@@ -157,11 +157,11 @@ class Result:
         """Call `compute` with a flat array to fill, and return what the caller should get."""
         target = self._target
         self._check_room(host_memory())
-        own = target.values if target is not None and target.view is None else None
-        array = own if own is not None and own.flags.c_contiguous else np.empty(self._shape)
+        given = target.values if target is not None and target.view is None else None
+        array = given if given is not None and given.flags.c_contiguous else np.empty(self._shape)
         compute(array.reshape(-1))
-        if own is not None and own is not array:
-            own[...] = array
+        if given is not None and given is not array:
+            given[...] = array
         return self._deliver(array)
 
     def fill_array(self, gpu: Backend | None, compute: Callable[[Any], object]) -> Any:
@@ -196,8 +196,8 @@ class Result:
             out = flat.reshape(values.shape)
             for start, stop in zip(firsts, [*firsts[1:], len(out)], strict=True):
                 for columns in np.ndindex(values.numblocks[1:]):
-                    own = (slice(start, stop), *(slice(k * width, (k + 1) * width) for k in columns))
-                    out[own] = values[own].compute()
+                    part = (slice(start, stop), *(slice(k * width, (k + 1) * width) for k in columns))
+                    out[part] = values[part].compute()
 
         return self.fill_on_host(compute)
 

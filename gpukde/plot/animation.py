@@ -71,8 +71,12 @@ def animate(
 
     def added(frame: int) -> Any:
         rows = slice(ends[frame], ends[frame + 1])
-        own = {"weights": weights[rows], "bw_factors": None if factors is None else factors[rows], "normalize": False}
-        arguments: dict[str, Any] = data.arguments(numbers[rows]) | settled | own
+        by_row = {
+            "weights": weights[rows],
+            "bw_factors": None if factors is None else factors[rows],
+            "normalize": False,
+        }
+        arguments: dict[str, Any] = data.arguments(numbers[rows]) | settled | by_row
         return evaluate(grid=at, **arguments) * gain
 
     scales.prepare(ax, laid_out.window)

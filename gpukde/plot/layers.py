@@ -222,16 +222,16 @@ def _zoom(ax: Axes, before: NDArray, footprints: Sequence[Footprint], scales: Sc
 
     What was within the data limits `before` stays in view.
     """
-    contours = [own for own in ax.collections if isinstance(own, ContourSet)]
-    outlines = [np.asarray(own.get_paths()[0].vertices) for own in contours]
+    contours = [each for each in ax.collections if isinstance(each, ContourSet)]
+    outlines = [np.asarray(each.get_paths()[0].vertices) for each in contours]
     if bare and footprints[0].domain is None and scales.coordinates.sphere is None:
         # Without walls there is room for a margin, so that a narrow class does not hide under the frame.
         canvas.allow_margins(*contours)
     for k, axis in enumerate((ax.xaxis, ax.yaxis)[: footprints[0].box.shape[1]]):
         if not (bare or (k in scales.coordinates.logs and axis.get_scale() == "linear")):
             continue
-        ends = [quantiles(own, [0.01, 0.99])[:, k] + own.bandwidth.std[k] * np.array([-2, 2]) for own in footprints]
-        kept = np.concatenate([scales.place(k, np.ravel(ends)), *(own[:, k] for own in outlines)])
+        ends = [quantiles(each, [0.01, 0.99])[:, k] + each.bandwidth.std[k] * np.array([-2, 2]) for each in footprints]
+        kept = np.concatenate([scales.place(k, np.ravel(ends)), *(each[:, k] for each in outlines)])
         low, high = np.clip([kept.min() if bare else 0, kept.max()], *axis.get_data_interval())
         axis.set_data_interval(min(low, before[0, k]), max(high, before[1, k]), ignore=True)
         ax.autoscale_view()

@@ -72,10 +72,10 @@ class Scales(NamedTuple):
 
     def asked(self, at: Grid | NDArray) -> Any:
         """A mesh's locations, or rows like them, as an estimate takes them."""
-        own = self.coordinates
+        coordinates = self.coordinates
         if isinstance(at, Grid):
-            return Grid(*(own.column(k, own.unscaled(k, axis)) for k, axis in enumerate(at.axes)))
-        return Array(_by_column(own.unscaled, at), NUMPY, clocks=own.clocks)
+            return Grid(*(coordinates.column(k, coordinates.unscaled(k, axis)) for k, axis in enumerate(at.axes)))
+        return Array(_by_column(coordinates.unscaled, at), NUMPY, clocks=coordinates.clocks)
 
     def place(self, k: int, values: NDArray) -> NDArray:
         """Where the values of column k in a mesh are drawn."""

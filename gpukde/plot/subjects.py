@@ -176,7 +176,7 @@ class PictureData:
         labels, codes = read_labels(by, "by", len(self.x))
         if self.options.get("nan_policy") != "omit":
             given = {"points": self.x} | self._for_each_point()
-            for name, bad in ("by", codes < 0), *((name, ~np.isfinite(own)) for name, own in given.items()):
+            for name, bad in ("by", codes < 0), *((name, ~np.isfinite(array)) for name, array in given.items()):
                 if bad.any():
                     row = np.argwhere(bad)[0, 0]
                     raise ValueError(f"{name} is missing in row {row}. Pass nan_policy='omit' to leave such rows out.")

@@ -49,6 +49,6 @@ def condensed(model: Model, values: Array, shares: Array, draws: int) -> tuple[A
     rows, runs = xp.flatnonzero(~merged[cells]), xp.flatnonzero(merged)
     nodes = (origins[runs] + offsets[:, runs] * length).clip(values[0], values[-1])
     values, shares = (
-        xp.concatenate([own[rows], new.ravel()]) for own, new in ((values, nodes), (shares, weights[:, runs]))
+        xp.concatenate([old[rows], new.ravel()]) for old, new in ((values, nodes), (shares, weights[:, runs]))
     )
     return values[used := xp.flatnonzero(shares > 0)], shares[used]

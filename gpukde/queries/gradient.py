@@ -78,8 +78,8 @@ def gradient(request: Request, model: Model, flat: Array, logs: Array | None = N
     if (classes := plan_slopes(model, request)) is None:
         _by_engine(request, model, out, logs)
     elif len(left := slopes_by_classes(model, request, classes, _lengths(request.whitening), out, logs)):
-        slopes, own = sample.xp.empty((len(left), out.shape[1])), sample.xp.empty(len(left))
-        _by_engine(request._replace(locations=table_of(sample.read(request.locations)[left])), model, slopes, own)
+        slopes, left_logs = sample.xp.empty((len(left), out.shape[1])), sample.xp.empty(len(left))
+        _by_engine(request._replace(locations=table_of(sample.read(request.locations)[left])), model, slopes, left_logs)
         out[left] = slopes
         if logs is not None:
-            logs[left] = own
+            logs[left] = left_logs

@@ -45,10 +45,10 @@ def _first_edges(model: Model, reach: float, every_kink: bool) -> NDArray:
     values, factors, parts = x[:, 0], model.factors_at(kept), list[NDArray]()
     # Kernels that are within a factor of two in width share their edges.
     for factor in narrowest * 2.0 ** np.arange(int(math.log2(widest / narrowest)) + 1):
-        own = values if factors is None else values[(factors >= factor) & (factors <= 2.001 * factor)]
-        if len(own):
+        alike = values if factors is None else values[(factors >= factor) & (factors <= 2.001 * factor)]
+        if len(alike):
             padding = reach * std * min(2 * factor, widest)
-            firsts, lasts = stretches(own, 2 * padding)
+            firsts, lasts = stretches(alike, 2 * padding)
             counts = np.ceil((lasts - firsts + 2 * padding) / (std * factor) * _RATE)
             _check_cells(counts.sum() + sum(part.size for part in parts))
             parts += [_divided(firsts - padding, lasts + padding, counts.astype(np.int64)), lasts + padding]

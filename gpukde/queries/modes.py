@@ -88,7 +88,7 @@ class _Climbers(NamedTuple):
     moves: Array
 
     def some(self, rows: Array | slice) -> "_Climbers":
-        return _Climbers(*(own[rows] if isinstance(rows, slice) else own.take(rows, axis=0) for own in self))
+        return _Climbers(*(field[rows] if isinstance(rows, slice) else field.take(rows, axis=0) for field in self))
 
 
 def _lengths(rows: Array) -> Array:
@@ -296,8 +296,8 @@ class _Landscape:
         labels = xp.where((reached == reached[:, :1]).all(axis=1), reached[:, 0], -1)[places]
         if not len(rest := xp.flatnonzero(labels < 0)):
             return ends, labels
-        more, own = self._by_corners(x.take(rest, axis=0), cell / 4)
-        labels[rest] = own + len(ends)
+        more, labelled = self._by_corners(x.take(rest, axis=0), cell / 4)
+        labels[rest] = labelled + len(ends)
         return xp.concatenate([ends, more]), labels
 
     def modes(self, x: Array) -> tuple[Array, Array]:

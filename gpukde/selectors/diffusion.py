@@ -157,9 +157,9 @@ class _Spectrum:
     def widths(self, log_width: float) -> NDArray:
         if self._d == 1:
             return np.exp([log_width])
-        *own, mixed = self.curvatures(math.exp(2 * log_width))
-        ratio = np.divide(own[::-1], own) ** 0.75
-        return (ratio / (4 * math.pi * self._size * (mixed + math.sqrt(math.prod(own))))) ** (1 / 6)
+        *pure, mixed = self.curvatures(math.exp(2 * log_width))
+        ratio = np.divide(pure[::-1], pure) ** 0.75
+        return (ratio / (4 * math.pi * self._size * (mixed + math.sqrt(math.prod(pure))))) ** (1 / 6)
 
 
 def _root(spectrum: _Spectrum, least: float, widest: bool) -> float | None:

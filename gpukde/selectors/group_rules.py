@@ -41,7 +41,7 @@ def grouped_rule(rule: str, runs: Runs) -> tuple[NDArray, NDArray | None]:
             return runs.sums(values) / counts if shares is None else runs.sums(values * shares)
 
         means = [mean(column) for column in x.T]
-        centred = [column - own.repeat(counts) for column, own in zip(x.T, means, strict=True)]
+        centred = [column - centre.repeat(counts) for column, centre in zip(x.T, means, strict=True)]
         # What rounding left of the means is taken out of the squares.
         rests, covariances = [mean(column) for column in centred], np.empty((len(counts), d, d))
         for i, j in zip(*np.tril_indices(d), strict=True):

@@ -159,9 +159,9 @@ def _least_error(curvature: NDArray, n: float) -> NDArray:
     root = np.eye(d) * (d * variance / np.einsum("iijj", curvature)) ** (1 / (d + 4))
     traces, overlaps = np.einsum("aii->a", basis), np.einsum("aij,bij->ab", basis, basis)
     for _ in range(500):
-        turned, own = root @ basis @ root.T, variance / abs(np.linalg.det(root))
-        slope = np.einsum("aij,ijkl,kl->a", turned, curvature, root @ root.T) - own * traces
-        hessian = np.einsum("aij,ijkl,bkl->ab", turned, curvature, turned) + own * (
+        turned, spread = root @ basis @ root.T, variance / abs(np.linalg.det(root))
+        slope = np.einsum("aij,ijkl,kl->a", turned, curvature, root @ root.T) - spread * traces
+        hessian = np.einsum("aij,ijkl,bkl->ab", turned, curvature, turned) + spread * (
             overlaps + np.outer(traces, traces) / 2
         )
         step = np.einsum("a,aij->ij", np.linalg.solve(hessian, -slope), basis)

@@ -36,12 +36,12 @@ _load = loader(lambda itemsize: GROUP)
 
 
 @inline
-def _box_bits(boxes: NDArray, node: int, details: Details, targets: NDArray, own: int, live: int) -> float:
+def _box_bits(boxes: NDArray, node: int, details: Details, targets: NDArray, first_target: int, live: int) -> float:
     """The fewest halvings from a box to a live target. A compact kernel has none inside its rim."""
     d = targets.shape[1]
-    squares = splat(_load(targets, own), 0)
+    squares = splat(_load(targets, first_target), 0)
     for k in range(d):
-        z = _load(targets, own + k * TILE)
+        z = _load(targets, first_target + k * TILE)
         gap = larger(larger(boxes[node, k] - z, z - boxes[node, d + k]), 0)
         squares = multiply_add(gap, gap, squares)
     squares *= (details.scale_ranges[node, 0] if len(details.scale_ranges) else 1.0) * (1 - 1e-9)
@@ -52,15 +52,15 @@ def _box_bits(boxes: NDArray, node: int, details: Details, targets: NDArray, own
 
 
 @inline
-def _terms(tiles: tuple, details: Details, shift: float, tile: int, point: int, own: int) -> Any:
+def _terms(tiles: tuple, details: Details, shift: float, tile: int, point: int, first_target: int) -> Any:
     exact, low, targets, targets_low = tiles
     d = targets.shape[1]
     first = tile * (d + 2) * TILE + point
-    squares = splat(_load(targets, own), 0)
+    squares = splat(_load(targets, first_target), 0)
     for k in range(d):
-        gap = _load(targets, own + k * TILE) - at(exact, first + k * TILE)
+        gap = _load(targets, first_target + k * TILE) - at(exact, first + k * TILE)
         if len(low):
-            gap += _load(targets_low, own + k * TILE) - at(low, (tile * d + k) * TILE + point)
+            gap += _load(targets_low, first_target + k * TILE) - at(low, (tile * d + k) * TILE + point)
         squares = multiply_add(gap, gap, squares)
     if len(details.source_scales):
         squares *= at(details.source_scales, tile * TILE + point)
@@ -102,10 +102,10 @@ def pairs(
     totals, allowances = terms[TILE * GROUP :], terms[(TILE + width) * GROUP :]
     reaches, needed = np.empty(width), np.empty(width, np.int64)
     for group in range(start, stop, GROUP):
-        own, count = group // TILE * d * TILE + group % TILE, min(GROUP, stop - group)
+        first_target, count = group // TILE * d * TILE + group % TILE, min(GROUP, stop - group)
         live = -1 if count == 64 else (1 << count) - 1
         for k in range(d):
-            live &= magnitude(_load(targets, own + k * TILE)) < FAR
+            live &= magnitude(_load(targets, first_target + k * TILE)) < FAR
         for channel in range(width):
             store(totals, channel * GROUP, splat(_load(terms, 0), 0))
             store(allowances, channel * GROUP, splat(_load(terms, 0), floors[channel]))
@@ -130,7 +130,7 @@ def pairs(
             while True:
                 tile, bits = node - span if len(boxes) else node, 0.0
                 if len(boxes):
-                    bits = _box_bits(boxes, node, details, targets, own, live) if node < len(boxes) else np.inf
+                    bits = _box_bits(boxes, node, details, targets, first_target, live) if node < len(boxes) else np.inf
                 if tile < 0 and bits < far:
                     node *= 2
                     continue
@@ -142,7 +142,7 @@ def pairs(
                         points, wanted = points | mask, wanted + (mask != 0)
                     while points:
                         point, points = lowest_bit(points), points & (points - 1)
-                        store(terms, point * GROUP, _terms(tiles, details, shift, tile, point, own))
+                        store(terms, point * GROUP, _terms(tiles, details, shift, tile, point, first_target))
                     for k in range(wanted):
                         _add_channel(channels, tile * width + at(needed, k), terms, totals, at(needed, k))
                 # On to the next box on the right, which may be higher in the heap.

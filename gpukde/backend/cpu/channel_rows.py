@@ -70,12 +70,12 @@ def survey_sparse(
 ) -> None:
     """`good` marks the rows that count, unless it is empty."""
     for column in range(start, stop):
-        own = tallies[:, column : column + 1].copy()
+        tally = tallies[:, column : column + 1].copy()
         for entry in range(starts[column], starts[column + 1]):
             if not len(good) or at(good, at(rows, entry)):
-                _tally(own, 0, at(values, entry), scales[column])
-        for row in range(len(own)):
-            tallies[row, column] = own[row, 0]
+                _tally(tally, 0, at(values, entry), scales[column])
+        for row in range(len(tally)):
+            tallies[row, column] = tally[row, 0]
 
 
 @kernel

@@ -155,7 +155,7 @@ class CpuChannels(Host):
         counts: list[NDArray] = []
 
         def work(start: int, stop: int, failures: NDArray) -> int:
-            counts.append(own := np.zeros(len(factors), np.int64))
-            return channel_rows.finish(*inputs, own, start, stop, failures)
+            counts.append(failed := np.zeros(len(factors), np.int64))
+            return channel_rows.finish(*inputs, failed, start, stop, failures)
 
         return self._collect(work, len(sums), len(factors) * (0.5 + 5 * log)), np.sum(counts, axis=0)

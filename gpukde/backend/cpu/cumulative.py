@@ -64,8 +64,8 @@ def cumulate(
 ) -> None:
     for row in range(start, stop):
         total = remainder = 0.0
-        own = edges[row]
+        box = edges[row]
         for tile in range(len(columns)):
-            total, error = two_sum(total, _tile_mass(columns, extents, tile, own, layout, series))
+            total, error = two_sum(total, _tile_mass(columns, extents, tile, box, layout, series))
             remainder += error
         sums[row] = total + remainder

@@ -86,8 +86,8 @@ def _exp2(builder: Any, x: Any, total: Any = None, rough: bool = False) -> Any:
     if (lanes := x.type.count) * bits > REGISTER_BITS:
         # A register at a time, or the steps of a long vector would each go through memory.
         def half(start: int) -> Any:
-            own = None if total is None else lanes_of(builder, total, total, start, lanes // 2)
-            return _exp2(builder, lanes_of(builder, x, x, start, lanes // 2), own, rough)
+            half_total = None if total is None else lanes_of(builder, total, total, start, lanes // 2)
+            return _exp2(builder, lanes_of(builder, x, x, start, lanes // 2), half_total, rough)
 
         return lanes_of(builder, half(0), half(lanes // 2), 0, lanes)
     x = emit_larger(builder, x, constant(x, np.finfo(f"float{bits}").minexp + 1))

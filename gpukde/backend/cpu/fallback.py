@@ -32,10 +32,10 @@ from gpukde.backend.records import Details
 def _gap(tiles: tuple, tile: int, target: int, k: int) -> Any:
     exact, low, targets, targets_low = tiles
     d = targets.shape[1]
-    own = (target // TILE * d + k) * TILE + target % TILE
-    gap = load_tile(exact, (tile * (d + 2) + k) * TILE) - at(targets, own)
+    place = (target // TILE * d + k) * TILE + target % TILE
+    gap = load_tile(exact, (tile * (d + 2) + k) * TILE) - at(targets, place)
     if len(low):
-        gap += load_tile(low, (tile * d + k) * TILE) - at(targets_low, own)
+        gap += load_tile(low, (tile * d + k) * TILE) - at(targets_low, place)
     return gap
 
 

@@ -89,8 +89,10 @@ class HostTasks(Host):
 
         def work(task: tuple[int, slice]) -> None:
             side, span = task
-            own = (len(x) - np.broadcast_to(skips, cuts.shape)[span] - cuts[span])[::-1].copy() if side else cuts[span]
-            inputs = x, weights_or_empty(w), targets[span], own, -scale if side else scale
+            passed = (
+                (len(x) - np.broadcast_to(skips, cuts.shape)[span] - cuts[span])[::-1].copy() if side else cuts[span]
+            )
+            inputs = x, weights_or_empty(w), targets[span], passed, -scale if side else scale
             if profile.family == DECAY:
                 sweeps.sweep_exponential(*inputs, state[side, SUM, span], state[side, SHIFT, span])
             else:

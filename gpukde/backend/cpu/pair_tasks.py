@@ -71,9 +71,9 @@ class CpuPairs(Host):
         )
 
     def localise(self, term: Term, tiles: Tiles, scales: NDArray | None, fast: FastTiles) -> None:
-        count, own = len(tiles.exact), (NO_VALUES if scales is None else scales, term.profile.family)
+        count, widths = len(tiles.exact), (NO_VALUES if scales is None else scales, term.profile.family)
         self.split(
-            lambda *span: packing.localise(tiles.exact, tiles.low, *own, *fast, term.unit, *span),
+            lambda *span: packing.localise(tiles.exact, tiles.low, *widths, *fast, term.unit, *span),
             count,
             TILE * (term.d + 2),
         )

@@ -70,9 +70,9 @@ def multiply(
         sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in rows]
         with cgutils.for_range(builder, args[6]) as loop:
             column = panel_row(builder.add(loop.index, builder.add(args[2], INT64(1))))
-            own = builder.add(loop.index, args[5])
+            position = builder.add(loop.index, args[5])
             for pointer, totals in zip(rows, sums, strict=True):
-                source = broadcast(builder, builder.load(builder.gep(pointer, [own]), align=4), lanes)
+                source = broadcast(builder, builder.load(builder.gep(pointer, [position]), align=4), lanes)
                 for some, total in zip(column, totals, strict=True):
                     builder.store(_multiply_add(builder, panels.dtype, some, source, builder.load(total)), total)
         reals = ir.VectorType(real, lanes)

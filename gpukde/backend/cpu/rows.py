@@ -139,15 +139,17 @@ def about_mean(sums: NDArray, total: float, spread: NDArray, mean: NDArray) -> b
 
 
 @inline
-def add_to_total(total: float, remainder: float, shift: float, value: float, own: float) -> tuple[float, float, float]:
+def add_to_total(
+    total: float, remainder: float, shift: float, value: float, value_shift: float
+) -> tuple[float, float, float]:
     """Add a value that is stored times 2^own to a sum that is stored times 2^shift."""
     if total == 0:
-        shift = own
-    elif value != 0 and own != shift:
-        lower = min(shift, own)
+        shift = value_shift
+    elif value != 0 and value_shift != shift:
+        lower = min(shift, value_shift)
         factor = np.exp2(lower - shift)
         total, remainder, shift = total * factor, remainder * factor, lower
-        value *= np.exp2(lower - own)
+        value *= np.exp2(lower - value_shift)
     total, error = two_sum(total, value)
     return total, remainder + error, shift
 

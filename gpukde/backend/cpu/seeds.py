@@ -54,10 +54,10 @@ def _descend(boxes: NDArray, span: int, targets: NDArray, tile: int, lanes: int,
         for lane in range(TILE):
             node = 2 * at(nodes, lane)
             if lanes >> lane & 1 and (node + 1) * width < len(boxes):
-                own = at(boxes, (node + 2) * (2 * d + 1) - 1) - at(boxes, (node + 1) * (2 * d + 1) - 1)
+                lead = at(boxes, (node + 2) * (2 * d + 1) - 1) - at(boxes, (node + 1) * (2 * d + 1) - 1)
                 for k in range(d):
-                    own += _advantage(boxes, node, k, at(z, lane * d + k))
-                node += own > 0
+                    lead += _advantage(boxes, node, k, at(z, lane * d + k))
+                node += lead > 0
             put(nodes, lane, node)
 
 

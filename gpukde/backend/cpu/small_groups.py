@@ -112,11 +112,11 @@ def sum_groups(
     y, scratch, blocks = np.empty(d * _LANES), np.empty(2 * TILE * _LANES), -(-m // TILE)
     for task in range(start, stop):
         group, block = task // blocks, task % blocks * TILE
-        own, first, last = group * m if len(locations) > 1 else 0, spans[group, 0], spans[group, 1]
+        first_location, first, last = group * m if len(locations) > 1 else 0, spans[group, 0], spans[group, 1]
         for place in range(block, min(block + TILE, m), _LANES):
             for lane in range(_LANES):
                 for k in range(d):
-                    put(y, k * _LANES + lane, at(locations, (own + min(place + lane, m - 1)) * d + k))
+                    put(y, k * _LANES + lane, at(locations, (first_location + min(place + lane, m - 1)) * d + k))
             if common:
                 total, top = _gaussians_on_a_line(x, first, last, load_group(y, 0), at(matrices, group))
             else:

@@ -314,9 +314,13 @@ def _add_buffer(
     d = len(sizes)
     for row in range(d + 2):
         put(buffer, row * _STRIDE + count, 0)
-    own = (d + 2) * _STRIDE
-    ys = _load_targets(buffer, own), _load_targets(buffer, own + GROUP), _load_targets(buffer, own + (d - 1) * GROUP)
-    start = _load_targets(buffer, own + d * GROUP) + 1.5 * drift
+    offset = (d + 2) * _STRIDE
+    ys = (
+        _load_targets(buffer, offset),
+        _load_targets(buffer, offset + GROUP),
+        _load_targets(buffer, offset + (d - 1) * GROUP),
+    )
+    start = _load_targets(buffer, offset + d * GROUP) + 1.5 * drift
     if power == 0:
         total = _sum_buffer(buffer, count, start, ys, sizes, 0)
         error = total - _sum_buffer(buffer, count, start - 3 * drift, ys, sizes, 0)

@@ -98,10 +98,10 @@ def _decay_error(total: Any, drift: Any, unit: float) -> Any:
 def _folded_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float) -> tuple[Any, Any, Any]:
     d = info.shape[1] - 3
     norm, shift, reach = _centre(info, tile, scratch)
-    own, total, base = shift - norm, splat(shift, 0), tile * (d + 1) * TILE
+    offset, total, base = shift - norm, splat(shift, 0), tile * (d + 1) * TILE
     for s in range(base, base + TILE, 4):
         e0, e1, e2, e3 = _dots(local, s, d, scratch)
-        total += add_exp2(e0 + own, add_exp2(e1 + own, add_exp2(e2 + own, add_exp2(e3 + own, -0.0))))
+        total += add_exp2(e0 + offset, add_exp2(e1 + offset, add_exp2(e2 + offset, add_exp2(e3 + offset, -0.0))))
     roundings = multiply_add(magnitude(shift), 3, (d + 2) * at(info, tile * (d + 3) + d + SPREAD))
     drift = multiply_add(reach * reach, d + 6, roundings) * unit
     return total, _decay_error(total, drift, unit), drift

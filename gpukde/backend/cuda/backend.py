@@ -112,9 +112,9 @@ class CudaBackend(Device):
         self.launch(_ROWS, "kde_merge", state.shape[2], state, *state.shape, row, *mixing, order, sums, shifts)
 
     def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
-        (x, weights, spans, matrices, locations), (own, m, d) = groups, groups.locations.shape
+        (x, weights, spans, matrices, locations), (location_sets, m, d) = groups, groups.locations.shape
         totals = self.empty((len(spans) * m,)), self.empty((len(spans) * m,))
-        inputs = x, weights, d, spans, len(spans), matrices, matrices.shape[2], locations, own == 1, m
+        inputs = x, weights, d, spans, len(spans), matrices, matrices.shape[2], locations, location_sets == 1, m
         self.launch(_GROUPS, "kde_sum_groups", len(spans) * m, *inputs, *profile, *totals)
         return totals
 

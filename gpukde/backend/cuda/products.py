@@ -64,13 +64,15 @@ class CudaProducts(Launches):
     ) -> None:
         assert carries is None
         (_, words, steps), m, rows = sources.packed, state.shape[2], sources.rows
-        inputs, own = (
+        inputs, by_target = (
             (words, steps, sources.biases, sources.doubts, rows, len(rows)),
             (*targets.packed[1:], targets.own, m),
         )
         for start, stop in self._windows(sources, m, sources.x.shape[1] + 32, len(steps), report):
             threads = _threads(32, m, stop - start)
-            self._gpu.launch(PRODUCTS, "kde_sum_products", threads, *inputs, start, stop, *own, words.shape[1], state)
+            self._gpu.launch(
+                PRODUCTS, "kde_sum_products", threads, *inputs, start, stop, *by_target, words.shape[1], state
+            )
 
     def filter_products(
         self, sources: Sources, targets: Locations, refinement: Refinement, state: Buffer, report: Report

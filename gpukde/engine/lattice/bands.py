@@ -26,15 +26,15 @@ def _blocks(nodes: NDArray, reach: float, size: int, guard: int, edge: float) ->
     first = np.where(start <= edge, 0, np.minimum(start, size - guard))
     last = np.where(stop >= size - edge, size, np.maximum(stop, guard))
     # On places a whole number of nodes apart, every block that touches no guard is a part of one and the same block.
-    own = np.full(len(first), True) if first_block is None else (guard > 0) & ((first == 0) | (last == size))
-    filled, places = np.column_stack([first, last, first, np.full(len(first), guard)])[own], places[own]
+    distinct = np.full(len(first), True) if first_block is None else (guard > 0) & ((first == 0) | (last == size))
+    filled, places = np.column_stack([first, last, first, np.full(len(first), guard)])[distinct], places[distinct]
     if first_block is not None:
         whole = np.ceil(first_block[0] - reach), np.floor(first_block[-1] + reach) + 1, 0, 0
         filled, places = np.vstack([filled, whole]), np.vstack([places, first_block])
     lengths = filled[:, 1] - filled[:, 0]
     filled[:, 2] = np.cumsum(lengths) - lengths
     blocks = np.column_stack([first, last, filled[-1, 2] + first - start])
-    blocks[own, 2] = filled[: np.count_nonzero(own), 2]
+    blocks[distinct, 2] = filled[: np.count_nonzero(distinct), 2]
     return blocks.astype(np.int64), filled.astype(np.int64), places
 
 

@@ -60,16 +60,27 @@ def _wanted(job: Job, point_set: PointSet, window: Window, targets: Targets, lea
     anchor, low, high = map(np.array, window)
     near, box = (low - _HORIZON, high + _HORIZON), backend.box(x)
     around = near if box is None else np.clip(whitened_box(job, box, anchor), *near)
-    (_, starts, stops), own = Cells.over(job, window), Cells.over(job, Window(window.anchor, *map(tuple, around)))
-    occupied = backend.lattice.weigh_cells(backend.lattice.cells(x, own.mesh), None, 1.0, own.size) > 0
+    (_, starts, stops), around_targets = (
+        Cells.over(job, window),
+        Cells.over(job, Window(window.anchor, *map(tuple, around))),
+    )
+    occupied = (
+        backend.lattice.weigh_cells(backend.lattice.cells(x, around_targets.mesh), None, 1.0, around_targets.size) > 0
+    )
 
-    ahead, behind = starts[:, None, :] - own.stops[:, :, None], own.starts[:, :, None] - stops[:, None, :]
+    ahead, behind = (
+        starts[:, None, :] - around_targets.stops[:, :, None],
+        around_targets.starts[:, :, None] - stops[:, None, :],
+    )
     gaps = np.maximum(np.maximum(ahead, behind), 0)
     closest = -np.square(UNITS * gaps)
     if job.spec.profile.family != DECAY:
         return (most > 0) & (largest_terms(job, list(closest.mT), np.where(occupied, 0, -np.inf)) > -1)
     farthest = -np.square(
-        UNITS * np.maximum(stops[:, None, :] - own.starts[:, :, None], own.stops[:, :, None] - starts[:, None, :])
+        UNITS
+        * np.maximum(
+            stops[:, None, :] - around_targets.starts[:, :, None], around_targets.stops[:, :, None] - starts[:, None, :]
+        )
     )
     left_out = own_terms(job, point_set.sign, targets)[0] if job.spec.skips else 0.0
     sure = least - 1.01 * float(namespace(left_out).max(left_out))

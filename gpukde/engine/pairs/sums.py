@@ -81,10 +81,10 @@ def add_pairs(
         tolerance = 2.0**-53
     packed, done = None, 0
     for chunk in point_set.chunks():
-        order, sources, fast, own = _sources(job, method, chunk)
+        order, sources, fast, by_source = _sources(job, method, chunk)
         if packed is None:
             packed, rows = _pack_targets(job, method, targets, chunk, order)
-        details = pair_details(job, chunk, own, rows, packed.size)
+        details = pair_details(job, chunk, by_source, rows, packed.size)
         parts = backend.pairs.parts(term, len(sources.exact), packed.size)
         shape = parts, MOMENTS + 2 * (len(totals) - 1), packed.size
         state = backend.empty(shape) if moments is None else backend.zeros(shape)

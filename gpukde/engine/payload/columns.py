@@ -68,10 +68,10 @@ class SparseTable:
             self._held = 0, 0, None
             self._held = first, last, (part := self._slice(first, last))
         starts = part.indptr[start - first : stop - first + 1].astype(np.int64)
-        own = slice(starts[0], starts[-1])
+        entries = slice(starts[0], starts[-1])
         rows, values = (
-            np.require(part.indices[own], np.int32, ["C", "W"]),
-            np.require(part.data[own], np.float64, ["C", "W"]),
+            np.require(part.indices[entries], np.int32, ["C", "W"]),
+            np.require(part.data[entries], np.float64, ["C", "W"]),
         )
         return SparseColumns(starts - starts[0], rows, values)
 
@@ -184,16 +184,16 @@ class Payload:
             stop = min(start + width, start + max(1, entries // max(self.table.n, 1)), self.k)
         signed = (self.negatives[start:stop] > 0) & self.fit[start:stop]
         size = max(1, int((1 + signed).cumsum().searchsorted(width, "right")))
-        extra, own = np.flatnonzero(signed[:size]), slice(start, start + size)
+        extra, taken = np.flatnonzero(signed[:size]), slice(start, start + size)
         negatives = np.full(size, -1, np.int32)
         negatives[extra] = size + np.arange(len(extra))
         spare = np.zeros(-(size + len(extra)) % constants.CHANNEL_LANES, int)
         columns = np.concatenate([np.arange(size), extra, spare]).astype(np.int32)
-        signs = np.concatenate([self.fit[own], -np.ones(len(extra)), spare])
-        counts = np.where(signs > 0, self.positives[own][columns], self.negatives[own][columns]) * (signs != 0)
-        shifts = self._shifts[own][columns] * (signs != 0)
-        scales = np.ldexp(signs, shifts - self.exponents[own][columns])
-        weights = np.ldexp(self.sizes[own][columns] * (counts > 0), shifts)
+        signs = np.concatenate([self.fit[taken], -np.ones(len(extra)), spare])
+        counts = np.where(signs > 0, self.positives[taken][columns], self.negatives[taken][columns]) * (signs != 0)
+        shifts = self._shifts[taken][columns] * (signs != 0)
+        scales = np.ldexp(signs, shifts - self.exponents[taken][columns])
+        weights = np.ldexp(self.sizes[taken][columns] * (counts > 0), shifts)
         return Block(start, start + size, columns, scales, shifts, weights, counts, negatives)
 
     def channels(

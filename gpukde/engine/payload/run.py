@@ -81,15 +81,15 @@ class _Blocks:
         # What lies beyond the images' reach takes a quarter of that floor, unless the kernel ends.
         lost = -bits - 2 if domain and job.spec.profile.family == DECAY else -math.inf
 
-        def note(own: Job, some: Targets) -> None:
+        def note(visit: Job, some: Targets) -> None:
             if ordered and some is targets and job.at_points and some.size == job.points.n == job.points.table.n:
                 some = some.subset(self._sources.order)
             elif ordered:
                 some = some.subset(
                     spatial_order(backend, some.x(), job.whitening, self._way.sample_size(job, some.size))
                 )
-            share, floor = own.image.share if own.image else 0.0, np.array(own.budget.log2_floor + bits)
-            visits.append((some, Allowance(own.budget.tolerance, share, floor, -math.inf if own.image else lost)))
+            share, floor = visit.image.share if visit.image else 0.0, np.array(visit.budget.log2_floor + bits)
+            visits.append((some, Allowance(visit.budget.tolerance, share, floor, -math.inf if visit.image else lost)))
 
         # The images are those that a sum of zero would need, for points of weight 1 and this floor.
         job = job._replace(budget=Budget(job.budget.tolerance, -bits))
@@ -125,8 +125,8 @@ class _Blocks:
         block, log, count = stage.block, self._request.log, len(at.visits)
         floors = self._log2_floors[block.start + block.columns] + block.shifts
         for index, (targets, allowance) in enumerate(at.visits):
-            own = allowance._replace(log2_floors=allowance.log2_floors + floors)
-            sums = stage.add(targets, own, sums, stretch(report, index / count, (index + 1) / count))
+            allowed = allowance._replace(log2_floors=allowance.log2_floors + floors)
+            sums = stage.add(targets, allowed, sums, stretch(report, index / count, (index + 1) / count))
         scales = self._log2_scales[block.start : block.stop]
         # The shifts are whole numbers, which are kept apart so that they cost no digits.
         shifts = block.shifts[: len(scales)] + stage.shift

@@ -47,8 +47,8 @@ def _some_points(points: Points, backend: Backend, rows: NDArray) -> Buffer:
         return backend.take(x, backend.upload(rows))
     parts = []
     for start in range(0, table.n, step):
-        own = backend.upload(rows[slice(*rows.searchsorted([start, start + step]))] - start)
-        parts.append(backend.download(backend.take(table.rows(backend, start, min(start + step, table.n)), own)))
+        within = backend.upload(rows[slice(*rows.searchsorted([start, start + step]))] - start)
+        parts.append(backend.download(backend.take(table.rows(backend, start, min(start + step, table.n)), within)))
     return backend.upload(np.concatenate(parts))
 
 

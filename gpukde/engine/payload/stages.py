@@ -64,11 +64,11 @@ class Sources:
     def packed(self) -> tuple[Tiles, Buffer, Details]:
         """Their tiles, the heap of those tiles' boxes, and their widths."""
         job, backend = self._job, self._job.backend
-        own = source_details(job, self._chunk, self.order)
-        tiles = pack(backend, self._chunk.x, self.order, job.whitening, None, 0, own.gains)
-        boxes = localise(backend, job.spec.term(job.points.d, "float64"), tiles, own.scales).boxes
+        by_source = source_details(job, self._chunk, self.order)
+        tiles = pack(backend, self._chunk.x, self.order, job.whitening, None, 0, by_source.gains)
+        boxes = localise(backend, job.spec.term(job.points.d, "float64"), tiles, by_source.scales).boxes
         nothing, no_rows = backend.empty((0,)), backend.empty((0,), np.int32)
-        widths = (nothing, nothing.reshape(0, 2)) if own.scales is None else (own.scales, own.ranges)
+        widths = (nothing, nothing.reshape(0, 2)) if by_source.scales is None else (by_source.scales, by_source.ranges)
         return (
             tiles,
             boxes,

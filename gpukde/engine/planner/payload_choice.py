@@ -72,12 +72,12 @@ def _largest_point_set(request: Request, backend: Backend) -> PointSet:
 
 def _time_alone(request: Request, payload: Payload, backend: Backend, targets: Targets) -> float:
     m, rate = request.locations.n, payload_costs.channel_rates(backend)
-    own = column_request(request, payload, backend, typical_column(payload))
+    single = column_request(request, payload, backend, typical_column(payload))
     scan = 0 if payload.is_sparse else 4 * payload.table.n * rate.entry
     time = payload.k * (rate.column + (scan + m * rate.value) / backend.power)
-    if not own.points.n:
+    if not single.points.n:
         return time
-    choice = choose(own.job(backend), _largest_point_set(own, backend), targets, m, request.method, first=True)
+    choice = choose(single.job(backend), _largest_point_set(single, backend), targets, m, request.method, first=True)
     return time + choice.nanoseconds * int(np.count_nonzero([payload.positives, payload.negatives]))
 
 
@@ -85,8 +85,8 @@ def _share_apart(request: Request, payload: Payload, backend: Backend, targets: 
     """Judged by a few columns, the share of them that are too far from many locations for a lattice to serve."""
     used, apart = np.flatnonzero(payload.counts), []
     for column in used[scattered_rows(len(used), min(1 + len(used) // 8, 4))].tolist():
-        own = column_request(request, payload, backend, column)
-        seen = probe(own.job(backend), _largest_point_set(own, backend), targets)
+        single = column_request(request, payload, backend, column)
+        seen = probe(single.job(backend), _largest_point_set(single, backend), targets)
         # A sample's points are a little farther away than all of them.
         apart.append(((seen.distances > certified + 2) & (seen.needed > 0)).mean() > tuning.MOST_REDONE)
     return float(np.mean(apart))

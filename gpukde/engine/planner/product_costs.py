@@ -122,10 +122,10 @@ def product_cost(
             break
         if format.sums == prune or (format.sums and carried and format != FLOAT64):
             continue
-        own, axis = _measures(format, points), rate.axis[format.name]
-        balance = max(math.sqrt(np.median(own[1] / np.maximum(own[0], 1e-300))), 2.0**-60)
+        measures, axis = _measures(format, points), rate.axis[format.name]
+        balance = max(math.sqrt(np.median(measures[1] / np.maximum(measures[0], 1e-300))), 2.0**-60)
         method = ProductMethod(format, tuple(centre.tolist()), balance, kept=failed is None)
-        errors = margins(method, own) + margins(method, _measures(format, at))[:, None]
+        errors = margins(method, measures) + margins(method, _measures(format, at))[:, None]
         if format.sums:
             redone = _uncertified(job, format, errors, exponents, at.squares, n)
             time = n * max(m, rate.group) * axis * (d + rate.sum_axes + carried)
