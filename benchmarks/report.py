@@ -43,7 +43,7 @@ def goal_rows(results, wanted):
         if ours and rival:
             ratio = times[rival] / ours
             digits = 2 if ratio < 10 else int(0 < goal.ratio - ratio < 1)
-            outcome = marked(f"{ratio:,.{digits}f}x", ratio >= goal.ratio)
+            outcome = marked(f"{ratio:,.{digits + (0 < goal.ratio - ratio < 0.005)}f}x", ratio >= goal.ratio)
             row = [label, duration(ours), f"{rival} {duration(times[rival])}", f"{goal.ratio:g}x", outcome]
             yield f"{label} / {rival}", ratio, row
         elif ours and not goal.rivals:

@@ -75,11 +75,9 @@ def test_two_dimensions(measure, who):
 def test_many_dimensions(measure, d, who):
     (points, at, bw), job = jobs.normal(10**4, 10**4, d), f"gradients, 10,000 x 10,000, d = {d}"
     if who == "JAX":
-        check(measure(job, who, with_jax(points, at, bw), warm=False), points, at, bw, 1e-2)
+        check(measure(job, who, with_jax(points, at, bw)), points, at, bw, 1e-2)
         return
-    ours = functools.partial(evaluate, bw=bw)
-    with_torch(ours, points[:2000], at[:2000], WANTED[who])()
-    found = measure(job, who, with_torch(ours, points, at, WANTED[who]), warm=False)
+    found = measure(job, who, with_torch(functools.partial(evaluate, bw=bw), points, at, WANTED[who]))
     if len(found) == 2:
         check(found, points, at, bw)
 
