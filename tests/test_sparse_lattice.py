@@ -73,3 +73,10 @@ def test_a_fill_value_gets_a_lattice_of_its_own(stages, rng):
     values = gpukde.evaluate(points, points, 0.2, backend="cpu")
     assert stages[1].m - stages[1].left > 39_000
     Reference(points, points[::19_999], 0.2).check(values[::19_999])
+
+
+@pytest.mark.usefixtures("eager_pages")
+def test_points_that_only_an_image_of_the_grid_reaches(rng):
+    points, grid = islands(rng, 700)[:-1], gpukde.Grid(np.linspace(0, 1, 19), np.linspace(-2, 9, 37))
+    values = gpukde.evaluate(points, grid, 0.1, period=[6.2, None], method="lattice", backend="cpu")
+    Mixture(points, 0.1, period=[6.2, None], cells=1).at(grid_rows(grid)).check(values.ravel())

@@ -268,7 +268,8 @@ def lattice_cost(
     if grid and m == grid.n and has_room and (job.walls or not job.has_images):
         method = _through_second_lattice(job, grid, method)
     dense = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))
-    if not (first and grid and d == 2 and m == grid.n) or job.has_images or menu.complete[best]:
+    # A sparse lattice ends where the grid's reach does, so it would miss points that an image reaches.
+    if not (first and grid and d == 2 and m == grid.n) or job.has_images or job.walls or menu.complete[best]:
         return dense
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
     far = seen.distances > menu.certified[best]
