@@ -7,13 +7,13 @@ import numpy as np
 from gpukde.adaptive.balloon_nodes import Coarsening
 from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import POWER
+from gpukde.backend.reductions import extremes, weighted_mean
 from gpukde.engine.accuracy import LEAST_DENSITY
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table, scattered_rows
 from gpukde.interop.tables import table_of
 from gpukde.model.estimate import LARGEST_FACTOR, Model
 from gpukde.model.overflow import exp_in_range
-from gpukde.model.reductions import extremes, weighted_mean
 from gpukde.model.roots import solve
 
 _LIMIT = math.log(LARGEST_FACTOR)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import DECAY
 from gpukde.backend.records import GAUSSIAN, Profile
+from gpukde.backend.reductions import extremes
 from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain, too_many_images
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.interop.arguments import Data, host_data, read_data
@@ -24,7 +25,6 @@ from gpukde.model.bandwidth import Bandwidth, given_bandwidth
 from gpukde.model.columns import survey_columns, warn_of_empty_columns
 from gpukde.model.estimate import LARGEST_FACTOR, Model, make_model
 from gpukde.model.kernels import KERNELS, reach_of, scale_of
-from gpukde.model.reductions import extremes
 from gpukde.model.sample import NoEstimateError, Sample, survey
 from gpukde.selectors import check_selector, select
 

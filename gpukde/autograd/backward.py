@@ -14,6 +14,7 @@ import numpy as np
 
 from gpukde.autograd import widths
 from gpukde.backend.arrays import Array, namespace
+from gpukde.backend.reductions import extremes, weighted_mean
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.planner import routes
@@ -23,7 +24,6 @@ from gpukde.interop.arguments import Locations
 from gpukde.interop.tables import table_of
 from gpukde.interop.weight_columns import SparseWeights
 from gpukde.model.estimate import Model, make_model
-from gpukde.model.reductions import extremes, weighted_mean
 from gpukde.queries.density import flat_density
 from gpukde.queries.gradient import gradient
 from gpukde.queries.jacobian import chain_rule

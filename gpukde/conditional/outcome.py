@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace, to_host
+from gpukde.backend.reductions import distinct_rows, values_at_shares
 from gpukde.conditional.parts import Parts
 from gpukde.conditional.sums import KernelSums
 from gpukde.interop.tables import HostTable
-from gpukde.model.reductions import distinct_rows, values_at_shares
 from gpukde.model.roots import solve
 from gpukde.model.sample import Sample
 from gpukde.model.stretches import covering_nodes

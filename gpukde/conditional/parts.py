@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.records import DeviceView
+from gpukde.backend.reductions import distinct_rows
 from gpukde.conditional.sums import KernelSums
 from gpukde.conditional.variables import Variable
 from gpukde.engine.payload.columns import SparseTable
 from gpukde.interop.arguments import host_data
 from gpukde.interop.options import Options
-from gpukde.model.reductions import distinct_rows
 from gpukde.model.sample import Sample, survey
 
 

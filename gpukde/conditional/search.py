@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.reductions import distinct_rows, sums_by_key
 from gpukde.conditional import criteria
 from gpukde.conditional.parts import Layout, Parts, sample_of
 from gpukde.engine.tables import scattered_rows
 from gpukde.interop.columns import CONTINUOUS
-from gpukde.model.reductions import distinct_rows, sums_by_key
 from gpukde.model.sample import Sample
 from gpukde.selectors.screening import Screened, kept_shares, screen
 

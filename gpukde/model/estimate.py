@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import DeviceView, Profile, Whitening
+from gpukde.backend.reductions import extremes
 from gpukde.engine.accuracy import make_whitening
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
 from gpukde.engine.operator import kernel_sum
@@ -26,7 +27,6 @@ from gpukde.interop.weight_columns import SparseWeights, WeightColumns
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.kernels import scale_of
 from gpukde.model.overflow import fill_in_range, in_range
-from gpukde.model.reductions import extremes
 from gpukde.model.sample import Sample, Value, survey
 from gpukde.model.sphere import log_masses
 

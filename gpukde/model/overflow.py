@@ -7,8 +7,8 @@ import numpy as np
 
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.protocol import Backend
+from gpukde.backend.reductions import extremes
 from gpukde.interop.results import Result
-from gpukde.model.reductions import extremes
 
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from gpukde.api.groups import evaluate_groups
 from gpukde.api.kde import KDE
+from gpukde.backend.reductions import values_at_shares
 from gpukde.interop.labels import Coded
 from gpukde.interop.options import choice, flag, number, whole_number
 from gpukde.interop.transforms import is_selector
 from gpukde.model.bandwidth import Bandwidth
-from gpukde.model.reductions import values_at_shares
 from gpukde.plot import canvas, palette
 from gpukde.plot.scales import Scales
 from gpukde.plot.subjects import PictureData, given_columns, split_keywords

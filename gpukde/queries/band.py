@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.memory import describe_bytes, host_memory
+from gpukde.backend.reductions import sums_by_key
 from gpukde.engine import tuning
 from gpukde.engine.payload.columns import Payload, SparseTable
 from gpukde.engine.progress import Progress
@@ -17,7 +18,6 @@ from gpukde.interop.results import Result, ResultTooLargeError
 from gpukde.interop.tables import table_of
 from gpukde.model.estimate import Model
 from gpukde.model.overflow import DENSITY
-from gpukde.model.reductions import sums_by_key
 from gpukde.queries.condensing import condensed
 from gpukde.queries.jacobian import in_data_units
 from gpukde.queries.sampling import generator_for

@@ -14,6 +14,7 @@ from gpukde.adaptive.classes import densities
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.constants import DECAY, NEGATIVE, TILE
 from gpukde.backend.records import GAUSSIAN
+from gpukde.backend.reductions import fetch, values_at_shares
 from gpukde.engine.boundaries.domain import Domain, wrap
 from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, as_columns, mass_tiles
 from gpukde.engine.planner import routes
@@ -25,7 +26,6 @@ from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model, make_model
 from gpukde.model.kernels import mass_series, reach_of
-from gpukde.model.reductions import fetch, values_at_shares
 from gpukde.model.roots import solve
 from gpukde.queries.cdf_table import CumulativeTable
 

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from gpukde.adaptive.classes import densities
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.records import GAUSSIAN
+from gpukde.backend.reductions import extremes
 from gpukde.engine.tables import GridTable
 from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model, make_model
-from gpukde.model.reductions import extremes
 from gpukde.model.stretches import stretches
 
 

@@ -7,9 +7,9 @@ skew, so the moments of a drawn kernel's value change only by the fourth power o
 import numpy as np
 
 from gpukde.backend.arrays import Array, namespace
+from gpukde.backend.reductions import run_sums
 from gpukde.engine.sorting import sorting_order
 from gpukde.model.estimate import Model
-from gpukde.model.reductions import run_sums
 
 # A cell is replaced only if so many draws fall between one and two widths away, on each side that has no wall. No
 # location then depends on its far tail, or on its single rows.

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from gpukde.adaptive.widths import first_guess
 from gpukde.backend.records import Profile
+from gpukde.backend.reductions import values_at_shares
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.interop.coordinates import DEGREE, PLAIN_COLUMNS, Coordinates
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
 from gpukde.model.kernels import reach_of
-from gpukde.model.reductions import values_at_shares
 from gpukde.queries.sketch import Sketch, sketch_of, sketch_rows
 
 # A Gaussian falls to this share of its height in four bandwidths, and 3e-5 of its mass lies farther out on each side.

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace
+from gpukde.backend.reductions import distinct_rows, dot, fetch, sums_by_key
 from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import single_axis_moments
-from gpukde.model.reductions import distinct_rows, dot, fetch, sums_by_key
 from gpukde.selectors.preparation import Prepared
 
 # Errors at single points largely cancel in a criterion, which is their mean.

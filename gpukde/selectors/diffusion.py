@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.notices import warn
+from gpukde.backend.reductions import fetch, sums_by_key
 from gpukde.model.bandwidth import Bandwidth
-from gpukde.model.reductions import fetch, sums_by_key
 from gpukde.model.stretches import stretches
 from gpukde.selectors.preparation import Prepared
 from gpukde.selectors.rules import FACTORS

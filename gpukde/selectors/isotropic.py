@@ -8,13 +8,13 @@ import numpy as np
 
 from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.records import GAUSSIAN
+from gpukde.backend.reductions import dot, fetch, run_sums, values_at_shares
 from gpukde.engine.kernel_spec import KernelSpec
 from gpukde.engine.request import LATTICE_DIMENSIONS
 from gpukde.engine.tables import scattered_rows
 from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import make_model
-from gpukde.model.reductions import dot, fetch, run_sums, values_at_shares
 from gpukde.model.sample import Sample
 from gpukde.selectors.preparation import standard_domain, widest_kernels, with_walls_that_matter
 from gpukde.selectors.problem import check_weights, failure

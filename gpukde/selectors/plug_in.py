@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from gpukde.adaptive.nodes import node_masses, node_step
 from gpukde.backend.records import GAUSSIAN
+from gpukde.backend.reductions import dot, fetch
 from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.engine.planner import routes
 from gpukde.engine.tables import GridTable
 from gpukde.model.bandwidth import Bandwidth, cholesky, from_covariance
 from gpukde.model.estimate import make_model
-from gpukde.model.reductions import dot, fetch
 from gpukde.selectors.preparation import Prepared
 from gpukde.selectors.rules import robust_scale
 

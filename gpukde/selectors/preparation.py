@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.records import GAUSSIAN
+from gpukde.backend.reductions import dot
 from gpukde.engine.boundaries.domain import MOST_IMAGES, Domain
 from gpukde.engine.kernel_spec import KernelSpec
 from gpukde.engine.request import Request
 from gpukde.model.bandwidth import Bandwidth, from_covariance
 from gpukde.model.estimate import Model, make_model
-from gpukde.model.reductions import dot
 from gpukde.model.sample import Sample
 from gpukde.selectors.problem import Problem, around_circular_means, checked_size, failure, pose
 from gpukde.selectors.screening import Screened, kept_shares, screen

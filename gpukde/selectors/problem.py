@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import NEGATIVE
+from gpukde.backend.reductions import fetch, weighted_mean
 from gpukde.engine.boundaries.domain import wrap
 from gpukde.interop.arguments import Data
 from gpukde.model.bandwidth import Bandwidth, cholesky
-from gpukde.model.reductions import fetch, weighted_mean
 from gpukde.model.sample import NoEstimateError, Sample
 
 

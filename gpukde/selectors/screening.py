@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukde.backend.arrays import Array, namespace, to_host
+from gpukde.backend.reductions import fetch, run_sums
 from gpukde.engine.sorting import sorting_order
-from gpukde.model.reductions import fetch, run_sums
 
 # With fewer distinct values, a column is a set of counts or codes, in which one value may well hold most rows.
 _MANY_VALUES = 10

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.arrays import Array, namespace, to_host
+from gpukde.backend.arrays import Array, namespace
+from gpukde.backend.reductions import run_sums
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet
 from gpukde.engine.points import Chunk
@@ -41,8 +42,7 @@ def _merged_chunk(job: Job, point_set: PointSet) -> Chunk | None:
     if chunk.w is None:
         w = backend.xp.diff(starts, append=len(x)).astype(np.float64)
     else:
-        # CuPy would take differences of running sums, which lose a light run beside a heavy one.
-        w = np.add.reduceat(to_host(backend.array(chunk.w)[order]), to_host(starts))
+        w = run_sums(backend.array(chunk.w)[order], starts)
     key = None if point_set.key is None else (point_set.key, "ties")
     return Chunk(backend.upload(x[order[starts]]), backend.upload(w), key, 0)
 
