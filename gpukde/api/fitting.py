@@ -178,7 +178,7 @@ def check_shape(shape: Shape, data: Data, options: Options) -> Checked:
     """Check all that can be checked before the points are surveyed."""
     _check_combination(shape, data, options)
     profile, radius, bw = KERNELS[shape.kernel], None, shape.bw
-    if type(bw) is float and 0 < bw < math.inf and data.coordinates is PLAIN_COLUMNS:
+    if isinstance(bw, float) and 0 < bw < math.inf and data.coordinates is PLAIN_COLUMNS:
         bw = Bandwidth([bw] * data.table.d)  # type: ignore[arg-type]
     elif shape.radius is not None:
         d = data.d

@@ -1,5 +1,6 @@
 """The records that the methods share while they work on one job."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
@@ -19,6 +20,7 @@ from gpukde.engine.points import Chunk, Points
 from gpukde.engine.tables import GridTable, listed_rows, scattered_rows
 
 Value = TypeVar("Value")
+_identity = functools.lru_cache(maxsize=4)(np.eye)
 
 
 class PointSet(NamedTuple):
@@ -140,8 +142,8 @@ class Job(NamedTuple):
     @property
     def to_bandwidths(self) -> NDArray:
         """The (d, d) matrix from raw differences to whitened ones, in bandwidths."""
-        matrix = self.whitening.matrix
-        return (np.diag(matrix[:, 0]) if self.whitening.is_diagonal else matrix) / UNITS
+        matrix = self.whitening.matrix / UNITS
+        return matrix * _identity(len(matrix)) if self.whitening.is_diagonal else matrix
 
     def prepared(self, key: Hashable, details: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` prepares from the points named by `key`, kept if it may serve again."""

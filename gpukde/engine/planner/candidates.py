@@ -122,12 +122,15 @@ def windows(job: Job, seen: Probe, anchor: NDArray, gathers: bool, first: bool) 
     limit = pad + (0.3 * spans + 4) * (job.whitening.is_diagonal)
     low, high = np.where(low - limit <= least, least, low - pad), np.where(high + limit >= most, most, high + pad)
     cut_low, cut_high = low > least, high < most
+    guarded = np.asarray((cut_low | cut_high).any(axis=1))
 
-    z = whiten(job, seen.locations, anchor)
-    below, above = low[:, None] - z, z - high[:, None]
-    beyond = np.maximum(below, above).max(axis=2)
-    spoiled = cut_low[:, None] & (below > -depth) | cut_high[:, None] & (above > -depth)
-    covered = ~spoiled.any(axis=2) & (beyond <= (_FIRST_MARGIN if gathers and first else np.inf))
-    margin = _FIRST_MARGIN if first else np.where(covered, beyond, 0).max(axis=1, initial=0)
-    margin = np.where((cut_low & cut_high).all(axis=1), 1 - depth, margin)
-    return Windows(low, high, np.asarray((cut_low | cut_high).any(axis=1)), counts / len(seen.points), covered, margin)
+    z = whiten(job, seen.locations, anchor).T
+    below, above = low[:, :, None] - z, z - high[:, :, None]
+    beyond = np.maximum(below, above).max(axis=1)
+    covered = beyond <= (_FIRST_MARGIN if gathers and first else np.inf)
+    if some_guarded := guarded.any():
+        covered &= ~(cut_low[:, :, None] & (below > -depth) | cut_high[:, :, None] & (above > -depth)).any(axis=1)
+    margin = np.full(len(low), _FIRST_MARGIN) if first else np.where(covered, beyond, 0).max(axis=1, initial=0)
+    if some_guarded:
+        margin[(cut_low & cut_high).all(axis=1)] = 1 - depth
+    return Windows(low, high, guarded, counts / len(seen.points), covered, margin)

@@ -26,6 +26,8 @@ _MANY_AXES, _TILE_WIDTH, _REDONE_SPREAD = 16, 1.5, 32
 _CACHED_AXES, _UNCACHED_FALLBACK = 256, 4
 # The share of such tiles that float32 is taken to redo, until a probe has looked.
 _USUALLY_REDONE = 0.25
+# An order of a sample in which its first eighth is a sample too.
+_INTERLEAVED = np.arange(tuning.PROBE_POINTS).reshape(-1, 8).T.ravel()
 
 
 class Probe(NamedTuple):
@@ -62,13 +64,12 @@ def sampled_points(job: Job, point_set: PointSet, size: int, targets: Targets, c
 def _survey_sample(job: Job, point_set: PointSet, targets: Targets) -> tuple[NDArray, NDArray, NDArray, float, float]:
     size, host = tuning.PROBE_POINTS, registry.host(job.backend)
     x = sampled_points(job, point_set, size, targets, tuning.PROBE_LOCATIONS)
-    # Reordered so that the first eighth is a sample too.
-    x = x[np.arange(size).reshape(-1, 8).T.ravel() * len(x) // size]
+    x = x.take(_INTERLEAVED if len(x) == size else _INTERLEAVED * len(x) // size, axis=0)
     z = whiten(job, x, job.whitening.origin)
     columns, few = np.ascontiguousarray(z.T), tuning.PROBE_LOCATIONS
     sums = host.probe(columns, z[: size // 8 : size // 8 // few], 0.0).gaussian_sum
-    lower, median, upper = np.sort(columns[:, : size // 4])[:, [size // 16, size // 8, 3 * size // 16]].T
-    width = math.exp(np.log(2 * (upper - lower) + 1e-3).mean())
+    lower, median, upper = np.sort(columns[:, : size // 4])[:, size // 16 :: size // 16].T
+    width = math.exp(np.log(2 * (upper - lower) + 1e-3).sum() / len(median))
     middle = x[np.abs(columns - median[:, None]).max(axis=0).argmin()]
     return x, columns, middle, float(sums.max()) * point_set.weight / size, width
 
@@ -89,10 +90,10 @@ def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
     nearest, count, count_of_few, _, neighbours = host.probe(columns, z, margin)
     # In a tail, more points bring the nearest one closer instead of adding to those that matter.
     sparse = count < 32
-    growth = math.log(max(1, count[sparse].sum() / max(1, count_of_few[sparse].sum()))) / math.log(8)
+    growth = math.log(max(1, count.dot(sparse) / max(1, count_of_few.dot(sparse)))) / math.log(8)
     needed = count * (point_set.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
     # Among sampled points that lie far apart, judge by their density, as far as they are on all sides.
-    farther = np.clip(neighbours, margin, 1e300)
+    farther = neighbours.clip(margin, 1e300)
     around = np.square(1 - np.minimum(nearest / farther, 1) ** (d / 2))
     needed = np.maximum(needed, point_set.n / len(x) * NEIGHBOURS * (margin / farther) ** (d / 2) * around)
     needed *= (around > 0.1) | (
@@ -158,12 +159,13 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         return plain
 
     visited: NDArray | float = float(n)
+    typical = float(n)
     if seen is not None and prune is not False:
         visited = visited_points(job, n, m, seen)
-    typical = float(np.mean(visited))
+        typical = float(visited.sum()) / len(visited)
     if prune is None:
         # In few dimensions, boxes rule out more of a few tiles than `visited_points` allows for.
-        fewest = typical if seen is None or d > 3 else min(typical, 2 * float(seen.needed.mean()))
+        fewest = typical if seen is None or d > 3 else min(typical, 2 * float(seen.needed.sum()) / len(seen.needed))
         prune = not spec.is_gaussian or (seen is not None and fewest < tuning.PRUNED_SHARE * n)
         visited, typical = (visited, typical) if prune else (float(n), n)
     single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL and n >= tuning.FLOAT32_LEAST_POINTS
@@ -178,9 +180,11 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         pair *= 1 + uncached / (1 if single else rate.float64)
         pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
 
+    run = job.backend.pairs.ordered_run(d)
+
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
-        if (run := job.backend.pairs.ordered_run(d)) > TILE:
+        if run > TILE:
             # The back end finishes the tree, so the sample need only reach down to leaves of half a run.
             size = max(2 * tuning.SAMPLE_LEAF * count // run, TILE)
             return tuning.TREE * size / min(2, job.backend.threads) + count * rate.order / power, size
@@ -196,7 +200,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     setup = sorting + 2 * n * packing
     # What a location costs besides its pairs, in tiles of the fallback.
     tiles = 2 + prune * (1 if d <= 3 else 4)
-    each = targets_sorting + m * (packing + fallback * TILE * tiles + visited * pair * (1 + 0.2 * prune))
-    method = PairMethod(term, prune, size, targets_size)
-    tiled = PairCost(method, setup, each, 4 * rate.latency + setup + float(np.mean(each)))
+    besides, visit = targets_sorting + m * (packing + fallback * TILE * tiles), m * pair * (1 + 0.2 * prune)
+    total = 4 * rate.latency + setup + besides + visit * typical
+    tiled = PairCost(PairMethod(term, prune, size, targets_size), setup, besides + visit * visited, total)
     return plain if plain.total < tiled.total else tiled
