@@ -1,6 +1,7 @@
 """The CPU back end: its passes over rows."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,31 +25,31 @@ if TYPE_CHECKING:
 
 
 class CpuBackend(HostTasks):
-    @property
+    @cached_property
     def pairs(self) -> "CpuPairs":
         from gpukde.backend.cpu.pair_tasks import CpuPairs
 
         return CpuPairs(self.threads)
 
-    @property
+    @cached_property
     def strips(self) -> "CpuStrips":
         from gpukde.backend.cpu.strip_tasks import CpuStrips
 
         return CpuStrips(self.threads)
 
-    @property
+    @cached_property
     def lattice(self) -> "CpuLattice":
         from gpukde.backend.cpu.lattice_tasks import CpuLattice
 
         return CpuLattice(self.threads)
 
-    @property
+    @cached_property
     def products(self) -> "CpuProducts":
         from gpukde.backend.cpu.product_tasks import CpuProducts
 
         return CpuProducts(self.threads)
 
-    @property
+    @cached_property
     def channels(self) -> "CpuChannels":
         from gpukde.backend.cpu.channel_tasks import CpuChannels
 
