@@ -18,24 +18,25 @@ def _blocks(nodes: NDArray, reach: float, size: int, guard: int, edge: float) ->
 
     Return its blocks, those of them that have to be filled (each with its guard), and the places of those.
     """
-    regular = len(nodes) > BAND and (pitch := nodes[1] - nodes[0]) % 1 == 0 < pitch and (np.diff(nodes) == pitch).all()
-    first_block = nodes[:BAND] if regular else None
-    places = np.append(nodes, np.full(-len(nodes) % BAND, nodes[-1])).reshape(-1, BAND)
+    count, pitch = len(nodes), float(nodes[1] - nodes[0]) if len(nodes) > BAND else 0.0
+    places = nodes.take(np.arange(count + -count % BAND), mode="clip").reshape(-1, BAND)
     start, stop = np.ceil(places.min(axis=1) - reach), np.floor(places.max(axis=1) + reach) + 1
     # A guard stands for all that lies beyond it, so every place on its side reads it.
     first = np.where(start <= edge, 0, np.minimum(start, size - guard))
     last = np.where(stop >= size - edge, size, np.maximum(stop, guard))
+    filled = blocks = np.array([first, last, first - start, np.full(len(first), guard)], np.int64).T
+    distinct: NDArray | slice = slice(None)
     # On places a whole number of nodes apart, every block that touches no guard is a part of one and the same block.
-    distinct = np.full(len(first), True) if first_block is None else (guard > 0) & ((first == 0) | (last == size))
-    filled, places = np.column_stack([first, last, first, np.full(len(first), guard)])[distinct], places[distinct]
-    if first_block is not None:
-        whole = np.ceil(first_block[0] - reach), np.floor(first_block[-1] + reach) + 1, 0, 0
-        filled, places = np.vstack([filled, whole]), np.vstack([places, first_block])
+    if pitch % 1 == 0 < pitch and (nodes[1:] - nodes[:-1] == pitch).all():
+        distinct = ((first == 0) | (last == size)).nonzero()[0] if guard else slice(0)
+        filled = np.concatenate([blocks[distinct], [[int(start[0]), int(stop[0]), 0, 0]]])
+        places = np.concatenate([places[distinct], places[:1]])
     lengths = filled[:, 1] - filled[:, 0]
-    filled[:, 2] = np.cumsum(lengths) - lengths
-    blocks = np.column_stack([first, last, filled[-1, 2] + first - start])
-    blocks[distinct, 2] = filled[: np.count_nonzero(distinct), 2]
-    return blocks.astype(np.int64), filled.astype(np.int64), places
+    offsets = lengths.cumsum() - lengths
+    blocks[:, 2] += offsets[-1]
+    blocks[distinct, 2] = offsets[: len(first[distinct])]
+    filled[:, 2] = offsets
+    return blocks[:, :3].copy(), filled.copy(), places
 
 
 class Bands:
@@ -60,7 +61,7 @@ class Bands:
         # A guard's points lie up to here, plus the half stencil by which a reader looks around.
         self._edge = sum(s.order / 2 * s.step / step for s in splines) + mesh.guard if mesh.guard else 0.0
         blocks, self._filled, self._places = _blocks(
-            np.clip(nodes, -1e15, 1e15), reach / step, self._size, mesh.guard, self._edge
+            np.minimum(np.maximum(nodes, -1e15), 1e15), reach / step, self._size, mesh.guard, self._edge
         )
         self._blocks = backend.upload(blocks)
         # A position's rounding grows with the raw distances that go into it.

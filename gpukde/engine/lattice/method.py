@@ -63,11 +63,11 @@ def tap_rounding(job: Job, order: Any) -> Any:
 def lattice_mesh(job: Job, method: LatticeMethod, axes: tuple[int, ...]) -> Mesh:
     order, step = method.spline
     guard = order * method.guarded
-    low, high = np.array(method.window.low)[list(axes)], np.array(method.window.high)[list(axes)]
+    (anchor, low, high), matrix = method.window, (job.to_bandwidths / step).tolist()
     # Half a node to spare at each end keeps rounding from pushing a point out.
-    sizes = np.floor((high - low) / step).astype(int) + 2 * guard + order + 1
-    transform = np.vstack([method.window.anchor, guard + 0.5 - low / step, job.to_bandwidths[list(axes)] / step])
-    return Mesh(transform, tuple(sizes.tolist()), guard)
+    sizes = tuple(math.floor((high[k] - low[k]) / step) + 2 * guard + order + 1 for k in axes)
+    offset = [guard + 0.5 - low[k] / step for k in axes]
+    return Mesh(np.array([anchor, offset, *(matrix[k] for k in axes)]), sizes, guard)
 
 
 def grid_places(method: LatticeMethod, mesh: Mesh, grid: GridTable) -> list[NDArray]:
@@ -80,9 +80,11 @@ def grid_places(method: LatticeMethod, mesh: Mesh, grid: GridTable) -> list[NDAr
 
 def second_lattice(method: LatticeMethod, mesh: Mesh) -> tuple[Mesh, list[NDArray]]:
     """The mesh that the reader gathers from, and where its nodes lie among those of the first."""
-    (order, step), reader, (anchor, offset, *matrix) = method.spline, method.reader, mesh.transform
+    (order, step), reader, transform = method.spline, method.reader, mesh.transform.copy()
     assert reader is not None
     ratio, extra = round(reader.step / step), math.ceil(method.margin / step) - mesh.guard
     sizes = tuple((size - order + 2 * extra) // ratio + reader.order + 1 for size in mesh.sizes)
-    places = [(np.arange(size) - (reader.order / 2 - 1)) * ratio - extra + (order / 2 - 1) for size in sizes]
-    return Mesh(np.vstack([anchor, np.vstack([offset + extra, *matrix]) / ratio]), sizes), places
+    first = (order / 2 - 1) - extra - (reader.order / 2 - 1) * ratio
+    transform[1] += extra
+    transform[1:] /= ratio
+    return Mesh(transform, sizes), [np.arange(first, first + size * ratio, ratio) for size in sizes]

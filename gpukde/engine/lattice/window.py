@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend import registry
 from gpukde.backend.constants import UNITS
+from gpukde.backend.records import Whitening
 from gpukde.engine.job import Job
 
 
@@ -22,17 +23,18 @@ class Window(NamedTuple):
 
     def raw_extent(self, job: Job) -> NDArray:
         """How far from the anchor the window reaches along each raw axis."""
-        return np.abs(np.linalg.inv(job.to_bandwidths)).dot(np.maximum(np.abs(self.low), np.abs(self.high)))
+        reach, matrix = np.abs([self.low, self.high]).max(axis=0), job.to_bandwidths
+        return reach / matrix.diagonal() if job.whitening.is_diagonal else np.abs(np.linalg.inv(matrix)).dot(reach)
 
 
 def whiten(job: Job, x: NDArray, anchor: NDArray) -> NDArray:
     """Rows in bandwidths from the anchor, for planning."""
-    return registry.host(job.backend).whiten_sample(x, job.whitening._replace(origin=np.array(anchor))) / UNITS
+    return registry.host(job.backend).whiten_sample(x, Whitening(np.array(anchor), *job.whitening[1:])) / UNITS
 
 
 def whitened_box(job: Job, box: NDArray, anchor: NDArray) -> tuple[NDArray, NDArray]:
     """The corners of a box in bandwidths from the anchor that holds a raw `box`."""
     with np.errstate(over="ignore"):
-        ends = np.clip(box - anchor, -1e300, 1e300)[:, None, :] * job.to_bandwidths
-    ends = np.clip(ends, -1e150, 1e150)
+        ends = (box - anchor).clip(-1e300, 1e300)[:, None, :] * job.to_bandwidths
+    ends = ends.clip(-1e150, 1e150)
     return ends.min(axis=0).sum(axis=1), ends.max(axis=0).sum(axis=1)
