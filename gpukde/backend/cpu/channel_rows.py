@@ -69,8 +69,10 @@ def survey_sparse(
     stop: int,
 ) -> None:
     """`good` marks the rows that count, unless it is empty."""
+    tally = np.empty((len(tallies), 1))
     for column in range(start, stop):
-        tally = tallies[:, column : column + 1].copy()
+        for row in range(len(tally)):
+            tally[row, 0] = tallies[row, column]
         for entry in range(starts[column], starts[column + 1]):
             if not len(good) or at(good, at(rows, entry)):
                 _tally(tally, 0, at(values, entry), scales[column])
@@ -168,7 +170,9 @@ def finish(
     failures: NDArray,
 ) -> int:
     width, columns, count = sums.shape[1], results.shape[1], 0
-    whole = 0 if log or len(rows) or negatives.max() >= 0 else columns - columns % CHANNEL_LANES
+    whole = 0 if log or len(rows) else columns - columns % CHANNEL_LANES
+    for column in range(len(negatives)):
+        whole = whole if negatives[column] < 0 else 0
     for index in range(start, stop):
         row, fixed, failed = at(rows, index) if len(rows) else index, _fixed_value(x, outside, index), False
         done = 0
