@@ -4,7 +4,7 @@ A `state` is (parts, rows, targets) float64: SUM, SHIFT, SLACK and any MOMENTS, 
 in. Moments start at zero.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -17,14 +17,13 @@ from gpukde.backend.records import (
     Report,
     Term,
     Tiles,
-    Tree,
     Whitening,
 )
 
 
 class PairKernels(Protocol):
-    def order(self, x: Buffer, whitening: Whitening, guide: Tree) -> Buffer:
-        """The rows, sorted by their leaf, and then in space within runs of `ordered_run` rows."""
+    def order(self, x: Buffer, whitening: Whitening, guide: Any) -> Buffer:
+        """The rows, sorted by their leaf in a k-d tree. The CPU takes that `Tree` as a guide. A GPU grows its own."""
 
     def ordered_run(self, d: int) -> int: ...
 

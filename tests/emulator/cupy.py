@@ -44,7 +44,8 @@ for _count, _names in _OF_ARRAYS.items():
     globals().update({name: emulated(getattr(np, name), needs_array=_count) for name in _names.split()})
 globals().update({name: emulated(getattr(np, name), waits, needs_array=1) for name, waits in _WAITS.items()})
 quantile = emulated(np.quantile, waits=2, refused=["weights"], needs_array=1)
-globals()["add"].at = emulated(np.add.at, needs_array=2)
+for _name in ("add", "minimum"):
+    globals()[_name].at = emulated(getattr(np, _name).at, needs_array=2)
 fft = SimpleNamespace(fft=emulated(np.fft.fft, needs_array=1))
 
 

@@ -18,18 +18,16 @@ from gpukde.backend.records import (
     Report,
     Term,
     Tiles,
-    Tree,
     Whitening,
 )
+from gpukde.backend.runs import sort_by_key
 
 _ORDER, _CUMULATIVE = Program("order.cu"), Program("cumulative.cu")
 # Kernels that work in float64 alone come from these files as they are compiled for the usual precision.
 _PACKING, _FALLBACK = in_precision("packing.cu", "float32"), in_precision("fallback.cu", "float32")
 
-# A sort has so many counters for each leaf, until it has so many in all.
-_COUNTERS_PER_LEAF, _COUNTERS = 8, 1 << 14
-# In more dimensions, a warp would take too long to find a run's widest axes.
-_ORDERED_AXES = 16
+# The levels that a tree grows from one sample, of which each leaf then has 8 rows.
+_SAMPLED_LEVELS = 7
 
 
 def _detail_arguments(details: Details | None) -> tuple:
@@ -51,27 +49,25 @@ def _fallback_work(d: int, details: Details | None) -> float:
 
 
 class CudaPairs(Launches):
-    def _whitening(self, whitening: Whitening) -> tuple[Buffer, Buffer, bool]:
-        both = self._gpu.upload(np.concatenate([whitening.origin, whitening.matrix.ravel()]))
-        return both[: len(whitening.origin)], both[len(whitening.origin) :], whitening.is_diagonal
-
-    def order(self, x: Buffer, whitening: Whitening, guide: Tree) -> Buffer:
-        n, leaves = len(x), len(guide.axes)
-        keys, ranks, order = (self._gpu.empty((n,), np.int32) for _ in range(3))
-        copies, rows = max(1, min(_COUNTERS_PER_LEAF, _COUNTERS // leaves)), (x, *x.shape, *self._whitening(whitening))
-        counts, tree = (
-            self._gpu.zeros((leaves * copies,), np.int32),
-            (self._gpu.upload(guide.axes), self._gpu.upload(guide.cuts)),
-        )
-        self._gpu.launch(_ORDER, "kde_count_leaves", n, *rows, *tree, leaves, copies, counts, keys, ranks)
-        self._gpu.launch(_ORDER, "kde_find_starts", WARP, counts, len(counts))
-        self._gpu.launch(_ORDER, "kde_place", n, keys, ranks, n, counts, order)
-        if self.ordered_run(x.shape[1]) > 1:
-            self._gpu.launch(_ORDER, "kde_split_runs", -(-n // RUN) * WARP, *rows, order, block=WARP)
-        return order
+    def order(self, x: Buffer, whitening: Whitening, guide: None) -> Buffer:
+        gpu, (n, d) = self._gpu, x.shape
+        z = Tiles(n, gpu.empty((-(-n // TILE), d, TILE)), gpu.empty((0, d, TILE)))
+        self.whiten(x, None, None, whitening, 0, None, z)
+        # Trees from samples reach down to leaves of about half a run.
+        levels = 0 if n <= RUN else (2 * (n - 1) // RUN).bit_length()
+        rows, keys, nodes, bounds, order = (z.exact, n, d), gpu.zeros((n,), np.int32), 1, None, None
+        for rounds in range(-(-levels // _SAMPLED_LEVELS), 0, -1):
+            leaves, levels = 1 << levels // rounds, levels - levels // rounds
+            trees = gpu.empty((nodes, leaves), np.int32), gpu.empty((nodes, leaves))
+            gpu.launch(_ORDER, "kde_grow", nodes * WARP, *rows, order, bounds, nodes, leaves, *trees, block=WARP)
+            gpu.launch(_ORDER, "kde_descend", n, *rows, *trees, leaves, keys)
+            nodes *= leaves
+            bounds, order = (None if each is None else gpu.upload(each) for each in sort_by_key(gpu.array(keys), nodes))
+        gpu.launch(_ORDER, "kde_split_runs", -(-n // RUN) * WARP, *rows, order, keys, block=WARP)
+        return keys
 
     def ordered_run(self, d: int) -> int:
-        return RUN if d <= _ORDERED_AXES else 1
+        return RUN
 
     def whiten(
         self,
@@ -83,9 +79,10 @@ class CudaPairs(Launches):
         gains: Buffer | None,
         tiles: Tiles,
     ) -> None:
-        count, rows, _ = tiles.exact.shape
-        inputs = x, w, order, *x.shape, *self._whitening(whitening), weight_exponent, gains
-        self._gpu.launch(_PACKING, "kde_whiten", count * x.shape[1] * TILE, *inputs, rows, tiles.exact, tiles.low)
+        (count, rows, _), (n, d) = tiles.exact.shape, x.shape
+        both = self._gpu.upload(np.concatenate([whitening.origin, whitening.matrix.ravel()]))
+        inputs = x, w, order, n, d, both[:d], both[d:], whitening.is_diagonal, weight_exponent, gains
+        self._gpu.launch(_PACKING, "kde_whiten", count * d * TILE, *inputs, rows, tiles.exact, tiles.low)
 
     def localise(self, term: Term, tiles: Tiles, scales: Buffer | None, fast: FastTiles) -> None:
         program, count, nodes = in_precision("packing.cu", term.precision), len(tiles.exact), len(fast.boxes)

@@ -41,9 +41,8 @@ def _order(backend: Backend, x: Array, reach: NDArray, m: int) -> Array:
         return backend.xp.arange(len(x))
     if x.shape[1] == 1:
         return sorting_order(x[:, 0])
-    sample_size = len(x) if backend.device is None else min(tuning.SAMPLE_SIZES)
     whitening = Whitening(np.array(to_host(x[0])), 1 / reach[:, None], 0.0, False)
-    return backend.array(spatial_order(backend, backend.upload(x), whitening, sample_size))
+    return backend.array(spatial_order(backend, backend.upload(x), whitening, len(x)))
 
 
 def mass_tiles(

@@ -13,8 +13,11 @@ from gpukde.engine.tables import some_rows
 def spatial_order(backend: Backend, x: Buffer, whitening: Whitening, sample_size: int) -> Buffer:
     """An order in which neighbours in the list are neighbours in space.
 
-    A k-d tree over a sample follows any outliers and scales. A larger sample gives more compact tiles.
+    A k-d tree over a sample follows any outliers and scales. A larger sample gives more compact tiles. A GPU draws
+    its own samples, and splits every row in the last levels.
     """
+    if backend.device is not None:
+        return backend.pairs.order(x, whitening, None)
     z = registry.host(backend).whiten_sample(some_rows(backend, x, sample_size), whitening)
     if len(z) == len(x):
         return backend.upload(registry.host(backend).build_tree(z, TILE)[1])
