@@ -40,6 +40,8 @@ SPEND = 1 / 4
 
 # Outputs in one block of a band matrix.
 BAND = 32
+# Nodes along each side of a sparse lattice's pages: one cache line.
+SIDE = 8
 # Each band matrix is scaled by 2^LATTICE_SHIFT, so that a Gaussian's farthest tail stays a normal number.
 LATTICE_SHIFT = 200
 

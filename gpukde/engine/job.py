@@ -44,11 +44,14 @@ class Totals(NamedTuple):
 
 
 class Targets:
-    """Locations that belong to the totals at `rows`, or to all of them. A `grid` is written out only if need be."""
+    """Locations that belong to the totals at `rows`, or to all of them. A `grid` is written out only if need be.
+
+    If they are all or some of a grid's nodes, they lie `within` it, and their rows are their numbers there.
+    """
 
     def __init__(self, backend: Backend, locations: Buffer | GridTable, rows: Buffer | None = None) -> None:
         self._backend, self.rows = backend, rows
-        self.grid = locations if isinstance(locations, GridTable) else None
+        self.within = self.grid = locations if isinstance(locations, GridTable) else None
         self._x: Buffer = None if isinstance(locations, GridTable) else locations
         self._sample: NDArray | None = None
         self.size: int = locations.n if isinstance(locations, GridTable) else len(locations)
@@ -61,7 +64,9 @@ class Targets:
     def subset(self, indices: Buffer) -> "Targets":
         backend = self._backend
         x = self.grid.nodes(backend, 0, indices) if self.grid else backend.take(self._x, indices)
-        return Targets(backend, x, indices if self.rows is None else backend.take(self.rows, indices))
+        subset = Targets(backend, x, indices if self.rows is None else backend.take(self.rows, indices))
+        subset.within = self.within
+        return subset
 
     def batch_rows(self) -> Array:
         """Their rows in the batch."""

@@ -115,7 +115,8 @@ class _Batch:
             if choice is None:
                 m = targets.size if job.image else request.locations.n
                 choice = choose(job, point_set, targets, m, request.method, first=True)
-            if choice.by_lattice:
+            # A sparse lattice holds only the pages that these targets need.
+            if choice.lattice and choice.by_lattice and not getattr(choice.lattice.method, "pages", None):
                 self._lattices[point_set.sign] = choice
             share = point_set.n / request.points.n
             self._add_stages(job, point_set, targets, choice, stretch(report, done, done + share))
