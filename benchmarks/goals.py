@@ -60,6 +60,8 @@ def embedding_rivals(bw):
 
 
 def cpu_goals(avx512):
+    """Where a rival does a share of the locations, the ratio is that share of the goal for the whole job."""
+
     def pairs(d, rival, wide, narrow, who="gpukde"):
         return Goal(f"30,000 x 30,000, d = {d}", who, (rival,), wide if avx512 else narrow)
 
@@ -95,7 +97,7 @@ def cpu_goals(avx512):
         Goal("gaussian_kde, 1e5 at themselves", "gpukde", ("SciPy",), 1000),
         Goal("1e5 at themselves, d = 4", "gpukde", ("JAX",), 5),
         Goal("1e5 at themselves, d = 8", "gpukde", ("JAX",), 5),
-        Goal("KernelDensity, 1e5 at themselves", "gpukde", ("scikit-learn",), 1000),
+        Goal("KernelDensity, 1e5 at themselves", "gpukde", ("scikit-learn at 1 location in 10",), 100),
         Goal("cv-ml, 2,000 2-D points", "gpukde", ("statsmodels",), 50),
         Goal("conditional cv-ml, 1,000 rows", "gpukde", ("statsmodels",), 100),
         Goal("conditional cv-ml, 1,000 rows", "gpukde at 20,000 rows", ("statsmodels",), 1),
@@ -103,12 +105,10 @@ def cpu_goals(avx512):
         Goal("a corner plot of 1e6 8-D samples, saved", "gpukde", ("GetDist",), 2),
         Goal("50 violins of 1e6 points", "gpukde", ("seaborn",), 20),
         Goal("50 violins of 1e6 points, saved", "gpukde", ("seaborn",), 20),
-        Goal("KDEClassifier, 1e5 rows, d = 4", "gpukde", ("scikit-learn",), 100),
+        Goal("KDEClassifier, 1e5 rows, d = 4", "gpukde", ("scikit-learn at 1 location in 10",), 10),
         Goal("10,000 groups of 200 → 256", "gpukde", ("SciPy",), 50),
         Goal("a band from 1,000 resamples of 1e5 points", "gpukde", ("a loop over KDEpy",), 5),
-        # That share of the job takes seconds. A hundredth of its speed stands for 100 times that of the whole.
         Goal("1e6 on the sphere → 0.25°", "gpukde", ("scikit-learn at 1 node in 10,000",), 0.01),
-        # Ten times the speed of a tenth of the job stands for 100 times that of the whole.
         Goal("gradients, 1e5 x 1e5, d = 2", "points and grid", ("JAX at 1 location in 10",), 10),
         *(Goal(f"gradients, 10,000 x 10,000, d = {d}", "points and grid", ("JAX",), 1) for d in (16, 128)),
         Goal("modes of 1e4 2-D points", "gpukde", ("scikit-learn",), 100),

@@ -16,7 +16,7 @@ evaluate = functools.partial(gpukde.evaluate, backend="cpu")
 ROWS = np.arange(0, 10**5, 12_501)
 
 
-@pytest.mark.parametrize("who", ["gpukde", "scikit-learn"])
+@pytest.mark.parametrize("who", ["gpukde", "scikit-learn at 1 location in 10"])
 def test_kernel_density(measure, monkeypatch, who):
     monkeypatch.setenv("GPUKDE_BACKEND", "cpu")
     (points, bw, *_), module = (
@@ -24,13 +24,14 @@ def test_kernel_density(measure, monkeypatch, who):
         gpukde if who == "gpukde" else pytest.importorskip("sklearn.neighbors"),
     )
     estimator = module.KernelDensity(bandwidth=bw)
+    locations = points if who == "gpukde" else points[::10]
     logs = measure(
         "KernelDensity, 1e5 at themselves",
         who,
-        lambda: estimator.fit(points).score_samples(points),
+        lambda: estimator.fit(points).score_samples(locations),
         warm=who == "gpukde",
     )
-    jobs.check(np.exp(logs), points, points, bw, rtol=1e-10 if who == "gpukde" else 1e-5)
+    jobs.check(np.exp(logs), points, locations, bw, rtol=1e-10 if who == "gpukde" else 1e-5)
 
 
 @pytest.mark.parametrize("who", ["gpukde", "KDEpy"])
