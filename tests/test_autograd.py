@@ -326,6 +326,8 @@ def test_vmap(rng, d):
     torch.testing.assert_close(torch.vmap(logs, (None, 1), 1)(x[0], y), logs(x[0], y.reshape(3, 4, d)))
     scores = torch.vmap(torch.func.grad(logs, 1), (None, 0))(x[0], y[0])
     torch.testing.assert_close(scores.reshape(4, d), gpukde.KDE(x[0], 0.5).gradient(y[0], log=True))
+    with pytest.raises(ValueError, match="batch that is not empty"):
+        torch.vmap(logs)(x[:0], y[:0])
     jacobian = torch.func.jacrev(logs)(x[0], y[0])
     torch.testing.assert_close(jacobian, torch.autograd.functional.jacobian(lambda x: logs(x, y[0]), x[0]))
     assert torch.autograd.gradcheck(torch.vmap(logs), (x[:, :3].requires_grad_(), y[:, :1].requires_grad_()))

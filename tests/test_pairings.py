@@ -22,7 +22,7 @@ def draw_domain(rng, points, std):
     """Walls and periods, each so long that the next images are all that count."""
     bounds, period = [], []
     for low, high, width in zip(points.min(axis=0), points.max(axis=0), std, strict=True):
-        high, kind = max(high, low + 60 * width), rng.integers(5)
+        high, kind = max(high + width / 10, low + 60 * width), rng.integers(5)
         bounds.append([None, None, (low, None), (low, high), None][kind])
         period.append((high - low) * rng.uniform(1, 1.2) if kind == 4 else None)
     return {"bounds": bounds, "period": period}

@@ -16,11 +16,12 @@ from gpukde.interop.arguments import read_locations
 from gpukde.interop.containers import read
 from gpukde.interop.grid import Grid
 from gpukde.interop.libraries import is_dask
-from gpukde.interop.options import Options, check_options, check_rtol
+from gpukde.interop.options import Options, check_options, check_rtol, choice
 from gpukde.interop.results import Result
 from gpukde.interop.transforms import is_selector
 from gpukde.model.estimate import Model
 from gpukde.queries.density import warn_if_transposed
+from gpukde.selectors import SELECTORS
 
 _DIFFERENTIABLE = "points", "grid", "weights", "bw"
 # With no other arguments, one request gives both a log density and its gradient in the locations.
@@ -96,6 +97,7 @@ class Call(NamedTuple):
                 "KDE(..., adaptive='abramson').bw_factors as bw_factors."
             )
         if (rule := self.rule) is not None and rule not in RULES:
+            choice(rule, "a bw given by name", SELECTORS)
             raise ValueError(
                 f"bw={rule!r} cannot be differentiated. Use 'scott' or 'silverman', or hold the width fixed: "
                 f"pass the result of select_bandwidth(points, {rule!r}) as bw."

@@ -61,6 +61,8 @@ def _map(apply: Apply, size: int, axes: Sequence[int | None], call: Call, tensor
     batched = [axis is not None for axis in axes]
     if call.takes_batch(batched):
         return list(apply(call, moved))
+    if size == 0:
+        raise ValueError("vmap over gpukde.evaluate needs a batch that is not empty, unless it is over grid alone.")
     each = (
         apply(call, [t[k] if is_batched else t for t, is_batched in zip(moved, batched, strict=True)])
         for k in range(size)
