@@ -180,14 +180,10 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         pair *= 1 + uncached / (1 if single else rate.float64)
         pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
 
-    run = job.backend.pairs.ordered_run(d)
-
     def ordering(count: int, loss: float) -> tuple[float, int]:
         """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
-        if run > TILE:
-            # The back end finishes the tree, so the sample need only reach down to leaves of half a run.
-            size = max(2 * tuning.SAMPLE_LEAF * count // run, TILE)
-            return tuning.TREE * size / min(2, job.backend.threads) + count * rate.order / power, size
+        if job.backend.device is not None:
+            return count * rate.order / power, count
         costs = []
         for size in tuning.SAMPLE_SIZES:
             rest = count * rate.order / power + loss * (count / size / 16) ** 0.25 if size < count else 0
