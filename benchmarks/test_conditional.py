@@ -43,20 +43,22 @@ def test_contours(measure, monkeypatch, who):
     )
 
 
-@pytest.mark.parametrize("who", ["gpukde", "scikit-learn"])
+@pytest.mark.parametrize("who", ["gpukde", "scikit-learn at 1 location in 10"])
 def test_classifier(measure, who):
     (x, bw, *_), job = jobs.shaped(10**5, 4), "KDEClassifier, 1e5 rows, d = 4"
     y = np.digitize(x[:, 0] + np.random.default_rng(0).normal(size=len(x)), np.quantile(x[:, 0], [1 / 3, 2 / 3]))
 
+    rows = slice(None, None, 1 if who == "gpukde" else 10)
+
     def theirs():
         estimator = pytest.importorskip("sklearn.neighbors").KernelDensity(bandwidth=bw)
         return np.argmax(
-            [estimator.fit(x[y == k]).score_samples(x) + np.log(np.mean(y == k)) for k in range(3)], axis=0
+            [estimator.fit(x[y == k]).score_samples(x[rows]) + np.log(np.mean(y == k)) for k in range(3)], axis=0
         )
 
     def ours():
         return gpukde.KDEClassifier(bw, backend="cpu").fit(x, y).predict(x)
 
     predicted = measure(job, who, ours if who == "gpukde" else theirs, warm=who == "gpukde")
-    assert np.mean(predicted == ours()) > 0.999
-    assert np.mean(predicted == y) > 0.5
+    assert np.mean(predicted == ours()[rows]) > 0.999
+    assert np.mean(predicted == y[rows]) > 0.5
