@@ -126,7 +126,6 @@ def test_as_a_process_from_standard_input():
     ("text", "message"),
     [
         (lines("x;y", "1.5;1", "2.5;2", "3,6;3"), "row 3, column 'x' holds '3,6'.*--decimal"),
-        (lines("x", "1,5", "2,5"), "decimal commas"),
         (lines('"eruptions","waiting"', *NUMBERED[::2]), "R's row names"),
         (lines(HEADER, *ROWS, "stat,x,y", "mean,3,70", "sd,1,13"), "line 274 has more fields"),
         (lines(HEADER, *ROWS[:3], "x,y,z", *NUMBERED), "line 5 has more fields"),
@@ -151,7 +150,7 @@ def test_as_a_process_from_standard_input():
         (lines(HEADER, "1,2", "3,4,5", *ROWS), "line 3 has more fields"),
         (lines("a b", "1 2", "3", "4 5"), "line 3 has fewer fields than the 2"),
         (lines(HEADER, "1,2", "#3,4", *ROWS), "holds '#3'"),
-        (lines("x,n", "1,\xe9"), "line 2 is not UTF-8"),
+        (lines("x,n", "1,\xe9"), r"is not UTF-8 text, as in .*1,\\xe9"),
         (lines("x,y", "1,5", "2,5", "4,5"), "column 'y' of points is constant.*--bw"),
         (lines("x,y", "# 1, 2, 3"), "is empty"),
         ("", "is empty"),

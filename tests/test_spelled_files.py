@@ -1,6 +1,7 @@
 """Numbers, dates, encodings and workbooks as people save them."""
 
 import datetime
+import re
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,26 @@ def test_points_that_a_column_leaves_open_are_reported(run, y, x, words):
 
 
 @pytest.mark.parametrize(
+    ("rows", "words", "expected", "reading"),
+    [
+        (["1,5", "2,7"], "", [[1, 5], [2, 7]], "two"),
+        (["# counts", "1,5", "2,7"], "", [[1, 5], [2, 7]], "two"),
+        (["x", "1,5", "2,7"], "", [1.5, 2.7], "one column"),
+        (["1,5", "2,7"], "--sep ,", [[1, 5], [2, 7]], None),
+        (["1,5", "2,7"], "--decimal ,", [1.5, 2.7], None),
+        (["1,5", "2,-7"], "", [[1, 5], [2, -7]], None),
+        (["# x,y", "1,5", "2,7"], "", [[1, 5], [2, 7]], None),
+        (["x", "1,5", "2"], "", [1.5, 2], None),
+    ],
+)
+def test_one_comma_between_digits_is_reported(run, rows, words, expected, reading):
+    Path("u.csv").write_text(lines(*rows))
+    assert points_of(run, f"u.csv {words}") == expected
+    err = run(f"evaluate u.csv {words} --bw 1 --grid 2").err
+    assert re.search(f"'1,5' are read as {reading}.*--decimal ,.*--sep ,", err) if reading else not err
+
+
+@pytest.mark.parametrize(
     ("rows", "words", "expected"),
     [
         (["#,x", "1,5", "2,6"], "", {"#": [1, 2], "x": [5, 6]}),
@@ -74,6 +95,8 @@ def test_points_that_a_column_leaves_open_are_reported(run, y, x, words):
         (["Year,2020,", ",,", "id,x,y", "a,1,5"], "-c x", {"x": [1]}),
         (["room no,x", "101 2,5", "103 4,6"], "-c x", {"x": [5, 6]}),
         (["x y", *["NA NA"] * 250, "1 5"], "-c y --nan-policy omit", {"y": [np.nan] * 250 + [5]}),
+        (["# seed = 1", "id x y", "a 1 5", "# step = 2", "b 2 6"], "-c y", {"y": [5, 6]}),
+        (["Run, 5", "", "id|x", "New York|1", "Lima|2"], "-c x", {"x": [1, 2]}),
         (["1\t5\t", "2\t6\t"], "", {"x0": [1, 2], "x1": [5, 6]}),
         (["3 Jan 2020\t5", "4 Jan 2020\t6"], "-c 2", {"x1": [5, 6]}),
         (["2020,01", "2020,12"], "", {"x0": [2020, 2020], "x1": [1, 12]}),
@@ -144,7 +167,7 @@ def test_any_encoding(run, codec):
 
 def test_a_wrong_encoding_is_named(run, small_blocks, capfd):
     Path("u.csv").write_bytes(lines("x,g", *["1,a"] * 900, "2,\u20ac").encode("cp1252"))
-    assert "line 902 is not UTF-8 text" in run("evaluate u.csv -c x", 1).err
+    assert re.search(r"not UTF-8 text, as in .*2,\\x80.*--encoding", run("evaluate u.csv -c x", 1).err)
     assert "is not UTF-16 text" in run("evaluate u.csv --encoding utf-16", 1).err
     with pytest.raises(SystemExit):
         cli.main(["evaluate", "--encoding", "zip"])

@@ -2,211 +2,153 @@
 
 import csv
 import re
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, takewhile
-from statistics import mode
+from itertools import takewhile
+from statistics import multimode
 from typing import NamedTuple
 
-from gpukde.cli.sources import DECIMAL_COMMAS
-from gpukde.cli.spellings import is_date, is_missing, is_value
+from gpukde.backend.notices import warn
+from gpukde.cli.cells import split
+from gpukde.cli.spellings import BLANK, DATE, ERROR, NUMBER, WORD, kind
 
-_WORD = re.compile(r'"[^"]*"(?!\S)|[^ \t\r\n]+')
-# A spreadsheet's error, such as #N/A or #DIV/0!, is a cell and not a comment.
-_ERROR = re.compile(r"#(N/A|[A-Z0/]+[!?])")
-
-
-def split(lines: Iterable[str], sep: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the index of its first line. A `csv.Error` holds that index."""
-    for index, line in (numbered := enumerate(lines)):
-        if sep == " ":
-            cells = [word.strip('"') for word in _WORD.findall(line)]
-        elif '"' not in line:
-            cells = line.rstrip("\r\n").split(sep)
-        else:
-            padded = f'{sep} "' in line
-            cells = next(csv.reader([line], delimiter=sep, skipinitialspace=padded))
-            if cells[-1].endswith(("\r", "\n")) and not line.startswith("# "):
-                following = chain([line], (later for _, later in numbered))
-                try:
-                    cells = next(csv.reader(following, delimiter=sep, skipinitialspace=padded, strict=True))
-                except csv.Error:
-                    raise csv.Error(index) from None
-        if any(map(str.strip, cells)):
-            yield index, cells
+# The mark of a comment, and one that stands apart from what follows.
+COMMENT, _APART = re.compile(rf"\s*(?!{ERROR})#"), re.compile(r"\s*#(\s|$)")
+_WHICH_ROW = "Pass --header, --no-header, or for a title --skip."
+_WHICH_WIDTH = "For one with decimal commas, pass --decimal , and for two, --sep ,"
 
 
-def is_marked(text: str) -> bool:
-    return text.lstrip().startswith("#") and not _ERROR.match(text.lstrip())
+class Row(NamedTuple):
+    """It starts at that `line`, after so many `gaps` of empty lines. `kinds` has a letter for each cell."""
+
+    line: int
+    gaps: int
+    cells: list[str]
+    kinds: str
 
 
-def _is_datum(cell: str) -> bool:
-    return is_value(cell) or (is_missing(cell) and bool(cell.strip()))
+def _holds_data(row: Row) -> bool:
+    return any(cell.strip() and own != WORD for cell, own in zip(row.cells, row.kinds, strict=True))
 
 
-def _sample(lines: Iterable[str], sep: str) -> dict[int, list[str]]:
-    rows: dict[int, list[str]] = {}
-    with suppress(csv.Error):
-        rows.update(split(lines, sep))
-    return rows
+class Layout:
+    """The `rows` that a separator makes of a file's first lines. `numeric` has the kind of each column of values."""
+
+    def __init__(self, lines: Sequence[str], sep: str) -> None:
+        self.lines, self.sep, self.rows = lines, sep, list[Row]()
+        with suppress(csv.Error):
+            for line, cells in split(lines, sep):
+                self.rows.append(Row(line, line - len(self.rows), cells, "".join(map(kind, cells))))
+        plain = [row for row in self.rows if not COMMENT.match(row.cells[0])]
+        if not any(row.kinds.strip(WORD + BLANK) for row in plain):
+            plain = [row for row in self.rows if sep != " " or not _APART.match(row.cells[0])]
+        likely = [row for row in plain if _holds_data(row) or re.search(r"\d", lines[row.line])] or plain
+        self.width = max(multimode(len(row.cells) for row in likely), default=0)
+        self.body = [row for row in likely if len(row.cells) == self.width and _holds_data(row)]
+        valued = (row.kinds for row in self.body if row.kinds.strip(WORD + BLANK))
+        columns = ("".join(kinds).replace(BLANK, "") for kinds in zip(*valued, strict=True))
+        self.numeric = {k: kinds[-1] for k, kinds in enumerate(columns) if 2 * kinds.count(WORD) <= len(kinds) > 0}
+
+    def _above(self, row: Row) -> Row:
+        return max((other for other in self.rows if other < row), default=Row(-1, 0, [""], ""))
+
+    def merit(self) -> tuple[int, bool, int]:
+        """How many rows agree, with their header; whether the separator is to be trusted; and how much is values."""
+        headed = bool(self.body) and len(self._above(self.body[0]).kinds) == self.width
+        # Spaces also stand within cells. They beat another separator only by a header, or by leaving only values.
+        trusted = bool(self.body) and (self.sep != " " or (not headed and len(self.numeric) == self.width))
+        values = (row.cells[k] for row in self.body for k in self.numeric if row.kinds[k] != WORD)
+        return len(self.body) + headed, trusted, sum(len(cell) + 1 for cell in values)
+
+    def fits(self, cells: list[str]) -> bool:
+        """Whether all but the first are like a row of the table."""
+        return len(cells) == self.width and any(cells[k].strip() and kind(cells[k]) != WORD for k in self.numeric if k)
+
+    def is_comment(self, cells: list[str]) -> bool:
+        """A row that fits the table is none, if the mark may belong to its first cell."""
+        if not COMMENT.match(cells[0]):
+            return False
+        if _APART.match(cells[0]):
+            return 0 in self.numeric or self.sep == " " or not self.fits(cells)
+        label = 0 not in self.numeric or kind(cells[0].lstrip(" #")) == NUMBER
+        return not (self.fits(cells) or (label and len(cells) == self.width))
+
+    def _tops(self, row: Row) -> str:
+        """The kinds of its cells over the values, or of all if it is ragged. A date over numbers is a name."""
+        if len(row.cells) != self.width or not self.numeric:
+            return row.kinds
+        return "".join(row.kinds[k].replace(DATE, DATE if own == DATE else WORD) for k, own in self.numeric.items())
+
+    def _after_title(self, table: list[Row], header: bool | None) -> Row:
+        """The header, or else the first row of data. A title is short, or padded with separators."""
+        last = max(self.numeric)
+        full = [row for row in table if len(row.cells) == self.width and (any(row.cells[1:]) or not last)]
+        first = next((row for row in table if row in full or WORD not in self._tops(row)), table[0])
+        opening = takewhile(lambda row: WORD in self._tops(row) or (WORD in row.kinds and not row.cells[last]), full)
+        if WORD in first.kinds + self._tops(first) and (named := [row for row in opening if WORD in self._tops(row)]):
+            return max(named, key=lambda row: (NUMBER not in self._tops(row), row.kinds[1:].count(WORD), row.gaps))
+        # A ragged line above is R's header, or shows that the rows are split wrongly, unless it is plainly a title.
+        above = self._above(first)
+        titled = header and (above.gaps < first.gaps or len(above.cells) == 1 < self.width - 1)
+        return above if above in table and len(above.cells) != self.width and not titled else first
+
+    def _counts_up(self, cells: list[str]) -> bool:
+        """Whether they may be years, or the names that pandas makes up."""
+        tops = [cells[k] for k in self.numeric if cells[k]]
+        start = len(tops) > 1 and re.fullmatch(r"0|(18|19|20)\d\d", tops[0])
+        unlike = not cells[0] or any(re.search(r"\d[.,]\d", cell) for row in self.body for cell in row.cells)
+        return bool(start and unlike) and tops == [str(int(tops[0]) + k) for k in range(len(tops))]
+
+    def find_header(self, header: bool | None, titled: bool) -> tuple[list[Row], list[str] | None, int]:
+        """The rows of any title, the names, and the line where data start. The width becomes that of the names."""
+        if not (table := [row for row in self.rows if not self.is_comment(row.cells)]):
+            raise ValueError("starts with nothing but comments. Pass --skip." if self.rows else "is empty.")
+        top = self._after_title(table, header) if titled and self.numeric and header is not False else table[0]
+        (_, *data), names, start = table[table.index(top) :], None, top.line
+        tops, note, whole = self._tops(top), self._above(top), self.body and len(top.cells) == self.width
+        words = [cell for _, cells in split([self.lines[note.line].lstrip("# \t")], " ") for cell in cells]
+        noted = words if self.sep == " " or self.width == 1 else note.cells
+        if WORD not in tops and header is not False and COMMENT.match(note.cells[0]) and len(noted) == len(top.cells):
+            names = noted
+        elif header is None and whole and ((WORD in tops and tops.strip(WORD + BLANK)) or self._counts_up(top.cells)):
+            raise ValueError(f"starts with {top.cells[:30]}, which may be names or data. {_WHICH_ROW}")
+        elif WORD in tops if header is None else header:
+            names, start = top.cells, start + 1 + "".join(top.cells).count("\n")
+        if names and len(names) == self.width - 1:
+            # R leaves its row names out of the header.
+            numbered = [row.cells[0] for row in data] == [str(k + 1) for k in range(max(len(data), 3))]
+            spaced = self.sep == " " and (self.width > 2 or 0 not in self.numeric or '"' in self.lines[top.line])
+            names = ["", *names] if numbered or spaced else names + [""] * all(not row.cells[-1] for row in data)
+        self.width = len(names or top.cells)
+        self.numeric = {k: own for k, own in self.numeric.items() if k < self.width}
+        names = names and [re.sub(r"^#\s+(?=\S+$)", "", name.strip()) for name in names]
+        return table[: table.index(top)], names, start
 
 
-def _score(lines: Sequence[str], sep: str) -> tuple[bool, int] | None:
-    """If it splits most rows alike: whether a header matches them, and how much of them is numbers and dates."""
-    rows = [row for row in _sample(lines, sep).values() if sep != " " or row[0] != "#"]
-    valued = [row for row in rows if row[0][:2] != "# " and any(map(_is_datum, row))]
-    width = mode(map(len, valued)) if valued else 1
-    body = [row for row in valued if len(row) == width]
-    if width == 1 or 2 * len(body) + 1 < sum(not is_marked(line) and any(map(str.isdigit, line)) for line in lines):
-        return None
-    headed = (first := rows.index(body[0])) > 0 and len(rows[first - 1]) == width
-    return headed, sum(len(cell) + 1 for cell in chain(*body) if is_value(cell))
-
-
-def _is_lone(lines: Sequence[str]) -> bool:
-    """Whether lines such as 1,5 are one column with decimal commas, and not two of whole numbers."""
-    rows = [line.strip() for line in lines if not is_missing(line)]
-    head = list(takewhile(lambda row: not re.search(r"\d,|^-?\d", row), rows))
-    if not all(found := [re.fullmatch(r"-?\d+(?:,(\d+))?(?:[eE][-+]?\d+)?", row) for row in rows[len(head) :]]):
+def _is_one_column(lines: Sequence[str], title: str) -> bool:
+    """Whether lines such as 1,5 are numbers with decimal commas. Only one name above them makes them so."""
+    head = ["#", *takewhile(lambda line: not re.search(r"\d,|^-?\d", line), lines)]
+    rows = [line.strip() for line in lines[len(head) - 1 :] if kind(line) != BLANK and not COMMENT.match(line)]
+    if "," in head[-1] or not rows or not all(re.fullmatch(r"-?\d+(,\d+)?([eE][-+]?\d+)?", row) for row in rows):
         return False
-    ends = [match[1] or "" for match in found if match]
+    ends, named = [row.partition(",")[2] for row in rows], not COMMENT.match(head[-1])
     # Only months, days, minutes and the like are whole numbers with a zero in front.
     padded = any(re.match(r"0\d", end) for end in ends) and any(len(end) > 2 or end > "59" for end in ends)
-    if padded and not head:
-        raise ValueError(f"may be one column or two, as in {rows[0]!r}. {DECIMAL_COMMAS} For two, pass --sep ,")
-    return bool(head) and "," not in head[-1] and (padded or "" in ends)
+    if padded and not named:
+        raise ValueError(f"may be one column or two, as in {rows[0]!r}. {_WHICH_WIDTH}")
+    if all(ends) and not padded:
+        warn(f"{title}: rows such as {rows[0]!r} are read as {'one column' if named else 'two'}. {_WHICH_WIDTH}")
+    return named
 
 
-def find_separator(lines: Sequence[str], decimal: str | None) -> str:
-    """The one with the best score. Spaces also stand within cells, so they count only with a header or pure numbers."""
-    lines, plain = [line[:9999] for line in lines], [line for line in lines if line.strip() and not is_marked(line)]
-    commas = any('",' in line or ',"' in line for line in plain) or not (decimal == "," if decimal else _is_lone(plain))
-    scores = {sep: score for sep in "\t;|" + "," * commas + " " if (score := _score(lines, sep))}
-    spaced, last = scores.pop(" ", None), (plain or lines)[-1]
-    if spaced and "\t" not in scores and not any(headed for headed, _ in scores.values()):
-        proven = (spaced[0] or not scores) and not is_value(last)
-        scores |= {" ": spaced} if proven or all(map(is_value, _WORD.findall(last))) else {}
-    usual = [sep for sep in "," * commas + ";\t|" if plain and sep in plain[0]] or ["," if commas else ";"]
-    return max(scores, key=scores.__getitem__, default=usual[0])
-
-
-class Layout(NamedTuple):
-    """Rows of `width` cells from the line with index `start` on. The `numeric` columns hold numbers or dates."""
-
-    width: int
-    numeric: Sequence[int]
-    # Those of them that have no date.
-    undated: Container[int]
-    start: int = 0
-    names: list[str] | None = None
-    # The first rows of the table, and those of a title.
-    sample: Sequence[list[str]] = ()
-    above: Sequence[list[str]] = ()
-
-    def of(self, table: dict[int, list[str]], top: int, start: int, names: list[str] | None) -> "Layout":
-        """With any header at the line `top`, and its first row at `start`."""
-        sample = [row for index, row in table.items() if index >= start]
-        above = [row for index, row in table.items() if index < top]
-        names = names and [re.sub(r"^#\s+(?=\S+$)", "", names[0].strip()), *(name.strip() for name in names[1:])]
-        width = len(names or sample[0])
-        return Layout(width, [k for k in self.numeric if k < width], self.undated, start, names, sample, above)
-
-    def is_full(self, row: list[str]) -> bool:
-        """Unlike a title, which is short, or padded with separators as a spreadsheet saves it."""
-        return len(row) == self.width and (any(row[1:]) or not any(self.numeric))
-
-    def is_word(self, row: list[str], k: int) -> bool:
-        """A date is one too, if it stands over numbers."""
-        cell = row[k]
-        if is_value(cell):
-            return k in self.undated and is_date(cell)
-        return not (is_missing(cell.strip(" -?")) or _ERROR.match(cell))
-
-    def tally(self, row: list[str]) -> tuple[int, int]:
-        """How many words and how many values it has where the table has values."""
-        if len(row) != self.width or not self.numeric:
-            return sum(self.is_word(row, k) for k in range(len(row))), 0
-        words = {k for k in self.numeric if self.is_word(row, k)}
-        return len(words), sum(is_value(row[k]) for k in self.numeric if k not in words)
-
-    def resembles(self, row: list[str]) -> bool:
-        """Whether it is like a row of the table after its first cell."""
-        return len(row) == self.width and any(_is_datum(row[k]) for k in self.numeric if k)
-
-    def is_comment(self, row: list[str]) -> bool:
-        if not is_marked(row[0]):
-            return False
-        # Without a space after it, the mark may be a part of the first cell.
-        if not re.match(r"\s*#\S", row[0]):
-            return 0 in self.numeric or not self.resembles(row)
-        label = 0 not in self.numeric or is_value(row[0].lstrip(" #"))
-        return not (self.resembles(row) or (label and len(row) == self.width))
-
-
-def _columns(rows: Iterable[list[str]]) -> Layout:
-    """As most of the rows that hold values have them."""
-    valued = [row for row in rows if any(map(is_value, row))]
-    valued = [row for row in valued if not is_marked(row[0])] or valued
-    width = mode(map(len, valued)) if valued else 0
-    columns = zip(*(row for row in valued if len(row) == width), strict=True)
-    filled = [[cell for cell in column if not is_missing(cell)] for column in columns]
-    numeric = [k for k, cells in enumerate(filled) if 2 * sum(map(is_value, cells)) >= len(cells) > 0]
-    return Layout(width, numeric, {k for k in numeric if not is_date(filled[k][-1])})
-
-
-def _noted(lines: Sequence[str], sep: str, width: int) -> list[str] | None:
-    """The names in the last of these lines, if it is a comment that has one for each column."""
-    note = next((line.strip(" \r\n") for line in reversed(lines) if line.strip()), "")
-    sep = sep if width > 1 else " "
-    names = _sample([note.lstrip("# \t") if sep == " " else note], sep).get(0, [])
-    return names if is_marked(note.lstrip('"')) and len(names) == width else None
-
-
-def _header(layout: Layout, table: dict[int, list[str]], gaps: Sequence[int]) -> int | None:
-    """The line with the most names over the numbers. Of two it is the first, unless an empty line is between them."""
-    ranks = {}
-    for index, row in table.items():
-        (words, values), named = layout.tally(row), [k for k in range(len(row)) if layout.is_word(row, k)]
-        # A title may hold a number, but then it is short or padded.
-        if not named or (not words and row[layout.numeric[-1]].strip()):
-            break
-        if words and layout.is_full(row):
-            ranks[index] = not values, sum(map(bool, named)), sum(gap < index for gap in gaps)
-    return max(ranks, key=ranks.__getitem__, default=None)
-
-
-def find_layout(lines: Sequence[str], sep: str, header: bool | None, titled: bool) -> Layout:
-    """From a file's first lines. Only if it may be `titled` are any but comments skipped above the header."""
-    rows = _sample(lines, sep)
-    width = (layout := _columns(rows.values())).width
-    table = {index: row for index, row in rows.items() if not layout.is_comment(row)}
-    if not table:
-        raise ValueError("is empty." if not rows else "starts with nothing but comments. Pass --skip.")
-    gaps = [index for index, line in enumerate(lines) if not line.strip(f'" \t\r\n{sep}')]
-    if (top := _header(layout, table, gaps) if layout.numeric else min(table)) is None:
-        top = next((k for k, row in table.items() if layout.is_full(row) or not layout.tally(row)[0]), min(table))
-        if noted := _noted(lines[:top], sep, len(table[top])):
-            return layout.of(table, top, top, noted)
-        # A short line above is R's header, or shows that the rows are split wrongly, unless it is plainly a title.
-        last = max((index for index in table if index < top and len(table[index]) != width), default=top)
-        top = top if header and (top - 1 in gaps or len(table[last]) == 1 < width - 1) else last
-    top = top if titled and header is not False else min(table)
-    first, sample = [cell.strip() for cell in table[top]], [row for index, row in table.items() if index > top]
-    words, values = layout.tally(first)
-    # Numbers that count up from 0 are pandas's names, and others may be years.
-    tops = [first[k] for k in layout.numeric if values and first[k]]
-    origin = len(tops) > 1 and re.fullmatch(r"0|(18|19|20)\d\d", tops[0])
-    counted = origin and tops == [str(int(tops[0]) + k) for k in range(len(tops))]
-    if header is None and ((words and values) or (counted and (not first[0] or re.search(r"\d[.,]\d", str(sample))))):
-        raise ValueError(
-            f"starts with {first[:30]}, which may be names or data. Pass --header, --no-header, or for a title --skip."
-        )
-    if not (words if header is None else header):
-        return layout.of(table, top, top, None)
-    if len(first) == width - 1:
-        # R leaves its row names out of the header.
-        numbered = [row[0] for row in sample] == [str(k + 1) for k in range(max(len(sample), 3))]
-        worded = sep == " " and (width > 2 or 0 not in layout.numeric or '"' in lines[top])
-        first = ["", *first] if numbered or worded else first + [""] * all(row[-1] == "" for row in sample)
-    # A name may go on over several lines.
-    return layout.of(table, top, top + len(re.split(r"\r\n?|\n", sep.join(table[top]))), first)
+def best_layout(lines: Sequence[str], decimal: str | None, title: str) -> Layout:
+    """That of the separator with the most merit."""
+    filled = [line for line in lines if line.strip()]
+    plain = [line for line in filled if not COMMENT.match(line)] or filled or [""]
+    commas = re.search('",|,"', "".join(plain)) or not (decimal == "," if decimal else _is_one_column(filled, title))
+    seps = [sep for sep in "\t;|, " if any(sep in line for line in filled) and (commas or sep != ",")]
+    wide = {sep: layout for sep in seps if (layout := Layout(lines, sep)).width > 1}
+    if " " in wide and ("\t" in wide or (kind(plain[-1]) != WORD and len(wide[" "].numeric) < wide[" "].width)):
+        del wide[" "]
+    usual = next((sep for sep in seps if sep != " " and sep in plain[0]), "," if commas else ";")
+    return max(wide.values(), key=Layout.merit) if wide else Layout(lines, usual)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpukde.cli.spellings import COMMA, POINT, Spelling, calendars, is_date, is_value, narrow
+from gpukde.cli import spellings
+from gpukde.cli.spellings import COMMA, DATE, NUMBER, POINT, Spelling, calendars, narrow
 from gpukde.interop.dates import UtcTimes
 
 BATCH_ROWS = 1 << 18
@@ -84,7 +85,7 @@ class Source(ABC):
 
     def _bad_cell(self, row: int, k: int, cell: str) -> ValueError:
         dated, hint = bool(self.spelling(k).order), ""
-        if dated or is_date(cell):
+        if dated or spellings.kind(cell) == DATE:
             hint = "A column's dates must be real, in one --date-order, and all with a time zone or all without."
         elif re.match(r"\s*\d\d?([-/.])\w+\1\d\d?\b", cell):
             hint = "If it is a date, save it with a year of four digits."
@@ -110,7 +111,8 @@ class Source(ABC):
             values, wrong = self.spelling(k).read(cells := as_text(cells))
             if not wrong.any():
                 return values.view(UtcTimes) if self.spelling(k).zoned else values
-            if is_value(cell := cells[row := int(wrong.argmax())].as_py()) and self._respell(k, cell, done > 0):
+            cell = cells[row := int(wrong.argmax())].as_py()
+            if spellings.kind(cell) in (NUMBER, DATE) and self._respell(k, cell, done > 0):
                 return None
             raise self._bad_cell(done + row + 1, k, cell)
         if types.is_timestamp(kind) or types.is_date(kind):

@@ -11,6 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 MISSING = ("", "NA", "N/A", "NULL", "NONE", "#N/A", "NAN", "NAT")
+NUMBER, DATE, BLANK, WORD = "ndbw"
+# A spreadsheet's error, such as #N/A or #DIV/0!, is a cell and not a comment.
+ERROR = r"#(?:N/A|(?-i:[A-Z0/])+[!?])"
+_INEXACT = r"^[\s+#]|\s$|^-?(0\d|\d{16,}$)|^(?i:n(a|at|/a|ull|one))$"
 # What may stand between groups of digits, for each decimal mark.
 _GAPS = "'\u2019\u00a0\u202f"
 _GROUPERS = {"": "", ".": f",{_GAPS}", ",": f". {_GAPS}"}
@@ -85,8 +89,8 @@ class Spelling(NamedTuple):
         # Arrow itself reads the usual spellings.
         with suppress(pa.ArrowInvalid):
             if self.order == "ymd" or not (self.order or self.mark == ","):
-                kind = pa.timestamp("ns", "UTC" if self.zoned else None) if self.order else pa.float64()
-                return text.cast(kind).to_numpy(zero_copy_only=False), np.zeros(len(text), bool)
+                dtype = pa.timestamp("ns", "UTC" if self.zoned else None) if self.order else pa.float64()
+                return text.cast(dtype).to_numpy(zero_copy_only=False), np.zeros(len(text), bool)
         text, pattern = pc.ascii_lower(text), f"^(?:{self.pattern})$"
         if self.order:
             values = _times(pc.extract_regex(text, pattern))
@@ -96,43 +100,36 @@ class Spelling(NamedTuple):
         digits = pc.replace_substring(pc.replace_substring(digits, ",", "."), "\u2212", "-")
         return _floats(digits), ~np.asarray(valid.fill_null(True))
 
-    def exact_type(self, cells: pa.Array) -> pa.DataType:
-        """Int64 or float64, unless that loses something, such as a leading zero or a long number's digits."""
-        cells = cells.filter(pc.invert(pc.is_in(cells, pa.array(["", "NA"]))))
-        if not len(cells):
-            return pa.null()
+    def is_exact(self, cells: pa.Array, dtype: pa.DataType) -> bool:
+        """Whether int64 or float64 loses nothing of them, such as a leading zero or a long number's digits."""
         if self.order or not self.fits(cells[0].as_py()):
-            return pa.string()
+            return False
+        if dtype == pa.float64():
+            return not (pc.any(pc.match_substring_regex(cells, _INEXACT)).as_py() or self.read(cells)[1].any())
         with suppress(pa.ArrowInvalid):
-            if cells[0].as_py().lstrip("-").isdigit() and cells.cast(pa.int64()).cast(pa.string()).equals(cells):
-                return pa.int64()
-        odd = pc.any(
-            pc.match_substring_regex(cells, r"^[\s+#]|\s$|^-?(0\d|\d{16,}$)|^(?i:n(a|at|/a|ull|one))$")
-        ).as_py()
-        return pa.string() if odd or self.read(cells)[1].any() else pa.float64()
+            return cells[0].as_py().lstrip("-").isdigit() and cells.cast(dtype).cast(pa.string()).equals(cells)
+        return False
 
-    def as_type(self, cells: pa.Array, kind: pa.DataType) -> pa.Array:
-        """In their `exact_type`."""
-        if kind == pa.float64():
+    def as_type(self, cells: pa.Array, dtype: pa.DataType) -> pa.Array:
+        """As text, or in a type that `is_exact`."""
+        if dtype == pa.float64():
             return pa.array(self.read(cells)[0], from_pandas=True)
-        missing = pa.array(["", "NA"] if kind == pa.int64() else [""])
-        return pc.if_else(pc.is_in(cells, missing), None, cells).cast(kind if kind == pa.int64() else pa.string())
+        missing = pa.array(["", "NA"] if dtype == pa.int64() else [""])
+        return pc.if_else(pc.is_in(cells, missing), None, cells).cast(dtype)
 
 
 PLAIN, POINT, COMMA = Spelling(), Spelling("."), Spelling(",")
 CALENDARS = tuple(Spelling("", order, zoned) for order in _ORDERS for zoned in (False, True))
 _DATE = re.sub(r"\?P<\w+>", "?:", f"(?:{'|'.join(_ORDERS.values())}){_TIME}(?:{_ZONE})?")
-# A comma at the end is punctuation.
-_VALUE = re.compile(rf"\s*(?:{POINT.pattern}|{COMMA.pattern}|{_DATE})(?<!,)\s*", re.IGNORECASE | re.ASCII)
+_BLANK = f"[ ?-]*(?:{'|'.join(MISSING)})[ ?-]*|{ERROR}.*"
+# A comma at the end of a number is punctuation.
+_KINDS = rf"\s*(?:(?P<n>{POINT.pattern}|{COMMA.pattern})(?<!,)|(?P<d>{_DATE})|(?P<b>{_BLANK}))\s*"
+_KIND = re.compile(_KINDS, re.IGNORECASE | re.ASCII)
 
 
-def is_value(cell: str) -> bool:
-    """Whether it is a number or a date in some spelling."""
-    return _VALUE.fullmatch(cell) is not None
-
-
-def is_date(cell: str) -> bool:
-    return re.fullmatch(_DATE, cell.strip(), re.IGNORECASE | re.ASCII) is not None
+def kind(cell: str) -> str:
+    """NUMBER or DATE if it is one in some spelling, BLANK if it stands for none, or else WORD."""
+    return ((found := _KIND.fullmatch(cell)) and found.lastgroup) or WORD
 
 
 def calendars(cell: str, order: str | None) -> list[Spelling]:
@@ -142,10 +139,6 @@ def calendars(cell: str, order: str | None) -> list[Spelling]:
     elif order is None and re.match(r"\s*\d\d?\.", cell):
         order = "dmy"
     return [calendar for calendar in CALENDARS if order in (None, calendar.order) or calendar.order == "ymd"]
-
-
-def is_missing(cell: str) -> bool:
-    return cell.strip().upper() in MISSING
 
 
 def marks_shown(cells: Iterable[str]) -> set[str]:

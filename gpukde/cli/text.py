@@ -1,4 +1,4 @@
-"""Text files as tables. Python decodes them, and Arrow parses them in blocks of whole lines."""
+"""Text files as tables, read in blocks of whole lines."""
 
 import csv
 import io
@@ -7,18 +7,18 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from gpukde.backend.notices import warn
-from gpukde.cli.layout import find_layout, find_separator, is_marked, split
-from gpukde.cli.sources import DECIMAL_COMMAS, SPACES, THOUSANDS, Dialect, Source, common_type, default_names
-from gpukde.cli.spellings import MISSING, is_value, marks_shown
+from gpukde.cli.cells import plain_columns, split
+from gpukde.cli.layout import COMMENT, Layout, best_layout
+from gpukde.cli.sources import DECIMAL_COMMAS, SPACES, THOUSANDS, Dialect, Source, default_names
+from gpukde.cli.spellings import BLANK, DATE, NUMBER, WORD, kind, marks_shown
 
 # The characters in a block, and the most blocks that are parsed at once.
 _BLOCK, _MOST_THREADS = 1 << 21, 8
@@ -33,25 +33,12 @@ _TOTAL = re.compile(r"\W*(grand )?(totals?|sum)\b", re.IGNORECASE)
 def _head(file: TextIO) -> list[str]:
     lines, rows, size = [], 0, 0
     for line in islice(file, _MOST_COMMENTS):
-        lines.append(line)
-        if line.strip() and not is_marked(line):
+        lines.append(line.removeprefix("\ufeff"))
+        if line.strip() and not COMMENT.match(line):
             rows, size = rows + 1, size + len(line)
         if rows == _SAMPLE or (size > _BLOCK and rows > 3):
             break
     return lines
-
-
-def _single_spaced(text: str) -> str | None:
-    """With one space for any white space between columns, or None if that might change a quoted cell."""
-    tidy = text.replace("\t", " ")
-    while "  " in tidy:
-        tidy = tidy.replace("  ", " ")
-    tidy = tidy.replace("\n ", "\n").replace(" \n", "\n").replace(" \r", "\r").lstrip(" ")
-    return None if '"' in text and tidy != text else tidy
-
-
-def _has_gaps(cells: pa.Array) -> bool:
-    return bool(cells.null_count or (cells.type == pa.string() and not pc.min(pc.utf8_trim_whitespace(cells)).as_py()))
 
 
 class TextFile(Source):
@@ -60,174 +47,125 @@ class TextFile(Source):
         csv.field_size_limit(1 << 30)
         with self._opened(skip := dialect.skip or 0) as file:
             lines = _head(file) or [""]
-        self._encoded("".join(lines), skip, 0)
-        lines[0] = lines[0].removeprefix("\ufeff")
         # Excel takes the separator from such a first line.
         if told := re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0], re.IGNORECASE):
             lines[0] = "\n"
-        sep = ""
+        self._given = sep = dialect.sep or (told[1] if told else "")
         try:
-            self._given = dialect.sep or (told[1] if told else find_separator(lines, dialect.decimal))
-            self._sep = sep = self._given if len(self._given.encode()) == 1 else _STAND_IN
-            layout = find_layout(list(map(self._separated, lines)), sep, dialect.header, dialect.skip is None)
+            self._layout = layout = (
+                Layout(list(map(self._separated, lines)), self._separated(sep))
+                if sep
+                else best_layout(lines, dialect.decimal, title)
+            )
+            above, names, start = layout.find_header(dialect.header, dialect.skip is None)
         except ValueError as error:
-            raise ValueError(f"{title} {error}" + f" {SPACES}" * (sep == "\t")) from None
-        self._layout, self._start = layout, skip + layout.start
-        if any(any(map(is_value, row)) or sum(map(bool, row)) == layout.width for row in layout.above):
-            warn(f"{title}: lines such as {layout.above[-1]} are taken for a title. To say where it ends, pass --skip.")
-        marks = marks_shown(islice(chain(*layout.sample), 2000))
+            raise ValueError(f"{title} {error}" + f" {SPACES}" * ("\t" in lines[-1])) from None
+        for row in [row for row in above if row.kinds.strip(WORD + BLANK) or row.kinds == WORD * layout.width][-1:]:
+            warn(f"{title}: lines such as {row.cells} are taken for a title. To say where it ends, pass --skip.")
+        self._sep, self._start = layout.sep, skip + start
+        rows = (row.cells for row in layout.rows if row.line >= start and len(row.cells) == layout.width)
+        self._sample = [row for row in rows if not layout.is_comment(row)]
+        marks = marks_shown(islice((cell for row in self._sample for cell in row), 2000))
         # Other columns are no clue where the separator speaks against them.
-        mark = marks.pop() if len(marks) == 1 and (sep, *marks) not in ((";", "."), (",", ",")) else ""
-        super().__init__(title, layout.names or default_names(layout.width), layout.names is not None, dialect, mark)
-        unnamed = (k for k in range(layout.width) if not (layout.names and layout.names[k]))
-        self.blank = [k for k in unnamed if not any(map(str.strip, self._cells(k)))]
-
-    def _cells(self, k: int) -> list[str]:
-        """Those of a column in the first rows."""
-        return [row[k] for row in self._layout.sample if k < len(row)]
+        mark = marks.pop() if len(marks) == 1 and (self._sep, *marks) not in ((";", "."), (",", ",")) else ""
+        super().__init__(title, names or default_names(layout.width), names is not None, dialect, mark)
+        unnamed = (k for k in range(layout.width) if not (names and names[k]))
+        self.blank = [k for k in unnamed if not any(row[k].strip() for row in self._sample)]
 
     @contextmanager
     def _opened(self, skip: int) -> Iterator[TextIO]:
         try:
-            with open(self._path, encoding=self._dialect.encoding, errors="surrogateescape", newline="") as file:
+            with open(self._path, encoding=self._dialect.encoding) as file:
                 deque(islice(file, skip), 0)
                 yield file
-        except UnicodeError:
-            raise self._undecodable("it") from None
-
-    def _line(self, skip: int, offset: int) -> int:
-        """The number of the line that starts so many characters after `skip` lines."""
-        with self._opened(skip) as file:
-            while offset > 0 and (line := file.readline()):
-                skip, offset = skip + 1, offset - len(line)
-        return skip + 1
-
-    def _undecodable(self, where: str) -> ValueError:
-        return ValueError(
-            f"{self.title}: {where} is not {self._dialect.encoding.upper()} text. Pass its --encoding, such as cp1252 "
-            "or utf-16." + " If it is compressed, unpack it." * (where in ("it", "line 1"))
-        )
-
-    def _encoded(self, text: str, skip: int, offset: int) -> bytes:
-        """Bytes that could not be decoded show here, where their place is known."""
-        try:
-            return text.encode()
-        except UnicodeEncodeError as error:
-            raise self._undecodable(f"line {self._line(skip, offset + error.start + 1) - 1}") from None
+        except UnicodeError as error:
+            at = getattr(error, "start", 0)
+            raise ValueError(
+                f"{self.title} is not {self._dialect.encoding.upper()} text, as in "
+                f"{getattr(error, 'object', b'')[max(at - 20, 0) : at + 20]!r}. "
+                "Pass its --encoding, such as cp1252 or utf-16. If it is compressed, unpack it."
+            ) from None
 
     def _separated(self, text: str) -> str:
-        if self._sep == self._given:
+        if len(self._given.encode()) < 2:
             return text
         return re.sub(f'("[^"]*")|{re.escape(self._given)}', lambda found: found[1] or _STAND_IN, text)
 
     def check_position(self, k: int) -> None:
-        if self._dialect.sep is not None or self._sep == " ":
+        if self._given or self._sep != "\t":
             return
         # A cell with several words may be several cells, unless its column has a one-word name.
-        for column in (j for j in range(k + 1) if not self.is_named or len(self.names[j].split()) != 1):
-            enough = any if self._sep == "\t" and column < k else all
-            for cell in self._cells(column):
-                one_value = is_value(cell) and (self._sep == ";" or re.search("[a-z]{3}|[:,]", cell.lower()))
-                if len(cell.split()) > 1 and enough(map(is_value, cell.split())) and not one_value:
+        for j in (j for j in range(k + 1) if not self.is_named or len(self.names[j].split()) != 1):
+            for cell in (row[j] for row in self._sample):
+                kinds = "".join(map(kind, cell.split()))
+                if len(kinds) > 1 and NUMBER in kinds and kind(cell) != DATE and (j < k or WORD not in kinds):
                     raise ValueError(
-                        f"{self.title} has both spaces and other separators, as in {cell[:60]!r}, so it is not clear "
-                        f"which column is number {k + 1}. {SPACES} Or else name the separator, as in --sep tab."
+                        f"{self.title} has both spaces and tabs, as in {cell[:60]!r}, so it is not clear "
+                        f"which column is number {k + 1}. {SPACES} Or else pass --sep tab."
                     )
 
-    def _blocks(self) -> Iterator[tuple[str, int]]:
-        """Each with the number of characters before it."""
-        offset, size = 0, max(_BLOCK, 100 * self._layout.width)
+    def _blocks(self) -> Iterator[str]:
         with self._opened(self._start) as file:
-            while parts := [part for part in (file.read(size), file.readline()) if part]:
+            while text := file.read(max(_BLOCK, 100 * len(self.names))) + file.readline():
                 # A quoted cell may go on over several lines. A stray quote, as in 5", is never closed.
-                quotes = sum(part.count('"') for part in parts if '"' in part)
+                parts, quotes = [text], text.count('"') if '"' in text else 0
                 while quotes % 2 and len(parts) < 10_000 and (line := file.readline()):
                     parts.append(line)
                     quotes += line.count('"')
-                yield (text := "".join(parts)), offset
-                offset += len(text)
+                yield self._separated("".join(parts).removeprefix("\ufeff"))
 
-    def _by_arrow(
-        self, text: str, data: bytes, columns: Sequence[int], numeric: Sequence[int]
-    ) -> list[pa.Array] | None:
-        """Those columns, if every line is plainly one row of the table."""
-        sep, quoted, names = self._sep, '"' in text, list(map(str, columns))
-        if ("#" in text and re.search(r"[\r\n]\s*#", f"\n{text}")) or (quoted and f'{sep} "' in text):
-            return None
-        marks = {str(k): self.spelling(k).mark or "." for k in numeric if not self.spelling(k).order}
-        mark = next(iter(marks.values()), ".")
-        types = {name: pa.float64() if marks.get(name) == mark else pa.string() for name in names}
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(len(self.names))))
-                ),
-                pyarrow.csv.ParseOptions(delimiter=sep),
-                pyarrow.csv.ConvertOptions(
-                    column_types=types, include_columns=list(types), null_values=MISSING, decimal_point=mark
-                ),
-            )
-        except pa.ArrowInvalid:
-            return self._by_arrow(text, data, columns, ()) if marks else None
-        found = [
-            cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks() for cells in map(table.column, names)
-        ]
-        empty = _has_gaps(found[0]) and re.search(f'\n[ \t"{re.escape(sep)}]+\n', f"\n{text}\n".replace("\r", "\n"))
-        # Arrow would let a quote that is never closed swallow rows.
-        return None if empty or (quoted and len(table) != text.count("\n") + (text[-1] != "\n")) else found
+    def _bad_line(self, block: int, index: int, fault: str) -> ValueError:
+        line = self._start + sum(text.count("\n") for text in islice(self._blocks(), block)) + index + 1
+        return ValueError(f"{self.title}: line {line} {fault}")
 
-    def _by_line(self, text: str, offset: int, columns: Sequence[int]) -> list[pa.Array]:
-        """The same from any block, without its comments and empty rows."""
-        layout, rows = self._layout, []
-        try:
-            for index, row in split(io.StringIO(text, ""), self._sep):
-                if "#" in row[0] and layout.is_comment(row):
-                    if layout.resembles(row):
-                        warn(
-                            f"{self.title}: rows that start with '# ' are left out. If they are data, delete the mark."
-                        )
-                    continue
-                if len(row) != layout.width:
-                    raise self._ragged(self._line(self._start, offset) + index, row)
-                rows.append([row[k] for k in columns])
-        except csv.Error as error:
-            line = self._line(self._start, offset) + error.args[0]
-            raise ValueError(f"{self.title}: line {line} opens a quote that is not closed where a cell ends.") from None
-        return [pa.array([row[k] for row in rows], pa.string()) for k in range(len(columns))]
-
-    def _ragged(self, line: int, row: list[str]) -> ValueError:
-        more = len(row) > (width := self._layout.width)
+    def _ragged(self, row: list[str]) -> str:
+        more = len(row) > (width := len(self.names))
         hints = ["For a title, pass --skip.", "For R's row names, save with row.names = FALSE."] if more else []
         hints += ["If it is a note, start it with #."] * (not more) + [DECIMAL_COMMAS, THOUSANDS] * (self._sep == ",")
-        return ValueError(
-            f"{self.title}: line {line} has {'more' if more else 'fewer'} fields than the {width} of the first: "
-            f"{self._given.join(row)[:60]!r}. {' '.join(hints + [SPACES] * (self._sep == chr(9)))}"
-        )
+        hints += [SPACES] * (self._sep == "\t")
+        shown = (self._given or self._sep).join(row)[:60]
+        return f"has {'more' if more else 'fewer'} fields than the {width} of the first: {shown!r}. {' '.join(hints)}"
 
-    def _parse(self, text: str, offset: int, columns: Sequence[int], numeric: Sequence[int]) -> list[pa.Array]:
-        data, lines = self._encoded(text, self._start, offset), self._separated(text.removeprefix("\ufeff"))
-        tidy = _single_spaced(lines) if self._sep == " " else lines
-        found = tidy and self._by_arrow(tidy, data if tidy is text else tidy.encode(), columns, numeric)
-        return found or self._by_line(lines, offset, columns)
+    def _rows(self, block: int, text: str) -> Iterator[list[str]]:
+        """Those of any block, without its comments and empty rows."""
+        try:
+            for index, row in split(io.StringIO(text), self._sep):
+                if "#" not in row[0] or not self._layout.is_comment(row):
+                    if len(row) != len(self.names):
+                        raise self._bad_line(block, index, self._ragged(row))
+                    yield row
+                elif self._layout.fits(row):
+                    warn(f"{self.title}: rows that start with '# ' are left out. If they are data, delete the mark.")
+        except csv.Error as error:
+            raise self._bad_line(block, error.args[0], "opens a quote that is not closed where a cell ends.") from None
+
+    def _parse(self, block: int, text: str, columns: Sequence[int], numeric: Sequence[int]) -> list[pa.Array]:
+        marks = {k: self.spelling(k).mark or "." for k in numeric if not self.spelling(k).order}
+        mark, as_text = next(iter(marks.values()), "."), dict.fromkeys(columns, pa.string())
+        as_numbers = as_text | {k: pa.float64() for k in marks if marks[k] == mark}
+        for types in (as_numbers, as_text)[not marks :]:
+            if found := plain_columns(text, self._sep, len(self.names), types, mark):
+                return list(map(dict(zip(types, found, strict=True)).get, columns))
+        rows = [[row[k] for k in columns] for row in self._rows(block, text)]
+        return [pa.array([row[k] for row in rows], pa.string()) for k in range(len(columns))]
 
     def batches(self, columns: Sequence[int], numeric: Sequence[int] = ()) -> Iterator[list[pa.Array]]:
         yield [pa.array([], pa.string())] * len(columns)
         pending, text = deque[Future](), ""
         with ThreadPoolExecutor(self._threads) as pool:
-            for text, offset in self._blocks():
-                pending.append(pool.submit(self._parse, text, offset, columns, numeric))
+            for block, text in enumerate(self._blocks()):
+                pending.append(pool.submit(self._parse, block, text, columns, numeric))
                 if len(pending) > self._threads:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
         for k in numeric if self._dialect.decimal is None else ():
             self._warn_of_points(k)
-        if numeric and _TOTAL.match(last := text.rstrip(f" \r\n{self._sep}").rpartition("\n")[2].lstrip(self._sep)):
+        if numeric and _TOTAL.match(last := text.rstrip(f" \n{self._sep}").rpartition("\n")[2].lstrip(self._sep)):
             warn(f"{self.title}: its last row, {last[:60]!r}, is read like the others. If it is a total, delete it.")
 
     def _warn_of_points(self, k: int) -> None:
         """Such as that of 1.118, if the column does not say what they are and the file may have decimal commas."""
-        mark, marked = self.spelling(k).mark, [cell for cell in self._cells(k) if "." in cell or "," in cell]
+        mark, marked = self.spelling(k).mark, [row[k] for row in self._sample if re.search("[.,]", row[k])]
         if (mark == "," or (not mark and self._sep == ";")) and marked and all(map(_OPEN.fullmatch, marked)):
             warn(
                 f"{self.title}: the points in column {self.names[k]!r}, as in {marked[0]!r}, are read as "
@@ -237,23 +175,14 @@ class TextFile(Source):
     def _uniform(self, cells: pa.Array, k: int) -> pa.Array:
         return pc.utf8_trim(cells, " ")
 
-    def _types(self) -> list[pa.DataType]:
-        """Numbers for the columns that lose nothing by it."""
-        kinds: list[set] = [set() for _ in self.names]
-        long = set[int]()
-        for batch in self.batches(range(len(self.names))):
-            for k in (k for k, found in enumerate(kinds) if pa.string() not in found):
-                kinds[k].add(kind := self.spelling(k).exact_type(batch[k]))
-                if kind == pa.int64() and pc.max(pc.binary_length(batch[k])).as_py() > 15:
-                    long.add(k)
-        # A float64 would round long whole numbers.
-        return [
-            pa.string() if k in long and pa.float64() in seen else common_type(seen) for k, seen in enumerate(kinds)
-        ]
-
     def records(self, typed: bool) -> Iterator[pa.RecordBatch]:
-        types = self._types() if typed else [pa.string()] * len(self.names)
-        for batch in self.batches(range(len(self.names))):
-            yield pa.record_batch(
-                [self.spelling(k).as_type(batch[k], kind) for k, kind in enumerate(types)], self.names
-            )
+        # For each column that is not empty, the types of numbers that would lose nothing of it.
+        columns, exact = range(len(self.names)), dict[int, list[pa.DataType]]()
+        for batch in self.batches(columns) if typed else ():
+            for k, cells in enumerate(batch):
+                if len(cells := cells.filter(pc.invert(pc.is_in(cells, pa.array(["", "NA"]))))):
+                    kinds = exact.get(k, (pa.int64(), pa.float64()))
+                    exact[k] = [each for each in kinds if self.spelling(k).is_exact(cells, each)]
+        types = [(exact.get(k) or [pa.string()])[0] for k in columns]
+        for batch in self.batches(columns):
+            yield pa.record_batch([self.spelling(k).as_type(batch[k], types[k]) for k in columns], self.names)
