@@ -95,6 +95,18 @@ def test_walls_signs_chunks_and_leaving_one_out(left, monkeypatch, rng):
     assert 0 < max(left) < 0.01
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_leaving_out_a_point_and_its_images(backend, left, rng, kernel):
+    # The first is alone in its corner, with its own images in reach.
+    points, rows = np.vstack([[1.99, 0.01], rng.random((1200, 2))]), np.arange(0, 1201, 15)
+    options = {"weights": rng.lognormal(0, 3, 1201), "bounds": [(0, 2), None], "period": [None, 1]}
+    values = gpukde.KDE(points, 0.1, kernel=kernel, backend=backend, **options).leave_one_out()
+    Mixture(points, 0.1, kernel, cells=1, **options).at(points[rows], own=rows).check(values[rows])
+    assert values[0] == 0
+    assert len(left) > 3
+    assert max(left[:3]) < 0.01
+
+
 def test_locations_that_are_not_finite(backend, left, rng):
     at = [[np.nan, 0], [0, np.inf], [1e308, -1e308], [0, 0]]
     values = gpukde.evaluate(rng.normal(size=(500, 2)), at, 0.5, kernel="biweight", backend=backend)

@@ -51,7 +51,7 @@ def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: f
 
 def _serves(job: Job) -> bool:
     spec = job.spec
-    if spec.skips and (job.has_images or not job.at_points or spec.slopes):
+    if spec.skips and spec.slopes:
         return False
     spec = spec._replace(moments=None) if spec.slopes else spec
     is_polynomial = spec.profile[:2] == (POWER, 2) and spec.scaling == UNSCALED and not spec.is_fallback

@@ -98,14 +98,22 @@ def _outputs(job: Job, point_set: PointSet) -> list[_Output]:
     return outputs
 
 
+def _own(job: Job, sign: int, targets: Targets) -> Buffer:
+    """What each target's own point adds. Its rounding is far under what the sum's bound allows for that term."""
+    xp, (terms, offsets) = job.backend.xp, own_terms(job, sign, targets)
+    if offsets is not None:
+        depths = 1 - (offsets * offsets).sum(axis=1) * UNITS**2
+        terms = terms * xp.where(depths > 0, depths**job.spec.profile.b, 0.0)
+    return job.backend.upload(xp.zeros(targets.size) + terms)
+
+
 def _certify(job: Job, sums: list[tuple], adding: float, targets: Targets, totals: Sequence[Totals]) -> Buffer:
     """Add the values of each output at the targets where all of them pass. Return the other targets' indices."""
-    backend, (tolerance, log2_floor), own = job.backend, job.budget, None
+    backend, (tolerance, log2_floor) = job.backend, job.budget
     failed, found = backend.zeros((targets.size,), np.int32) if len(sums) > 1 else None, backend.empty((0,), np.int32)
     for is_trial in (True, False)[len(sums) < 2 :]:
         for (number, slope, gain), values, uppers in sums:
-            if job.spec.skips:
-                own = backend.upload(backend.xp.zeros(targets.size) + own_terms(job, int(gain), targets)[0])
+            own = _own(job, int(gain), targets) if job.spec.skips else None
             floor, share = 2**log2_floor / abs(gain), job.image.share / abs(gain) if job.image else 0.0
             call = Certificate(tolerance, adding, floor, share, 0.0, slope is not None), own, failed, targets.rows
             bounds = uppers if is_trial or len(sums) < 2 else None
