@@ -58,7 +58,7 @@ class _Blocks:
 
     @cached_property
     def _sources(self) -> Sources:
-        return Sources(self._job, self._way.sample_size(self._job, self._request.points.n))
+        return Sources(self._job, self._way.sample_size)
 
     def _stage(self, block: Block) -> tuple[Stage, Channels | None]:
         payload, backend, way, room = self._payload, self._backend, self._way, self._workspace
@@ -85,9 +85,7 @@ class _Blocks:
             if ordered and some is targets and job.at_points and some.size == job.points.n == job.points.table.n:
                 some = some.subset(self._sources.order)
             elif ordered:
-                some = some.subset(
-                    spatial_order(backend, some.x(), job.whitening, self._way.sample_size(job, some.size))
-                )
+                some = some.subset(spatial_order(backend, some.x(), job.whitening, self._way.sample_size))
             share, floor = visit.image.share if visit.image else 0.0, np.array(visit.budget.log2_floor + bits)
             visits.append((some, Allowance(visit.budget.tolerance, share, floor, -math.inf if visit.image else lost)))
 

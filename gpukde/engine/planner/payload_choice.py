@@ -45,10 +45,9 @@ class Sharing(NamedTuple):
     def name(self) -> str:
         return "a lattice" if self.lattice else "a matrix product" if self.product else "pairs"
 
-    def sample_size(self, job: Job, rows: int) -> int:
-        """For the tree that orders so many rows. Only pruned pairs need more than an order that pleases a cache."""
-        if (run := job.backend.pairs.ordered_run(job.points.d)) > TILE:
-            return max(2 * tuning.SAMPLE_LEAF * rows // run, TILE)
+    @property
+    def sample_size(self) -> int:
+        """For the CPU's trees. Only pruned pairs need more than an order that pleases a cache."""
         return tuning.SAMPLE_SIZES[0 if self.prune and not self.lattice else -1]
 
 
@@ -125,7 +124,7 @@ def _ways(request: Request, payload: Payload, job: Job, targets: Targets, alone:
         prune = {"direct": False, "pruned": True}.get(request.method, seen is not None)
         visited = payload_costs.visited_by_channels(job, min(m, most // width), seen) if prune and seen else n
         each = max(m, rate.group * backend.power) * visited * pair * math.sqrt(images)
-        on_host = prune and backend.pairs.ordered_run(job.points.d) <= TILE
+        on_host = prune and backend.device is None
         setup = (least if seen else common) + on_host * tuning.TREE * (n + m) / min(2, backend.threads)
         ways.append(Sharing(setup + blocks * (each + 3 * images * latency), min(tuning.PAIR_WIDTH, fitting), prune))
 
