@@ -1,20 +1,22 @@
 """The decorators that compile CPU kernels."""
 
 import hashlib
+import inspect
 import pickle
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.registry import CPUDispatcher
 from numba.core.runtime import rtsys
+from numba.extending import intrinsic
 
-# No fastmath: compensated sums and tests for NaN must mean what they say.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+from gpukde.backend.cpu.compiler import compile_helper, compile_kernel
+
 _PACKAGES = ("gpukde.backend", "gpukde.backend.cpu")
 
 
@@ -86,13 +88,29 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, and cache on disk where a folder is writable."""
     # Numba only watches a kernel's own file. The name keys the cache, so it carries the callees' digest.
     function.__qualname__ += f"_{_digest(function.__module__)}"
-    compiled: Any = numba.njit(**_OPTIONS)(function)
+    compiled: Any = CPUDispatcher(function, targetoptions={"nopython": True})
+    compiled._compiler.compile = partial(compile_kernel, function)
     with suppress(RuntimeError):
         compiled._cache = _Cache(function)
     return compiled
 
 
-# Compiles a function into the kernels that call it. It cannot allocate, and so need not count references.
-inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+def inline(function: Callable[..., Any], fastmath: Any = False) -> Any:
+    """Compile a helper into the kernels that call it. It cannot allocate.
+
+    There is no fastmath by default: compensated sums and tests for NaN must mean what they say.
+    """
+
+    def typed(_: Any, *kinds: Any) -> Any:
+        return compile_helper(function, kinds, fastmath)
+
+    parameters = (
+        inspect.Parameter("_", inspect.Parameter.POSITIONAL_ONLY),
+        *inspect.signature(function).parameters.values(),
+    )
+    vars(typed)["__signature__"], typed.__name__ = inspect.Signature(parameters), function.__name__
+    return intrinsic(typed)
+
+
 # The same for heuristics, whose sums may be taken in any order.
-reordered: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, fastmath={"reassoc"}, **_OPTIONS)
+reordered = partial(inline, fastmath={"reassoc"})

@@ -137,7 +137,7 @@ sum_lanes, largest_lane, smallest_lane = map(_reduction, (ir.IRBuilder.fadd, emi
 
 
 def _pointer(context: Any, builder: Any, array: Any, value: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(array)(context, builder, value).data, [index])
+    return builder.gep(context.data_model_manager[array].get(builder, value, "data"), [index])
 
 
 def _load(array: Any, lanes: int, *others: Any) -> Any:
