@@ -27,6 +27,7 @@ class PointSet(NamedTuple):
     """`n` points whose weights have one sign, and add up to at most `weight`.
 
     Sums over point sets add up, and so do their errors. `key` names it in a cache; None keeps it out.
+    One that serves only for planning may have just a sample of so many points `listed` in its chunks.
     """
 
     n: int
@@ -34,6 +35,7 @@ class PointSet(NamedTuple):
     sign: int
     key: Hashable
     chunks: Callable[[], Iterable[Chunk]]
+    listed: int | None = None
 
 
 class Totals(NamedTuple):
@@ -109,7 +111,7 @@ class Job(NamedTuple):
 
     `tag` tells the whitenings apart that share a cache. `at_points` says if the locations are the table of points.
     Images beyond `walls` are still to be added: a lattice folds them into its bands. Otherwise, if it `has_images`,
-    they come as targets of their own.
+    they come as targets of their own. One that is `shared` by several processes must be the same on any back end.
     """
 
     backend: Backend
@@ -125,6 +127,7 @@ class Job(NamedTuple):
     start: int = 0
     image: Image | None = None
     walls: Domain | None = None
+    shared: bool = False
 
     @property
     def lattice_tolerance(self) -> float:

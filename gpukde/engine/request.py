@@ -48,6 +48,8 @@ class Request(NamedTuple):
     tag: Hashable = None
     # Columns of weights for points that have none. Each gives a column of results.
     payload: Payload | None = None
+    # False if the locations are those that a lattice has left.
+    first: bool = True
 
     @property
     def tolerances(self) -> tuple[float, float]:

@@ -114,7 +114,7 @@ class _Batch:
             choice = self._lattices.get(point_set.sign)
             if choice is None:
                 m = targets.size if job.image else request.locations.n
-                choice = choose(job, point_set, targets, m, request.method, first=True)
+                choice = choose(job, point_set, targets, m, request.method, request.first)
             # A sparse lattice holds only the pages that these targets need.
             if choice.lattice and choice.by_lattice and not getattr(choice.lattice.method, "pages", None):
                 self._lattices[point_set.sign] = choice

@@ -57,7 +57,8 @@ def sampled_points(job: Job, point_set: PointSet, size: int, targets: Targets, c
     whole = job.points.is_narrow and point_set.key == point_set.sign
     chunks = job.points.pieces(job.backend, point_set.sign) if whole else point_set.chunks()
     # Each chunk is sampled from another start, or chunks that repeat each other would all give the same points.
-    shares = ((chunk.x[k % len(chunk.x) :], -(-size * len(chunk.x) // point_set.n)) for k, chunk in enumerate(chunks))
+    n = point_set.listed or point_set.n
+    shares = ((chunk.x[k % len(chunk.x) :], -(-size * len(chunk.x) // n)) for k, chunk in enumerate(chunks))
     return np.concatenate(targets.sample_beside(shares, count), dtype=np.float64)
 
 
