@@ -24,7 +24,7 @@ from gpukde.engine.pairs.details import own_terms
 from gpukde.engine.points import Chunk
 
 # The share of the error budget that the dropped points may take.
-_SHARE = 1 / 16
+DROPPED_SHARE = 1 / 16
 # Beyond so many bandwidths from the window, locations share one cell. Their densities underflow.
 _HORIZON = 45
 # With fewer, a pass over all the points costs little more than trying the rim first.
@@ -40,7 +40,7 @@ class Rim(NamedTuple):
     weigh_core: Callable[[], NDArray]
 
 
-def _masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[Buffer]]:
+def cell_masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[Buffer]]:
     """The weight in each cell, and where they can be kept, the cells of each chunk's points."""
     backend, masses, kept = job.backend, np.zeros(cells.size), []
     # They are the largest thing that a job on a memory map holds.
@@ -54,7 +54,9 @@ def _masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[
     return masses, kept
 
 
-def _wanted(job: Job, point_set: PointSet, window: Window, targets: Targets, least: NDArray, most: NDArray) -> NDArray:
+def wanted_cells(
+    job: Job, point_set: PointSet, window: Window, targets: Targets, least: NDArray, most: NDArray
+) -> NDArray:
     """Which of the window's cells matter to the targets, if each weighs between the `least` and the `most`."""
     backend, (tolerance, log2_floor), x = job.backend, job.budget, targets.x()
     anchor, low, high = map(np.array, window)
@@ -94,7 +96,7 @@ def _wanted(job: Job, point_set: PointSet, window: Window, targets: Targets, lea
     least_sums = largest_terms(job, list(farthest), log_sure)
     allowed = np.maximum(least_sums + math.log2(tolerance), max(log2_floor, -1e300))
     influence = largest_terms(job, list(closest.mT), np.where(occupied, -allowed, -np.inf))
-    return log_masses + influence > math.log2(_SHARE / np.count_nonzero(most))
+    return log_masses + influence > math.log2(DROPPED_SHARE / np.count_nonzero(most))
 
 
 def cull(
@@ -104,9 +106,9 @@ def cull(
     backend, (tolerance, log2_floor), cells = job.backend, job.budget, Cells.over(job, window)
     rim = rim if point_set.n > _POINTS_A_CELL * cells.size else None
     searched = rim.points if rim else point_set
-    masses, known_cells = job.prepared(searched.key, window, partial(_masses, job, searched, cells))
+    masses, known_cells = job.prepared(searched.key, window, partial(cell_masses, job, searched, cells))
     most = np.where(rim.core, 1.01 * rim.weigh_core() + 1e-290, masses) if rim else masses
-    wanted = _wanted(job, point_set, window, targets, masses, most).view(np.uint8)
+    wanted = wanted_cells(job, point_set, window, targets, masses, most).view(np.uint8)
     if rim and (wanted & rim.core).any():
         return cull(job, point_set, window, targets)
 
@@ -126,5 +128,5 @@ def cull(
     if weight > tuning.CULLED_SHARE * point_set.weight and job.points.weights is None:
         return job, point_set
     n = sum(len(chunk.x) for chunk in chunks())
-    budget = Budget(tolerance * (1 - _SHARE), log2_floor + math.log2(1 - _SHARE))
+    budget = Budget(tolerance * (1 - DROPPED_SHARE), log2_floor + math.log2(1 - DROPPED_SHARE))
     return job._replace(budget=budget), PointSet(n, weight, point_set.sign, None, chunks)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +32,14 @@ from gpukde.engine.pairs.details import own_terms
 from gpukde.engine.tables import GridTable
 
 
-def _core_masses(job: Job, method: LatticeMethod, axes: tuple[int, ...], lattice: Buffer) -> NDArray:
+class Ready(NamedTuple):
+    """What was spread elsewhere, and whether that `has_light_points`. The point set's chunks are then not read."""
+
+    lattices: list[Buffer]
+    light: bool
+
+
+def core_masses(job: Job, method: LatticeMethod, axes: tuple[int, ...], lattice: Buffer) -> NDArray:
     """At least the core's weight in each of the window's cells: that of all the nodes which a cell's points touch."""
     backend, cells, layer = job.backend, Cells.over(job, method.window), method.layers()[-1]
     (order, step), mesh, bands = layer.spline, lattice_mesh(job, layer, axes), []
@@ -105,7 +113,13 @@ def _reading_bands(job: Job, grid: GridTable | None, mesh: Mesh, order: int) -> 
 
 
 def _read(
-    job: Job, method: LatticeMethod, point_set: PointSet, targets: Targets, report: Report, rims: list[Rim]
+    job: Job,
+    method: LatticeMethod,
+    point_set: PointSet,
+    targets: Targets,
+    report: Report,
+    rims: list[Rim],
+    ready: Ready | None,
 ) -> list[Buffer]:
     """At the targets: the plain sums and their upper bounds, then each moment, and for a slope its error's excess.
 
@@ -115,11 +129,12 @@ def _read(
     grid = None if reader else targets.grid
     axes = grid.columns if grid else tuple(range(job.points.d))
     details = *method[:3], core, method.pages, axes, job.budget.tolerance, job.lattice_tolerance
-    lattices, rim = job.prepared(point_set.key, details, partial(spread, job, method, point_set, axes, report))
+    make = partial(spread, job, method, point_set, axes, report)
+    lattices, rim = (ready.lattices, None) if ready else job.prepared(point_set.key, details, make)
     if core and rim:
         key = None if point_set.key is None else (point_set.key, details)
         points = point_set._replace(n=sum(len(chunk.x) for chunk in rim), key=key, chunks=lambda: rim)
-        rims.append(Rim(points, core.mask, partial(_core_masses, job, method, axes, lattices[-1])))
+        rims.append(Rim(points, core.mask, partial(core_masses, job, method, axes, lattices[-1])))
 
     def blur(places_on: Callable[[LatticeMethod, Mesh], list[NDArray]]) -> Iterator[Buffer]:
         blurs: list[Iterator[Buffer]] = []
@@ -183,7 +198,7 @@ def _own(job: Job, point_set: PointSet, targets: Targets, shift: float) -> Itera
         yield job.backend.upload(values)
 
 
-def _has_light_points(job: Job, point_set: PointSet) -> bool:
+def has_light_points(job: Job, point_set: PointSet) -> bool:
     boxes = (job.backend.box(w.reshape(len(w), 1)) for _, w, *_ in point_set.chunks() if w is not None)
     return any(box is None or np.abs(box).min() * job.points.weight_scale < 2.0**-600 for box in boxes)
 
@@ -196,6 +211,7 @@ def add_lattice(
     totals: Sequence[Totals],
     report: Report,
     rims: list[Rim] | None = None,
+    ready: Ready | None = None,
 ) -> Buffer:
     """Add the point set's sums to the totals wherever they can be certified. Return the other targets' indices.
 
@@ -203,7 +219,7 @@ def add_lattice(
     """
     backend, d, (tolerance, log2_floor), slopes = job.backend, job.points.d, job.budget, job.spec.slopes
     results, shift = (
-        _read(job, method, point_set, targets, report, [] if rims is None else rims),
+        _read(job, method, point_set, targets, report, [] if rims is None else rims, ready),
         float(d * LATTICE_SHIFT),
     )
     # Every sum has terms of one sign, so its relative rounding is at most UNIT for each term.
@@ -216,7 +232,7 @@ def add_lattice(
     floor = 2 ** (log2_floor + shift) * (1 - rounding)
     floor -= gain * 3 * d * point_set.weight * 2 ** (shift - (method.reach * UNITS) ** 2)
     underflow = gain * point_set.n * 2.0 ** (shift - 1060)
-    if not 0 < floor < 2 * underflow or _has_light_points(job, point_set):
+    if not 0 < floor < 2 * underflow or (ready.light if ready else has_light_points(job, point_set)):
         floor -= underflow
     plain = Certificate(tolerance, rounding, floor, job.image.share if job.image else 0.0, shift, False)
     signed, own = plain._replace(signed=True), _own(job, point_set, targets, shift)
