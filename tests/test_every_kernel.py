@@ -80,6 +80,8 @@ def test_every_kernel(gpu, monkeypatch, rng):
         patch.setattr(choice, "strip_cost", lambda *call: (x := sweep_costs.strip_cost(*call)) and x._replace(total=0))
         values = gpukde.evaluate(points, points[:555], 0.3, kernel="biweight", backend=gpu)
         Mixture(points, 0.3, "biweight").at(points[:55]).check(values[:55])
+        values = gpukde.evaluate(points[:, 0], points[:, 1], 0.3, kernel="triweight", method="pruned", backend=gpu)
+        Mixture(points[:, 0], 0.3, "triweight").at(points[:55, 1]).check(values[:55])
         sparse, grid = lattice_costs._sparse, gpukde.Grid(np.linspace(-9, 9, 37), np.arange(3))
         patch.setattr(lattice_costs, "_sparse", lambda *call: sparse(*call[:-2], np.inf, call[-1]))
         patch.setattr(tuning, "GPU", tuning.GPU._replace(stage=0))

@@ -11,7 +11,10 @@ import gpukde
 from benchmarks.host_share import count
 from gpukde.backend import registry
 from gpukde.backend.cuda.backend import CudaBackend
+from gpukde.backend.records import Whitening
 from gpukde.engine import tuning
+from gpukde.engine.pairs.tiles import spatial_order
+from gpukde.engine.planner import sweep_costs
 from tests.emulator import cupy
 from tests.test_gpu import Arrays
 
@@ -206,6 +209,45 @@ def test_draws_keep_their_digits_beside_a_far_wall():
     assert stats.kstest(draws, stats.halfnorm.cdf).pvalue > 1e-4
 
 
+@pytest.mark.parametrize(
+    ("d", "bw", "options"),
+    [
+        (1, "nrd0", {"size": 40}),
+        (1, None, {"size": 40, "transform": "log", "kernel": "biweight"}),
+        (1, "sj", {"size": 40, "bounds": (0, None)}),
+        (2, None, {"log": True}),
+        (2, 0.3, {"transform": "log", "normalize": False}),
+        (2, 0.3, {"period": 5}),
+        (1, 0.3, {"bw_factors": np.linspace(1, 2, 300)}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:1 of 5 groups got NaN")
+def test_groups_match_the_cpu(gpu, arrays, rng, d, bw, options):
+    (points, weights), labels = untidy(rng, 300, d), rng.integers(4, size=300).astype(np.float32) / 2
+    # One label is missing, and another belongs only to a row without weight.
+    points, labels[7], labels[9] = np.exp(points / 3), -np.nan, -3
+    at = None if "size" in options else np.vstack([points[10:40], np.full((2, d), [[np.nan], [np.inf]])])
+    options = {"weights": weights, "nan_policy": "omit", **options}
+    there = {name: arrays.put(value) if isinstance(value, np.ndarray) else value for name, value in options.items()}
+    grid = None if at is None else arrays.put(at)
+    found = gpukde.evaluate_groups(arrays.put(points), arrays.put(labels), grid, bw, backend=gpu, **there)
+    expected = gpukde.evaluate_groups(points, labels, at, bw, backend="cpu", **options)
+    assert (found.labels.dtype, found.labels.tolist()) == (np.float32, [-3, 0, 0.5, 1, 1.5])
+    np.testing.assert_array_equal(found.counts, expected.counts)
+    assert_close(found.covariances, expected.covariances)
+    assert_close(arrays.get(found.density), expected.density, rtol=1e-4, atol=1e-12)
+
+
+def test_labels_that_float64_cannot_hold(gpu, arrays):
+    labels = np.array([2**60 + 1, 2**60, 2**60 + 1])
+    found = gpukde.evaluate_groups(arrays.put(np.arange(3.0)), arrays.put(labels), [0.0], 1, backend=gpu)
+    assert (found.labels.tolist(), found.counts.tolist()) == ([2**60, 2**60 + 1], [1, 2])
+
+
+def labels_for(x, count):
+    return cupy.arange(len(x)) % count
+
+
 # Each job's dimension, its call, and the most waits that it may take.
 JOBS = {
     "gradient": (1, lambda x: gpukde.KDE(x, 0.3).gradient(x), 11),
@@ -219,6 +261,13 @@ JOBS = {
     "abramson": (1, lambda x: gpukde.KDE(x, 0.3, adaptive="abramson").grid(), 11),
     "nrd0": (1, lambda x: gpukde.select_bandwidth(x, "nrd0"), 5),
     "isj": (1, lambda x: gpukde.select_bandwidth(x, "isj"), 23),
+    "sweep": (1, lambda x: gpukde.KDE(x, 0.3, kernel="biweight", weights=abs(x[:, 0]) + 1).leave_one_out(), 12),
+    "swept slopes": (1, lambda x: gpukde.KDE(x, 0.3, kernel="exponential").gradient(x), 10),
+    "swept cdf": (1, lambda x: gpukde.KDE(x, 0.3, kernel="epanechnikov").cdf(x), 6),
+    "violins": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 50), None, "nrd0", size=80), 17),
+    "small groups": (2, lambda x: gpukde.evaluate_groups(x, labels_for(x, 50), x[:9], weights=abs(x[:, 0]) + 1), 30),
+    "large groups": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 2), x[:9]), 18),
+    "groups as columns": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 4), x[:9], 0.3, bounds=(-4, 4)), 85),
 }
 
 
@@ -229,6 +278,23 @@ def test_only_summaries_cross(emulator, rng, job):
     counts = count(lambda: call(points))
     assert counts.bytes_in + counts.bytes_out < 250_000
     assert counts.waits <= most_waits
+
+
+@pytest.mark.parametrize(("n", "d"), [(5, 1), (1000, 2), (70_001, 2), (5000, 40)])
+def test_a_gpu_grows_its_tree_without_the_host(emulator, rng, n, d):
+    """Its tiles are nearly as compact as those of the CPU's exact tree."""
+    x = rng.normal(size=(n, d)) + 3 * rng.normal(size=(8, d))[np.arange(n) % 8]
+    x[1], x[2], x[3] = np.nan, 1e308, -np.inf
+    gpu, whitening = registry.gpu("cupy", 1), Whitening(np.zeros(d), np.ones((d, 1)), 0.0, False)
+    with gpu.session():
+        there, orders = gpu.upload(x), []
+        counts = count(lambda: orders.append(spatial_order(gpu, there, whitening, n)))
+        orders = gpu.download(orders[0]), spatial_order(registry.cpu(1), x, whitening, n)
+    assert (counts.waits, counts.bytes_out, counts.bytes_in) == (0, 0, 16 * d)
+    np.testing.assert_array_equal(np.sort(orders[0]), np.arange(n))
+    x[1:4] = x[0]
+    found, exact = (np.median(x[np.resize(order, (-(-n // 64), 64))].std(axis=1).sum(axis=1)) for order in orders)
+    assert found < 1.3 * exact
 
 
 @pytest.mark.parametrize("selector", ["sj", "cv-ml"])
@@ -277,6 +343,17 @@ def test_the_cpu_takes_over_every_member(emulator, rng, trouble):
         assert_close(*pair, atol=2e-5)
 
 
+def test_the_cpu_takes_over_groups_that_a_gpu_has_sorted(emulator, monkeypatch, rng):
+    def full(*arguments):
+        raise MemoryError
+
+    points, labels = rng.normal(size=(300, 2)), rng.integers(3, size=300)
+    monkeypatch.setattr(CudaBackend, "sum_groups", full)
+    with pytest.warns(RuntimeWarning, match="did without cupy"):
+        found = gpukde.evaluate_groups(cupy.asarray(points), cupy.asarray(labels), points[:5])
+    assert_close(found.density, gpukde.evaluate_groups(points, labels, points[:5], backend="cpu").density)
+
+
 @pytest.fixture
 def no_arithmetic(emulator, monkeypatch):
     """The emulator as a package like Numba-CUDA, around whose kernels the work is NumPy's."""
@@ -288,6 +365,19 @@ def no_arithmetic(emulator, monkeypatch):
 @pytest.mark.usefixtures("no_arithmetic")
 def test_without_device_arithmetic_members_match_the_cpu(rng):
     test_members_match_the_cpu("cupy", Arrays("cupy"), rng, TILTED, {"period": [3, None], "adaptive": "abramson"})
+
+
+@pytest.mark.usefixtures("no_arithmetic")
+@pytest.mark.filterwarnings("ignore:1 of 5 groups got NaN")
+def test_without_device_arithmetic_groups_trees_and_sweeps_match_the_cpu(monkeypatch, rng):
+    test_groups_match_the_cpu("cupy", Arrays("cupy"), rng, 2, None, {})
+    monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
+    monkeypatch.setattr(sweep_costs, "_sweep_time", lambda *job: 0.1)
+    points, weights = untidy(rng, 1500, 2)
+    for x, options in ((points, {}), (points[:, :1].copy(), {"kernel": "triangular"})):
+        device, host = both("cupy", Arrays("cupy"), x, 0.03, weights=weights, method="pruned", **options)
+        for member in ("pdf", "cdf", "gradient"):
+            assert_close(getattr(device, member)(x[:100]), getattr(host, member)(x[:100]), atol=2e-5)
 
 
 @pytest.mark.usefixtures("no_arithmetic")

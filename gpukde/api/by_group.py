@@ -3,7 +3,6 @@
 Small groups are one job. Others that share a width and locations are weight columns, and the rest go one by one.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -13,28 +12,33 @@ from numpy.typing import NDArray
 
 from gpukde.api.fitting import Shape, check_shape, fit, read_factors
 from gpukde.api.kde import KDE, estimator_of
-from gpukde.backend import registry
+from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.notices import warn
+from gpukde.backend.records import DeviceView, Whitening
+from gpukde.backend.runs import Runs, sort_by_key
 from gpukde.engine import accuracy
-from gpukde.engine.pairs.small_groups import GroupJob, run_groups
+from gpukde.engine.kernel_spec import Groups, KernelSpec
 from gpukde.engine.planner import routes
 from gpukde.engine.progress import Progress
 from gpukde.engine.tables import Table
 from gpukde.interop.arguments import Data
+from gpukde.interop.containers import read
 from gpukde.interop.labels import read_labels
-from gpukde.interop.libraries import NUMPY
+from gpukde.interop.libraries import NUMPY, library_of
 from gpukde.interop.options import Options
-from gpukde.interop.tables import HostTable
+from gpukde.interop.results import Result
+from gpukde.interop.tables import HostTable, table_of
 from gpukde.interop.weight_columns import SparseWeights, WeightColumns
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import Model
 from gpukde.model.kernels import scale_of
-from gpukde.model.sample import NoEstimateError, survey
+from gpukde.model.overflow import fill_in_range
+from gpukde.model.sample import NoEstimateError, Sample, survey
 from gpukde.queries.default_grid import warn_of_fill_values, window_for
 from gpukde.queries.density import flat_density
 from gpukde.queries.footprint import Footprint, footprint_of, footprint_of_rows, padding_of
-from gpukde.queries.jacobian import groups_in_data_units
-from gpukde.selectors.group_rules import Runs, grouped_rule
+from gpukde.queries.jacobian import in_data_units
+from gpukde.selectors.group_rules import grouped_rule
 from gpukde.selectors.rules import FACTORS
 
 
@@ -49,40 +53,68 @@ class Widths(NamedTuple):
         self.std[groups], self.correlations[groups] = bandwidth.std, tilt @ tilt.T
 
 
+class _Small(NamedTuple):
+    """The `groups` that are one request, their widths and tilts, and their places `among` the `runs` of all groups.
+
+    Each run's weights `w` are in a unit of its own: 2 to its entry in `exponents`.
+    """
+
+    groups: NDArray
+    std: NDArray
+    tilts: NDArray | None
+    among: NDArray
+    runs: Runs
+    w: Array | None
+    exponents: NDArray
+
+
+def _read_labels(groups: Any, sample: Sample) -> tuple[NDArray, Array]:
+    """`read_labels`, with codes of the sample's kind. Numbers on its GPU are coded there, if float64 holds them."""
+    n, xp = sample.data.table.n, sample.xp
+    if xp is not np and library_of(groups).on_gpu and (given := read(groups, "groups")).view and given.shape == (n,):
+        values = sample.read(given.table(n, 1))[:, 0]
+        missing = xp.isnan(values)
+        labels = to_host(distinct := xp.unique(values[~missing]))
+        if given.view.dtype.kind == "f" or np.abs(labels).max(initial=0) < 2**53:
+            return labels.astype(given.view.dtype), xp.where(missing, -1, distinct.searchsorted(values)).astype("i4")
+    labels, codes = read_labels(groups, "groups", n)
+    return labels, xp.asarray(codes)
+
+
 class Grouping:
-    """The rows that count, in the order of their `labels`. `rows` gives their places among the caller's rows."""
+    """The rows that count, in the order of their `labels`. With CuPy, rows that are on a GPU stay there."""
 
     def __init__(self, data: Data, groups: Any, shape: Shape, options: Options) -> None:
         data.refuse_columns("evaluate_groups")
         self.data, self._shape, self._options, self._checked = data, shape, options, check_shape(shape, data, options)
-        self.labels, codes = read_labels(groups, "groups", data.table.n)
         self._sample = survey(data, options._replace(normalize=False), self._checked.domain, False)
-        (x, _, kept), given = self._sample.rows(), self._sample.given_weights()
-        w = None if given is None else given[kept]
-        rows = None if isinstance(kept, slice) else kept
-        if codes.min(initial=0) < 0 and options.nan_policy == "raise":
-            raise ValueError(
-                f"groups is missing in row {codes.argmin()}. Pass nan_policy='omit' to leave such rows out."
-            )
-        self.counts, order = registry.cpu(self._sample.threads).sort_by_key(codes[kept], len(self.labels))
-        if order is not None:
-            x, w, rows = x.take(order, axis=0), None if w is None else w[order], order if rows is None else rows[order]
-        self._x, self._w, self._rows, self._starts = x, w, rows, self.counts.cumsum() - self.counts
-        self._factors = None if shape.bw_factors is None else read_factors(shape.bw_factors, self._sample)
+        beside = [each for each in (groups, shape.bw_factors) if self._sample.views and library_of(each).on_gpu]
+        views = tuple(view for each in beside if (view := read(each, "groups or bw_factors").view))
+        self._sample.resident(partial(self._sort, groups), views)
         count, d = len(self.labels), data.table.d
         self.widths = Widths(np.full((count, d), np.nan), np.full((count, d, d), np.nan))
-        # A balloon estimate is infinite on tied points.
-        self._codes, self.has_poles = codes, shape.adaptive == "balloon"
         self._failures: dict[int, str] = {}
         self._models: dict[int, Model | None] = {}
         self._filled = 0.0
 
+    def _sort(self, groups: Any, sample: Sample) -> None:
+        self.labels, self._codes = _read_labels(groups, sample)
+        if self._options.nan_policy == "raise" and len(self._codes) and self._codes.min() < 0:
+            raise ValueError(
+                f"groups is missing in row {int(self._codes.argmin())}. Pass nan_policy='omit' to leave such rows out."
+            )
+        x, _, rows = sample.rows()
+        bounds, order = sort_by_key(self._codes[rows], len(self.labels))
+        bounds = to_host(bounds)
+        if order is not None:
+            order = order[int(bounds[0]) :]
+            x, rows = x.take(order, axis=0), order if isinstance(rows, slice) else rows[order]
+        factors = None if self._shape.bw_factors is None else read_factors(self._shape.bw_factors, sample)
+        self._w, self._factors = (None if each is None else each[rows] for each in (sample.given_weights(), factors))
+        self._x, self._rows, self._starts, self.counts = x, rows, bounds[:-1] - bounds[0], np.diff(bounds)
+
     def _span(self, group: int) -> slice:
         return slice(self._starts[group], self._starts[group] + self.counts[group])
-
-    def rows(self, group: int) -> NDArray:
-        span = self._span(group)
-        return np.arange(span.start, span.stop) if self._rows is None else self._rows[span]
 
     def _sample_size(self, span: slice) -> float | None:
         """A group's share of it, by weight."""
@@ -99,9 +131,9 @@ class Grouping:
         if group in self._models:
             return self._models[group]
         span = self._span(group)
-        weights = None if self._w is None else HostTable(self._w[span, None])
-        data = self.data._replace(table=HostTable(self._x[span]), weights=weights, library=NUMPY, ordered=True)
-        shape = self._shape._replace(bw_factors=None if self._factors is None else self._factors[self.rows(group)])
+        weights = None if self._w is None else table_of(self._w[span, None])
+        data = self.data._replace(table=table_of(self._x[span]), weights=weights, library=NUMPY, ordered=True)
+        shape = self._shape._replace(bw_factors=None if self._factors is None else self._factors[span])
         try:
             shape = shape._replace(sample_size=self._sample_size(span))
             model = fit(data, shape, self._options._replace(progress=False), lasting=False)
@@ -128,16 +160,17 @@ class Grouping:
         return np.linspace(window.ends[0, 0], window.ends[1, 0], size)
 
     def at_own_points(self, leave_one_out: bool, log: bool, out: NDArray) -> None:
-        """Fill `out` with each row's density in its own group, and with NaN for rows that were omitted."""
+        """Fill `out` with each row's density in its own group, and with NaN for omitted rows. All are on the host."""
         out.fill(np.nan)
         x, w = self._sample.all_rows()[0], self._sample.given_weights()
+        places = np.arange(len(x))[self._rows]
         weightless = np.empty(0, np.int64) if w is None else np.flatnonzero((w == 0) & np.isfinite(x).all(axis=1))
         for group in range(len(self.labels)):
             if leave_one_out and self.counts[group] < 2:
                 self._failures[group] = "leaving one out needs two rows."
             elif (model := self.model(group)) is not None:
                 table = model.sample.data.table
-                out[self.rows(group)] = (
+                out[places[self._span(group)]] = (
                     estimator_of(model).leave_one_out(log) if leave_one_out else flat_density(model, table, log)
                 )
                 if len(rows := weightless[self._codes[weightless] == group]):
@@ -154,149 +187,161 @@ class Grouping:
                 f"For the first, {self._failures[failed[0]]}"
             )
 
-    def _runs(self) -> tuple[Runs, NDArray]:
-        """The groups that have rows, and for each the power of two that is the unit of its weights."""
-        starts, counts = self._starts[self.counts > 0], self.counts[self.counts > 0]
-        if self._w is None or not len(counts):
-            return Runs(self._x, None, starts, counts), np.zeros(len(counts))
-        exponents = np.frexp(np.maximum.reduceat(np.abs(self._w), starts))[1]
-        return Runs(self._x, np.ldexp(self._w, -exponents.repeat(counts)), starts, counts), exponents
-
-    def _together(self, runs: Runs, m: int) -> tuple[NDArray, NDArray, NDArray | None]:
-        """The groups that can be one job, and their widths and tilts."""
-        bw, d, filled = self._checked.bw, self.data.table.d, np.flatnonzero(self.counts)
+    def _small(self, m: int) -> _Small | None:
+        """The groups that can be one request at `m` locations, if there are any."""
+        bw, d, filled, w = self._checked.bw, self.data.table.d, np.flatnonzero(self.counts), self._w
         plain = self._checked.domain is None and self._shape.adaptive is None and self._factors is None
         plain &= self.data.coordinates.sphere is None and self._checked.sample_size is None
+        runs, exponents = Runs(self.counts[filled], namespace(self._x)), np.zeros(len(filled))
         small = routes.groups_together(runs.counts, m, d)
-        if not (plain and small.any() and self._options.method in ("auto", "direct")):
-            return filled[:0], np.empty((0, d)), None
+        if not (m and plain and small.any() and self._options.method in ("auto", "direct")):
+            return None
+        if w is not None:
+            exponents = np.frexp(runs.maxima(abs(w)))[1]
+            w = runs.xp.ldexp(w, runs.repeat(-exponents))
+            # Weights that underflow, and a sum that cancels, are left to the estimator, which takes them exactly.
+            small &= runs.minima(abs(w)) > 1e-300
+            if self._options.normalize:
+                small &= runs.sums(w) > runs.sums(abs(w)) / 8
         if isinstance(bw, Bandwidth):
             std = np.tile(bw.std, (len(filled), 1))
             tilts = None if bw.tilt is None else np.broadcast_to(bw.tilt, (len(filled), d, d))
+        elif bw in FACTORS:
+            std, tilts = grouped_rule(bw, runs, self._x, w)
         else:
-            std, tilts = grouped_rule(bw, runs) if bw in FACTORS else (np.full((len(filled), d), np.nan), None)
+            return None
         std *= self._options.adjust
-        small &= ((std > 1e-100) & (std < 1e100)).all(axis=1)
-        if runs.w is not None:
-            # Weights that underflow, and a sum that cancels, are left to the estimator, which takes them exactly.
-            small &= np.minimum.reduceat(np.abs(runs.w), runs.starts) > 1e-300
-            if self._options.normalize:
-                small &= runs.sums(runs.w) > runs.sums(np.abs(runs.w)) / 8
-        return filled[small], std[small], None if tilts is None else tilts[small]
+        among = np.flatnonzero(small & ((std > 1e-100) & (std < 1e100)).all(axis=1))
+        tilts = None if tilts is None else tilts[among]
+        return _Small(filled[among], std[among], tilts, among, runs, w, exponents) if len(among) else None
 
-    def _small_ranges(
-        self, runs: Runs, groups: NDArray, std: NDArray, size: int
-    ) -> tuple[NDArray, Iterator[tuple[int, Footprint]]]:
-        """In 1-D, the ends of those groups' estimates, and the footprints of any that `size` nodes cannot resolve."""
-        among, padding = np.flatnonzero(self.counts).searchsorted(groups), padding_of(self._checked.profile, 1)
-        ends = np.array([end.reduceat(runs.x[:, 0], runs.starts)[among] for end in (np.minimum, np.maximum)])
+    def _small_ranges(self, small: _Small, size: int) -> tuple[NDArray, Iterator[tuple[int, Footprint]]]:
+        """In 1-D, the ends of their estimates, and the footprints of any that `size` nodes cannot resolve."""
+        std, padding = small.std, padding_of(self._checked.profile, 1)
+        ends = np.array([end(self._x[:, 0])[small.among] for end in (small.runs.minima, small.runs.maxima)])
         ends += np.outer([-padding, padding], std[:, 0])
 
         def footprint(k: int) -> Footprint:
-            rows = self._span(groups[k])
-            return footprint_of_rows(runs.x[rows], None if runs.w is None else runs.w[rows], std[k], padding)
+            rows = self._span(small.groups[k])
+            w = None if small.w is None else to_host(small.w[rows])
+            return footprint_of_rows(to_host(self._x[rows]), w, std[k], padding)
 
-        return ends, ((groups[k], footprint(int(k))) for k in np.flatnonzero(ends[1] - ends[0] >= size * std[:, 0]))
+        return ends, ((k, footprint(k)) for k in np.flatnonzero(ends[1] - ends[0] >= size * std[:, 0]).tolist())
 
     def wide_footprints(self, size: int) -> Iterator[Footprint]:
         """In 1-D, those of all the groups but the small ones that `size` nodes resolve."""
-        groups, std, _ = self._together(runs := self._runs()[0], size)
-        if len(groups):
-            yield from (footprint for _, footprint in self._small_ranges(runs, groups, std, size)[1])
-        models = map(self.kept_model, np.delete(np.arange(len(self.labels)), groups).tolist())
+        if small := self._small(size):
+            yield from (footprint for _, footprint in self._small_ranges(small, size)[1])
+        models = map(self.kept_model, np.delete(np.arange(len(self.labels)), small.groups if small else []).tolist())
         yield from (footprint_of(model) for model in models if model is not None and model.sample.points.n)
 
-    def _job(self, at: NDArray, size: int | None, log: bool) -> GroupJob | None:
-        """For the small groups. With a `size`, fill their rows of `at`."""
-        (runs, exponents), options, profile = self._runs(), self._options, self._checked.profile
-        groups, std, tilts = self._together(runs, at.shape[1])
-        if not len(groups):
-            return None
-        d, among = std.shape[1], np.flatnonzero(self.counts).searchsorted(groups)
-        units, log2_height = scale_of(profile, d)
+    def _small_model(self, sample: Sample, small: _Small, m: int) -> Model:
+        """One for all of them."""
+        (groups, std, tilts, among, runs, w, exponents), options, d = small, self._options, self.data.table.d
+        units, log2_height = scale_of(self._checked.profile, d)
         scales = units / std if self._checked.radius is None else np.tile(1 / self._checked.radius, (len(groups), 1))
         matrices, log2_scales = scales[:, :, None], log2_height - np.log2(std).sum(axis=1)
         if tilts is not None:
             matrices = np.linalg.inv(tilts) * scales[:, None]
             log2_scales -= np.log2(np.einsum("gii->gi", tilts)).sum(axis=1)
-        self.widths.std[groups], self.widths.correlations[groups] = (
-            std,
-            np.eye(d) if tilts is None else tilts @ tilts.mT,
-        )
+        self.widths.std[groups] = std
+        self.widths.correlations[groups] = np.eye(d) if tilts is None else tilts @ tilts.mT
         if options.normalize:
-            log2_scales -= np.log2((runs.counts if runs.w is None else runs.sums(runs.w))[among])
+            log2_scales -= np.log2((runs.counts if w is None else runs.sums(w))[among])
         else:
             log2_scales += exponents[among]
-        if size is not None:
-            ends, wide = self._small_ranges(runs, groups, std, size)
-            at[groups, :, 0] = np.linspace(ends[0], ends[1], size, axis=1)
-            for group, footprint in wide:
-                at[group, :, 0] = self._range(footprint, size)
-            at = at if len(groups) == len(at) else at[groups]
-        spans = np.column_stack([self._starts[groups], self._starts[groups] + self.counts[groups]])
-        small = options.method == "auto" and len(self._x) * at.shape[1] <= accuracy.SMALL_JOB
-        rtol = accuracy.LEAST_RTOL if small else options.rtol
-        return GroupJob(
-            runs.x, runs.w, spans, np.ascontiguousarray(matrices), at, profile, log2_scales, groups, rtol, log
-        )
+        spans, top = np.column_stack([runs.starts, runs.starts + runs.counts])[among], float(log2_scales.max())
+        spec = KernelSpec(self._checked.profile, groups=Groups(spans, matrices.copy(), log2_scales - top, m))
+        brief = options.method == "auto" and len(self._x) * m <= accuracy.SMALL_JOB
+        ordered = sample.with_rows(self._x, w, rtol=accuracy.LEAST_RTOL if brief else options.rtol)
+        ordered = ordered._replace(data=ordered.data._replace(coordinates=self.data.coordinates))
+        # The groups' matrices take the place of the model's own widths.
+        return Model(ordered, Bandwidth(std[0]), spec, Whitening(np.zeros(d), matrices[0], 0.0, False), top)
+
+    def _fill_small(self, model: Model, at: Table, log: bool, out: Array) -> None:
+        """Fill `out`, which has a row for each of the model's groups."""
+
+        def fill(model: Model, values: Array) -> None:
+            model.fill(model.request(at, log), Result(values.T.shape, NUMPY, values.T, ()))
+
+        in_data_units(model, at, log, out.T if at.n == out.shape[1] else out.reshape(-1), fill)
 
     def _alike(self, groups: NDArray) -> NDArray:
         """Those of the groups that can be columns of weights: they have one given width, and positive weights."""
         given = isinstance(self._checked.bw, Bandwidth) and self._shape.adaptive is None and self._factors is None
-        fits = routes.groups_may_be_columns(self.counts) & given
-        if self._w is not None and fits.any():
-            fits[fits] = np.minimum.reduceat(self._w, self._starts[fits]) > 0
+        fits, filled = routes.groups_may_be_columns(self.counts) & given, self.counts > 0
+        if self._w is not None and fits[groups].any():
+            fits[filled] &= Runs(self.counts[filled], namespace(self._w)).minima(self._w) > 0
         return groups[fits[groups]]
 
-    def _as_columns(self, groups: NDArray, locations: Table, log: bool) -> NDArray:
-        """Their densities, with a row for each location."""
+    def _as_columns(self, groups: NDArray) -> Model:
         from scipy import sparse
 
-        ends = np.append(0, self.counts[groups].cumsum())
-        places = np.arange(ends[-1])
-        rows = places + (self._starts[groups] - ends[:-1]).repeat(self.counts[groups])
-        weights = sparse.csc_array((np.ones(len(rows)) if self._w is None else self._w[rows], places, ends))
-        columns, table = WeightColumns(SparseWeights(weights), None), HostTable(self._x.take(rows, axis=0))
+        runs = Runs(self.counts[groups], xp := namespace(self._x))
+        rows = xp.arange(n := int(runs.counts.sum())) + runs.repeat(self._starts[groups] - runs.starts)
+        w = xp.ones(n) if self._w is None else self._w[rows]
+        weights: Any
+        if xp is np:
+            weights = SparseWeights(sparse.csc_array((w, np.arange(n), np.append(runs.starts, n))))
+        else:
+            # Sparse columns are packed on the host.
+            weights = table_of(xp.where(runs.keys[:, None] == xp.arange(len(groups)), w[:, None], 0.0))
+        columns, table = WeightColumns(weights, None), table_of(self._x.take(rows, axis=0))
         data = self.data._replace(table=table, weights=None, library=NUMPY, ordered=True, weight_columns=columns)
         model = fit(data, self._shape, self._options._replace(progress=False), lasting=False)
         self.widths.record(groups, model.bandwidth)
-        return flat_density(model, locations, log)
+        return model
 
-    def fill(self, locations: Table | int, log: bool, out: NDArray) -> NDArray | None:
-        """Fill `out`, which is (groups, locations).
+    def _fill(self, sample: Sample, at: Table | NDArray, log: bool, flat: Array) -> None:
+        """Fill in each group's densities, at shared locations or at its row of an array, which gets its range."""
+        count, ranges = len(self.labels), at if isinstance(at, np.ndarray) else None
+        out = flat.reshape(count, m := cast(Table, at).n if ranges is None else ranges.shape[1])
 
-        A number of locations gives each group a range of its own. Those are returned.
-        """
-        self._sample.check_log(log)
-        size, host, job = locations if isinstance(locations, int) else None, registry.cpu(self._sample.threads), None
-        at = np.full((len(out), size or 0, 1), np.nan)
-        if out.shape[1] and routes.groups_together(self.counts, out.shape[1], self.data.table.d)[self.counts > 0].any():
-            at = at if isinstance(locations, int) else locations.rows(host, 0, locations.n)[None]
-            job = self._job(at, size, log)
-        if job is not None:
+        def densities(model: Model, table: Any) -> Array:
+            return flat_density(model._replace(sample=model.sample._replace(gpu=sample.gpu)), table, log)
 
-            def run(job: GroupJob, out: NDArray) -> None:
-                action = partial(run_groups, job, self._options.progress, out)
-                self._sample.fastest_at_pairs(action, len(self._x), job.locations.shape[1])
-
-            groups_in_data_units(job, self.data.coordinates, out, run)
-            if size is None and len(odd := np.flatnonzero(~np.isfinite(at[0]).all(axis=1))):
-                out[:, odd] = np.where(np.isnan(at[0, odd]).any(axis=1), np.nan, -math.inf if log else 0)
-        others = np.delete(np.arange(len(out)), [] if job is None else job.rows)
-        alike, step = self._alike(others if size is None else others[:0]), routes.groups_as_columns(out.shape[1])
+        if small := self._small(m):
+            table: Any = at
+            if ranges is not None:
+                ends, wide = self._small_ranges(small, m)
+                own = np.ascontiguousarray(np.linspace(ends[0], ends[1], m, axis=1))
+                for k, footprint in wide:
+                    own[k] = self._range(footprint, m)
+                ranges[small.groups], table = own, HostTable(own.reshape(-1, 1))
+            values = out if len(small.groups) == count else sample.xp.empty((len(small.groups), m))
+            self._fill_small(self._small_model(sample, small, m), table, log, values)
+            if values is not out:
+                out[small.groups] = values
+        others = np.delete(np.arange(count), small.groups if small else [])
+        alike, step = self._alike(others if ranges is None else others[:0]), routes.groups_as_columns(m)
         with Progress(self._options.progress) as progress:
             for start in range(0, len(alike), step):
                 some = alike[start : start + step]
-                out[some] = self._as_columns(some, cast(Table, locations), log).T
+                out[some] = densities(self._as_columns(some), at).T
                 progress((start + len(some)) / len(others))
             for done, group in enumerate(np.setdiff1d(others, alike).tolist(), len(alike)):
                 model, out[group] = self.model(group), np.nan
-                if model is not None and not isinstance(locations, int):
-                    out[group] = flat_density(model, locations, log)
-                elif model is not None and model.sample.points.n:
-                    at[group, :, 0] = self._range(footprint_of(model), at.shape[1])
-                    out[group] = flat_density(model, HostTable(at[group]), log)
+                if model is not None and ranges is None:
+                    out[group] = densities(model, at)
+                elif model is not None and ranges is not None and model.sample.points.n:
+                    ranges[group] = self._range(footprint_of(model), m)
+                    out[group] = densities(model, HostTable(ranges[group, :, None]))
                 elif model is not None:
                     self._failures[group] = "there are no points to take a range from."
                 progress((done + 1) / len(others))
-        return None if size is None else at[:, :, 0]
+
+    def answer(self, result: Result, at: Table | NDArray, views: tuple[DeviceView, ...], log: bool) -> Any:
+        """The `result` of (groups, locations), worked out where the data are. See `_fill` for `at`."""
+        self._sample.check_log(log)
+
+        def work(sample: Sample) -> Any:
+            held = self._x, self._w, self._factors
+            self._x, self._w, self._factors = (None if each is None else sample.array(each) for each in held)
+            fill = partial(self._fill, sample, at, log)
+            # A balloon estimate is infinite on tied points.
+            poles = self._shape.adaptive == "balloon"
+            return (
+                result.fill_array(sample.gpu, fill) if log else fill_in_range(result, fill, poles=poles, gpu=sample.gpu)
+            )
+
+        return self._sample.resident(work, views + result.views)

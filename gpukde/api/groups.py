@@ -1,6 +1,5 @@
 """One estimate for each label."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +8,10 @@ from numpy.typing import NDArray
 
 from gpukde.api.by_group import Grouping
 from gpukde.api.fitting import Shape, read_rows
-from gpukde.engine.tables import Table
 from gpukde.interop.arguments import read_locations
 from gpukde.interop.containers import portable, restored
 from gpukde.interop.options import Options, check_options, flag, whole_number
 from gpukde.interop.results import Result
-from gpukde.model.overflow import fill_in_range
 from gpukde.saving import Saved
 
 
@@ -120,25 +117,22 @@ def estimate_groups(grouping: Grouping, grid: Any, size: int | None, log: bool, 
     data = grouping.data
     if (grid is None) == (size is None):
         raise ValueError("pass either grid, for locations that the groups share, or size, for each group's own range.")
-    at: Table | int
+    at: Any
     if size is None:
-        at, each, library, *_ = read_locations(grid, data)
+        locations = read_locations(grid, data)
+        at, each, library, views = locations.table, locations.shape, locations.library, locations.views
     else:
-        at, each, library = whole_number(size, "size"), (int(size),), None
+        each, library, views = (whole_number(size, "size"),), None, ()
         if data.d > 1 or size < 2:
             raise ValueError(f"size must be at least 2, and is for 1-D points. Otherwise pass grid.{data.hint}")
-    count, ranges = len(grouping.labels), []
-    result = Result((count, *each), library or data.library, out, (data.table, data.weights, at))
-
-    def compute(flat: NDArray) -> None:
-        ranges.append(grouping.fill(at, log, flat.reshape(count, math.prod(each))))
-
-    values = result.fill_on_host(compute) if log else fill_in_range(result, compute, poles=grouping.has_poles)
+        at = np.full((len(grouping.labels), *each), np.nan)
+    result = Result((len(grouping.labels), *each), library or data.library, out, (data.table, data.weights, at))
+    values = grouping.answer(result, at, views, log)
     grouping.warn()
     coordinates, given = data.coordinates, data.coordinates.given_widths
     std, correlations = grouping.widths.std[:, given], grouping.widths.correlations[:, given, given]
     if size is not None:
-        grid = coordinates.column(0, coordinates.unscaled(0, ranges[0]))
+        grid = coordinates.column(0, coordinates.unscaled(0, at))
     with np.errstate(over="ignore"):
         covariances = correlations * std[:, None] * std[:, :, None]
     return GroupEstimates(grouping.labels, values, grouping.counts, std, covariances, grid)

@@ -29,6 +29,33 @@ class Moments(NamedTuple):
         return [tuple(np.bincount(axes, orders, d).astype(int).tolist()) for axes, orders in self.hermites.mT]
 
 
+class Groups(NamedTuple):
+    """Small groups of the points, each summed apart, in a whitening of its own and times a scale of its own.
+
+    `gpukde.backend.records.SmallGroups` defines `spans` and `matrices`. The results come group by group, with `size`
+    for each. The groups share the locations if there are only that many.
+    """
+
+    spans: NDArray
+    matrices: NDArray
+    log2_scales: NDArray
+    size: int
+
+
+class Masses(NamedTuple):
+    """The kernels' masses in boxes, to an absolute tolerance. A kernel is a product of one shape along each raw axis.
+
+    A location lists a box's edges. On an axis, the mass is the sum of each edge's sign times the mass below it. `edges`
+    holds each one's axis, in order; its sign; and its place, if all boxes share that. `PairKernels.cumulate` defines
+    `reach` and `series`. The points will be asked about so many `boxes` in all.
+    """
+
+    edges: tuple[tuple[int, float, float | None], ...]
+    reach: NDArray
+    series: NDArray
+    boxes: int
+
+
 class KernelSpec(NamedTuple):
     """A profile, widened by `factors` for each row of the points or `location_factors` for each location.
 
@@ -46,6 +73,8 @@ class KernelSpec(NamedTuple):
     moments: Moments | None = None
     caps: NDArray | None = None
     log2_weights: Array | None = None
+    groups: Groups | None = None
+    masses: Masses | None = None
 
     @property
     def scaling(self) -> int:
@@ -58,7 +87,7 @@ class KernelSpec(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self is PLAIN or (self.is_gaussian and not self.skips and self.moments is None)
+        return self is PLAIN or (self.is_gaussian and not (self.skips or self.moments or self.groups or self.masses))
 
     @property
     def is_by_row(self) -> bool:

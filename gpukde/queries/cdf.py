@@ -3,8 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial, reduce
+from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,13 @@ from numpy.typing import NDArray
 
 from gpukde.adaptive.classes import densities
 from gpukde.backend.arrays import Array, namespace, to_host
-from gpukde.backend.constants import DECAY, NEGATIVE, TILE
+from gpukde.backend.constants import DECAY, NEGATIVE
 from gpukde.backend.records import GAUSSIAN
 from gpukde.backend.reductions import fetch, values_at_shares
 from gpukde.engine.boundaries.domain import Domain, wrap
-from gpukde.engine.pairs.cumulative import Edges, MassTiles, add_masses, as_columns, mass_tiles
+from gpukde.engine.kernel_spec import KernelSpec, Masses
 from gpukde.engine.planner import routes
-from gpukde.engine.planner.sweep_costs import sweep_time
 from gpukde.engine.request import LATTICE_DIMENSIONS
-from gpukde.engine.sweeps.line import SweptMasses
 from gpukde.engine.tables import Table, scattered_rows
 from gpukde.interop.tables import table_of
 from gpukde.model.bandwidth import Bandwidth
@@ -29,6 +27,8 @@ from gpukde.model.kernels import mass_series, reach_of
 from gpukde.model.roots import solve
 from gpukde.queries.cdf_table import CumulativeTable
 
+# On one axis, the mass that counts is the sum of sign times the mass below a place: one place, or one for each box.
+Edges = list[tuple[float, Array]]
 # Numbers in the edges of one batch of boxes.
 _BATCH_NUMBERS = 1 << 22
 # The shares of the points, at each end of each axis, that may be left to pairs so that a table fits the others.
@@ -46,11 +46,19 @@ def check_cumulative(model: Model, member: str) -> None:
         )
 
 
+def _as_columns(xp: Any, places: Sequence[Array], m: int) -> Array:
+    """`m` rows, with a column for each of the places."""
+    rows = xp.empty((m, len(places)))
+    for k, place in enumerate(places):
+        rows[:, k] = place
+    return rows
+
+
 def _corners(xp: Any, edges: Sequence[Edges], m: int) -> Iterator[tuple[float, Array]]:
     """The sign and the places of each choice of one edge on every axis."""
     for corner in itertools.product(*edges):
         signs, places = zip(*corner, strict=True)
-        yield math.prod(signs), as_columns(xp, places, 1 if all(isinstance(place, float) for place in places) else m)
+        yield math.prod(signs), _as_columns(xp, places, 1 if all(isinstance(place, float) for place in places) else m)
 
 
 def _arc(domain: Domain, k: int, centre: float, low: Array, high: Array) -> tuple[Array, Array]:
@@ -148,43 +156,36 @@ class Distribution:
                 return [(table, kept), (None, rows[xp.flatnonzero(~inner)])]
         return [(None, rows)]
 
-    def _swept(self) -> SweptMasses | None:
-        """The sweep, if it is the faster."""
-        model, sample, (n, d), (edges, *_) = self._model, self._sample, self._x.shape, self._count
-        tolerance, scale = self._tolerance / 2 / edges, float(model.whitening.matrix[0, 0])
-        by_sweep = sweep_time(model.profile, tolerance, n, self._boxes, True) * edges / 2
-        if by_sweep > routes.masses_cost(sample.backend, n, d, self._boxes):
-            return None
-        sweep = SweptMasses(sample.threads, model.profile, scale, tolerance, self._x, self._w)
-        return sweep if sweep.is_precise else None
-
-    def _tiles(self, rows: Array | slice) -> MassTiles:
-        reach, series = mass_series(self._model.profile, max(self._tolerance / 2 / sum(self._count), 1e-14))
-        reaches, factors = reach * self._model.bandwidth.std, None if self._factors is None else self._factors[rows]
-        return mass_tiles(self._sample.backend, self._x[rows], self._w[rows], factors, reaches, series, self._boxes)
+    def _summed(self, rows: Array | slice) -> Model:
+        """The model of those rows alone, with weights that are shares."""
+        model, equal = self._model, self._sample.points.weights is None
+        sample = self._sample.with_rows(self._x[rows], None if equal else self._w[rows], rtol=self._tolerance)
+        spec = KernelSpec(model.profile, None if self._factors is None else self._factors[rows])
+        log2_scale = -math.log2(self._magnitude) if equal else sample.points.weight_exponent
+        return Model(sample, model.bandwidth, spec, model.whitening, log2_scale)
 
     @cached_property
-    def _shares(self) -> tuple[Sequence[Callable[[Array], Array]], MassTiles | None]:
-        """The distribution functions of some of the points, and the tiles of the others."""
+    def _shares(self) -> tuple[list[CumulativeTable], Model | None]:
+        """The tables of some of the points, and the model of the others."""
         (n, d), method = self._x.shape, self._sample.options.method
-        if self._model.profile != GAUSSIAN:
-            if self._factors is None and method != "direct" and (sweep := self._swept()):
-                return [sweep], None
-        elif d <= LATTICE_DIMENSIONS and method in ("auto", "lattice"):
+        if self._model.profile == GAUSSIAN and d <= LATTICE_DIMENSIONS and method in ("auto", "lattice"):
             runs = self._tabulated(self._xp.arange(n))
             if tables := [table for table, _ in runs if table]:
                 left = [rows for table, rows in runs if not table and len(rows)]
-                return tables, self._tiles(self._xp.concatenate(left)) if left else None
-        return [], self._tiles(slice(None))
+                return tables, self._summed(self._xp.concatenate(left)) if left else None
+        return [], self._summed(slice(None))
 
     def _untilted(self, edges: Sequence[Edges], m: int) -> Array:
-        sample, (functions, tiles), sums = self._sample, self._shares, self._xp.zeros(m)
-        for sign, places in _corners(self._xp, self._nonzero(edges, False), m) if functions else ():
-            sums += sign * sum(function(places) for function in functions)
-        if tiles is not None:
-            action = partial(add_masses, tiles, edges, m, sample.options.progress)
-            sums += sample.array(sample.fastest_at_pairs(action, len(tiles.columns) * TILE, m))
-        return sums
+        (tables, model), sums = self._shares, self._xp.zeros(m)
+        for sign, places in _corners(self._xp, self._nonzero(edges, False), m) if tables else ():
+            sums += sign * sum(table(places) for table in tables)
+        if model is None:
+            return sums
+        reach, series = mass_series(model.profile, max(self._tolerance / 2 / sum(self._count), 1e-14))
+        layout = [(k, sign, None if at.ndim else float(at)) for k, axis in enumerate(edges) for sign, at in axis]
+        spec = model.spec._replace(masses=Masses(tuple(layout), reach * model.bandwidth.std, series, self._boxes))
+        boxes = table_of(_as_columns(self._xp, [at for axis in edges for _, at in axis], m))
+        return sums + model.values(model.request(boxes, False)._replace(spec=spec))
 
     def _tilt(self, edges: Sequence[Edges], m: int, tilt: NDArray) -> Array:
         """What a correlation adds in 2-D: by Plackett's identity, the density at the corners, integrated over it."""

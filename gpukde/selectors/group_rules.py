@@ -1,47 +1,35 @@
 """The rules of thumb for many groups at once."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array
+from gpukde.backend.runs import Runs, sort_by_key
+from gpukde.engine.sorting import sorting_order
 from gpukde.selectors import rules
 
 
-class Runs(NamedTuple):
-    """Rows in the order of their groups, none of which is empty. Each group starts at its entry in `starts`."""
-
-    x: NDArray
-    w: NDArray | None
-    starts: NDArray
-    counts: NDArray
-
-    def sums(self, values: NDArray) -> NDArray:
-        return np.add.reduceat(values, self.starts)
-
-
-def _ranges(runs: Runs, shares: NDArray | None, sizes: NDArray) -> NDArray:
-    values = runs.x[:, 0]
-    order = values.argsort()
-    groups = np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes))).repeat(runs.counts)
-    order = order[groups[order].argsort(kind="stable")]
+def _ranges(runs: Runs, values: Array, shares: Array | None, sizes: NDArray) -> NDArray:
+    order = sorting_order(values)
+    if (by_group := sort_by_key(runs.keys[order], len(sizes))[1]) is not None:
+        order = order[by_group]
     return rules.interquartile_ranges(values[order], None if shares is None else shares[order], runs.counts, sizes)
 
 
-def grouped_rule(rule: str, runs: Runs) -> tuple[NDArray, NDArray | None]:
+def grouped_rule(rule: str, runs: Runs, x: Array, w: Array | None) -> tuple[NDArray, NDArray | None]:
     """Each group's widths, and the Cholesky factors of their correlations. NaN marks groups that need a closer look."""
-    x, w, _, counts = runs
+    counts, xp = runs.counts, runs.xp
     d, shares, sizes = x.shape[1], None, counts.astype(np.float64)
     with np.errstate(all="ignore"):
         if w is not None:
-            shares = np.where(w > 0, w / runs.sums(w).repeat(counts), np.nan)
+            shares = xp.where(w > 0, w / runs.repeat(runs.sums(w)), np.nan)
             sizes = 1 / runs.sums(shares * shares)
 
-        def mean(values: NDArray) -> NDArray:
+        def mean(values: Array) -> NDArray:
             return runs.sums(values) / counts if shares is None else runs.sums(values * shares)
 
         means = [mean(column) for column in x.T]
-        centred = [column - centre.repeat(counts) for column, centre in zip(x.T, means, strict=True)]
+        centred = [column - runs.repeat(centre) for column, centre in zip(x.T, means, strict=True)]
         # What rounding left of the means is taken out of the squares.
         rests, covariances = [mean(column) for column in centred], np.empty((len(counts), d, d))
         for i, j in zip(*np.tril_indices(d), strict=True):
@@ -54,7 +42,8 @@ def grouped_rule(rule: str, runs: Runs) -> tuple[NDArray, NDArray | None]:
             correlations[~plain] = np.eye(d)
         std *= np.sqrt(sizes / (sizes - 1))[:, None]
         if rule in rules.ROBUST:
-            safe = None if shares is None else np.nan_to_num(shares)
-            std = rules.narrower(std[:, 0], _ranges(runs, safe, np.nan_to_num(sizes)) / rules.NORMAL_RANGE)[:, None]
+            safe = None if shares is None else xp.nan_to_num(shares)
+            middles = _ranges(runs, x[:, 0], safe, np.nan_to_num(sizes)) / rules.NORMAL_RANGE
+            std = rules.narrower(std[:, 0], middles)[:, None]
         std *= rules.FACTORS[rule](sizes, d)[:, None]
     return np.where(plain[:, None], std, np.nan), np.linalg.cholesky(correlations) if d > 1 else None

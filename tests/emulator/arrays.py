@@ -169,7 +169,7 @@ class ndarray:
 
 
 _METHODS = """
-    all any argmax argmin argsort astype clip copy cumsum dot fill max mean min prod ravel reshape round searchsorted
+    all any argmax argmin astype clip copy cumsum dot fill max mean min prod ravel reshape round searchsorted
     squeeze std sum swapaxes take transpose var view
 """
 _ARITHMETIC = """
@@ -184,6 +184,16 @@ for _name in _ARITHMETIC.split():
         setattr(ndarray, f"__{_kind}{_name}__", elementwise(getattr(np.ndarray, f"__{_kind}{_name}__")))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"):
     setattr(ndarray, f"__{_name}__", elementwise(getattr(operator, _name)))
+
+
+def _argsort(values, axis=-1):
+    """In 1-D CuPy sorts by radix. That is stable, and puts a NaN first if its sign is negative."""
+    first = np.isnan(values) & np.signbit(values) & (values.ndim == 1)
+    return np.lexsort([values, ~first], axis)
+
+
+ndarray.argsort = argsort = emulated(_argsort, needs_array=1)
+sort = emulated(lambda values, axis=-1: np.take_along_axis(values, _argsort(values, axis), axis), needs_array=1)
 
 
 def empty(shape, dtype=np.float64):

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 from scipy.special import ndtr
 
-from tests.emulator.arrays import asarray, asnumpy, elementwise, empty, emulated, from_dlpack, ndarray
+from tests.emulator.arrays import argsort, asarray, asnumpy, elementwise, empty, emulated, from_dlpack, ndarray, sort
 from tests.emulator.gpu import Gpu, RawModule, cuda, get_default_memory_pool
 
 __all__ = [
     "Gpu",
     "RawModule",
+    "argsort",
     "asarray",
     "asnumpy",
     "cuda",
@@ -18,6 +19,7 @@ __all__ = [
     "from_dlpack",
     "get_default_memory_pool",
     "ndarray",
+    "sort",
 ]
 __version__ = "emulated"
 
@@ -31,8 +33,8 @@ _OF_ANYTHING = """
 """
 # So many of their first arguments must be on the GPU.
 _OF_ARRAYS = {
-    1: """all any argmax argmin argsort ascontiguousarray broadcast_to count_nonzero cumsum diff empty_like flip
-        full_like lexsort max mean median min nan_to_num ones_like pad prod ptp roll round sort std sum tile var where
+    1: """all any argmax argmin ascontiguousarray broadcast_to count_nonzero cumsum diff empty_like flip
+        full_like lexsort max mean median min nan_to_num ones_like pad prod ptp roll round std sum tile var where
         zeros_like""",
     2: "dot matmul outer searchsorted take_along_axis vdot",
 }

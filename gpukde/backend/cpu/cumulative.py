@@ -14,9 +14,11 @@ from gpukde.backend.cpu.vectors import at, load_tile, magnitude, multiply_add, s
 def _mass(series: NDArray, u: Any) -> Any:
     """The signed mass from a kernel's centre to `u` times its reach, by Clenshaw's sum."""
     twice = multiply_add(smaller(magnitude(u), 1), 4, -2)
-    value = before = splat(u, 0)
-    for power in range(len(series) - 1, 0, -1):
-        value, before = multiply_add(value, twice, at(series, power) - before), value
+    # Two steps a turn, so that the two vectors need not change places.
+    value, before = splat(u, 0.0 if len(series) % 2 else at(series, len(series) - 1)), splat(u, 0)
+    for power in range((len(series) - 1) // 2 * 2, 0, -2):
+        before = multiply_add(value, twice, at(series, power) - before)
+        value = multiply_add(before, twice, at(series, power - 1) - value)
     value = where(magnitude(u) < 1, multiply_add(value, twice * 0.5, at(series, 0) - before), 0.5)
     return where(u < 0, 0 - value, value)
 

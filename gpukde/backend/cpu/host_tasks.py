@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpukde.backend.constants import DECAY, SHIFT, SLACK, SUM, TILE
 from gpukde.backend.cpu import pool, profiles, rows, steering, sweeps, tree
 from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
-from gpukde.backend.records import Nearness, Profile, Tree, Whitening
+from gpukde.backend.records import Line, Nearness, Profile, Tree, Whitening
 
 # Each task of a sweep may pass over all the points, so tasks are only as short as Ctrl-C needs.
 _SWEEP_TARGETS = 1 << 19
@@ -70,35 +70,21 @@ class HostTasks(Host):
         return values[: len(squares)]
 
     def sweep(
-        self,
-        profile: Profile,
-        series: NDArray,
-        x: NDArray,
-        w: NDArray | None,
-        targets: NDArray,
-        cuts: NDArray,
-        skips: NDArray | int,
-        scale: float,
+        self, profile: Profile, series: NDArray, line: Line, at: NDArray, left: NDArray, right: NDArray
     ) -> NDArray:
-        """A state with a part for each side of the sorted targets. `cuts` counts the sorted points on their left.
-
-        It `skips` so many points that come next, at all targets or at each. `series` is in powers of 1 - r.
-        """
-        state, powers = self.zeros((2, SLACK, len(targets))), range(len(series))
+        (x, w, scale), state, powers = line, self.zeros((2, SLACK, len(at))), range(len(series))
         binomials = np.array([[math.comb(k, j) for j in powers] for k in powers], float)
 
         def work(task: tuple[int, slice]) -> None:
             side, span = task
-            passed = (
-                (len(x) - np.broadcast_to(skips, cuts.shape)[span] - cuts[span])[::-1].copy() if side else cuts[span]
-            )
-            inputs = x, weights_or_empty(w), targets[span], passed, -scale if side else scale
+            passed = len(x) - right[span][::-1] if side else left[span]
+            inputs = x, weights_or_empty(w), at[span], passed, -scale if side else scale
             if profile.family == DECAY:
                 sweeps.sweep_exponential(*inputs, state[side, SUM, span], state[side, SHIFT, span])
             else:
                 sweeps.sweep_compact(*inputs, profile, series, binomials, state[side, SUM, span])
 
-        spans = [slice(start, start + _SWEEP_TARGETS) for start in range(0, len(targets), _SWEEP_TARGETS)]
+        spans = [slice(start, start + _SWEEP_TARGETS) for start in range(0, len(at), _SWEEP_TARGETS)]
         pool.run(work, [(side, span) for span in spans for side in range(2)], self.threads)
         return state
 

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import SUM
+from gpukde.backend.constants import SLACK, SUM
 from gpukde.backend.cuda.device import Device
 from gpukde.backend.cuda.runtime import Runtime
-from gpukde.backend.cuda.source import WARP, Program
+from gpukde.backend.cuda.source import FAN_BITS, SWEEP_POWERS, WARP, Program
 from gpukde.backend.records import (
     Buffer,
     DeviceView,
+    Line,
     Profile,
     SmallGroups,
 )
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from gpukde.backend.cuda.products import CudaProducts
     from gpukde.backend.cuda.strips import CudaStrips
 
-_ROWS, _IMAGES, _GROUPS = map(Program, ("rows.cu", "images.cu", "small_groups.cu"))
+_ROWS, _IMAGES, _GROUPS, _SWEEPS = map(Program, ("rows.cu", "images.cu", "small_groups.cu", "sweeps.cu"))
 
 
 def power_of(runtime: Runtime) -> float:
@@ -117,6 +118,16 @@ class CudaBackend(Device):
         inputs = x, weights, d, spans, len(spans), matrices, matrices.shape[2], locations, location_sets == 1, m
         self.launch(_GROUPS, "kde_sum_groups", len(spans) * m, *inputs, *profile, *totals)
         return totals
+
+    def sweep(self, profile: Profile, series: NDArray, line: Line, at: Buffer, left: Buffer, right: Buffer) -> Buffer:
+        assert len(series) <= SWEEP_POWERS
+        n, m, levels = len(line.x), len(at), range(FAN_BITS, len(line.x).bit_length(), FAN_BITS)
+        trees, state = self.empty((sum(n >> bits for bits in levels), 2, len(series))), self.empty((2, SLACK, m))
+        points = line.x, line.w, n, line.scale, *profile, len(series), trees
+        for bits in levels:
+            self.launch(_SWEEPS, "kde_sum_blocks", 2 * (n >> bits), *points, bits)
+        self.launch(_SWEEPS, "kde_sweep", 2 * m, *points, self.upload(series), at, left, right, m, state)
+        return state
 
     def finish(
         self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool

@@ -1,15 +1,15 @@
-"""Sums many small groups as one job, and a tiny job as one such group."""
+"""Sums many small groups as one job, and a tiny job as one such group.
 
-from typing import NamedTuple
+Their kernel takes raw rows. The pair loop would spend longer on packing and seeding so few pairs than on summing them.
+"""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpukde.backend.protocol import Backend
-from gpukde.backend.records import Profile, SmallGroups
+from gpukde.backend.records import Report, SmallGroups
 from gpukde.engine import tuning
 from gpukde.engine.accuracy import LEAST_DENSITY
-from gpukde.engine.progress import Progress
+from gpukde.engine.kernel_spec import Groups
 from gpukde.engine.request import Request
 from gpukde.engine.sinks import Sink
 
@@ -18,42 +18,30 @@ _SINGLE_RTOL = 8e-6
 _NO_WEIGHTS = np.empty((0, 2))
 
 
-class GroupJob(NamedTuple):
-    """The fields of `SmallGroups` on the host, but with plain weights. Group i goes to row `rows[i]` of the result."""
-
-    x: NDArray
-    w: NDArray | None
-    spans: NDArray
-    matrices: NDArray
-    locations: NDArray
-    profile: Profile
-    log2_scales: NDArray
-    rows: NDArray
-    rtol: float
-    log: bool
-
-
-def run_groups(job: GroupJob, show_progress: bool, out: NDArray, backend: Backend) -> None:
-    """Fill those rows of `out`. Locations that are not finite get values that mean nothing."""
-    m, shared = job.locations.shape[1], len(job.locations) == 1
+def sum_groups(request: Request, groups: Groups, backend: Backend, sink: Sink, report: Report) -> None:
+    """`kernel_sum`, for a request with groups."""
+    (spans, matrices, log2_scales, m), points, xp, upload = groups, request.points, backend.xp, backend.upload
+    shared = request.locations.rows(backend, 0, m) if request.locations.n == m else None
+    finite = shared is not None and backend.box(shared) is not None
     # Batches end after so many rows of points, or of results.
-    sizes = np.diff(job.spans[:, 0], append=job.spans[-1, 1]) * max(m // 64, 1) + m
+    sizes = np.diff(spans[:, 0], append=spans[-1, 1]) * max(m // 64, 1) + m
     batches = np.flatnonzero(np.diff(sizes.cumsum() // tuning.GROUP_BATCH, prepend=-1)).tolist()
-    with Progress(show_progress) as progress:
-        for start, stop in zip(batches, [*batches[1:], len(sizes)], strict=True):
-            first, last = job.spans[start, 0], job.spans[stop - 1, 1]
-            weights = _NO_WEIGHTS
-            if job.w is not None:
-                weights = np.column_stack([np.log2(np.abs(job.w[first:last])), np.sign(job.w[first:last])])
-            locations = job.locations if shared else job.locations[start:stop]
-            arrays = job.x[first:last], weights, job.spans[start:stop] - first, job.matrices[start:stop], locations
-            groups = SmallGroups(*map(backend.upload, arrays))
-            sums, shifts = backend.sum_groups(groups, job.profile, job.rtol >= _SINGLE_RTOL)
-            scaled = backend.download(shifts).reshape(-1, m)
-            scaled -= job.log2_scales[start:stop, None]
-            backend.finish(sums, backend.upload(scaled.reshape(-1)), None, 0.0, LEAST_DENSITY, job.log)
-            out[job.rows[start:stop]] = backend.download(sums).reshape(-1, m)
-            progress(stop / len(sizes))
+    for start, stop in zip(batches, [*batches[1:], len(sizes)], strict=True):
+        first, last, weights = int(spans[start, 0]), int(spans[stop - 1, 1]), _NO_WEIGHTS
+        if points.weights is not None:
+            w = backend.array(points.weights.rows(backend, first, last))[:, 0]
+            with np.errstate(divide="ignore"):
+                weights = xp.column_stack([xp.log2(abs(w)), xp.sign(w)])
+        at = request.locations.rows(backend, start * m, stop * m) if shared is None else shared
+        whitenings = upload(weights), upload(spans[start:stop] - first), upload(matrices[start:stop])
+        batch = SmallGroups(points.table.rows(backend, first, last), *whitenings, at.reshape(len(at) // m, m, points.d))
+        sums, shifts = backend.sum_groups(batch, request.spec.profile, request.rtol >= _SINGLE_RTOL)
+        scaled = backend.array(shifts).reshape(-1, m)
+        scaled -= xp.asarray(log2_scales[start:stop, None])
+        x = None if finite or shared is None else upload(xp.tile(backend.array(shared), (stop - start, 1)))
+        backend.finish(sums, upload(scaled.reshape(-1)), x, request.log2_scale, LEAST_DENSITY, request.log)
+        sink.put(backend, start * m, sums)
+        report(stop / len(sizes))
 
 
 def is_tiny(request: Request) -> bool:
