@@ -6,6 +6,7 @@ import pytest
 import gpukde
 from gpukde.backend.cpu import host_tasks
 from gpukde.engine import run, tuning
+from gpukde.engine.pairs import cumulative
 from gpukde.engine.planner import choice as planner
 from gpukde.engine.planner import routes, sweep_costs
 from gpukde.engine.sweeps import line as sweep
@@ -80,7 +81,7 @@ def test_rounding_does_not_grow_with_the_number_of_locations(sweeps, monkeypatch
 
 @pytest.mark.parametrize("kernel", ["uniform", "biweight", "exponential"])
 def test_locations_that_are_far_or_not_finite(backend, sweeps, rng, kernel):
-    points, at = rng.normal(size=500), np.array([np.nan, -np.inf, 0.1, 1.7e308, np.inf, -1.7e308, 1e6, -1e100])
+    points, at = rng.normal(size=500), np.array([-np.nan, -np.inf, 0.1, 1.7e308, np.inf, -1.7e308, 1e6, -1e100])
     logs = gpukde.evaluate(points, at, 0.01, kernel=kernel, log=True, method="pruned", backend=backend)
     np.testing.assert_array_equal(logs[[0, 1, 3, 4, 5]], [np.nan, *[-np.inf] * 4])
     Mixture(points, 0.01, kernel).at(at[[2, 6, 7]]).check(logs[[2, 6, 7]], log=True)
@@ -112,12 +113,12 @@ def test_slopes_beside_the_peak_of_a_heavy_cluster(backend, sweeps, rng, kernel)
 
 @pytest.mark.parametrize("domain", [{}, {"bounds": [(0, 1)]}, {"period": [1]}])
 @pytest.mark.parametrize("kernel", SWEPT)
-def test_masses_agree_with_pairs(monkeypatch, rng, kernel, domain):
-    calls, call = [], sweep.SweptMasses.__call__
+def test_masses_agree_with_pairs(backend, monkeypatch, rng, kernel, domain):
+    calls, call = [], sweep.masses_below
     monkeypatch.setattr(routes, "masses_cost", lambda *job: np.inf)
-    monkeypatch.setattr(sweep.SweptMasses, "__call__", lambda *given: calls.append(1) or call(*given))
+    monkeypatch.setattr(cumulative, "masses_below", lambda *given: calls.append(1) or call(*given))
     points, at = rng.random(900).round(3), np.append(rng.uniform(-1, 2, 200), [0.5, -np.inf, np.inf, np.nan, 1e308])
-    options = {"kernel": kernel, "weights": rng.normal(1, 1, 900), "rtol": 1e-10, **domain}
+    options = {"kernel": kernel, "weights": rng.normal(1, 1, 900), "rtol": 1e-10, "backend": backend, **domain}
     swept, direct = (gpukde.KDE(points, 0.05, method=method, **options) for method in ("auto", "direct"))
     np.testing.assert_allclose(swept.cdf(at), direct.cdf(at), rtol=0, atol=1e-10)
     np.testing.assert_allclose(swept.probability(0.2, at[at > 0.2]), direct.probability(0.2, at[at > 0.2]), 0, 1e-10)

@@ -12,7 +12,7 @@ from gpukde.backend.channels import ChannelKernels
 from gpukde.backend.lattice import LatticeKernels
 from gpukde.backend.pairs import PairKernels
 from gpukde.backend.products import ProductKernels
-from gpukde.backend.records import Buffer, DeviceView, Profile, SmallGroups
+from gpukde.backend.records import Buffer, DeviceView, Line, Profile, SmallGroups
 from gpukde.backend.strips import StripKernels
 from gpukde.saving import read_format, stamped
 
@@ -118,6 +118,12 @@ class Backend(Protocol):
 
     def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
         """The flat totals of each group at each of its locations. If `single`, exponentials may be float32."""
+
+    def sweep(self, profile: Profile, series: NDArray, line: Line, at: Buffer, left: Buffer, right: Buffer) -> Buffer:
+        """A state with a part for each side of the sorted targets: the points before `left`, and from `right` on.
+
+        Those two are int64. A compact kernel is the `series` in powers of 1 - r.
+        """
 
     def finish(
         self, sums: Buffer, shifts: Buffer, x: Buffer | None, log2_scale: float, least: float, log: bool

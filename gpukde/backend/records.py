@@ -139,6 +139,14 @@ class SmallGroups(NamedTuple):
     locations: Buffer
 
 
+class Line(NamedTuple):
+    """Sorted 1-D points, their weights or None, and the scale that whitens their distances."""
+
+    x: Buffer
+    w: Buffer | None
+    scale: float
+
+
 class Mesh(NamedTuple):
     """Regular nodes or cells, `sizes` of them, among which x is at matrix (x - anchor) + offset.
 

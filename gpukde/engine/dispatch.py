@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 from gpukde.backend import registry
 from gpukde.backend.memory import describe_bytes
@@ -65,68 +64,47 @@ def beside_data(action: Callable[[Backend], Value], name: str, threads: int, vie
     return action(registry.cpu(threads))
 
 
-class _Work(NamedTuple):
-    """A job of `n` points with so many `weights`, and `m` locations with so many `values`, in `d` dimensions."""
+def _seconds(request: Request, backend: Backend) -> float:
+    from gpukde.engine.planner.explain import make_plan
 
-    n: int
-    weights: int
-    m: int
-    values: int
-    d: int
-    seconds_on: Callable[[Backend], float]
+    points, groups = request.points, request.spec.groups
+    if groups is None and request.spec.masses is None:
+        return make_plan(request, backend).seconds
+    pairs = points.n * (request.locations.n if groups is None else groups.size)
+    return pairs * (points.d + 12) * tuning.CPU.fallback / backend.power / 1e9
 
 
-def _for_host_data(work: _Work, threads: int, dry: bool) -> Backend:
+def _for_host_data(request: Request, dry: bool) -> Backend:
     global _regret
-    cpu = registry.cpu(threads)
-    if registry.driver_version() is None or work.n * work.values <= tuning.GPU_LEAST_PAIRS:
+    cpu, points, payload = registry.cpu(request.threads), request.points, request.payload
+    weights, values = (0, 1) if payload is None else (int(payload.counts.sum()), payload.k)
+    values *= request.locations.n
+    if points.n * values <= tuning.GPU_LEAST_PAIRS:
         return cpu
-    seconds = work.seconds_on(cpu)
-    overhead = tuning.GPU_LATENCY + 8 * (work.n * work.d + work.weights + work.values) / tuning.GPU_BANDWIDTH
+    seconds = _seconds(request, cpu)
+    overhead = tuning.GPU_LATENCY + 8 * (points.n * points.d + weights + values) / tuning.GPU_BANDWIDTH
     if seconds <= overhead:
         return cpu
     if not registry.gpu_started() and _regret + seconds - overhead < tuning.GPU_START:
         _regret += 0 if dry else seconds - overhead
         return cpu
-    gpu = registry.any_gpu(threads)
+    gpu = registry.any_gpu(request.threads)
     return gpu if gpu and overhead + seconds * cpu.power / gpu.power < seconds else cpu
-
-
-def _run(
-    action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView], work: _Work, dry: bool
-) -> Value:
-    backend: Backend
-    if name != "auto":
-        backend = registry.cpu(threads) if name == "cpu" else registry.gpu(name, threads, views)
-    elif views:
-        backend = registry.any_gpu(threads, views) or registry.cpu(threads)
-    else:
-        backend = _for_host_data(work, threads, dry)
-    if backend.device is None:
-        return action(backend)
-    size = 4 * (work.n * cache.point_bytes(work.d) + work.m * cache.location_bytes(work.d))
-    return _attempt(action, backend, name != "auto", size)
-
-
-def _seconds(request: Request, backend: Backend) -> float:
-    from gpukde.engine.planner.explain import make_plan
-
-    return make_plan(request, backend).seconds
 
 
 def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = False) -> Value:
     """Run `action` on the back end that the request names, or on the fastest. A `dry` run costs no time."""
-    if request.backend == "cpu" or (request.backend == "auto" and registry.driver_version() is None):
-        return action(registry.cpu(request.threads))
-    points, m, payload = request.points, request.locations.n, request.payload
-    weights, values = (0, m) if payload is None else (int(payload.counts.sum()), m * payload.k)
-    work = _Work(points.n, weights, m, values, points.d, partial(_seconds, request))
-    return _run(action, request.backend, request.threads, request.views, work, dry)
-
-
-def fastest_at_pairs(
-    action: Callable[[Backend], Value], name: str, threads: int, views: Sequence[DeviceView], n: int, m: int, d: int
-) -> Value:
-    """The same for an action that takes every pair of `n` points and `m` locations in float64."""
-    work = _Work(n, 0, m, m, d, lambda cpu: n * m * (d + 12) * tuning.CPU.fallback / cpu.power / 1e9)
-    return _run(action, name, threads, views, work, False)
+    name, threads, views, points = request.backend, request.threads, request.views, request.points
+    backend: Backend
+    if name == "cpu" or (name == "auto" and registry.driver_version() is None):
+        backend = registry.cpu(threads)
+    elif name != "auto":
+        backend = registry.gpu(name, threads, views)
+    elif views:
+        backend = registry.any_gpu(threads, views) or registry.cpu(threads)
+    else:
+        backend = _for_host_data(request, dry)
+    if backend.device is None:
+        return action(backend)
+    size = 4 * (points.n * cache.point_bytes(points.d) + request.locations.n * cache.location_bytes(points.d))
+    return _attempt(action, backend, name != "auto", size)

@@ -100,12 +100,6 @@ class Sample(NamedTuple):
         """See `dispatch.fastest`."""
         return dispatch.fastest(action, request, dry) if self.gpu is None else action(self.gpu)
 
-    def fastest_at_pairs(self, action: Callable[[Backend], Value], n: int, m: int) -> Value:
-        """See `dispatch.fastest_at_pairs`."""
-        if self.gpu is not None:
-            return action(self.gpu)
-        return dispatch.fastest_at_pairs(action, self.options.backend, self.threads, self.views, n, m, self.points.d)
-
     def array(self, values: Array) -> Array:
         """An array of NumPy or CuPy as one of its own kind."""
         return self.backend.array(values)

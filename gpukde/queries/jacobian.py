@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace
 from gpukde.engine import tuning
-from gpukde.engine.pairs.small_groups import GroupJob
 from gpukde.engine.tables import Table
 from gpukde.interop.coordinates import DEGREE, Coordinates, cosines_and_sines
 from gpukde.model.estimate import Model
@@ -61,20 +59,6 @@ def in_data_units(model: Model, table: Table, log: bool, out: Array, fill: Calla
         apply(values[rows], logs, lift, log)
     if values is not out:
         out[...] = values
-
-
-def groups_in_data_units(
-    job: GroupJob, coordinates: Coordinates, out: NDArray, run: Callable[[GroupJob, NDArray], object]
-) -> None:
-    """`in_data_units`, for small groups that `run` sums together."""
-    if not coordinates.logs:
-        run(job, out)
-        return
-    logs = coordinates.log_jacobians(job.locations.reshape(-1, job.locations.shape[2])).reshape(-1, out.shape[1])
-    bits = np.minimum(logs.max(axis=1) / math.log(2), np.maximum(_HIGHEST - job.log2_scales, 0)) * (not job.log)
-    run(job._replace(log2_scales=job.log2_scales + bits), values := np.empty(out.shape))
-    logs = logs - bits[:, None] * math.log(2)
-    out[job.rows] = apply(values[job.rows].ravel(), logs.ravel(), 0, job.log).reshape(logs.shape)
 
 
 @np.errstate(all="ignore")

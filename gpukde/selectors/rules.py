@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array, namespace, to_host
+from gpukde.backend.runs import Runs
 from gpukde.engine.sorting import sorting_order
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.selectors.problem import Problem
@@ -22,28 +23,28 @@ FACTORS: dict[str, Callable[[Any, int], Any]] = {
 ROBUST, NORMAL_RANGE = ("nrd0", "nrd"), 1.34
 
 
-def interquartile_ranges(ranked: NDArray, shares: NDArray | None, counts: NDArray, sizes: NDArray) -> NDArray:
+def interquartile_ranges(ranked: Array, shares: Array | None, counts: NDArray, sizes: NDArray) -> NDArray:
     """Of runs of `counts` sorted values, which stand for `sizes` observations and in each run have `shares` of 1.
 
     R's default quartiles are means of the sorted values over a stretch of one observation. That holds for counts too.
     """
-    starts = counts.cumsum() - counts
+    runs = Runs(counts, xp := namespace(ranked))
     if shares is None and (sizes == counts).all():
         places = np.outer([0.25, 0.75], counts - 1)
-        below = starts + places.astype(np.int64)
-        lower, upper = ranked[below], ranked[np.minimum(below + 1, starts + counts - 1)]
+        below = runs.starts + places.astype(np.int64)
+        lower, upper = to_host(ranked[np.array([below, np.minimum(below + 1, runs.starts + counts - 1)])])
         return (lower[1] - lower[0]) + np.diff((upper - lower) * (places % 1), axis=0)[0]
-    shares = (1 / counts).repeat(counts) if shares is None else shares
-    stops, size = shares.cumsum(), sizes.repeat(counts)
-    stops = (stops - (stops - shares)[starts].repeat(counts)) * size
+    shares = runs.repeat(1 / counts) if shares is None else shares
+    stops, size = shares.cumsum(), runs.repeat(sizes)
+    stops = (stops - runs.repeat(to_host((stops - shares)[runs.starts]))) * size
     lower, upper = (
-        np.clip(stops - first, 0, 1) - np.clip(stops - shares * size - first, 0, 1)
+        (stops - first).clip(0, 1) - (stops - shares * size - first).clip(0, 1)
         for first in (0.25 * (size - 1), 0.75 * (size - 1))
     )
     # Measured from a value at the lower quartile, ties give exactly zero. Slivers of rounding do not count.
-    origins = np.minimum.reduceat(np.where(lower > 1e-7, ranked, ranked[-1] + np.ptp(ranked)), starts)
-    weights = np.where(np.maximum(lower, upper) > 1e-7, upper - lower, 0)
-    return np.add.reduceat(weights * (ranked - origins.repeat(counts)), starts)
+    origins = runs.minima(xp.where(lower > 1e-7, ranked, ranked[-1] + xp.ptp(ranked)))
+    weights = xp.where(xp.maximum(lower, upper) > 1e-7, upper - lower, 0)
+    return runs.sums(weights * (ranked - runs.repeat(origins)))
 
 
 def narrower(std: Any, middle: Any) -> Any:

@@ -15,6 +15,8 @@ FOLDER = next(filter(Path.is_dir, (folder / "kernels_cuda" for folder in Path(__
 WARP, BLOCK, COLUMNS, RUN = 32, 128, 8, 1024
 # The sources that one block of a matrix product goes through.
 STRIP = 1024
+# A block of a sweep has 2^FAN_BITS parts. The cosine's series ends before SWEEP_POWERS at any tolerance.
+FAN_BITS, SWEEP_POWERS = 3, 40
 # Up to so many dimensions, the pair loop holds its targets in registers.
 _HELD_AXES = 16
 
@@ -79,6 +81,7 @@ def source(program: Program) -> str:
     macros = [
         *((name, value) for name, value in vars(constants).items() if name.isupper()),
         *{"BLOCK": BLOCK, "COLUMNS": COLUMNS, "RUN": RUN, "STRIP": STRIP}.items(),
+        *{"FAN_BITS": FAN_BITS, "SWEEP_POWERS": SWEEP_POWERS}.items(),
         *((name, getattr(products, name)) for name in ("WILD", "HOME", "REMAINDER", "STATE_ROWS")),
         ("EXP2_POLYNOMIAL(x)", _horner(constants.exp2_polynomial(10, -0.5), "double")),
         ("COSINE_POLYNOMIAL(T, x)", _horner(cosine, "T")),

@@ -3,17 +3,22 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpukde.backend.constants import POSITIVE, POWER, UNITS, UNSCALED
+from gpukde.backend.protocol import Backend
 from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.backend.strips import GROUP
 from gpukde.engine import tuning
 from gpukde.engine.cache import chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets
+from gpukde.engine.kernel_spec import Masses
 from gpukde.engine.lattice.window import Window, whiten, whitened_box
+from gpukde.engine.planner import routes
 from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
-from gpukde.engine.sweeps.line import is_precise, power_series
+from gpukde.engine.request import Request
+from gpukde.engine.sweeps.line import is_precise, power_series, tail_series
 from gpukde.engine.sweeps.strips import BLOCK, POINTS_A_SQUARE, StripMethod
 
 # A window has at most so many blocks. Below this tolerance, too many sums would fail for their moments' rounding.
@@ -24,11 +29,25 @@ _RIM_POINT, _STRIP = 170, 4000
 _SLOPE = 2.5
 
 
-def sweep_time(profile: Profile, tolerance: float, n: float, m: float, weighted: bool) -> float:
+def _sweep_time(backend: Backend, profile: Profile, tolerance: float, n: float, m: float, weighted: bool) -> float:
     """The nanoseconds of one sweep over `n` points and `m` locations."""
     powers = len(power_series(profile, tolerance))
     point = tuning.SWEEP_SORT * (3 if weighted else 1) + tuning.SWEEP_POINT * powers
-    return 4 * tuning.CPU.latency + n * point + m * (tuning.SWEEP_SORT * 6 + tuning.SWEEP_LOCATION * powers**2)
+    work = n * point + m * (tuning.SWEEP_SORT * 6 + tuning.SWEEP_LOCATION * powers**2)
+    # With Numba-CUDA, the host sorts.
+    on_host = backend.xp is np
+    return 4 * tuning.CPU.latency + work if on_host else 4 * tuning.GPU.latency + work / routes.speedup(backend, True)
+
+
+def masses_sweep(request: Request, masses: Masses, backend: Backend) -> NDArray | None:
+    """The series of the kernel's tails, if a sweep gives the masses in boxes sooner than pairs would."""
+    spec, n, edges = request.spec, request.points.n, max(len(masses.edges), 2)
+    if spec.profile == GAUSSIAN or spec.scaling != UNSCALED or request.method == "direct":
+        return None
+    tolerance = request.rtol / 2 / edges
+    by_sweep = _sweep_time(backend, spec.profile, tolerance, n, masses.boxes, True) * edges / 2
+    pays = by_sweep <= routes.masses_cost(backend, n, 1, masses.boxes)
+    return tail_series(spec.profile, tolerance, backend.device) if pays else None
 
 
 def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: float) -> float | None:
@@ -44,7 +63,8 @@ def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: f
     if spec.skips and (spec.slopes or not (paired and job.at_points and job.image is None)):
         return None
     passes, tolerance = -(-m // targets.size), job.budget.tolerance
-    cost = sweep_time(spec.profile, tolerance, point_set.n * passes, m * chunks, points.weights is not None)
+    weighted = points.weights is not None
+    cost = _sweep_time(job.backend, spec.profile, tolerance, point_set.n * passes, m * chunks, weighted)
     cost *= 2 if spec.slopes else 1
     return cost if cost < limit and is_precise(job, point_set, power_series(spec.profile, tolerance)) else None
 
