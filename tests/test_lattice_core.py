@@ -77,7 +77,7 @@ def test_the_core_weighs_no_more_than_its_bound_in_any_cell(backend, monkeypatch
     points, ratios = rng.normal(size=(4000, 2)) * [1, 2], []
 
     def cull(job, point_set, window, targets, rim):
-        masses = culling._masses(job, point_set, culling.Cells.over(job, window))[0]
+        masses = culling.cell_masses(job, point_set, culling.Cells.over(job, window))[0]
         held = (rim.core > 0) & (masses > 0)
         ratios.extend(rim.weigh_core()[held] / masses[held])
         return culling.cull(job, point_set, window, targets, rim)
