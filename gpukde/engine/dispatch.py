@@ -74,15 +74,15 @@ def _seconds(request: Request, backend: Backend) -> float:
     return pairs * (points.d + 12) * tuning.CPU.fallback / backend.power / 1e9
 
 
-def _for_host_data(request: Request, dry: bool) -> Backend:
+def _for_host_data(request: Request, dry: bool, seconds: float | None) -> Backend:
     global _regret
     cpu, points, payload = registry.cpu(request.threads), request.points, request.payload
     weights, values = (0, 1) if payload is None else (int(payload.counts.sum()), payload.k)
     values *= request.locations.n
     if points.n * values <= tuning.GPU_LEAST_PAIRS:
         return cpu
-    seconds = _seconds(request, cpu)
-    overhead = tuning.GPU_LATENCY + 8 * (points.n * points.d + weights + values) / tuning.GPU_BANDWIDTH
+    seconds = _seconds(request, cpu) if seconds is None else seconds
+    overhead = tuning.GPU_LATENCY + 8 * (points.table.n * points.d + weights + values) / tuning.GPU_BANDWIDTH
     if seconds <= overhead:
         return cpu
     if not registry.gpu_started() and _regret + seconds - overhead < tuning.GPU_START:
@@ -92,8 +92,13 @@ def _for_host_data(request: Request, dry: bool) -> Backend:
     return gpu if gpu and overhead + seconds * cpu.power / gpu.power < seconds else cpu
 
 
-def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = False) -> Value:
-    """Run `action` on the back end that the request names, or on the fastest. A `dry` run costs no time."""
+def fastest(
+    action: Callable[[Backend], Value], request: Request, dry: bool = False, seconds: float | None = None
+) -> Value:
+    """Run `action` on the back end that the request names, or on the fastest. A `dry` run costs no time.
+
+    An action that is only a step of the request says about how many `seconds` it takes on the CPU.
+    """
     name, threads, views, points = request.backend, request.threads, request.views, request.points
     backend: Backend
     if name == "cpu" or (name == "auto" and registry.driver_version() is None):
@@ -103,7 +108,7 @@ def fastest(action: Callable[[Backend], Value], request: Request, dry: bool = Fa
     elif views:
         backend = registry.any_gpu(threads, views) or registry.cpu(threads)
     else:
-        backend = _for_host_data(request, dry)
+        backend = _for_host_data(request, dry, seconds)
     if backend.device is None:
         return action(backend)
     size = 4 * (points.n * cache.point_bytes(points.d) + request.locations.n * cache.location_bytes(points.d))
