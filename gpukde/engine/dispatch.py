@@ -64,16 +64,6 @@ def beside_data(action: Callable[[Backend], Value], name: str, threads: int, vie
     return action(registry.cpu(threads))
 
 
-def _seconds(request: Request, backend: Backend) -> float:
-    from gpukde.engine.planner.explain import make_plan
-
-    points, groups = request.points, request.spec.groups
-    if groups is None and request.spec.masses is None:
-        return make_plan(request, backend).seconds
-    pairs = points.n * (request.locations.n if groups is None else groups.size)
-    return pairs * (points.d + 12) * tuning.CPU.fallback / backend.power / 1e9
-
-
 def _for_host_data(request: Request, dry: bool, seconds: float | None) -> Backend:
     global _regret
     cpu, points, payload = registry.cpu(request.threads), request.points, request.payload
@@ -81,7 +71,10 @@ def _for_host_data(request: Request, dry: bool, seconds: float | None) -> Backen
     values *= request.locations.n
     if points.n * values <= tuning.GPU_LEAST_PAIRS:
         return cpu
-    seconds = _seconds(request, cpu) if seconds is None else seconds
+    if seconds is None:
+        from gpukde.engine.planner.explain import expected_seconds
+
+        seconds = expected_seconds(request, cpu)
     overhead = tuning.GPU_LATENCY + 8 * (points.table.n * points.d + weights + values) / tuning.GPU_BANDWIDTH
     if seconds <= overhead:
         return cpu

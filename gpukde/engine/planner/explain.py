@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpukde.backend.memory import describe_bytes
 from gpukde.backend.protocol import Backend
-from gpukde.engine import accuracy
+from gpukde.engine import accuracy, tuning
 from gpukde.engine.cache import chunk_rows, location_bytes, point_bytes
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_request
@@ -176,3 +176,12 @@ def make_plan(request: Request, backend: Backend) -> Plan:
         memory += held * point_bytes(points.d)
     seconds = choice.nanoseconds * points.n / point_set.n / 1e9
     return Plan(backend.name, method, precision, math.ceil(memory), seconds, (*reasons, *_why_method(request, choice)))
+
+
+def expected_seconds(request: Request, cpu: Backend) -> float:
+    """About how long any request takes on the CPU. Groups and masses are priced as every pair in float64."""
+    points, groups = request.points, request.spec.groups
+    if groups is None and request.spec.masses is None:
+        return make_plan(request, cpu).seconds
+    pairs = points.n * (request.locations.n if groups is None else groups.size)
+    return pairs * (points.d + 12) * tuning.CPU.fallback / cpu.power / 1e9
