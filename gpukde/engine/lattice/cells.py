@@ -27,7 +27,7 @@ class Cells(NamedTuple):
     def over(cls, job: Job, window: Window) -> "Cells":
         low, high = np.array(window.low) - 0.01, np.array(window.high) + 0.01
         inner = tuning.CULLING_CELLS[job.points.d] - 2
-        if job.points.d == 2 and job.backend.device is None:
+        if job.points.d == 2 and (job.backend.device is None or job.shared):
             # A wide window gets more, while products of them cost little beside a pass over the points.
             inner = max(inner, int(min((high - low).max() / _PITCH, 2 * job.points.n ** (1 / 3), _MOST)))
         pitch = (high - low) / inner

@@ -42,7 +42,8 @@ class Core(NamedTuple):
 
 def _sampled_masses(job: Job, point_set: PointSet, cells: Cells) -> NDArray:
     backend, masses = job.backend, np.zeros(cells.size)
-    share = min(max(_SAMPLED * point_set.n, _LEAST_SAMPLE), _MOST_SAMPLE, point_set.n) / point_set.n
+    listed = point_set.listed or point_set.n
+    share = min(max(_SAMPLED * point_set.n, _LEAST_SAMPLE), _MOST_SAMPLE, listed) / listed
     for chunk in point_set.chunks():
         rows = scattered_rows(len(chunk.x), math.ceil(share * len(chunk.x))).astype(np.int32)
         x, w, *_ = chunk.subset(backend, backend.upload(rows))

@@ -56,7 +56,7 @@ def longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:
 def tap_rounding(job: Job, order: Any) -> Any:
     """The relative error of a stencil in float32, or zero unless that is faster and takes little of the tolerance."""
     rounding = 2.0**-24 * (job.points.d * (4 * order - 6) + 3)
-    pays = job.backend.float64_cost > 1 and not job.spec.slopes
+    pays = job.backend.float64_cost > 1 and not (job.spec.slopes or job.shared)
     return rounding * (pays & (rounding < job.budget.tolerance / 3))
 
 
