@@ -69,23 +69,28 @@ KERNEL kde_band(const double* __restrict__ lattice, i64 width, const i64* __rest
     if (column + c < width && output < outputs) out[(column + c) * outputs + output] = sums[c];
 }
 
-// A warp does one block of the band on one page, with a lane for each output.
-KERNEL kde_band_pages(const double* __restrict__ pages, const int* __restrict__ corners, i64 count, i64 side, i64 width,
-                      const i64* __restrict__ blocks, const double* __restrict__ matrix, i64 outputs, double* out) {
-  const i64 page = warp_index() % count, block = warp_index() / count, output = block * BAND + lane_index();
-  if (output >= outputs) return;
-  const i64 top = corners[2 * page], left = corners[2 * page + 1], start = blocks[3 * block];
-  const i64 first = start > top ? start : top, last = min(blocks[3 * block + 1], top + side);
-  for (i64 column = 0; column < side && first < last; column += COLUMNS) {
-    double sums[COLUMNS] = {};
-    for (i64 node = first; node < last; node++) {
-      const double entry = matrix[(blocks[3 * block + 2] + node - start) * BAND + lane_index()];
+// A thread does one of the `width` columns of a task's page. A task is three numbers, as for `band_pages`.
+KERNEL kde_band_pages(const double* __restrict__ pages, i64 width, const int* __restrict__ positions,
+                      const int* __restrict__ tasks, i64 count, const i64* __restrict__ blocks,
+                      const double* __restrict__ matrix, double* out) {
+  struct __align__(16) Line {
+    double of[SIDE];
+  };
+  if (thread_index() >= count * width) return;
+  const int* task = tasks + 3 * (thread_index() / width);
+  const i64 column = thread_index() % width, output = task[0] * SIDE, *block = blocks + 3 * (output / BAND);
+  const i64 first = block[0], last = block[1], entry = (block[2] - first) * BAND + output % BAND;
+  Line sums = {};
+  for (i64 page = task[1]; page < task[2]; page++) {
 #pragma unroll
-      for (int c = 0; c < COLUMNS; c++)
-        sums[c] = fma(entry, pages[(page * side + node - top) * side + column + c], sums[c]);
+    for (int row = 0; row < SIDE; row++) {
+      const i64 node = positions[page] * SIDE + row;
+      if (node < first || node >= last) continue;
+      const Line entries = *(const Line*)(matrix + (entry + node * BAND));
+      const double weight = pages[(page * SIDE + row) * width + column];
+#pragma unroll
+      for (int k = 0; k < SIDE; k++) sums.of[k] = fma(entries.of[k], weight, sums.of[k]);
     }
-#pragma unroll
-    for (int c = 0; c < COLUMNS; c++)
-      if (left + column + c < width && sums[c]) atomicAdd(out + (left + column + c) * outputs + output, sums[c]);
   }
+  ((Line*)out)[thread_index()] = sums;
 }

@@ -13,17 +13,33 @@ constexpr int LINES = D == 1 ? 1 : D == 2 ? ORDER : ORDER * ORDER;
 #define TAP double
 #endif
 
+// A sparse lattice is stored in the pages that its `slots` number. A corner then has so many bits for each axis.
+#ifndef PAGED
+#define PAGED 0
+#endif
+constexpr int BITS = 20;
+
 template <class T> struct Stencil {
   i64 corner;  // Its first node, or -1 if it has none.
   double weight;
   T taps[D][ORDER];
 
-  // The weight of a line, and how many nodes after the corner it starts.
+  // The weight of a line.
   INLINE T across(int line) const {
     return D == 1 ? 1 : D == 2 ? taps[0][line] : taps[0][line / ORDER] * taps[D / 2][line % ORDER];
   }
-  static INLINE i64 start(int line, const i64 (&sizes)[D]) {
-    return (line / ORDER * sizes[D / 2] + line % ORDER) * sizes[D - 1];
+  // Where a node of a line is stored. That is negative if its page is not held.
+  INLINE i64 index(int line, int node, const i64 (&sizes)[D], const int* slots) const {
+    if (!PAGED) return corner + node + (line / ORDER * sizes[D / 2] + line % ORDER) * sizes[D - 1];
+    const int steps[3] = {line / ORDER, line % ORDER, node};
+    unsigned cell = 0, place = 0, nodes = 1;
+#pragma unroll
+    for (int axis = 0; axis < D; axis++) {
+      const unsigned at = (unsigned)(corner >> BITS * (D - 1 - axis) & (1 << BITS) - 1) + steps[3 - D + axis];
+      cell = cell * (((unsigned)sizes[axis] + SIDE - 1) / SIDE) + at / SIDE;
+      place = place * SIDE + at % SIDE, nodes *= SIDE;
+    }
+    return (i64)(slots[cell] - 1) * nodes + place;
   }
 };
 
@@ -49,7 +65,7 @@ INLINE bool locate(const double* x, const double* mesh, const i64 (&sizes)[D], i
     if (!(position >= guard && position < last + 1 - guard)) inside = false, position = position >= guard ? last : 0;
     const double cell = floor(position);
     const T past = (T)(position - cell), before = (T)(cell + 1 - position);
-    corner = corner * sizes[axis] + (i64)cell;
+    corner = corner * (PAGED ? 1 << BITS : sizes[axis]) + (i64)cell;
     T taps[ORDER] = {before, past};
 #pragma unroll
     for (int degree = 2; degree < ORDER; degree++) {
@@ -89,17 +105,22 @@ template <> struct Weighted<float> {
   }
 };
 
-template <class T> INLINE void add_stencil(const Stencil<TAP>& stencil, int node, const i64 (&sizes)[D], double* at) {
+template <class T>
+INLINE void add_stencil(const Stencil<TAP>& stencil, int node, const i64 (&sizes)[D], const int* slots, double* lattice) {
   const Weighted<T> along(stencil.taps[D - 1][node], stencil.weight);
 #pragma unroll ORDER
-  for (int line = 0; line < LINES; line++) atomicAdd(at + stencil.start(line, sizes), along.times(stencil.across(line)));
+  for (int line = 0; line < LINES; line++) {
+    const i64 at = stencil.index(line, node, sizes, slots);
+    if (!PAGED || at >= 0) atomicAdd(lattice + at, along.times(stencil.across(line)));
+  }
 }
 
 // Warps take turns among the copies of the lattice, so that fewer of them meet on one node. With `cells`, the rows
 // whose cell is not `wanted` are listed instead.
 KERNEL kde_spread(const double* __restrict__ x, const double* __restrict__ w, i64 n, double scale,
-                  const double* __restrict__ mesh, i64 guard, i64 copies, double* lattices,
-                  const double* __restrict__ cells, const unsigned char* __restrict__ wanted, int* held, int* count) {
+                  const double* __restrict__ mesh, i64 guard, const int* __restrict__ slots, i64 copies,
+                  double* lattices, const double* __restrict__ cells, const unsigned char* __restrict__ wanted,
+                  int* held, int* count) {
   const i64 row = thread_index();
   if (row - lane_index() >= n) return;
   Stencil<TAP>* stencils = warp_stencils<TAP>();
@@ -117,16 +138,15 @@ KERNEL kde_spread(const double* __restrict__ x, const double* __restrict__ w, i6
   for (int turn = lane_index() / TEAM; turn < WARP; turn += TEAMS) {
     const Stencil<TAP>& stencil = stencils[turn];
     if (stencil.corner < 0 || node >= ORDER) continue;
-    double* at = lattices + first + stencil.corner + node;
     // The exponent of a lighter weight leaves no room for that of a float.
     if (sizeof(TAP) == 8 || __double2hiint(stencil.weight) >= 128 << 20)
-      add_stencil<TAP>(stencil, node, sizes, at);
+      add_stencil<TAP>(stencil, node, sizes, slots, lattices + first);
     else
-      add_stencil<double>(stencil, node, sizes, at);
+      add_stencil<double>(stencil, node, sizes, slots, lattices + first);
   }
 }
 
-KERNEL kde_gather(const double* __restrict__ x, i64 m, const double* __restrict__ mesh,
+KERNEL kde_gather(const double* __restrict__ x, i64 m, const double* __restrict__ mesh, const int* __restrict__ slots,
                   const double* __restrict__ value_lattice, const double* __restrict__ upper_lattice, double* values,
                   double* uppers) {
   const i64 row = thread_index(), first = row - lane_index();
@@ -144,20 +164,25 @@ KERNEL kde_gather(const double* __restrict__ x, i64 m, const double* __restrict_
   for (int turn = lane_index() / TEAM; turn < WARP; turn += TEAMS) {
     const Stencil<double>& stencil = stencils[turn];
     double value = 0, upper = 0;
+    bool is_missing = stencil.corner < 0;
     if (stencil.corner >= 0 && node < ORDER) {
 #pragma unroll ORDER
       for (int line = 0; line < LINES; line++) {
-        const i64 at = stencil.corner + node + stencil.start(line, sizes);
+        const i64 at = stencil.index(line, node, sizes, slots);
         const double weight = stencil.across(line);
-        value = fma(weight, value_lattice[at], value), upper = fma(weight, upper_lattice[at], upper);
+        if (PAGED && at < 0)
+          is_missing = true;
+        else
+          value = fma(weight, value_lattice[at], value), upper = fma(weight, upper_lattice[at], upper);
       }
       const double along = stencil.taps[D - 1][node] * stencil.weight;
       value *= along, upper *= along;
     }
+    if (is_missing) upper = INFINITE;
 #pragma unroll
     for (int step = TEAM / 2; step; step /= 2)
       value += __shfl_xor_sync(ALL_LANES, value, step), upper += __shfl_xor_sync(ALL_LANES, upper, step);
     if (node == 0 && first + turn < m)
-      values[first + turn] = value, uppers[first + turn] = stencil.corner < 0 ? INFINITE : upper;
+      values[first + turn] = PAGED && upper == INFINITE ? 0 : value, uppers[first + turn] = upper;
   }
 }

@@ -93,7 +93,7 @@ def check_one_point(method, place):
     job = Job(backend, points, make_whitening(points.box, np.ones(1), None), Budget(1e-5, -np.inf), None)
     point_set = PointSet(1, 1.0, 1, None, functools.partial(points.chunks, backend, 1))
     targets = Targets(backend, GridTable((distances,), (0,)))
-    values, uppers = lattice._read(job, method, point_set, targets, lambda done: None, [])
+    values, uppers = lattice._read(job, method, point_set, targets, lambda done: None, [], None)
     exact, cut_off = (np.exp(200 * np.log(2) - t**2 / 2) for t in (distances - place, method.reach))
     allowed = np.abs(uppers - values) + 3 * cut_off + 2e-16 * ((distances - place) ** 2 + 300) * exact
     assert not distances[~(np.abs(values - exact) <= allowed)].tolist(), (method[:5], place)

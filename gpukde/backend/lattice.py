@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from gpukde.backend.constants import SIDE
 from gpukde.backend.records import Band, Buffer, Certificate, Mesh
 
 
@@ -34,6 +35,23 @@ class Sieve(NamedTuple):
     wanted: Buffer
 
 
+class PageTable(NamedTuple):
+    """The pages that a sparse lattice holds, one after another, with their indices on each axis as rows of `corners`.
+
+    For each of the `page_cells`, `slots` has the number of its page, counted from 1, or 0 if that is not held.
+    """
+
+    slots: Buffer
+    corners: NDArray
+
+
+def page_cells(mesh: Mesh) -> Mesh:
+    """A cell for each page. SIDE is a power of two, so positions round just as they do on the mesh."""
+    transform = mesh.transform.copy()
+    transform[1:] /= SIDE
+    return Mesh(transform, tuple(-(-size // SIDE) for size in mesh.sizes))
+
+
 class LatticeKernels(Protocol):
     def copies(self, nodes: int, n: int) -> int:
         """How many copies of a lattice let `n` points be spread in parallel."""
@@ -48,10 +66,12 @@ class LatticeKernels(Protocol):
         single: bool,
         sieve: Sieve | None,
         copies: Buffer,
+        table: PageTable | None = None,
     ) -> Buffer:
         """Add scale |w| to the (copies, nodes) of a lattice, with the spline whose polynomials are `taps`.
 
         If `single`, the taps may be float32. Return the indices of the rows that the `sieve` holds back.
+        With a `table` there is one copy and no sieve, and stencils that start in no page may be left out.
         """
 
     def add_copies(self, copies: Buffer, lattice: Buffer, carry: Buffer | None) -> None:
@@ -66,14 +86,16 @@ class LatticeKernels(Protocol):
     def band(self, lattice: Buffer, band: Band) -> Buffer:
         """Apply a band to the first axis of (nodes, width), and put that axis last: (width, outputs)."""
 
-    def band_pages(self, pages: Buffer, corners: NDArray, width: int, band: Band) -> Buffer:
-        """`band`, for the sum of square `pages` whose first nodes lie at `corners`.
+    def band_pages(self, pages: Buffer, positions: NDArray, tasks: NDArray, band: Band) -> Buffer:
+        """`band`, for the (count, nodes) of `pages` whose indices on the first axis are `positions`.
 
-        Their side is a multiple of 8, up to 64.
+        A task makes one page of the result. It names its index among the outputs' pages, and a run of `pages` to sum.
         """
 
-    def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
-        """Read two lattices with a spline. Off the mesh, the first gives zero and the second infinity."""
+    def gather(
+        self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer, table: PageTable | None = None
+    ) -> tuple[Buffer, Buffer]:
+        """Read two lattices with a spline. Off the mesh or its pages, the first gives zero and the second infinity."""
 
     def certify(
         self,

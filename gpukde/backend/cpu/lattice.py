@@ -41,7 +41,7 @@ _PANEL = TILE + 8
 
 
 @inline
-def _columns(x: NDArray, rows: NDArray, start: int, count: int, sizes: tuple, scratch: NDArray) -> tuple:
+def columns_of(x: NDArray, rows: NDArray, start: int, count: int, sizes: tuple, scratch: NDArray) -> tuple:
     """A tile of the rows from `start` on, or of those that `rows` lists from there, as a vector for each axis."""
     if count == TILE and not len(rows):
         return load_columns(x, start, sizes)
@@ -67,7 +67,7 @@ def _place(columns: tuple, transform: NDArray, axis: int) -> Any:
 
 
 @inline
-def _locate(columns: tuple, mesh: tuple, order: int, corners: NDArray, places: NDArray) -> int:
+def locate(columns: tuple, mesh: tuple, order: int, corners: NDArray, places: NDArray) -> int:
     """Write a tile's first nodes, and its (d, TILE) places in their cells. Return the lanes inside the guards."""
     transform, sizes, guard = mesh
     corner, inside = splat(columns[0], 0), -1
@@ -135,10 +135,10 @@ def spread(
     weights, depths = np.empty(d * TILE * order), np.empty(order)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        columns = _columns(x, rows, block, count, sizes, places)
+        columns = columns_of(x, rows, block, count, sizes, places)
         if len(wanted):
             store(cells, 0, _cells(columns, cell_transform, cell_sizes))
-        _locate(columns, mesh, order, corners, places)
+        locate(columns, mesh, order, corners, places)
         _weigh_ahead(spline, places, weights)
         for row in range(count):
             index = at(rows, block + row) if len(rows) else block + row
@@ -220,7 +220,7 @@ def gather(
     weights, depths = np.empty(d * TILE * order), np.empty(order)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        inside = _locate(_columns(x, rows, block, count, sizes, places), mesh, order, corners, places)
+        inside = locate(columns_of(x, rows, block, count, sizes, places), mesh, order, corners, places)
         _weigh_ahead(spline, places, weights)
         for row in range(count):
             target, corner = at(rows, block + row) if len(rows) else block + row, at(corners, row)
@@ -249,62 +249,46 @@ def _four_sums(matrix: NDArray, entry: int, panel: NDArray, masks: NDArray, colu
 
 
 @kernel
-def band(
-    pages: NDArray,
-    corners: NDArray,
-    blocks: NDArray,
-    matrix: NDArray,
-    longest: int,
-    adds: bool,
-    out: NDArray,
-    start: int,
-    stop: int,
-) -> None:
-    """Do the tasks `start` to `stop` of a band's product with pages of a lattice, which start at `corners`.
-
-    A task is a block of the band, of up to `longest` nodes, on 64 columns of each page. It `adds` to `out`, or sets it.
-    """
-    (_, height, width), (columns, outputs), lanes = pages.shape, out.shape, GROUP_BYTES // 8
+def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, longest: int, out: NDArray, start: int, stop: int) -> None:
+    """Do the tasks `start` to `stop`. Each is a block of the band, of up to `longest` nodes, on 64 columns."""
+    (width, outputs), lanes = out.shape, GROUP_BYTES // 8
     panel, masks, spare = np.empty((longest + 1) * _PANEL), np.empty(longest, np.int64), np.empty(4 * lanes)
     for task in range(start, stop):
         block, left = task % len(blocks), task // len(blocks) * TILE
-        for page in range(len(pages)):
-            top, edge = at(corners, 2 * page), at(corners, 2 * page + 1) + left
-            first, count, used = max(at(blocks, 3 * block), top), min(TILE, width - left, columns - edge), 0
-            nodes = min(at(blocks, 3 * block + 1), top + height) - first
-            entry = (at(blocks, 3 * block + 2) + first - at(blocks, 3 * block)) * BAND
-            for node in range(nodes if width > 1 else 0):
-                index = (page * height + first - top + node) * width + left
-                if index + TILE <= pages.size:
-                    row = load_tile(pages, index)
-                else:
-                    for k in range(count):
-                        put(panel, node * _PANEL + k, at(pages, index + k))
-                    row = load_tile(panel, node * _PANEL)
-                store(panel, node * _PANEL, row)
-                put(masks, node, ~(magnitude(row) <= 0))
-                used |= at(masks, node)
-            for column in range(0, count, 4):
-                is_empty = not used >> column & 15
-                for output in range(block * BAND, 0 if is_empty and adds else min((block + 1) * BAND, outputs), lanes):
-                    sums = _four_sums(matrix, entry + output % BAND, panel, masks, column, 0 if is_empty else nodes)
-                    for k in range(4):
-                        store(spare, k * lanes, sums[k])
-                    if width == 1:
-                        # A single column needs no panel.
-                        total = sums[0]
-                        for node in range(nodes):
-                            entries = load_group(matrix, entry + output % BAND + node * BAND)
-                            total = multiply_add(entries, at(pages, first + node), total)
-                        store(spare, 0, total)
-                    for k in range(min(4, count - column)):
-                        index = (edge + column + k) * outputs + output
-                        if output + lanes <= outputs:
-                            before = load_group(out, index) if adds else splat(sums[0], 0)
-                            store(out, index, before + load_group(spare, k * lanes))
-                            continue
-                        for lane in range(outputs - output):
-                            put(out, index + lane, (at(out, index + lane) if adds else 0) + at(spare, k * lanes + lane))
+        first, entry, count, used = at(blocks, 3 * block), at(blocks, 3 * block + 2) * BAND, min(TILE, width - left), 0
+        nodes = at(blocks, 3 * block + 1) - first
+        for node in range(nodes if width > 1 else 0):
+            index = (first + node) * width + left
+            if index + TILE <= lattice.size:
+                row = load_tile(lattice, index)
+            else:
+                for k in range(count):
+                    put(panel, node * _PANEL + k, at(lattice, index + k))
+                row = load_tile(panel, node * _PANEL)
+            store(panel, node * _PANEL, row)
+            put(masks, node, ~(magnitude(row) <= 0))
+            used |= at(masks, node)
+        for column in range(0, count, 4):
+            for output in range(block * BAND, min((block + 1) * BAND, outputs), lanes):
+                sums = _four_sums(
+                    matrix, entry + output % BAND, panel, masks, column, nodes * (used >> column & 15 > 0)
+                )
+                for k in range(4):
+                    store(spare, k * lanes, sums[k])
+                if width == 1:
+                    # A single column needs no panel.
+                    total = sums[0]
+                    for node in range(nodes):
+                        entries = load_group(matrix, entry + output % BAND + node * BAND)
+                        total = multiply_add(entries, at(lattice, first + node), total)
+                    store(spare, 0, total)
+                for k in range(min(4, count - column)):
+                    index = (left + column + k) * outputs + output
+                    if output + lanes <= outputs:
+                        store(out, index, load_group(spare, k * lanes))
+                        continue
+                    for lane in range(outputs - output):
+                        put(out, index + lane, at(spare, k * lanes + lane))
 
 
 @kernel
@@ -348,7 +332,7 @@ def find_cells(x: NDArray, transform: NDArray, sizes: tuple, cells: NDArray, sta
     scratch, found = np.empty(len(sizes) * TILE), np.empty(TILE, np.int32)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        store(found, 0, _cells(_columns(x, found[:0], block, count, sizes, scratch), transform, sizes))
+        store(found, 0, _cells(columns_of(x, found[:0], block, count, sizes, scratch), transform, sizes))
         for row in range(count):
             put(cells, block + row, at(found, row))
 

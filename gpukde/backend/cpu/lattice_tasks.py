@@ -1,18 +1,19 @@
 """Splits the lattice method's operations into tasks for the CPU kernels."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import BAND
+from gpukde.backend.constants import BAND, SIDE
 from gpukde.backend.cpu import lattice as kernels
+from gpukde.backend.cpu import pages as sparse
 from gpukde.backend.cpu import pool, steering, tree
 from gpukde.backend.cpu.host import NO_ROWS, NO_VALUES, Host, read_only, weights_or_empty
-from gpukde.backend.lattice import BandFormula, Sieve
+from gpukde.backend.lattice import BandFormula, PageTable, Sieve, page_cells
 from gpukde.backend.records import Band, Certificate, Mesh
 
 # All threads' copies of a lattice have at most so many nodes. A larger lattice is shared, in columns.
@@ -21,7 +22,7 @@ _COPIED_NODES = 1 << 22
 _COLUMN = 16
 # Fewer rows are not worth a sort, or another thread.
 _LEAST_SORTED = 20_000
-_NO_BYTES, _ORIGIN = np.empty(0, np.uint8), np.zeros((1, 2), np.int32)
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 class CpuLattice(Host):
@@ -39,23 +40,30 @@ class CpuLattice(Host):
             self.threads,
         )
 
-    def _columns(self, x: NDArray, mesh: Mesh) -> tuple[NDArray, list[NDArray]]:
+    def _columns(self, x: NDArray, mesh: Mesh, table: PageTable | None) -> tuple[NDArray, list[NDArray]]:
         """Sort rows by column. Also return, for each of the classes of columns that never touch, where they start."""
-        d = len(mesh.sizes)
-        transform = mesh.transform.copy()
-        transform[1:] /= _COLUMN
         # The last column is wide, so that it holds the nodes on which points beyond the far guard land.
         sizes = tuple(max(1, size // _COLUMN - 1) for size in mesh.sizes)
-        cells = self.cells(x, Mesh(transform, sizes))
-        parity = np.indices(sizes)[:2] % 2
-        colours = (parity[0] + 2 * parity[-1] * (d > 1)).ravel()
-        rank = np.empty(len(colours), np.int32)
-        rank[np.argsort(colours, kind="stable")] = np.arange(len(colours))
+        if table:
+            cells = self.take(table.slots, self.cells(x, page_cells(mesh)))
+            columns = np.minimum(table.corners * SIDE // _COLUMN, np.subtract(sizes, 1)).T
+        else:
+            transform = mesh.transform.copy()
+            transform[1:] /= _COLUMN
+            cells, columns = self.cells(x, Mesh(transform, sizes)), np.indices(sizes).reshape(len(sizes), -1)
+        # In 3-D, a column is all the cells along the last axis.
+        first, second = columns[0], columns[1] if len(sizes) > 1 else 0
+        keys = (first % 2 + second % 2 * 2 << 60) + (first << 30) + second
+        if table:
+            # Rows without a page come last, in no class.
+            keys = np.append(4 << 60, keys)
+        ranked, rank = np.argsort(keys, kind="stable"), np.empty(len(keys), np.int32)
+        rank[ranked], keys = np.arange(len(keys)), keys[ranked]
         ends, order = np.zeros(len(rank) + 1, np.int32), self.empty((len(x),), np.int32)
         tree.sort_by_key(self.take(rank, cells), ends[1:], order)
-        # In 3-D, a column is all the cells along the last axis.
-        depth, bounds = math.prod(sizes[2:]), np.cumsum([0, *np.bincount(colours, minlength=4)])
-        return order, [ends[first : last + 1 : depth] for first, last in pairwise(bounds)]
+        firsts = np.flatnonzero(np.diff(keys, prepend=-1, append=-1))
+        bounds = np.searchsorted(keys[firsts[:-1]], np.arange(5) << 60)
+        return order, [ends[firsts[start : stop + 1]] for start, stop in pairwise(bounds)]
 
     def spread(
         self,
@@ -67,17 +75,21 @@ class CpuLattice(Host):
         single: bool,
         sieve: Sieve | None,
         copies: NDArray,
+        table: PageTable | None = None,
     ) -> NDArray:
-        shared = copies.shape[1] * self.threads > _COPIED_NODES and len(x) >= _LEAST_SORTED
-        rows, classes = self._columns(x, mesh) if shared else (NO_ROWS, [])
+        shared = table or (copies.shape[1] * self.threads > _COPIED_NODES and len(x) >= _LEAST_SORTED)
+        rows, classes = self._columns(x, mesh, table) if shared else (NO_ROWS, [])
         (cells, wanted), held = sieve or (mesh, _NO_BYTES), self.empty((len(x),), np.int32) if sieve else NO_ROWS
-        inputs = read_only(x), weights_or_empty(w), rows, scale, *mesh, taps, (0,) * len(taps)
+        points, spline = (read_only(x), weights_or_empty(w), rows, scale), (taps, (0,) * len(taps))
         sifting = cells.transform, cells.sizes, read_only(wanted)
 
         def add(start: int, stop: int, lattice: NDArray) -> NDArray:
-            return held[start : start + kernels.spread(*inputs, sifting, start, stop, lattice, held[start:stop])]
+            if table:
+                sparse.spread(*points, tuple(mesh), *spline, table.slots, page_cells(mesh).sizes, lattice, start, stop)
+                return NO_ROWS
+            return held[start:][: kernels.spread(*points, *mesh, *spline, sifting, start, stop, lattice, held[start:])]
 
-        lists = [] if shared else self._into_copies(add, len(x), copies)
+        lists = [NO_ROWS] if shared else self._into_copies(add, len(x), copies)
         for starts in classes:
             shares = np.linspace(starts[0], starts[-1], 8 * self.threads + 1)
             tasks = list(pairwise(np.unique(starts[np.searchsorted(starts, shares)]).tolist()))
@@ -98,28 +110,32 @@ class CpuLattice(Host):
         )
         return matrices
 
-    def _band(self, pages: NDArray, corners: NDArray, band: Band, adds: bool, out: NDArray) -> NDArray:
-        (count, height, width), lengths = pages.shape, (band.blocks[:, 1] - band.blocks[:, 0]).tolist()
-        inputs = pages, read_only(corners), band.blocks, band.matrix, min(max(0, *lengths), height), adds, out
-        nanoseconds = 0.7 * count * (8 + min(sum(lengths) / len(lengths), height)) * min(width, 64)
+    def band(self, lattice: NDArray, band: Band) -> NDArray:
+        width, lengths = lattice.shape[1], (band.blocks[:, 1] - band.blocks[:, 0]).tolist()
+        inputs = lattice, band.blocks, band.matrix, max(0, *lengths), (out := self.empty((width, band.outputs)))
+        nanoseconds = 0.7 * (8 + sum(lengths) / len(lengths)) * min(width, 64)
         self.split(lambda *span: kernels.band(*inputs, *span), len(lengths) * -(-width // 64), nanoseconds)
         return out
 
-    def band(self, lattice: NDArray, band: Band) -> NDArray:
-        return self._band(
-            lattice.reshape(1, *lattice.shape), _ORIGIN, band, False, self.empty((lattice.shape[1], band.outputs))
-        )
+    def band_pages(self, pages: NDArray, positions: NDArray, tasks: NDArray, band: Band) -> NDArray:
+        out, links = self.empty((len(tasks), pages.shape[1])), 1 + (tasks[:, 2] - tasks[:, 1]).mean()
+        inputs = pages, positions, tasks, band.blocks, band.matrix, out
+        self.split(lambda *span: sparse.band(*inputs, *span), len(tasks), 0.2 * links * pages.shape[1])
+        return out
 
-    def band_pages(self, pages: NDArray, corners: NDArray, width: int, band: Band) -> NDArray:
-        return self._band(pages, corners, band, True, self.zeros((width, band.outputs)))
-
-    def gather(self, x: NDArray, mesh: Mesh, taps: NDArray, value: NDArray, upper: NDArray) -> tuple[NDArray, NDArray]:
+    def gather(
+        self, x: NDArray, mesh: Mesh, taps: NDArray, value: NDArray, upper: NDArray, table: PageTable | None = None
+    ) -> tuple[NDArray, NDArray]:
         (m, d), order = x.shape, len(taps)
-        results = self.empty((m,)), self.empty((m,))
+        results, spline = (self.empty((m,)), self.empty((m,))), (taps, (0,) * order)
         # In a lattice that no cache holds, neighbours are read one after another.
-        rows = self._columns(x, mesh)[0] if value.size > _COPIED_NODES // 2 and m >= _LEAST_SORTED else NO_ROWS
-        inputs = read_only(x), rows, mesh.transform, mesh.sizes, taps, (0,) * order, value, upper
-        self.split(lambda *span: kernels.gather(*inputs, *results, *span), m, 4 + order ** (d - 1))
+        is_large = table or (value.size > _COPIED_NODES // 2 and m >= _LEAST_SORTED)
+        rows = self._columns(x, mesh, table)[0] if is_large else NO_ROWS
+        if table:
+            work = partial(sparse.gather, read_only(x), rows, tuple(mesh), *spline, table.slots, page_cells(mesh).sizes)
+        else:
+            work = partial(kernels.gather, read_only(x), rows, mesh.transform, mesh.sizes, *spline)
+        self.split(partial(work, value, upper, *results), m, 4 + order ** (d - 1))
         return results
 
     def certify(
@@ -147,7 +163,7 @@ class CpuLattice(Host):
     def weigh_cells(self, cells: NDArray, w: NDArray | None, scale: float, size: int) -> NDArray:
         w, copies = weights_or_empty(w), np.zeros((self.copies(size, len(cells) // 16), size))
         self._into_copies(lambda *task: kernels.weigh_cells(cells, w, scale, *task), len(cells), copies)
-        return copies.sum(axis=0)
+        return copies.sum(axis=0) if len(copies) > 1 else copies[0]
 
     def select_cells(self, cells: NDArray, wanted: NDArray) -> NDArray:
         return self._collect(lambda *task: kernels.select_cells(cells, wanted, *task), len(cells), 0.5)

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import BAND
+from gpukde.backend.constants import BAND, SIDE
 from gpukde.backend.cuda.device import Device, Launches
 from gpukde.backend.cuda.source import COLUMNS, WARP, Program, splines
-from gpukde.backend.lattice import BandFormula, Sieve
+from gpukde.backend.lattice import BandFormula, PageTable, Sieve
 from gpukde.backend.records import Band, Buffer, Certificate, Mesh
 
 _NODES, _BANDS = Program("nodes.cu"), Program("bands.cu")
@@ -18,6 +18,11 @@ def upload_mesh(gpu: Device, mesh: Mesh, taps: NDArray | None = None) -> tuple[B
     """The mesh and the taps, in one transfer."""
     both = gpu.upload(np.concatenate([mesh.transform.ravel(), mesh.sizes, () if taps is None else taps.ravel()]))
     return both, both[mesh.transform.size + len(mesh.sizes) :]
+
+
+def _splines(d: int, taps: NDArray, single: bool, table: PageTable | None) -> Program:
+    program, macros = splines(d, len(taps)), [("TAP", "float")] * single + [("PAGED", 1)] * bool(table)
+    return program._replace(macros=(*program.macros, *macros))
 
 
 class CudaLattice(Launches):
@@ -34,14 +39,11 @@ class CudaLattice(Launches):
         single: bool,
         sieve: Sieve | None,
         copies: Buffer,
+        table: PageTable | None = None,
     ) -> Buffer:
-        (n, d), arguments = (
-            x.shape,
-            (x, w, len(x), scale, upload_mesh(self._gpu, mesh)[0], mesh.guard, len(copies), copies),
-        )
-        program = splines(d, len(taps))
-        if single:
-            program = program._replace(macros=(*program.macros, ("TAP", "float")))
+        (n, d), slots = x.shape, table.slots if table else None
+        program = _splines(d, taps, bool(single), table)
+        arguments = x, w, n, scale, upload_mesh(self._gpu, mesh)[0], mesh.guard, slots, len(copies), copies
         if sieve:
             return self._gpu.collect(
                 program, "kde_spread", n, *arguments, upload_mesh(self._gpu, sieve.mesh)[0], sieve.wanted
@@ -68,18 +70,19 @@ class CudaLattice(Launches):
         self._gpu.launch(_BANDS, "kde_band", threads, lattice, width, band.blocks, band.matrix, band.outputs, out)
         return out
 
-    def band_pages(self, pages: Buffer, corners: NDArray, width: int, band: Band) -> Buffer:
-        out, (count, side, _) = self._gpu.zeros((width, band.outputs)), pages.shape
-        inputs = pages, self._gpu.upload(corners), count, side, width, band.blocks, band.matrix, band.outputs
-        self._gpu.launch(_BANDS, "kde_band_pages", count * len(band.blocks) * WARP, *inputs, out)
+    def band_pages(self, pages: Buffer, positions: NDArray, tasks: NDArray, band: Band) -> Buffer:
+        out, width = self._gpu.empty((len(tasks), pages.shape[1])), pages.shape[1] // SIDE
+        inputs = pages, width, self._gpu.upload(positions), self._gpu.upload(tasks), len(tasks)
+        self._gpu.launch(_BANDS, "kde_band_pages", len(tasks) * width, *inputs, band.blocks, band.matrix, out)
         return out
 
-    def gather(self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer) -> tuple[Buffer, Buffer]:
+    def gather(
+        self, x: Buffer, mesh: Mesh, taps: NDArray, value: Buffer, upper: Buffer, table: PageTable | None = None
+    ) -> tuple[Buffer, Buffer]:
         m, d = x.shape
         results = self._gpu.empty((m,)), self._gpu.empty((m,))
-        self._gpu.launch(
-            splines(d, len(taps)), "kde_gather", m, x, m, upload_mesh(self._gpu, mesh)[0], value, upper, *results
-        )
+        inputs = x, m, upload_mesh(self._gpu, mesh)[0], table.slots if table else None, value, upper
+        self._gpu.launch(_splines(d, taps, False, table), "kde_gather", m, *inputs, *results)
         return results
 
     def certify(

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.constants import SIDE
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Band, Buffer, Mesh
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.job import Job
-from gpukde.engine.lattice.bands import Bands
+from gpukde.engine.lattice.bands import Bands, guard_edge, nodes_read
 from gpukde.engine.lattice.spline import Spline
 
 # Beside a point's nearest image, a Gaussian so many bandwidths farther out is far below any rounding.
@@ -27,7 +28,7 @@ class FoldedBand(NamedTuple):
     images: tuple[tuple[Band, NDArray | slice, float], ...]
 
     def apply(self, backend: Backend, product: Callable[[Band], Buffer]) -> Buffer:
-        """The sum of the bands' products, which have their places on axis 1."""
+        """The sum of the bands' products, which have their places on axis 1. They are made in order, each once."""
         if not self.images:
             return product(self.band)
         result = backend.array(product(self.band))
@@ -40,7 +41,7 @@ class FoldedBand(NamedTuple):
 def _images(
     job: Job, domain: Domain, mesh: Mesh, axis: int, splines: tuple[Spline, ...], reach: float, nodes: NDArray
 ) -> list[tuple[float, NDArray | slice, NDArray]]:
-    """The sign of each image of the places, those that it brings within `reach` of the points, and where to."""
+    """The sign of each image of the places, those that it brings within `reach` of the points, and where all go."""
     (anchor, offset, *matrix), (order, step) = mesh.transform, splines[0]
     k, centre = int(np.flatnonzero(matrix[axis])[0]), order / 2 - 1
     reach = min(reach, math.hypot(2 * domain.length(k) * float(job.to_bandwidths[k, k]), _NEGLIGIBLE))
@@ -55,12 +56,22 @@ def _images(
         moved = sign * nodes + shift
         if len(near := np.flatnonzero((moved >= first - reach) & (moved <= last + reach))):
             places = slice(int(near[0]), int(near[-1]) + 1) if near[-1] - near[0] < len(near) else near
-            found.append((sign, places, moved[near]))
+            found.append((sign, places, moved))
     return found
 
 
+def pages_read(
+    job: Job, splines: tuple[Spline, ...], reach: float, mesh: Mesh, axis: int, nodes: NDArray
+) -> list[NDArray]:
+    """For the places and then each of their images, the run of pages that each page of them reads, as (2, pages)."""
+    images = _images(job, job.walls, mesh, axis, splines, reach, nodes) if job.walls else []
+    limits = reach / splines[0].step, mesh.sizes[axis], mesh.guard, guard_edge(splines, mesh)
+    ends = (nodes_read(places, SIDE, *limits)[1:3] for places in (nodes, *(moved for *_, moved in images)))
+    return [np.array([first, last + SIDE - 1], np.int64) // SIDE for first, last in ends]
+
+
 class FoldedBands:
-    """`Bands` that add the images beyond the job's `walls`, if it has any."""
+    """`Bands` that add the images beyond the job's `walls`, if it has any. If `paged`, an image has every place."""
 
     def __init__(
         self,
@@ -71,15 +82,16 @@ class FoldedBands:
         axis: int,
         extent: NDArray,
         nodes: NDArray,
+        paged: bool = False,
     ) -> None:
         self.splines, self.reach, self._slopes = splines, reach, bool(job.spec.slopes)
         self._bands, self._images = Bands(job.backend, splines, reach, mesh, axis, extent, nodes), []
         if job.walls is not None:
             found = _images(job, job.walls, mesh, axis, splines, reach, nodes)
-            self._images = [
-                (Bands(job.backend, splines, reach, mesh, axis, extent, moved, len(found)), near, sign)
-                for sign, near, moved in found
-            ]
+            for sign, near, moved in found:
+                places = slice(None) if paged else near
+                bands = Bands(job.backend, splines, reach, mesh, axis, extent, moved[places], len(found))
+                self._images.append((bands, places, sign))
 
     def _fold(self, make: Callable[[Bands], Sequence[Band]], odd: bool = False) -> list[FoldedBand]:
         images = [(make(bands), near, sign if odd else 1.0) for bands, near, sign in self._images]

@@ -13,17 +13,29 @@ UNIT = 2.0**-53
 _ONE = np.ones(1)
 
 
+def guard_edge(splines: tuple[Spline, ...], mesh: Mesh) -> float:
+    """A guard's points lie up to this node, plus the half stencil by which a reader looks around."""
+    return sum(s.order / 2 * s.step / splines[0].step for s in splines) + mesh.guard if mesh.guard else 0.0
+
+
+def nodes_read(nodes: NDArray, group: int, reach: float, size: int, guard: int, edge: float) -> tuple[NDArray, ...]:
+    """Places in groups, the first node that each reads and the one after its last, and those on an endless axis."""
+    places = nodes.take(np.arange(len(nodes) + -len(nodes) % group), mode="clip").reshape(-1, group)
+    places = np.minimum(np.maximum(places, -1e15), 1e15)
+    start, stop = np.ceil(places.min(axis=1) - reach), np.floor(places.max(axis=1) + reach) + 1
+    # A guard stands for all that lies beyond it, so every place on its side reads it.
+    first = np.where(start <= edge, 0, np.minimum(start, size - guard))
+    return places, first, np.where(stop >= size - edge, size, np.maximum(stop, guard)), start, stop
+
+
 def _blocks(nodes: NDArray, reach: float, size: int, guard: int, edge: float) -> tuple[NDArray, NDArray, NDArray]:
     """Lay out a band to places that are `nodes` along an axis, with a `reach` in nodes.
 
     Return its blocks, those of them that have to be filled (each with its guard), and the places of those.
     """
-    count, pitch = len(nodes), float(nodes[1] - nodes[0]) if len(nodes) > BAND else 0.0
-    places = nodes.take(np.arange(count + -count % BAND), mode="clip").reshape(-1, BAND)
-    start, stop = np.ceil(places.min(axis=1) - reach), np.floor(places.max(axis=1) + reach) + 1
-    # A guard stands for all that lies beyond it, so every place on its side reads it.
-    first = np.where(start <= edge, 0, np.minimum(start, size - guard))
-    last = np.where(stop >= size - edge, size, np.maximum(stop, guard))
+    places, first, last, start, stop = nodes_read(nodes, BAND, reach, size, guard, edge)
+    nodes = places.ravel()[: len(nodes)]
+    pitch = float(nodes[1] - nodes[0]) if len(nodes) > BAND else 0.0
     filled = blocks = np.array([first, last, first - start, np.full(len(first), guard)], np.int64).T
     distinct: NDArray | slice = slice(None)
     # On places a whole number of nodes apart, every block that touches no guard is a part of one and the same block.
@@ -58,11 +70,8 @@ class Bands:
     ) -> None:
         self._backend, self.splines, self.reach, self._outputs = backend, splines, reach, len(nodes)
         step, self._size = splines[0].step, mesh.sizes[axis]
-        # A guard's points lie up to here, plus the half stencil by which a reader looks around.
-        self._edge = sum(s.order / 2 * s.step / step for s in splines) + mesh.guard if mesh.guard else 0.0
-        blocks, self._filled, self._places = _blocks(
-            np.minimum(np.maximum(nodes, -1e15), 1e15), reach / step, self._size, mesh.guard, self._edge
-        )
+        self._edge = guard_edge(splines, mesh)
+        blocks, self._filled, self._places = _blocks(nodes, reach / step, self._size, mesh.guard, self._edge)
         self._blocks = backend.upload(blocks)
         # A position's rounding grows with the raw distances that go into it.
         self._blur = 4 * UNIT * (np.abs(mesh.transform[2 + axis]).dot(extent) + self._size + 2 * reach / step) * step

@@ -21,8 +21,8 @@ class LatticeMethod(NamedTuple):
 
     If `guarded`, points may lie outside the window. With no `reader`, a grid is read straight off the lattice.
     Otherwise that spline gathers from a second lattice, wider by `margin`, whose step is a multiple of the first's.
-    If there is a `core`, `spline` spreads only the rim around it. With `pages`, the lattice is sparse, and leaves
-    out the points beyond the window, which must be out of reach.
+    If there is a `core`, `spline` spreads only the rim around it. With `pages`, the lattices are sparse, and
+    serve only the targets that they were planned for.
     """
 
     spline: Spline

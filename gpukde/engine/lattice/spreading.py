@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
+from gpukde.backend.constants import SIDE
 from gpukde.backend.lattice import Sieve
 from gpukde.backend.records import Buffer, Report
 from gpukde.engine import tuning
@@ -15,6 +15,7 @@ from gpukde.engine.lattice.method import (
     longest_run,
     tap_rounding,
 )
+from gpukde.engine.lattice.pages import page_table
 from gpukde.engine.lattice.spline import taps
 from gpukde.engine.points import Chunk
 
@@ -27,12 +28,13 @@ class _Spreader:
 
     def __init__(self, job: Job, layer: LatticeMethod, axes: tuple[int, ...], n: int, long: bool) -> None:
         self._job, self._mesh, self._order = job, lattice_mesh(job, layer, axes), layer.spline.order
-        self._move: Callable[[Buffer], Buffer] = lambda x: x
-        if layer.pages:
-            self._move, self._mesh = partial(layer.pages.move, job, self._mesh), layer.pages.stacked(self._mesh)
         backend, nodes, run = job.backend, math.prod(self._mesh.sizes), longest_run(job.lattice_tolerance)
+        self._table, copies = None, backend.lattice.copies(nodes, min(n, run))
+        if layer.pages:
+            self._table = page_table(backend, layer.pages.sources, self._mesh.sizes)
+            nodes, copies = len(layer.pages.sources) * SIDE ** len(axes), 1
         self._step = min(run, tuning.SPREAD_ROWS)
-        self._copies = backend.zeros((backend.lattice.copies(nodes, min(n, run)), nodes))
+        self._copies = backend.zeros((copies, nodes))
         self._total = (backend.zeros((nodes,)), backend.zeros((nodes,))) if long else None
 
     def add(self, chunk: Chunk, sieve: Sieve | None, report: Callable[[int], None]) -> Chunk | None:
@@ -41,9 +43,8 @@ class _Spreader:
         how = job.points.weight_scale, self._mesh, taps(self._order), tap_rounding(job, self._order) > 0, sieve
         for start in range(0, len(x), self._step):
             rows = slice(start, start + self._step)
-            held.append(
-                (start, backend.lattice.spread(self._move(x[rows]), w if w is None else w[rows], *how, self._copies))
-            )
+            weights = w if w is None else w[rows]
+            held.append((start, backend.lattice.spread(x[rows], weights, *how, self._copies, self._table)))
             if self._total:
                 backend.lattice.add_copies(self._copies, *self._total)
             report(len(x[rows]))

@@ -25,7 +25,7 @@ from gpukde.engine.lattice.method import (
     second_lattice,
     tap_rounding,
 )
-from gpukde.engine.lattice.pages import SIDE, Pages
+from gpukde.engine.lattice.pages import Pages, page_table, read_grid
 from gpukde.engine.lattice.spline import taps
 from gpukde.engine.lattice.spreading import spread
 from gpukde.engine.pairs.details import own_terms
@@ -63,13 +63,11 @@ def _blurs(
     """The results of `_read`, at every combination of the bands' places."""
 
     def product(chain: list[FoldedBand]) -> Buffer:
+        if pages:
+            return pages.blur(job.backend, chain, lattice)
         result = lattice
         for size, band in zip(mesh.sizes, chain, strict=True):
-            if pages and result is lattice:
-                held = lattice[SIDE**2 :].reshape(len(pages.corners), SIDE, SIDE)
-                multiply = partial(job.backend.lattice.band_pages, held, pages.corners, mesh.sizes[1])
-            else:
-                multiply = partial(job.backend.lattice.band, result.reshape(size, result.size // size))
+            multiply = partial(job.backend.lattice.band, result.reshape(size, result.size // size))
             result = band.apply(job.backend, multiply)
         return result.reshape(result.size)
 
@@ -125,10 +123,12 @@ def _read(
 
     A slope that is not for a log comes without the plain sums.
     """
-    reader, moments, core = method.reader, job.spec.moments, method.core
-    grid = None if reader else targets.grid
+    reader, moments, core, pages = method.reader, job.spec.moments, method.core, method.pages
+    grid = None if reader else targets.within
     axes = grid.columns if grid else tuple(range(job.points.d))
-    details = *method[:3], core, method.pages, axes, job.budget.tolerance, job.lattice_tolerance
+    details = *method[:3], core, axes, job.budget.tolerance, job.lattice_tolerance
+    # No other targets would need the same pages.
+    job = job._replace(cache=None) if pages else job
     make = partial(spread, job, method, point_set, axes, report)
     lattices, rim = (ready.lattices, None) if ready else job.prepared(point_set.key, details, make)
     if core and rim:
@@ -142,16 +142,16 @@ def _read(
             mesh, splines = lattice_mesh(job, layer, axes), (layer.spline, reader) if reader else (layer.spline,)
             # The core's places may have gone through the rim's mesh.
             extent = method.window.raw_extent(job) * (1 if layer is method else 3)
-            if method.pages:
-                # The points have been moved down the stack of pages.
-                extent = 2 * (extent + len(lattices[0]) / SIDE * layer.spline.step / np.diag(job.to_bandwidths))
             places = enumerate(places_on(layer, mesh))
-            bands = [FoldedBands(job, splines, method.reach, mesh, a, extent, nodes) for a, nodes in places]
-            blurs.append(_blurs(job, bands, mesh, lattices[len(blurs)], axes, method.pages))
+            bands = [
+                FoldedBands(job, splines, method.reach, mesh, a, extent, nodes, bool(pages)) for a, nodes in places
+            ]
+            blurs.append(_blurs(job, bands, mesh, lattices[len(blurs)], axes, pages))
         return map(partial(_total, job), *blurs)
 
     if grid:
-        return list(blur(partial(grid_places, grid=grid)))
+        blurred = blur(partial(grid_places, grid=grid))
+        return read_grid(job.backend, pages, targets, blurred) if pages else list(blurred)
 
     assert reader is not None
     wider, regular = second_lattice(method, lattice_mesh(job, method, axes))
@@ -165,9 +165,10 @@ def _read(
     else:
         outputs = moments and (moments.hermites.tobytes(), moments.axes, job.log), job.walls is None
         blurred = iter(job.prepared(point_set.key, (method, details, outputs), lambda: list(blur(places))))
-    if bands := _reading_bands(job, targets.grid, wider, reader.order):
+    if not pages and (bands := _reading_bands(job, targets.grid, wider, reader.order)):
         return [apply_bands(job.backend, bands, wider, lattice) for lattice in blurred]
-    gather = partial(job.backend.lattice.gather, targets.x(), wider, taps(reader.order))
+    table = page_table(job.backend, pages.results, wider.sizes) if pages else None
+    gather = partial(job.backend.lattice.gather, targets.x(), wider, taps(reader.order), table=table)
     results: list[Buffer] = []
     while two := list(islice(blurred, 2)):
         results += gather(two[0], two[-1])[: len(two)]

@@ -9,6 +9,7 @@ from gpukde.backend import registry
 from gpukde.backend.constants import UNITS
 from gpukde.backend.records import Whitening
 from gpukde.engine.job import Job
+from gpukde.engine.tables import GridTable
 
 
 class Window(NamedTuple):
@@ -38,3 +39,9 @@ def whitened_box(job: Job, box: NDArray, anchor: NDArray) -> tuple[NDArray, NDAr
         ends = (box - anchor).clip(-1e300, 1e300)[:, None, :] * job.to_bandwidths
     ends = ends.clip(-1e150, 1e150)
     return ends.min(axis=0).sum(axis=1), ends.max(axis=0).sum(axis=1)
+
+
+def grid_box(job: Job, grid: GridTable, anchor: NDArray) -> tuple[NDArray, NDArray]:
+    """The same for a grid."""
+    ends = np.array([(axis.min(), axis.max()) for axis in grid.axes])
+    return whitened_box(job, ends[np.argsort(grid.columns)].T, anchor)

@@ -24,6 +24,17 @@ _FIRST_MARGIN = 3.0
 _CORE_SHARE = 0.55
 
 
+def stencil_lines(order: NDArray, d: int, rate: Any) -> NDArray:
+    """A stencil's cost in cache lines: those that it touches, and the work on its weights."""
+    return order ** (d - 1) * (order + 7) / 8 + order**3 * rate * (2 if d == 1 else 1)
+
+
+def blurred_lattices(job: Job) -> int:
+    """How many lattices are blurred and read."""
+    moments = job.spec.moments
+    return 2 if moments is None else 1 + job.log + 2 * len(moments.axes) if moments.axes else 2 + len(moments.hermites)
+
+
 class Splines(NamedTuple):
     """Splines that spread, each with one that gathers. `certified` is how far from a point values should pass.
 

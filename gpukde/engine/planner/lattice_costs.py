@@ -1,7 +1,6 @@
 """Prices the candidate lattices and picks one. Times are nanoseconds, in arrays of (windows, splines)."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,12 @@ from gpukde.backend.constants import BAND
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.core import Core, find_core
-from gpukde.engine.lattice.method import LatticeMethod, lattice_mesh, longest_run, tap_rounding
-from gpukde.engine.lattice.pages import PITCH, SIDE, Pages
+from gpukde.engine.lattice.method import LatticeMethod, longest_run, tap_rounding
 from gpukde.engine.lattice.spline import ORDERS, Spline
-from gpukde.engine.lattice.window import Window, whiten, whitened_box
+from gpukde.engine.lattice.window import Window, grid_box, whiten
 from gpukde.engine.planner import candidates
-from gpukde.engine.planner.candidates import Splines, Windows
+from gpukde.engine.planner.candidates import Splines, Windows, blurred_lattices, stencil_lines
+from gpukde.engine.planner.page_costs import FAR_PAIRS, Sparse
 from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
 from gpukde.engine.tables import GridTable
 
@@ -30,11 +29,10 @@ _LEFT_OUT, _USELESS = 1e12, 1e14
 _SEARCH_LATENCIES, _USUAL_RIM = {1: math.inf, 2: 45, 3: 160}, {2: 0.05, 3: 0.08}
 # The share of a window's length that a core usually spans.
 _CORE_SPAN = 0.7
-# A sparse lattice's window has room for at most so many pages. Its rounding needs this much tolerance.
-_MOST_PAGES, _LEAST_SPARSE = 1 << 20, 5e-10
-
-# Pairs take so many times as long in the tails as a sample of the points suggests.
-_FAR_PAIRS = 2
+# A sparse lattice is looked for if a dense one would take so many latencies.
+_LEAST_SPARSE = 100
+# To be worth trying instead, it must certify so many times as far.
+_FARTHER = 1.5
 # A far location that needs this share of the points faces a dense edge, not a thin tail.
 _DENSE_EDGE = 4e-4
 
@@ -63,17 +61,6 @@ class _Work(NamedTuple):
     memory: NDArray
 
 
-def _stencil(order: NDArray, d: int, rate: Any) -> NDArray:
-    """A stencil's cost in cache lines: those that it touches, and the work on its weights."""
-    return order ** (d - 1) * (order + 7) / 8 + order**3 * rate * (2 if d == 1 else 1)
-
-
-def _results(job: Job) -> int:
-    """How many lattices are blurred and read."""
-    moments = job.spec.moments
-    return 2 if moments is None else 1 + job.log + 2 * len(moments.axes) if moments.axes else 2 + len(moments.hermites)
-
-
 def _build(job: Job, n: int, grid: GridTable | None, boxes: Windows, menu: Splines, margin: NDArray) -> _Work:
     d, rate, guarded = job.points.d, rates(job), boxes.guarded[:, None]
     sizes = np.minimum(boxes.high - boxes.low, 1e12).T[:, :, None] / menu.step + menu.order * (1 + 2 * guarded)
@@ -83,19 +70,19 @@ def _build(job: Job, n: int, grid: GridTable | None, boxes: Windows, menu: Splin
     for size, output in zip(sizes[list(grid.columns)] if grid else sizes, outputs, strict=True):
         length = np.minimum(2 * menu.reach / menu.step + BAND * size / output, size)
         current = current / size * output
-        work = work + _results(job) * current * (length * rate.product + rate.node) * (4 if d == 1 else 1)
+        work = work + blurred_lattices(job) * current * (length * rate.product + rate.node) * (4 if d == 1 else 1)
         entries = entries + length * (output if grid else np.minimum(output, BAND + guarded * length))
         largest = np.maximum(largest, current)
     # Rows are sorted before they touch a lattice that no cache holds.
     sorting = rate.order * np.minimum(nodes / tuning.CACHED_NODES, 1) ** 2
     folds = n // longest_run(job.lattice_tolerance)
     taps = np.where(tap_rounding(job, menu.order) > 0, tuning.GPU.stencil, rate.stencil)
-    spread = n * (_stencil(menu.order, d, taps) * rate.spread + sorting)
+    spread = n * (stencil_lines(menu.order, d, taps) * rate.spread + sorting)
     work += entries * rate.entry + folds * 2 * rate.node * nodes
     on_host = (4 + folds / 20) * rate.latency
     # Many moments are gathered a few at a time, unless images will read them again.
-    held = _results(job) if grid or job.has_images else min(_results(job), 4)
-    memory = 8 * (nodes + (held + 1) * largest + _results(job) * entries)
+    held = blurred_lattices(job) if grid or job.has_images else min(blurred_lattices(job), 4)
+    memory = 8 * (nodes + (held + 1) * largest + blurred_lattices(job) * entries)
     return _Work(nodes, spread / job.backend.power, work / job.backend.power + on_host, memory)
 
 
@@ -136,20 +123,15 @@ def _find_core(job: Job, point_set: PointSet, method: LatticeMethod, spline: Spl
     return job.prepared(point_set.key, (details, job.lattice_tolerance), lambda: find_core(job, point_set, *details))
 
 
-def _grid_box(job: Job, grid: GridTable, anchor: NDArray) -> tuple[NDArray, NDArray]:
-    ends = np.array([(axis.min(), axis.max()) for axis in grid.axes])
-    return whitened_box(job, ends[np.argsort(grid.columns)].T, anchor)
-
-
 def _through_second_lattice(job: Job, grid: GridTable, method: LatticeMethod) -> LatticeMethod:
     """The method with a reader, if the grid is so much finer than the lattice that this spares work in the bands."""
     rate, step, span = rates(job), method.spline.step, np.subtract(method.window.high, method.window.low)
     length, reader = 2 * method.reach / step, Spline(ORDERS[-1], step)
     direct = grid.n * length * (2 if method.core else 1)
-    limit = direct - _READER_LATENCIES * rate.latency * job.backend.power / rate.product / _results(job)
+    limit = direct - _READER_LATENCIES * rate.latency * job.backend.power / rate.product / blurred_lattices(job)
     if limit < grid.n * (reader.order + BAND) or grid.columns != tuple(range(grid.d)):
         return method
-    low, high = _grid_box(job, grid, np.array(method.window.anchor))
+    low, high = grid_box(job, grid, np.array(method.window.anchor))
     margin = max(*np.subtract(method.window.low, low), *(high - method.window.high), 0) + 0.1
     nodes = np.prod((span + 2 * min(margin, 1e9)) / step + reader.order)
     # Read directly, the axes before the last take less work than it does, by the lattice's coarseness.
@@ -158,38 +140,44 @@ def _through_second_lattice(job: Job, grid: GridTable, method: LatticeMethod) ->
     return method._replace(reader=reader, margin=float(margin)) if fits else method
 
 
+def _useless(job: Job, menu: Splines) -> NDArray:
+    """A band's own rounding must fit the tolerance too."""
+    longest = 4 * job.points.d * menu.reach / menu.step
+    return (menu.certified < _LEAST_DISTANCE) | (longest > longest_run(job.lattice_tolerance))
+
+
+def _banded_grid(job: Job, targets: Targets) -> GridTable | None:
+    """The grid that the targets lie within, if bands can go straight to its nodes."""
+    grid = targets.within if job.points.d > 1 and job.whitening.is_diagonal else None
+    return grid if grid and max(map(len, grid.axes)) <= tuning.LONGEST_AXIS else None
+
+
 def _sparse(
-    job: Job, point_set: PointSet, grid: GridTable, seen: Probe, menu: Splines, each: NDArray, limit: float, room: float
+    job: Job,
+    point_set: PointSet,
+    targets: Targets,
+    m: int,
+    seen: Probe,
+    anchor: NDArray,
+    pairs: PairCost,
+    least: float,
+    limit: float,
+    room: float,
 ) -> LatticeCost | None:
-    """A sparse lattice that is fine enough to leave no tails, if it should take under `limit`."""
-    n, rate, power = point_set.n, rates(job), job.backend.power
-    far = (menu.certified >= menu.reach - 1) & (menu.complete | (menu.reach == candidates.LONGEST_REACH))
-    if not far.any() or job.lattice_tolerance < _LEAST_SPARSE:
+    """A sparse lattice that certifies at `least` so far, if it should take under `limit`. It must see every point."""
+    if job.points.d == 1 or point_set.listed is not None or limit < _LEAST_SPARSE * rates(job).latency:
         return None
-    best = np.where(far, menu.step, 0).argmax()
-    spline, reach = Spline(int(menu.order[best]), float(menu.step[best])), float(menu.reach[best])
-    (low, high), (least, most) = _grid_box(job, grid, seen.middle), whitened_box(job, job.points.box, seen.middle)
-    low, high = np.maximum(low - reach, least) - 1, np.minimum(high + reach, most) + 1
-    (rows, width), (across, along) = ((high - low) / spline.step)[list(grid.columns)], map(len, grid.axes)
-    length, results = 2 * reach / spline.step, _results(job)
-    entries = sum(count * min(length + BAND * size / count, size) for count, size in ((across, rows), (along, width)))
-    # Each of the products fills an array of width x across, and passes over it.
-    work = results * (3 * rate.node * width * across + grid.n * min(length, width) * rate.product)
-    work += entries * rate.entry + n * (_stencil(np.array(spline.order), 2, rate.stencil) * rate.spread + rate.order)
-    left = 0 if menu.complete[best] else each @ (seen.distances > reach)
-    time = work / power + 10 * rate.latency + rate.stage + left
-    if min(rows, width) <= 0 or time > limit or rows * width > _MOST_PAGES * PITCH**2:
+    grid = _banded_grid(job, targets)
+    menu = candidates.splines(job, point_set, seen, not grid)
+    useful = ~_useless(job, menu) & (menu.complete | (menu.certified >= least))
+    if not useful.any():
         return None
-    window = Window(*(tuple(values.tolist()) for values in (seen.middle, low, high)))
-    method = LatticeMethod(spline, window, False, reach, None, 0.0)
-    per_node = (2 * rate.node + results * min(across * length / rows + BAND, across) * rate.product) / power
-    find = partial(Pages.under, job, point_set, lattice_mesh(job, method, grid.columns))
-    pages = job.prepared(point_set.key, (method, grid.columns), find)
-    nodes = len(pages.corners) * SIDE**2
-    time += nodes * per_node
-    if not nodes or time > limit or 8 * (2 * nodes + 2 * width * across + results * entries) > room:
-        return None
-    return LatticeCost(method._replace(pages=pages), float(menu.certified[best]), nodes, float(time))
+    # Each batch of locations gets one of its own.
+    batches = m / targets.size
+    sparse = Sparse(job, point_set, targets, seen, anchor, Splines(*(field[useful] for field in menu)), room)
+    pairs, limit = pairs._replace(each=pairs.each / batches), limit / batches
+    plan = sparse.on_grid(grid, pairs, limit) if grid else sparse.scattered(pairs, limit)
+    return plan and LatticeCost(*plan[:3], plan.total * batches)
 
 
 def lattice_cost(
@@ -202,9 +190,7 @@ def lattice_cost(
     """
     d, n, rate, power = job.points.d, point_set.n, rates(job), job.backend.power
     each = np.broadcast_to(pairs.each, seen.distances.shape) / len(seen.distances)
-    grid = targets.grid if d > 1 and job.whitening.is_diagonal else None
-    if grid and max(map(len, grid.axes)) > tuning.LONGEST_AXIS:
-        grid = None
+    grid = _banded_grid(job, targets) and targets.grid
     anchor = seen.middle
     if not first:
         anchor = seen.points[np.square(whiten(job, seen.points, seen.locations[each.argmax()])).sum(axis=1).argmin()]
@@ -217,8 +203,8 @@ def lattice_cost(
         margin = np.where(margin > 0, _IMAGES_MARGIN, margin)
     nodes, by_point, fixed, memory = _build(job, n, grid, boxes, menu, margin)
     fixed += (first * pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
-    read = (3 * rate.node + (0 if grid else _stencil(menu.reader_order, d, rate.stencil) * rate.gather)) / power
-    read = read * _results(job) / 2
+    read = (3 * rate.node + (0 if grid else stencil_lines(menu.reader_order, d, rate.stencil) * rate.gather)) / power
+    read = read * blurred_lattices(job) / 2
 
     if first:
         # Without a look at the locations: a share that falls with the distance certified is in the tails.
@@ -238,9 +224,7 @@ def lattice_cost(
         fixed += (boxes.covered * each).dot(missed) + pairs.setup * np.sqrt(share)
         rough_m = m
 
-    # A band's own rounding must fit the tolerance too.
-    useless = (menu.certified < _LEAST_DISTANCE) | (4 * d * menu.reach / menu.step > longest_run(job.lattice_tolerance))
-    score = fixed + rough_m * read + np.where(useless, _USELESS if forced else np.inf, 0)
+    score = fixed + rough_m * read + np.where(_useless(job, menu), _USELESS if forced else np.inf, 0)
     if forced:
         score += _LEFT_OUT * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
     room = min(job.backend.room // 2, *(base + (n + m) * more for base, more in tuning.LATTICE_BYTES))
@@ -268,12 +252,11 @@ def lattice_cost(
     if grid and m == grid.n and has_room and (job.walls or not job.has_images):
         method = _through_second_lattice(job, grid, method)
     dense = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))
-    # A sparse lattice ends where the grid's reach does, so it would miss points that an image reaches.
-    if not (first and grid and d == 2 and m == grid.n) or job.has_images or job.walls or menu.complete[best]:
-        return dense
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
-    far = seen.distances > menu.certified[best]
-    if np.count_nonzero(far & (seen.needed > _DENSE_EDGE * n)) < 2:
-        return dense
-    limit = min(total + _FAR_PAIRS * each @ far + pairs.setup * far.mean() / 2, np.inf if forced else pairs.total)
-    return _sparse(job, point_set, grid, seen, menu, each, limit, room) or dense
+    far, least = seen.distances > dense.certified, 0.0
+    if first and grid and not menu.complete[best] and np.count_nonzero(far & (seen.needed > _DENSE_EDGE * n)) > 1:
+        total, least = total + FAR_PAIRS * each @ far + pairs.setup * far.mean() / 2, _FARTHER * dense.certified
+    elif first and boxes.covered[box].all():
+        total = 0
+    limit = min(total, np.inf if forced else pairs.total * (1 if first else tuning.LATER_GAIN))
+    return _sparse(job, point_set, targets, m, seen, anchor, pairs, least, limit, room) or dense

@@ -1,0 +1,212 @@
+"""Plans and prices a sparse lattice. Times are nanoseconds, and lengths are in bandwidths."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpukde.backend import registry
+from gpukde.backend.constants import BAND, SIDE
+from gpukde.backend.lattice import page_cells
+from gpukde.backend.records import Mesh
+from gpukde.engine import tuning
+from gpukde.engine.boundaries.bands import pages_read
+from gpukde.engine.job import Job, PointSet, Targets
+from gpukde.engine.lattice.bands import UNIT
+from gpukde.engine.lattice.method import LatticeMethod, grid_places, lattice_mesh, second_lattice
+from gpukde.engine.lattice.pages import Pages, count_pages, grid_pages, keys_of, touched
+from gpukde.engine.lattice.spline import Spline
+from gpukde.engine.lattice.window import Window, grid_box, whiten, whitened_box
+from gpukde.engine.planner.candidates import Splines, blurred_lattices, stencil_lines
+from gpukde.engine.planner.pair_costs import PairCost, Probe, rates, sampled_points, visited_points
+from gpukde.engine.tables import GridTable
+
+# A window has room for at most so many pages, and so many on one axis.
+_MOST_PAGES, _LONGEST_SIDE = 1 << 23, 1 << 12
+# The host's time for a sparse lattice, in latencies.
+_LATENCIES = 25
+# The points that show how much space they all take up, and the sides of the cells that they are counted in.
+_SAMPLE, _SCALES = 1 << 13, np.array([0.25, 1.0, 2.0, 4.0, 8.0])
+# Scattered locations are taken or left in blocks of about this side, which need at least so many of them.
+_BLOCK, _LEAST_BLOCK = 4.0, 8
+# The points in a unit of space at which the spline for scattered locations should be cheapest.
+_DENSITY = 30
+# Pairs take so many times as long in the tails as a sample of the points suggests, and so many among the points.
+FAR_PAIRS, _NEAR_PAIRS = 2, 0.6
+# What a location costs pairs when no point is near, in pairs.
+_WALK = 3000
+# The pages that a block's locations need, beside those in it; and how many sets of about their size are held at once.
+_HALO, _HELD = 1.5, 5
+
+
+class SparseCost(NamedTuple):
+    """As a `LatticeCost`."""
+
+    method: LatticeMethod
+    certified: float
+    nodes: float
+    total: float
+
+
+def _volumes(z: NDArray, n: int, sides: NDArray) -> NDArray:
+    """About how much space the cells of these sides take up that hold `n` points, of which `z` is a sample."""
+    logs = []
+    for side in _SCALES:
+        counts = np.unique(keys_of((z.clip(-1e5, 1e5) // side).astype(np.int64)), return_counts=True)[1]
+        # The cells that were met only once show how fast more points find new ones.
+        cells = len(counts) * max(n / len(z), 1) ** np.mean(counts == 1)
+        logs.append(math.log(cells * side ** z.shape[1]))
+    return np.exp(np.interp(np.log(sides), np.log(_SCALES), logs))
+
+
+class Sparse:
+    """Plans for one stage. The lattice lies around the `anchor`, and may take `room` bytes."""
+
+    def __init__(
+        self, job: Job, point_set: PointSet, targets: Targets, seen: Probe, anchor: NDArray, menu: Splines, room: float
+    ) -> None:
+        self._job, self._point_set, self._targets, self._seen = job, point_set, targets, seen
+        self._anchor, self._menu, self._rate, self._power = anchor, menu, rates(job), job.backend.power
+        d, rate, results = job.points.d, self._rate, blurred_lattices(job)
+        self._most_pages = room / 8 / SIDE**d / (_HELD + bool(job.walls))
+        self._product, self._node = results * rate.product / self._power, results * rate.node / self._power
+        spread = stencil_lines(menu.order, d, rate.stencil) * rate.spread + rate.order
+        self._start = point_set.n * spread / self._power + _LATENCIES * rate.latency + rate.stage
+
+    def _method(self, best: int, low: NDArray, high: NDArray, gathers: bool) -> LatticeMethod | None:
+        """Over the points from `low` to `high`, or as far around the anchor as the table of pages reaches."""
+        job, menu = self._job, self._menu
+        spline, reach = Spline(int(menu.order[best]), float(menu.step[best])), float(menu.reach[best])
+        least, most = whitened_box(job, job.points.box, self._anchor)
+        low, high, page = np.maximum(low, least), np.minimum(high, most), SIDE * spline.step
+        if (low > high).any():
+            return None
+        middle, radius, margin = np.clip(0, low, high), _LONGEST_SIDE * page / 2, 3 + 2 * page
+        for _ in range(100):
+            low, high, radius = np.maximum(low, middle - radius), np.minimum(high, middle + radius), 0.9 * radius
+            if ((high - low + 2 * margin) / page + 5).prod() <= _MOST_PAGES:
+                break
+        # The rounding of positions must leave room in the tolerance.
+        if 100 * UNIT * np.abs([low, high]).max() * reach > job.lattice_tolerance:
+            return None
+        window = Window(*(tuple(values.tolist()) for values in (self._anchor, low, high)))
+        guarded = bool((low > least).any() or (high < most).any())
+        return LatticeMethod(spline, window, guarded, reach, spline if gathers else None, margin)
+
+    def _occupied(self, mesh: Mesh) -> tuple[NDArray, NDArray]:
+        backend, cells = self._job.backend, page_cells(mesh)
+        return count_pages(
+            backend, (backend.lattice.cells(x, cells) for x, *_ in self._point_set.chunks()), cells.sizes
+        )
+
+    def _traced(
+        self, best: int, method: LatticeMethod, mesh: Mesh, places: list[NDArray], occupied: NDArray, results: NDArray
+    ) -> SparseCost | None:
+        """The lattice that makes these `results`, and its time apart from reading them."""
+        splines, d = (method.spline,) * (2 if method.reader else 1), len(places)
+        reads = [pages_read(self._job, splines, method.reach, mesh, axis, nodes) for axis, nodes in enumerate(places)]
+        pages = Pages.between(np.sort(keys_of(occupied)), mesh, method.spline.order, reads, results, self._most_pages)
+        if pages is None:
+            return None
+        made = len(pages.sources) + sum(len(tasks) for product in pages.products for tasks in product.tasks)
+        time = self._start[best] + SIDE**d * (made * self._node + pages.links * SIDE * self._product)
+        return SparseCost(method._replace(pages=pages), float(self._menu.certified[best]), made * SIDE**d / 2, time)
+
+    def on_grid(self, grid: GridTable, pairs: PairCost, limit: float) -> SparseCost | None:
+        """For targets within a grid, if it should take under `limit`. Its step is as fine as their distances need."""
+        job, menu, seen, n, d = self._job, self._menu, self._seen, self._point_set.n, grid.d
+        if self._start[menu.certified > seen.distances.min()].min(initial=np.inf) > limit:
+            return None
+        z = whiten(job, sampled_points(job, self._point_set, _SAMPLE, self._targets, len(seen.locations)), self._anchor)
+        columns, at = np.resize(z, (_SAMPLE, d)).T.copy(), whiten(job, seen.locations, self._anchor)
+        distances = np.sqrt(registry.host(job.backend).probe(columns, at, 0.0)[0])
+        missed = 1.0 * ((tuning.CORNER * distances[:, None] > menu.certified) & ~menu.complete)
+        each = np.broadcast_to(pairs.each, distances.shape) / len(distances)
+        left = FAR_PAIRS * each @ missed + pairs.setup * np.sqrt(missed.mean(axis=0))
+
+        (low, high), (least, most) = grid_box(job, grid, self._anchor), whitened_box(job, job.points.box, self._anchor)
+        spans = np.minimum(high[:, None] + menu.reach, most[:, None]) - np.maximum(
+            low[:, None] - menu.reach, least[:, None]
+        )
+        sizes, run = spans.clip(0) / menu.step + 2 * menu.order, SIDE + menu.order
+        whole, entries = sizes.prod(axis=0), 0.0
+        nodes = current = np.minimum(_volumes(z, n, run * menu.step) / menu.step**d, whole)
+        times = self._start + nodes * self._node
+        for k, axis in zip(grid.columns, grid.axes, strict=True):
+            pitch = min(max(high[k] - low[k], 1e-9), 1e12) / len(axis)
+            served, whole = np.minimum(2 * menu.reach / pitch + SIDE, len(axis)), whole / sizes[k] * len(axis)
+            times += current * served * self._product
+            current = np.minimum(current * served / run, whole)
+            times += current * self._node
+            entries += len(axis) * np.minimum((2 * menu.reach + BAND * pitch) / menu.step, sizes[k])
+        left += entries * self._rate.entry / self._power
+        fits = np.maximum(nodes, blurred_lattices(job) * entries / _HELD) < self._most_pages * SIDE**d
+        best = int(np.where(fits, times + left, np.inf).argmin())
+        if not fits[best] or times[best] + left[best] > 1.3 * limit:
+            return None
+        # A point beyond the grid's reach may still be within that of an image.
+        reach = np.inf if job.walls else menu.reach[best] + SIDE * menu.step[best] * 2
+        if (method := self._method(best, low - reach, high + reach, False)) is None:
+            return None
+        mesh, shape = lattice_mesh(job, method, grid.columns), [-(-len(axis) // SIDE) for axis in grid.axes]
+        results = np.sort(keys_of(count_pages(job.backend, grid_pages(job.backend, self._targets)[:1], shape)[0]))
+        found = self._traced(best, method, mesh, grid_places(method, mesh, grid), self._occupied(mesh)[0], results)
+        return found._replace(total=found.total + left[best]) if found and found.total + left[best] < limit else None
+
+    def scattered(self, pairs: PairCost, limit: float) -> SparseCost | None:
+        """For those targets that are so crowded, among so many points, that pairs would take longer."""
+        job, menu, seen, targets, rate = self._job, self._menu, self._seen, self._targets, self._rate
+        d, n, m = job.points.d, self._point_set.n, targets.size
+        read = stencil_lines(menu.order, d, rate.stencil) * rate.gather * blurred_lattices(job) / 2 + rate.order
+        read = read / self._power
+        by_node = _HALO * (d * (2 * menu.reach / menu.step + SIDE) * self._product + (d + 1) * self._node)
+        times = self._start + targets.size * read
+        scores = times + n / _DENSITY / menu.step**d * by_node
+        best = int(np.where(menu.reader_step == menu.step, scores, np.inf).argmin())
+        if 1.5 * times[best] > limit:
+            return None
+        z = whiten(job, seen.points, self._anchor)
+        pad = (z.max(axis=0) - z.min(axis=0)) / 2 + 2 * menu.reach[best]
+        if (method := self._method(best, z.min(axis=0) - pad, z.max(axis=0) + pad, True)) is None:
+            return None
+        mesh = lattice_mesh(job, method, tuple(range(d)))
+        wider, places = second_lattice(method, mesh)
+        cells, (occupied, counts) = page_cells(wider), self._occupied(mesh)
+        corners, crowds = count_pages(job.backend, [job.backend.lattice.cells(targets.x(), cells)], cells.sizes)
+
+        # The outermost pages stand for all that lies beyond, and are left out.
+        ratio = max(round(_BLOCK / SIDE / method.spline.step), 1)
+        shape = np.array(cells.sizes) // ratio + 3
+        strides = np.append(np.cumprod(shape[:0:-1])[::-1], 1)
+        inner = ((corners > 0) & (corners + 1 < cells.sizes)).all(axis=1)
+        corners, crowds = corners[inner], crowds[inner]
+        blocks, members = np.unique((corners // ratio + 1) @ strides, return_inverse=True)
+        crowds = np.bincount(members, crowds, len(blocks))
+        moved = occupied + round(-places[0][0] / SIDE)
+        inner = ((occupied * SIDE >= mesh.guard) & (occupied * SIDE + 2 * mesh.guard < mesh.sizes)).all(axis=1)
+        points = np.bincount((moved // ratio + 1) @ strides, counts * inner, shape.prod())
+        busy, near = np.flatnonzero(crowds >= _LEAST_BLOCK), np.zeros(len(blocks))
+        near[busy] = sum(points[blocks[busy] + strides @ step] for step in itertools.product((-1, 0, 1), repeat=d))
+        near *= (_BLOCK / (ratio * SIDE * method.spline.step)) ** d
+
+        visited = visited_points(job, n, m, seen) + _WALK
+        by_pairs = _NEAR_PAIRS * crowds * (near + _WALK) * np.max(pairs.each) / m / visited.max()
+        gains = (by_pairs - crowds * read[best] - (ratio * SIDE) ** d * by_node[best]) * (near > 0)
+        ranked = np.argsort(-gains, kind="stable")[: min(np.count_nonzero(gains > 0), int(self._most_pages / ratio**d))]
+        while gains[ranked].sum() > self._start[best]:
+            taken = np.zeros(len(blocks), bool)
+            taken[ranked] = True
+            results = touched(np.sort(keys_of(corners[taken[members]])), wider, method.spline.order)
+            if len(results) <= self._most_pages and (
+                found := self._traced(best, method, mesh, places, occupied, results)
+            ):
+                share = min(crowds[ranked].sum() / targets.size, 1)
+                own = found.total + share * targets.size * read[best]
+                total = own + by_pairs[~taken].sum() + pairs.setup * math.sqrt(1 - share)
+                pays = own < by_pairs[ranked].sum() + pairs.setup * share and total < limit
+                return found._replace(total=total) if pays else None
+            # A later stage may take those that did not fit.
+            ranked = ranked[: len(ranked) * 2 // 3]
+        return None
