@@ -17,13 +17,13 @@ from gpukde.engine.boundaries.images import add_images, fold_targets
 from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.culling import Rim, cull
 from gpukde.engine.lattice.sums import add_lattice
-from gpukde.engine.lattice.window import whitened_box
+from gpukde.engine.lattice.window import Window, whitened_box
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.ties import merge_ties
 from gpukde.engine.planner.choice import Choice, choose
 from gpukde.engine.products.sums import add_products
 from gpukde.engine.progress import stretch
-from gpukde.engine.request import Request
+from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.sinks import Sink
 from gpukde.engine.sweeps.line import add_sweep
 from gpukde.engine.sweeps.strips import StripMethod, add_strips
@@ -104,6 +104,17 @@ class _Batch:
 
         self._with_images(job, job.walls, targets, add_rest)
 
+    def _add_left(self, job: Job, points: PointSet, targets: Targets, report: Report) -> None:
+        """Targets that another request's lattice has left lie in the tails, where few of the points matter."""
+        fits = job.spec.fits_lattice and job.points.d <= LATTICE_DIMENSIONS and self._request.domain is None
+        if fits and points.n >= tuning.LEAST_CULLED:
+            origin = job.whitening.origin
+            window = Window(*map(tuple, (origin, *whitened_box(job, job.points.box, origin))))
+            job, points = cull(job, points, window, targets)
+        if points.n:
+            choice = choose(job, points, targets, targets.size, self._request.method, first=False)
+            self._add_stages(job, points, targets, choice, report)
+
     def _add_point_sets(self, report: Report, job: Job, targets: Targets) -> None:
         request, done = self._request, 0.0
         if job.whitening.reach > (limit := tilted_limit(job.whitening, job.budget.tolerance)):
@@ -111,16 +122,19 @@ class _Batch:
         if job.has_images:
             report = stretch(report, 0.7 * bool(job.image), 0.7)
         for point_set in self._point_sets:
+            share = point_set.n / request.points.n
+            report_share, done = stretch(report, done, done + share), done + share
+            if not request.first:
+                self._add_left(job, point_set, targets, report_share)
+                continue
             choice = self._lattices.get(point_set.sign)
             if choice is None:
                 m = targets.size if job.image else request.locations.n
-                choice = choose(job, point_set, targets, m, request.method, request.first)
+                choice = choose(job, point_set, targets, m, request.method, first=True)
             # A sparse lattice holds only the pages that these targets need.
             if choice.lattice and choice.by_lattice and not getattr(choice.lattice.method, "pages", None):
                 self._lattices[point_set.sign] = choice
-            share = point_set.n / request.points.n
-            self._add_stages(job, point_set, targets, choice, stretch(report, done, done + share))
-            done += share
+            self._add_stages(job, point_set, targets, choice, report_share)
 
     def totals(self, targets: Targets, report: Report) -> list[Totals]:
         request, job, backend = self._request, self._job, self._job.backend
