@@ -13,7 +13,7 @@ import gpukde
 from gpukde import KDE, Grid, evaluate
 from gpukde.engine import tuning
 from gpukde.model.kernels import KERNELS
-from gpukde.queries import detours
+from gpukde.queries import map_nodes
 from tests.emulator import cupy
 
 EARTH = 6371.0088
@@ -226,43 +226,90 @@ def test_fast_methods_keep_the_tolerance_into_the_tails(rng, options):
     assert_allclose(kde.gradient(x)[:50, 1], (ahead - behind) / 2e-5, atol=1e-5 * ahead.max())
 
 
+@pytest.fixture
+def served(monkeypatch):
+    """Sends every map through nodes. Lists the share of each map's values that those gave, innermost first."""
+    shares, fill_rest = [], map_nodes._Map.fill_rest
+
+    def spy(self, out):
+        shares.append(1 - float(self.backend.xp.isnan(out).mean()))
+        fill_rest(self, out)
+
+    monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
+    monkeypatch.setattr(map_nodes._Map, "direct_cost", lambda self, share=1: 1e15 * (share == 1) * self.grid.n)
+    monkeypatch.setattr(map_nodes._Map, "fill_rest", spy)
+    return shares
+
+
+def around(centre, h, rng, n=12):
+    """Points that lie far enough apart for single terms to show, and a grid's axes that reach into the tails."""
+    step = np.degrees(h / EARTH) * np.array([1 / np.cos(np.radians(centre[1])), 1])
+    east, north = (centre + step * np.linspace(-11, 12, 70)[:, None]).T
+    return (centre + step * rng.uniform(-6, 6, (n, 2))).clip(None, [720, 90]), east, north[abs(north) <= 90]
+
+
 @pytest.mark.parametrize(
-    ("centre", "h", "rtol", "size", "layers"),
+    ("centre", "h", "rtol", "least"),
     [
-        ((180, -60), 20, 1e-5, 130, 2),
-        ((5, 10), 0.05, 1e-5, 130, 1),
-        ((5, 30), 60, 1e-7, 200, 4),
-        ((0, 89), 20, 1e-5, 9, 0),
+        ((180, -60), 20, 1e-5, 0.6),
+        ((5, 10), 0.05, 1e-5, 0.6),
+        ((5, 30), 60, 1e-9, 0.6),
+        ((-40, 0), 250, 1e-3, 0.6),
+        ((5, 62), 100, 1e-5, 0.3),
     ],
 )
-def test_a_map_in_time_goes_through_nodes(monkeypatch, rng, centre, h, rtol, size, layers):
-    monkeypatch.setattr(tuning, "LATER_GAIN", np.inf)
-    monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
-    seen, run = [], detours.by_map_nodes
-    monkeypatch.setattr(detours, "by_map_nodes", lambda *call: (seen.append(call[2]), run(*call)))
-    step = np.degrees(h / EARTH) * np.array([1 / np.cos(np.radians(centre[1])), 1])
-    x, w = np.column_stack([centre + step * rng.normal(0, 0.5, (60, 2)), rng.uniform(0, 9, 60)]), rng.random(60) ** 9
-    east, north = (centre + step * np.linspace(-3, 5, size)[:, None]).T
-    grid = Grid((east + 180) % 360 - 180, north[::-1], np.linspace(-3, 30, 4 if layers else 60))
-    rows = rng.integers(0, np.prod(grid.shape), 3000)
-    at = nodes(grid)[rows]
-    expected = von_mises_fisher(at, x, h) * stats.norm.pdf(at[:, 2:], x[:, 2], 2) @ w / w.sum()
-    kde = KDE(x, [h, 2], weights=w, sphere="earth", rtol=rtol, backend="cpu")
-    assert_allclose(kde.logpdf(grid).ravel()[rows], np.log(expected), rtol=0, atol=rtol)
-    radii = np.unique((np.linalg.norm(seen[0].places, axis=1) / h).round(4))
-    assert (0 if seen[0].volumes is None else len(radii)) == layers
+@pytest.mark.parametrize("is_even", [True, False])
+def test_a_map_goes_through_nodes(served, rng, centre, h, rtol, least, is_even):
+    (x, east, north), w = around(centre, h, rng), rng.random(12) ** 4
+    grid = Grid((east[::-1] + 180) % 360 - 180, north) if is_even else Grid(np.sort(rng.choice(east, 50)), north[::-1])
+    # With fewer, the sums at the nodes would be a small job, which keeps a tighter tolerance.
+    x, w = np.repeat(x, 50, axis=0), np.repeat(w, 50)
+    found = KDE(x, h, weights=w, sphere="earth", rtol=rtol, backend="cpu").logpdf(grid)
+    expected = von_mises_fisher(nodes(grid), x[::50], h) @ w[::50] / w[::50].sum()
+    assert_allclose(found.ravel(), np.log(expected), rtol=0, atol=rtol)
+    assert least < served[0] < 1
 
 
-def test_a_map_in_time_on_each_back_end(monkeypatch, backend, rng):
-    monkeypatch.setattr(tuning, "LATER_GAIN", np.inf)
-    monkeypatch.setattr(tuning, "COARSE_PAIRS", 0)
-    x, grid = rng.normal([0, 0, 5], [1e-4, 1e-4, 1], (20, 3)), Grid(*[np.linspace(-3e-4, 3e-4, 36)] * 2, [4, 30])
+def test_nodes_go_round_the_globe_with_signs_and_missing_rows(served, rng):
+    x, w = rng.uniform([160, -90], [200, 90], (40, 2)), rng.normal(size=40)
+    grid, out = Grid(np.arange(-180, 181, 3), np.arange(-90, 91, 3)), np.empty((121, 61), np.float32)
+    options = {"weights": [*w, 1, 1], "normalize": False, "nan_policy": "omit", "sphere": "earth", "backend": "cpu"}
+    evaluate([*x, [np.inf, 0], [180, np.nan]], grid, 150, atol=1e-20, out=out, **options)
+    terms = von_mises_fisher(nodes(grid), x, 150)
+    assert (abs(out.ravel() - terms @ w) <= 1e-20 + 1e-5 * terms @ abs(w)).all()
+    assert 0.4 < served[0] < 0.8
+
+
+@pytest.mark.parametrize(("latitude", "layers", "routes"), [(40, 4, 1), (40, 70, 2), (89.5, 70, 1)])
+def test_a_map_on_a_log_scale_of_time_goes_through_nodes(served, rng, latitude, layers, routes):
+    x, east, north = around((0, latitude), 20, rng)
+    x, grid = np.column_stack([x, rng.lognormal(size=12)]), Grid(east[::4], north[::4], np.geomspace(0.01, 50, layers))
+    found = evaluate(x, grid, [20, 0.7], sphere="earth", transform=[None, None, "log"], backend="cpu")
+    terms = von_mises_fisher(at := nodes(grid), x, 20) * stats.lognorm.pdf(at[:, 2:], 0.7, scale=x[:, 2])
+    assert_allclose(found.ravel(), terms.mean(axis=1), rtol=1e-5)
+    assert len(served) == routes
+    assert min(served) > 0.3
+
+
+def test_nodes_keep_the_periods_and_walls_of_further_columns(served, rng):
+    x, east, north = around((0, 40), 20, rng)
+    x, grid = np.column_stack([x, rng.random((12, 2))]), Grid(east[::4], north[::4], [0, 0.5, 1.9], [-1, 0, 0.7])
+    options = {"sphere": "earth", "period": {2: 1}, "bounds": {3: (0, None)}, "backend": "cpu"}
+    kde = KDE(x, [20, 0.3, 0.3], **options)
+    assert_allclose(kde.pdf(grid).ravel(), kde.pdf(nodes(grid)), rtol=1e-5)
+    assert served[0] > 0.3
+
+
+@pytest.mark.parametrize("times", [[4, 30], np.linspace(4, 6, 16)], ids=["in space", "in time"])
+def test_a_map_in_time_on_each_back_end(served, backend, rng, times):
+    x, grid = rng.normal([0, 0, 5], [1e-4, 1e-4, 1], (20, 3)), Grid(*[np.linspace(-3e-4, 3e-4, 5)] * 2, times)
     options = {"bw": [0.05, 2], "sphere": "earth", "rtol": 0.01, "backend": backend}
     at, points = nodes(grid), cupy.asarray(x) if backend == "cupy" else x
     assert "regular nodes" in gpukde.explain(points, grid, **options).reasons[-1]
     found = evaluate(points, grid, **options)
     expected = (von_mises_fisher(at, x, 0.05) * stats.norm.pdf(at[:, 2:], x[:, 2], 2)).mean(axis=1)
     assert_allclose((found.get() if backend == "cupy" else found).ravel(), expected, rtol=0.01)
+    assert len(served) == 1 + (len(times) > 2)
 
 
 def test_shapely_points_and_a_bandwidth_for_further_columns(places):

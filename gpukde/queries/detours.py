@@ -14,11 +14,11 @@ from gpukde.engine.request import Request
 from gpukde.engine.tables import Table
 from gpukde.interop.results import Result
 from gpukde.model.estimate import Model
-from gpukde.queries.map_nodes import by_map_nodes, is_map_in_time, plan_map
+from gpukde.queries.map_nodes import is_map, plan_map
 
 
 def _may_use_nodes(model: Model, table: Table) -> bool:
-    return may_have_classes(model, table) or is_map_in_time(model, table)
+    return may_have_classes(model, table) or is_map(model, table)
 
 
 def fill_by_any_route(model: Model, table: Table, views: tuple[DeviceView, ...], result: Result, log: bool) -> Any:
@@ -30,7 +30,7 @@ def fill_by_any_route(model: Model, table: Table, views: tuple[DeviceView, ...],
             return result.fill_array(gpu, partial(balloon, model, table, log))
         request = model.request(table, log, views + result.views, result.nbytes)
         if nodes := plan_map(model, request):
-            return result.fill_array(gpu, partial(by_map_nodes, model, request, nodes))
+            return result.fill_array(gpu, nodes.fill)
         if columns_time(model, request) is not None:
             return result.fill_array(gpu, partial(columns_by_classes, model, request))
         if model.payload is None and (classes := plan_classes(model, request)):
@@ -46,7 +46,7 @@ def with_nodes(plan: Plan, request: Request, model: Model) -> Plan:
 
     def work(model: Model) -> Plan:
         if nodes := plan_map(model, request):
-            reason = f"Nodes: the points go through {nodes.first.locations.n:,} regular nodes on their way to the grid."
+            reason = f"Nodes: the points go through {nodes.size:,} regular nodes on their way to the grid."
             return replace(plan, seconds=nodes.nanoseconds / 1e9, reasons=(*plan.reasons, reason))
         if (nanoseconds := columns_time(model, request)) is not None:
             return through_nodes(plan, nanoseconds, "each column goes")

@@ -18,6 +18,8 @@ from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 
 # A class of widths is a run of at most so many rungs.
 _MOST_RUNGS = 10
+# A map's tails take about this share of its time without nodes.
+MAP_TAILS = 0.1
 
 
 def speedup(backend: Backend, float64: bool = False) -> float:
@@ -85,10 +87,14 @@ def most_balloon_nodes(n: int) -> float:
     return tuning.COARSE_NODES * n
 
 
-def map_blur_cost(backend: Backend, places: int, nodes: int, times: int, in_space: bool) -> float:
-    """What it costs to take sums at so many `nodes` in time, and perhaps `in_space`, to a map's places and times."""
-    # A value's passes through memory and its row of a matrix product, and a column of shared pairs at a place.
-    return places * (times * (5 + nodes / 20) + 50 * nodes * in_space) / speedup(backend, float64=True)
+def map_zone_cost(backend: Backend, products: float, entries: float, values: int) -> float:
+    """What it costs to fit a zone of a map, to fill so many `entries` of its bands, and to apply those."""
+    return 1e6 + 8 * entries + (products * tuning.CPU.product / 2 + 10 * values) / speedup(backend, float64=True)
+
+
+def map_time_cost(backend: Backend, values: int, nodes: int) -> float:
+    """What it costs to take sums at so many `nodes` in time to a map's `values`."""
+    return values * (5 + nodes / 20) / speedup(backend, float64=True)
 
 
 class Rung(NamedTuple):
