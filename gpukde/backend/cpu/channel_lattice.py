@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAND, TILE
 from gpukde.backend.cpu.jit import inline, kernel
-from gpukde.backend.cpu.lattice import _columns, _locate
+from gpukde.backend.cpu.lattice import columns_of, locate
 from gpukde.backend.cpu.profiles import horner
 from gpukde.backend.cpu.vectors import (
     at,
@@ -184,7 +184,7 @@ def gather(
     weights, depths = np.ones(order + order * order), np.ones(order)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
-        inside = _locate(_columns(x, corners[:0], block, count, sizes, places), mesh, order, corners, places)
+        inside = locate(columns_of(x, corners[:0], block, count, sizes, places), mesh, order, corners, places)
         for lane in range(count):
             corner, row = np.int64(at(corners, lane)), at(rows, block + lane) if len(rows) else block + lane
             for channel in range(0, width if block + lane + 4 < len(rows) else 0, 8):
