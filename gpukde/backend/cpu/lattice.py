@@ -23,6 +23,7 @@ from gpukde.backend.cpu.vectors import (
     load_like,
     load_square,
     load_tile,
+    lowest_bit,
     magnitude,
     multiply_add,
     prefetch,
@@ -132,25 +133,31 @@ def spread(
     d, order, mesh = len(sizes), len(stencil), (transform, sizes, guard)
     (cell_transform, cell_sizes, wanted), cells, found = sieve, np.empty(TILE, np.int32), 0
     corners, places, spline = np.empty(TILE, np.int32), np.empty(d * TILE), load_square(taps, stencil)
-    weights, depths = np.empty(d * TILE * order), np.empty(order)
+    weights, depths, masses = np.empty(d * TILE * order), np.empty(order), np.ones(TILE)
     for block in range(start, stop, TILE):
         count = min(TILE, stop - block)
         columns = columns_of(x, rows, block, count, sizes, places)
-        if len(wanted):
-            store(cells, 0, _cells(columns, cell_transform, cell_sizes))
+        for row in range(count if len(w) else 0):
+            put(masses, row, abs(at(w, at(rows, block + row) if len(rows) else block + row)) * scale)
         locate(columns, mesh, order, corners, places)
         _weigh_ahead(spline, places, weights)
-        for row in range(count):
-            index = at(rows, block + row) if len(rows) else block + row
-            # The next tile arrives while this one is spread.
-            prefetch(x, (index + 2 * TILE) * d)
-            if len(wanted) and not at(wanted, at(cells, row)):
-                put(held, found, index)
+        # A bit for each row that is still to be spread.
+        left = ~(-2 << count - 1)
+        if len(wanted):
+            store(cells, 0, _cells(columns, cell_transform, cell_sizes))
+            passed = 0
+            for row in range(TILE):
+                passed |= np.int64(at(wanted, at(cells, row))) << row
+            left, others = left & passed, left & ~passed
+            while others:
+                row, others = block + lowest_bit(others), others & others - 1
+                put(held, found, at(rows, row) if len(rows) else row)
                 found += 1
-                continue
-            corner, along = at(corners, row), _weights(spline, places, weights, d - 1, row)
-            if len(w):
-                along *= abs(at(w, index)) * scale
+        while left:
+            row, left = lowest_bit(left), left & left - 1
+            # The next tile arrives while this one is spread.
+            prefetch(x, (block + row + 2 * TILE) * d)
+            corner, along = at(corners, row), _weights(spline, places, weights, d - 1, row) * at(masses, row)
             if d == 1:
                 store(lattice, corner, load_like(lattice, corner, stencil) + along)
                 continue
