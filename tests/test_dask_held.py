@@ -1,4 +1,4 @@
-"""Partitions that are in memory share a task, and with it the lattice's blur and tails."""
+"""Partitions that are in memory share a task."""
 
 import dask
 import dask.array as da
@@ -20,10 +20,11 @@ UNEVEN = (0, 9000, 1, 0, 2999, 8000, 0)
 @pytest.fixture(autouse=True)
 def _join_any_size(monkeypatch):
     monkeypatch.setattr(graphs, "_LEAST_JOINED", 0)
+    monkeypatch.setattr(graphs, "_LEAST_SHARED", 0)
 
 
 def tasks(values):
-    return sum(str(key).startswith("_part") for key in dict(values.dask))
+    return sum(str(key).startswith(("_spread", "sum_block")) for key in dict(values.dask))
 
 
 @pytest.mark.parametrize(("shape", "d"), [(shapes.clusters, 1), (shapes.signed_weights, 2), (shapes.wild_weights, 2)])

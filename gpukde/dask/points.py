@@ -1,7 +1,8 @@
 """Points in the partitions of a Dask collection: surveyed by the workers, which send back only summaries."""
 
 import math
-from collections.abc import Callable, Hashable
+import zlib
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +20,8 @@ from gpukde.interop.dask_tables import DaskTable, blocks_of, on_host
 from gpukde.interop.tables import HostTable
 
 _SUMMARY = "n", "counts", "bad_rows", "first_bad_row", "box", "weight_exponent", "total", "squares"
+# Those attributes of some `Points`, and their number of "rows". That of one partition has its "mark" too.
+Survey = dict[str, Any]
 
 
 class Tally(NamedTuple):
@@ -49,8 +52,13 @@ def _points(x: Any, w: Any) -> Points:
     return Points(HostTable(on_host(x)), None if w is None else HostTable(on_host(w)), registry.cpu(1))
 
 
-def _summary(points: Points) -> dict[str, Any]:
-    return {"rows": points.table.n} | {name: getattr(points, name) for name in _SUMMARY}
+def mark_of(table: Table) -> int:
+    """A checksum of the first rows. It tells a partition from one that was lost, and made again with other rows."""
+    return zlib.crc32(table.rows(registry.cpu(1), 0, min(table.n, 64)).tobytes())
+
+
+def survey_of(points: Points) -> Survey:
+    return {"rows": points.table.n, "mark": mark_of(points.table)} | {name: getattr(points, name) for name in _SUMMARY}
 
 
 def _apply(task: Callable, x: Any, w: Any, *arguments: Any) -> Any:
@@ -61,28 +69,43 @@ def _outer_sums(points: Points, centre: NDArray, scale: NDArray, weight_scale: f
     return points.outer_sums(registry.cpu(1), centre, scale, weight_scale)
 
 
-class PartitionedPoints(Points):
+def joined(parts: Sequence[Survey]) -> Survey:
+    """The survey of all the rows of some parts, in their order."""
+    filled, starts = [part for part in parts if part["n"]], np.cumsum([0, *(part["rows"] for part in parts)]).tolist()
+    bad = (start + part["first_bad_row"] for start, part in zip(starts, parts, strict=False) if part["bad_rows"])
+    counts = {sign: sum(part["counts"].get(sign, 0) for part in parts) for sign in (POSITIVE, NEGATIVE)}
+    boxes = [part["box"] for part in filled or parts]
+    top = max((part["weight_exponent"] for part in filled), default=0)
+    return {name: sum(part[name] for part in parts) for name in ("rows", "n", "bad_rows")} | {
+        "first_bad_row": next(bad, starts[-1]),
+        "counts": {sign: count for sign, count in counts.items() if count},
+        "box": np.array([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]]),
+        "weight_exponent": top,
+        "total": math.fsum(math.ldexp(part["total"], part["weight_exponent"] - top) for part in filled),
+        "squares": math.fsum(math.ldexp(part["squares"], 2 * (part["weight_exponent"] - top)) for part in filled),
+    }
+
+
+class SurveyedPoints(Points):
+    """Points whose survey is known. The tables may hold only some of its rows."""
+
+    def __init__(self, table: Table, weights: Table | None, survey: Survey) -> None:
+        self.table, self.weights, self.d = table, weights, table.d
+        self._caches: dict[Hashable, Cache] = {}
+        self._clean = survey["counts"].get(POSITIVE, 0) == survey["rows"]
+        vars(self).update((name, survey[name]) for name in _SUMMARY)
+
+
+class PartitionedPoints(SurveyedPoints):
     """Asking for its pieces brings all the points to this process."""
 
     def __init__(self, table: DaskTable, weights: Table | None) -> None:
-        self.table, self.weights, self.d = table, weights, table.d
+        self.table, self.weights = table, weights
         self.sizes: tuple[int, ...] = table.array.chunks[0]
-        self._caches: dict[Hashable, Cache] = {}
-        parts, starts = self.map(_summary), np.cumsum([0, *self.sizes]).tolist()
-        if sum(part["rows"] for part in parts) != table.n:
+        self.surveys: Sequence[Survey] = self.map(survey_of)
+        if (survey := joined(self.surveys))["rows"] != table.n:
             raise changed_error()
-        filled = [part for part in parts if part["n"]]
-        self.n, self.bad_rows = (sum(part[name] for part in parts) for name in ("n", "bad_rows"))
-        bad = (start + part["first_bad_row"] for start, part in zip(starts, parts, strict=False) if part["bad_rows"])
-        self.first_bad_row = next(bad, table.n)
-        counts = {sign: sum(part["counts"].get(sign, 0) for part in parts) for sign in (POSITIVE, NEGATIVE)}
-        self.counts = {sign: count for sign, count in counts.items() if count}
-        self._clean = counts[POSITIVE] == table.n
-        boxes = [part["box"] for part in filled] or [np.zeros((2, self.d))]
-        self.box = np.array([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
-        self.weight_exponent = top = max((part["weight_exponent"] for part in filled), default=0)
-        self.total = math.fsum(math.ldexp(part["total"], part["weight_exponent"] - top) for part in filled)
-        self.squares = math.fsum(math.ldexp(part["squares"], 2 * (part["weight_exponent"] - top)) for part in filled)
+        super().__init__(table, weights, survey)
         self._fetch_together()
 
     def _fetch_together(self) -> None:
