@@ -1,5 +1,7 @@
 """Values on a grid as an xarray `DataArray`, laid out as a GIS expects if they are a map."""
 
+import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +26,25 @@ _DEGREES = (
 def crs_of(coordinates: Coordinates) -> Any:
     """The Earth has one even if the points came without."""
     return LONGITUDE_LATITUDE if coordinates.crs is None and coordinates.sphere == EARTH else coordinates.crs
+
+
+def geotiff_holds(crs: Any) -> bool:
+    """Whether a GeoTIFF gives back a CRS that puts places where this one does. GDAL silently drops or changes some."""
+    import pyproj
+    import rasterio
+
+    with rasterio.MemoryFile() as memory:
+        transform = rasterio.Affine(1, 0, 1, 0, -1, 1)
+        memory.open("GTiff", 1, 1, 1, rasterio.CRS.from_wkt(crs.to_wkt()), transform, "uint8").close()
+        with rasterio.open(io.BytesIO(memory.read())) as file:
+            kept = file.crs and pyproj.CRS(file.crs)
+    if not kept or kept.equals(crs, ignore_axis_order=True):
+        return bool(kept)
+    try:
+        moved = pyproj.Transformer.from_crs(crs, kept, always_xy=True).transform(30, 40)
+    except pyproj.exceptions.ProjError:
+        return False
+    return math.dist(moved, (30, 40)) < (1e-7 if crs.is_geographic else 1e-2)
 
 
 def on_host(model: Model, locations: Any, shape: tuple[int, ...], log: bool) -> NDArray:

@@ -4,12 +4,13 @@ They are traced on square tiles of an even mesh. Only the tiles that a region to
 far apart cost no more than neighbours. Draws from the estimate find the first tiles, and the others are next to those.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import contourpy
 import geopandas
 import numpy as np
+import pyproj
 import shapely
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from gpukde.backend.notices import warn
 from gpukde.geo.rasters import crs_of, on_host
 from gpukde.interop.containers import read_probabilities
 from gpukde.interop.coordinates import Coordinates
+from gpukde.interop.geometry import LONGITUDE_LATITUDE
 from gpukde.interop.libraries import NUMPY
 from gpukde.interop.results import Result
 from gpukde.model.estimate import Model
@@ -33,6 +35,8 @@ _RATE, _LEAST_RATE, _TILES, _MOST_TILES = 8, 1, 2048, 16384
 _MISSED = 0.005
 # Corners are rounded to this share of a cell, so that the parts in two tiles meet exactly. A float64 must hold that.
 _GRAIN, _FARTHEST = 2.0**-12, 2.0**34
+# Converted corners are rounded to this many degrees, so that the two ends of a turn meet exactly.
+_DEGREE_GRAIN = 2.0**-40
 _GLOBE = np.array([[-180.0, -90.0], [180.0, 90.0], [360.0, 0.0]])
 
 
@@ -139,6 +143,11 @@ def _polygons(shapes: Any) -> NDArray:
     return parts[shapely.get_type_id(parts) == shapely.GeometryType.POLYGON]
 
 
+def _as_region(shape: Any) -> Any:
+    # GeoJSON's outer rings run anticlockwise, and those of the normal form the other way.
+    return shapely.reverse(shapely.normalize(shapely.MultiPolygon(list(_polygons(shape)))))
+
+
 def _trace(mesh: _Mesh, keys: NDArray, heights: NDArray) -> Any:
     """Where the heights are above 1."""
     touched = heights.max(axis=(1, 2)) > 1
@@ -158,9 +167,41 @@ def _trace(mesh: _Mesh, keys: NDArray, heights: NDArray) -> Any:
     (corners,), (rings,), (outer,) = tracer.filled(1, np.inf)
     corners, offsets = np.round(corners / _GRAIN) * _GRAIN, (rings.astype(np.int64), outer.astype(np.int64))
     whole = shapely.union_all(_polygons(shapely.from_ragged_array(shapely.GeometryType.POLYGON, corners, offsets)))
-    parts = _polygons(shapely.transform(whole, mesh.in_data_units))
-    # GeoJSON's outer rings run anticlockwise, and those of the normal form the other way.
-    return shapely.reverse(shapely.normalize(shapely.MultiPolygon(list(parts))))
+    return _as_region(shapely.transform(whole, mesh.in_data_units))
+
+
+def _enclosed(ring: Any) -> Any:
+    """What a ring in degrees encloses on the globe, if its longitudes may jump by a turn, cut at the date line."""
+    east, north = shapely.get_coordinates(ring).T
+    east = np.unwrap(east, period=360)
+    if abs(turn := east[-1] - east[0]) > 180:
+        # It goes round a pole, which in degrees is an edge. The ring is opened where it comes nearest to that.
+        pole = np.copysign(90, north.mean())
+        start = (north * pole).argmax()
+        east = np.r_[east[start:], east[1 : start + 1] + turn, east[start] + turn, east[start]]
+        north = np.r_[north[start:], north[1 : start + 1], pole, pole]
+    turns = range(int((east.min() + 180) // 360), int((east.max() + 180) // 360) + 1)
+    copies = _polygons([shapely.polygons(np.column_stack([east - 360 * k, north])) for k in turns])
+    parts = _polygons(shapely.intersection(copies, shapely.box(*_GLOBE[:2].ravel())))
+    return shapely.union_all(parts, grid_size=_DEGREE_GRAIN)
+
+
+def _cut(region: Any) -> Any:
+    """A region whose corners were converted to degrees, with the parts put right that cross the date line."""
+    parts = shapely.get_parts(region)
+    for k in np.flatnonzero(np.ptp(shapely.bounds(parts)[:, ::2], axis=1) > 180):
+        parts[k] = reduce(shapely.difference, map(_enclosed, shapely.get_rings(parts[k])))
+    return _as_region(shapely.union_all(_polygons(parts)))
+
+
+def in_degrees(frame: Any) -> Any:
+    """Projected regions in longitude and latitude, or None if they have none. GDAL's conversion can lose a pole."""
+    try:
+        frame = frame.to_crs(LONGITUDE_LATITUDE)
+    except pyproj.exceptions.ProjError:
+        return None
+    is_finite = np.isfinite(shapely.get_coordinates(frame.geometry)).all()
+    return frame.assign(geometry=frame.geometry.map(_cut)) if is_finite else None
 
 
 def _area(shape: Any, radius: float | None) -> float:
