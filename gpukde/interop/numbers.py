@@ -13,7 +13,8 @@ from gpukde.interop.libraries import is_instance
 _CONVERSIONS = {
     "dates": "Convert them to numbers, such as seconds: (t - t.min()) / np.timedelta64(1, 's').",
     "durations": "Convert them to numbers, such as seconds: t / np.timedelta64(1, 's').",
-    "text": "Convert it with .astype(float) if it spells numbers, or leave it out.",
+    "text": "Convert it with .astype(float) if it spells numbers, or pandas.to_datetime if dates, or leave it out.",
+    "Period objects": "Take their starts with .to_timestamp().",
     "categories": "Their codes are not distances. Leave them out, or convert them with .astype(float).",
     "complex numbers": "Pass np.column_stack([z.real, z.imag]).",
     "records": "Pass np.column_stack([a['x'], a['y']]).",

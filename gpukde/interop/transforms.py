@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from gpukde.backend.notices import warn
 from gpukde.interop.arguments import Data
 from gpukde.interop.coordinates import DEGREE, EARTH
 from gpukde.interop.dates import SPANS, is_time, parse_span
@@ -27,7 +28,10 @@ def _read_sphere(sphere: Any, data: Data) -> float | None:
                 f"sphere needs longitude and latitude, and the CRS of points, {crs.name}, is projected. "
                 "Leave sphere out, or pass points.to_crs(4326)."
             )
-        sphere = "earth" if crs.is_geographic and sphere is None else sphere
+        if crs.is_geographic and sphere is None:
+            sphere, radius = "earth", (2 * crs.ellipsoid.semi_major_metre + crs.ellipsoid.semi_minor_metre) / 3000
+            if abs(radius / EARTH - 1) > 0.01:
+                warn(f"{crs.name} is not on the Earth, whose radius is taken. For its own, pass sphere={radius:.5g}.")
     if sphere is None:
         return None
     radius = EARTH if isinstance(sphere, str) and choice(sphere, "sphere, if it is no radius,", ["earth"]) else sphere
