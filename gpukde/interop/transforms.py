@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpukde.backend.notices import warn
 from gpukde.interop.arguments import Data
 from gpukde.interop.coordinates import DEGREE, EARTH
 from gpukde.interop.dates import SPANS, is_time, parse_span
@@ -29,9 +28,9 @@ def _read_sphere(sphere: Any, data: Data) -> float | None:
                 "Leave sphere out, or pass points.to_crs(4326)."
             )
         if crs.is_geographic and sphere is None:
-            sphere, radius = "earth", (2 * crs.ellipsoid.semi_major_metre + crs.ellipsoid.semi_minor_metre) / 3000
-            if abs(radius / EARTH - 1) > 0.01:
-                warn(f"{crs.name} is not on the Earth, whose radius is taken. For its own, pass sphere={radius:.5g}.")
+            radius = (2 * crs.ellipsoid.semi_major_metre + crs.ellipsoid.semi_minor_metre) / 3000
+            # The Earth's many ellipsoids all give one answer, and another planet's gives its own mean radius.
+            sphere = "earth" if abs(radius / EARTH - 1) < 0.01 else radius
     if sphere is None:
         return None
     radius = EARTH if isinstance(sphere, str) and choice(sphere, "sphere, if it is no radius,", ["earth"]) else sphere
