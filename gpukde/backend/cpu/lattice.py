@@ -23,6 +23,7 @@ from gpukde.backend.cpu.vectors import (
     load_like,
     load_square,
     load_tile,
+    loader,
     lowest_bit,
     magnitude,
     multiply_add,
@@ -39,6 +40,7 @@ from gpukde.backend.cpu.vectors import (
 _IN_REGISTERS = 8
 # A band reads from a copy with rows of this length. Rows a power of two apart would share a few lines of each cache.
 _PANEL = TILE + 8
+_load_band = loader(lambda itemsize: BAND)
 
 
 @inline
@@ -242,17 +244,24 @@ def gather(
 
 
 @inline
-def _four_sums(matrix: NDArray, entry: int, panel: NDArray, masks: NDArray, column: int, nodes: int) -> tuple:
+def _four_sums(
+    matrix: NDArray, entry: int, panel: NDArray, masks: NDArray, column: int, first: int, last: int
+) -> tuple:
     """A group of a band's outputs, from four columns of a panel. `masks` say where its rows are not empty."""
     s0 = s1 = s2 = s3 = splat(load_group(panel, 0), 0)
-    for node in range(nodes):
-        if at(masks, node) >> column & 15:
+    for node in range(first, last):
+        if at(masks, node) & 15 << column:
             entries, index = load_group(matrix, entry + node * BAND), node * _PANEL + column
             s0 = multiply_add(entries, at(panel, index), s0)
             s1 = multiply_add(entries, at(panel, index + 1), s1)
             s2 = multiply_add(entries, at(panel, index + 2), s2)
             s3 = multiply_add(entries, at(panel, index + 3), s3)
     return s0, s1, s2, s3
+
+
+@inline
+def _is_idle(matrix: NDArray, entry: int, masks: NDArray, node: int) -> bool:
+    return at(masks, node) == 0 or sum_lanes(magnitude(load_group(matrix, entry + node * BAND))) == 0
 
 
 @kernel
@@ -262,10 +271,10 @@ def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, longest: int, out: 
     panel, masks, spare = np.empty((longest + 1) * _PANEL), np.empty(longest, np.int64), np.empty(4 * lanes)
     for task in range(start, stop):
         block, left = task % len(blocks), task // len(blocks) * TILE
-        first, entry, count, used = at(blocks, 3 * block), at(blocks, 3 * block + 2) * BAND, min(TILE, width - left), 0
-        nodes = at(blocks, 3 * block + 1) - first
-        for node in range(nodes if width > 1 else 0):
-            index = (first + node) * width + left
+        top, count, used = at(blocks, 3 * block), min(TILE, width - left), 0
+        nodes = at(blocks, 3 * block + 1) - top
+        for node in range(nodes):
+            index = (top + node) * width + left
             if index + TILE <= lattice.size:
                 row = load_tile(lattice, index)
             else:
@@ -275,20 +284,17 @@ def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, longest: int, out: 
             store(panel, node * _PANEL, row)
             put(masks, node, ~(magnitude(row) <= 0))
             used |= at(masks, node)
-        for column in range(0, count, 4):
-            for output in range(block * BAND, min((block + 1) * BAND, outputs), lanes):
-                sums = _four_sums(
-                    matrix, entry + output % BAND, panel, masks, column, nodes * (used >> column & 15 > 0)
-                )
+        for output in range(block * BAND, min((block + 1) * BAND, outputs), lanes):
+            # A group reaches fewer nodes than its block does.
+            entry, first, last = at(blocks, 3 * block + 2) * BAND + output % BAND, 0, nodes
+            while first < last and _is_idle(matrix, entry, masks, first):
+                first += 1
+            while first < last and _is_idle(matrix, entry, masks, last - 1):
+                last -= 1
+            for column in range(0, count, 4):
+                sums = _four_sums(matrix, entry, panel, masks, column, first, last if used & 15 << column else 0)
                 for k in range(4):
                     store(spare, k * lanes, sums[k])
-                if width == 1:
-                    # A single column needs no panel.
-                    total = sums[0]
-                    for node in range(nodes):
-                        entries = load_group(matrix, entry + output % BAND + node * BAND)
-                        total = multiply_add(entries, at(lattice, first + node), total)
-                    store(spare, 0, total)
                 for k in range(min(4, count - column)):
                     index = (left + column + k) * outputs + output
                     if output + lanes <= outputs:
@@ -296,6 +302,17 @@ def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, longest: int, out: 
                         continue
                     for lane in range(outputs - output):
                         put(out, index + lane, at(spare, k * lanes + lane))
+
+
+@kernel
+def band_of_column(lattice: NDArray, blocks: NDArray, matrix: NDArray, out: NDArray, start: int, stop: int) -> None:
+    """The same for a single column. A task is a block, and `out` has room for all of the last one."""
+    for block in range(start, stop):
+        first, entry = at(blocks, 3 * block), at(blocks, 3 * block + 2)
+        total = splat(_load_band(out, block * BAND), 0)
+        for node in range(at(blocks, 3 * block + 1) - first):
+            total = multiply_add(_load_band(matrix, (entry + node) * BAND), at(lattice, first + node), total)
+        store(out, block * BAND, total)
 
 
 @kernel

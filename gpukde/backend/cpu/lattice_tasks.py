@@ -112,8 +112,14 @@ class CpuLattice(Host):
 
     def band(self, lattice: NDArray, band: Band) -> NDArray:
         width, lengths = lattice.shape[1], (band.blocks[:, 1] - band.blocks[:, 0]).tolist()
+        nanoseconds = 0.7 * (8 + sum(lengths) / len(lengths)) * min(width + 2, 64)
+        if width == 1:
+            out = self.empty((len(lengths) * BAND,))
+            self.split(
+                partial(kernels.band_of_column, lattice, band.blocks, band.matrix, out), len(lengths), nanoseconds
+            )
+            return out[None, : band.outputs]
         inputs = lattice, band.blocks, band.matrix, max(0, *lengths), (out := self.empty((width, band.outputs)))
-        nanoseconds = 0.7 * (8 + sum(lengths) / len(lengths)) * min(width, 64)
         self.split(lambda *span: kernels.band(*inputs, *span), len(lengths) * -(-width // 64), nanoseconds)
         return out
 

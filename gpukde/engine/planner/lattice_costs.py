@@ -29,8 +29,8 @@ _LEFT_OUT, _USELESS = 1e12, 1e14
 _SEARCH_LATENCIES, _USUAL_RIM = {1: math.inf, 2: 45, 3: 160}, {2: 0.05, 3: 0.08}
 # The share of a window's length that a core usually spans.
 _CORE_SPAN = 0.7
-# A sparse lattice is looked for if a dense one would take so many latencies.
-_LEAST_SPARSE = 100
+# By dimension: a sparse lattice is looked for if all else would take so many latencies.
+_LEAST_SPARSE = {1: math.inf, 2: 300, 3: 1500}
 # To be worth trying instead, it must certify so many times as far.
 _FARTHER = 1.5
 # A far location that needs this share of the points faces a dense edge, not a thin tail.
@@ -165,7 +165,7 @@ def _sparse(
     room: float,
 ) -> LatticeCost | None:
     """A sparse lattice that certifies at `least` so far, if it should take under `limit`. It must see every point."""
-    if job.points.d == 1 or point_set.listed is not None or limit < _LEAST_SPARSE * rates(job).latency:
+    if point_set.listed is not None or limit <= _LEAST_SPARSE[job.points.d] * rates(job).latency:
         return None
     grid = _banded_grid(job, targets)
     menu = candidates.splines(job, point_set, seen, not grid)
