@@ -84,6 +84,8 @@ def _check_map(arguments: Namespace, suffix: str, d: int) -> None:
             raise ValueError(f"--{flag.replace('_', '-')} does not go with {suffix}, which holds {held}. Leave it out.")
     if (suffix in GEOTIFF and d < 2) or (suffix == GEOJSON and d != 2):
         raise ValueError(f"{suffix} needs the two columns of a map, not {d}. Pick them with --columns.")
+    if suffix in GEOTIFF and arguments.crs is not None:
+        _maps(suffix).check_geotiff_crs(arguments.crs)
 
 
 def _refuse_several_weights(chosen: Chosen, what: str) -> None:

@@ -19,7 +19,7 @@ from rasterio.transform import from_bounds
 
 from gpukde.backend.notices import warn
 from gpukde.cli.outcomes import Outcome, plain_labels, unused_name
-from gpukde.geo.rasters import crs_of, is_even, labelled, north_up
+from gpukde.geo.rasters import crs_of, geotiff_holds, is_even, labelled, north_up
 from gpukde.interop.coordinates import PLAIN_COLUMNS
 from gpukde.interop.grid import Grid
 
@@ -31,6 +31,11 @@ def read_crs(text: str) -> Any:
         return pyproj.CRS.from_user_input(text)
     except pyproj.exceptions.CRSError:
         raise ValueError(f"--crs {text} is not a known coordinate system. Pass a code such as EPSG:4326.") from None
+
+
+def check_geotiff_crs(text: str) -> None:
+    if not geotiff_holds(read_crs(text)):
+        raise ValueError(f"a GeoTIFF cannot hold --crs {text}, so a GIS would misplace it. Write .nc, which can.")
 
 
 def _array(outcome: Outcome) -> Any:
@@ -85,23 +90,24 @@ def write_geotiff(stream: IO[bytes], outcome: Outcome) -> None:
 
 def write_geojson(stream: IO[bytes], frames: dict[int, Any], keys: Sequence[tuple[str, NDArray]]) -> None:
     """`frames` has the polygons of each group, and `keys` the labels of all the groups."""
+    from gpukde.geo.regions import in_degrees
+
     frame = pandas.concat(frames.values(), ignore_index=True)
     groups = np.repeat(list(frames), list(map(len, frames.values())))
     for name, labels in reversed(keys):
         frame.insert(0, unused_name(name, list(frame)) if name in frame else name, plain_labels(labels)[groups])
     if frame.crs is None:
         warn("the polygons have no coordinate system, so a GIS will take them for degrees. To name one, pass --crs.")
-    # The standard has only longitude and latitude. GDAL changes to those, and cuts at the date line.
-    options = {"RFC7946": "YES", "COORDINATE_PRECISION": 14} if frame.crs and not frame.crs.is_geographic else {}
+    elif not frame.crs.is_geographic:
+        name, frame = frame.crs.name, in_degrees(frame)
+        if frame is None:
+            raise ValueError(
+                f"GeoJSON holds longitude and latitude on the Earth, and {name} cannot be changed to those. "
+                "Leave out --crs to keep the coordinates as they are."
+            )
+    elif "id" not in frame.crs.to_json_dict() and frame.crs.ellipsoid.name != "WGS 84":
+        warn("GeoJSON can name a coordinate system only by its code, so a GIS will take this one for WGS 84.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")
-        try:
-            frame.to_file(memory := io.BytesIO(), driver="GeoJSON", layer="regions", engine="pyogrio", **options)
-        except RuntimeError:
-            if not options:
-                raise
-            raise ValueError(
-                f"GeoJSON holds longitude and latitude on the Earth, and {frame.crs.name} cannot be changed to those. "
-                "Leave out --crs to keep the coordinates as they are."
-            ) from None
+        frame.to_file(memory := io.BytesIO(), driver="GeoJSON", layer="regions", engine="pyogrio")
     stream.write(memory.getbuffer())
