@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -120,6 +121,14 @@ def matching(first: Source, columns: Sequence[int], source: Source) -> list[int]
             source.check_position(place)
         found.append(place)
     return found
+
+
+def _append(files: Sequence[IO[bytes]], widths: Sequence[int], columns: Sequence[NDArray]) -> None:
+    """So many of the columns to each file, as rows."""
+    remaining = iter(columns)
+    for file, width in zip(files, widths, strict=True):
+        if width:
+            file.write(np.column_stack(list(islice(remaining, width))).reshape(-1).data)
 
 
 def _mapped(file: IO[bytes], width: int) -> NDArray:
@@ -255,6 +264,9 @@ def load(
                 disable=None if progress else True,
             )
         )
+        # One batch is written while the next is read.
+        writer = stack.enter_context(ThreadPoolExecutor(1))
+        written = writer.submit(lambda: None)
         for source, columns, by in plans:
             done = 0
             for values, cells in source.numbers(columns, by):
@@ -267,12 +279,11 @@ def load(
                 for k, seen, column in zip(by, labels, cells, strict=True):
                     if (missing := seen.add(column)).any() and not omit:
                         _refuse_missing(source, [k], [np.where(missing, np.nan, 0)], done)
-                count, remaining = len(values[0]), iter(values)
-                for file, width in zip(files, widths, strict=True):
-                    if width:
-                        file.write(np.column_stack(list(islice(remaining, width))).reshape(-1).data)
-                done += count
-                bar.update(count)
+                written.result()
+                written = writer.submit(_append, files, widths, values)
+                done += len(values[0])
+                bar.update(len(values[0]))
+        written.result()
         x, *others = map(_mapped, files, widths)
     weights, factors = (read_values[:, 0] if read_values.shape[1] == 1 else None for read_values in others)
     several = Array(others[0], NUMPY, names=tuple(first.names[k] for k in chosen.weights)) if widths[1] > 1 else None
