@@ -69,6 +69,13 @@ def test_images_find_their_points(calls, rng, log):
     assert calls["left"] > 1
 
 
+def test_locations_that_are_not_finite(calls, rng):
+    points, at = rng.normal(size=900), np.array([np.nan, 0, 1, np.inf])
+    values = gpukde.evaluate(da.from_array(points, 300), at, 0.3, method="lattice")
+    np.testing.assert_allclose(values, gpukde.evaluate(points, at, 0.3), 1e-5)
+    assert calls["blurs"] == 1
+
+
 def test_only_a_few_points_of_the_rim_travel(calls, rng):
     points, grid = rng.normal(size=(3_000_000, 2)), gpukde.Grid(*[np.linspace(-7, 7, 300)] * 2)
     values = gpukde.evaluate(da.from_array(points, (10**6, 2)) + 0, grid, 0.08, log=True, backend="cpu").compute()

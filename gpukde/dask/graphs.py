@@ -30,7 +30,7 @@ FlatDensity = Callable[[Model, Table, bool], NDArray]
 # Parts are summed times 2^_LIFT, so that none is flushed to zero where their sum would count.
 _LIFT = 24
 # The most rows that are kept in memory for the sake of a shared lattice.
-_TEAM_ROWS = 1 << 25
+_TEAM_ROWS = 1 << 24
 # With fewer pairs, the steps of sharing take longer to schedule than the blocks take to sum.
 _LEAST_SHARED = 1e9
 # Partitions of fewer rows are better copied into one array than read one by one.
@@ -80,8 +80,9 @@ def _teams(model: Model, points: Points, m: int) -> list[list[Block]]:
         x, w = zip(*blocks_of((points.table, weights), points.sizes), strict=True)
 
         def block(group: list[int]) -> Block:
-            xs, ws, sizes, surveys = ([each[k] for k in group] for each in (x, w, points.sizes, points.surveys))
-            return Block(sum(sizes), xs, None, surveys=surveys) if weights is None else Block(sum(sizes), xs, ws)
+            surveys = [points.surveys[k] for k in group]
+            bare = Block(sum(survey["rows"] for survey in surveys), [x[k] for k in group], None)
+            return bare._replace(surveys=surveys) if weights is None else bare._replace(w=[w[k] for k in group])
 
         return [list(map(block, groups))]
     factors = None if (given := model.factors_at(slice(None))) is None else HostTable(given[:, None])

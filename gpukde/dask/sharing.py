@@ -77,9 +77,10 @@ def _plan(recipe: Recipe, locations: Any, *looks: tuple[Survey, list[Rows]]) -> 
 def _spread(
     recipe: Recipe, locations: Any, plan: _Plan, x: Any, w: Any
 ) -> tuple[list[parts.Spread], list[Rows] | None]:
-    return (
-        _step(recipe, locations, plan.survey, x, w, parts.spread_part, plan.lattices) if plan.lattices else ([], None)
-    )
+    """A block's lattices and its rim. The rim stays with its worker."""
+    if not plan.lattices:
+        return [], None
+    return _step(recipe, locations, plan.survey, x, w, parts.spread_part, plan.lattices)
 
 
 def _add_spreads(*spreads: list[parts.Spread]) -> list[parts.Spread]:
@@ -87,6 +88,7 @@ def _add_spreads(*spreads: list[parts.Spread]) -> list[parts.Spread]:
 
 
 def _read(recipe: Recipe, locations: Any, plan: _Plan, *spreads: list[parts.Spread]) -> tuple[Any, Any]:
+    """The values and the `Leftover` of the summed lattices, if there are any."""
     if not plan.lattices:
         return None, None
     no_rows = np.empty((0, location_table(locations).d)), None
@@ -127,6 +129,7 @@ def _sum_sent(recipe: Recipe, locations: Any, k: int, count: int, left: Any, *ta
 
 
 def _complete(recipe: Recipe, plan: _Plan, reading: tuple[Any, Any], shares: list, *tails: _Tails) -> Sum:
+    """Put the sums at the tails among the certified values."""
     (values, left), sums = reading, [each.sums for each in tails if each.sums is not None]
     tally = Tally.of(SurveyedPoints(HostTable(plan.survey["box"]), None, plan.survey), recipe.weight_exponent)
     if left is None:

@@ -29,7 +29,7 @@ from gpukde.engine.request import Request
 from gpukde.engine.tables import GridTable
 
 # A lattice of more nodes takes longer to send than it saves.
-_MOST_NODES = 1 << 23
+_MOST_NODES = 1 << 22
 
 
 class Rows(NamedTuple):
@@ -144,8 +144,10 @@ def read_sum(request: Request, plan: SharedPlan, spreads: list[Spread], backend:
         failed[backend.download(add_lattice(job, method, point_set, targets, [totals], _ignore, ready=ready))] = True
     backend.finish(*totals, None if targets.grid else targets.x(), request.log2_scale, LEAST_DENSITY, request.log)
     values = backend.download(totals.sums)
+    # A location that is NaN has its result already.
+    failed &= (known := ~np.isnan(values))
     if outside is not None:
-        beyond = to_host(outside) & ~np.isnan(values)
+        beyond = to_host(outside) & known
         values[beyond], failed[beyond] = -np.inf if request.log else 0.0, False
     if not len(rows := np.flatnonzero(failed).astype(np.int32)):
         return values, Leftover(rows, [])
