@@ -115,14 +115,20 @@ def fill_bands(
 @kernel
 def max_plus(matrix: NDArray, values: NDArray, out: NDArray) -> None:
     """out[i, k] = max(matrix[i, j] + values[j, k]) over j: the largest term of a product, in logs."""
-    for i in range(len(out)):
-        row = out[i]
-        for k in range(len(row)):
-            row[k] = -np.inf
-        for j in range(len(values)):
-            entry, others = matrix[i, j], values[j]
-            for k in range(len(row)):
-                row[k] = larger(entry + others[k], row[k])
+    count, width = values.shape
+    # A last tile that is not whole overlaps the one before it.
+    for start in range(0, width if width >= TILE else 0, TILE):
+        left = min(start, width - TILE)
+        for i in range(len(out)):
+            largest = splat(load_tile(values, left), -np.inf)
+            for j in range(count):
+                largest = larger(load_tile(values, j * width + left) + at(matrix, i * count + j), largest)
+            store(out, i * width + left, largest)
+    for index in range(out.size if width < TILE else 0):
+        i, k, term = index // width, index % width, -np.inf
+        for j in range(count):
+            term = larger(at(values, j * width + k) + at(matrix, i * count + j), term)
+        put(out, index, term)
 
 
 @kernel
