@@ -11,7 +11,6 @@ from gpukde.backend import constants
 from gpukde.backend.constants import SHIFT, SPEND, SUM
 from gpukde.backend.cpu.fallback import fallback_tile
 from gpukde.backend.cpu.jit import kernel
-from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.cpu.subtotals import (
     AXES,
     CARRIES,
@@ -25,7 +24,17 @@ from gpukde.backend.cpu.subtotals import (
     fast_tile,
     load_targets,
 )
-from gpukde.backend.cpu.vectors import count_bits, load_group, lowest_bit, magnitude, multiply_add, splat, store, where
+from gpukde.backend.cpu.vectors import (
+    count_bits,
+    group_lanes,
+    load_group,
+    lowest_bit,
+    magnitude,
+    multiply_add,
+    splat,
+    store,
+    where,
+)
 from gpukde.backend.records import Details
 
 
@@ -48,10 +57,8 @@ def pairs(
 ) -> None:
     """Sum the tiles `first` to `last` at the seeded targets `start` to `stop`."""
     exact, _, targets, targets_low = tiles
-    d, span, lanes = targets.shape[1], len(boxes) - len(exact), GROUP_BYTES // local.itemsize
-    memory = np.empty((AXES + 3 * d + 1) * lanes, local.dtype)
-    skip = -np.int64(memory.ctypes.data) % 64 // local.itemsize
-    scratch = memory[skip : skip + len(memory) - lanes].reshape(AXES + 3 * d, lanes)
+    d, span, lanes = targets.shape[1], len(boxes) - len(exact), group_lanes(local)
+    scratch = np.empty((AXES + 3 * d, lanes), local.dtype)
     # For a few lanes, the float64 fallback is the faster. It alone works out moments and caps.
     few, has_moments = lanes // 8, False
     if details is not None:
@@ -87,13 +94,15 @@ def pairs(
                     bound = box_bound(boxes, span + tile, details, scratch, unit)
                     need &= ~(bound <= slack * SPEND)
                 need &= failed
-                subtotal, error = where(failed, 0, subtotal), where(failed, bound, error)
-            slack -= where(need, 0, error)
+                if failed:
+                    subtotal, error = where(failed, 0, subtotal), where(failed, bound, error)
             earned = subtotal
-            if need:
+            if not need:
+                slack -= error
+            else:
                 store(scratch, SUBTOTALS * lanes, subtotal)
                 store(scratch, EARNINGS * lanes, subtotal)
-                store(scratch, SLACKS * lanes, slack)
+                store(scratch, SLACKS * lanes, slack - where(need, 0, error))
                 while need:
                     lane, need = lowest_bit(need), need & (need - 1)
                     if tile == homes[group + lane] and not has_moments:

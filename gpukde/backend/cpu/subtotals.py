@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from gpukde.backend import constants
 from gpukde.backend.constants import COSINE, DECAY, RADIUS, SHIFT, SLACK, SPREAD, TILE, TOP
-from gpukde.backend.cpu.exponentials import add_exp2, exp2
+from gpukde.backend.cpu.exponentials import LARGEST_OFFSET, LARGEST_TERM, LEAST_TERM, add_term, exp2, term_factor
 from gpukde.backend.cpu.jit import inline
 from gpukde.backend.cpu.profiles import compact, radial
 from gpukde.backend.cpu.vectors import (
     at,
+    count_bits,
+    group_lanes,
     larger,
     load_group,
     magnitude,
@@ -27,8 +29,9 @@ from gpukde.backend.cpu.vectors import (
 )
 from gpukde.backend.records import Details, Profile
 
-# Rows of a group's scratch. After them come d rows each of high parts, low parts and offsets.
-TOTALS, CARRIES, SLACKS, SHIFTS, SUBTOTALS, EARNINGS, SCALES, OWN_TILES, AXES = range(9)
+# Rows of a group's scratch. Eight hold exponents. From AXES on come d rows each of high parts, low parts and offsets.
+TOTALS, CARRIES, SLACKS, SHIFTS, SUBTOTALS, EARNINGS, SCALES, OWN_TILES, EXPONENTS = range(9)
+AXES = EXPONENTS + 8
 
 
 @inline
@@ -37,7 +40,7 @@ def load_targets(
 ) -> int:
     """Fill the scratch from the targets at `start`. Return the lanes that have work."""
     d, live = targets.shape[1], 0
-    for lane in range(scratch.shape[1]):
+    for lane in range(group_lanes(scratch)):
         target = min(start + lane, count - 1)
         for k in range(d):
             z = targets[target // TILE, k, target % TILE]
@@ -57,7 +60,7 @@ def load_targets(
 def _centre(info: NDArray, tile: int, scratch: NDArray) -> tuple[Any, Any, Any]:
     """Write the offsets from a tile's centre. Return their squares, the shifts of its heaviest weight, and the most
     distance from any of its points."""
-    d, lanes = info.shape[1] - 3, scratch.shape[1]
+    d, lanes = info.shape[1] - 3, group_lanes(scratch)
     shift = load_group(scratch, SHIFTS * lanes) + at(info, tile * (d + 3) + d + TOP)
     norm = splat(shift, 0)
     for k in range(d):
@@ -71,7 +74,7 @@ def _centre(info: NDArray, tile: int, scratch: NDArray) -> tuple[Any, Any, Any]:
 @inline
 def _dots(local: NDArray, s: int, d: int, scratch: NDArray) -> tuple[Any, Any, Any, Any]:
     """The dot products, with their constants, of the four sources from `s` on."""
-    lanes = scratch.shape[1]
+    lanes = group_lanes(scratch)
     offsets, constant = (AXES + 2 * d) * lanes, s + d * TILE
     y = load_group(scratch, offsets)
     e0 = multiply_add(y, at(local, s), at(local, constant))
@@ -96,14 +99,38 @@ def _decay_error(total: Any, drift: Any, unit: float) -> Any:
 
 @inline
 def _folded_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, unit: float) -> tuple[Any, Any, Any]:
-    d = info.shape[1] - 3
+    d, lanes = info.shape[1] - 3, group_lanes(scratch)
     norm, shift, reach = _centre(info, tile, scratch)
-    offset, total, base = shift - norm, splat(shift, 0), tile * (d + 1) * TILE
-    for s in range(base, base + TILE, 4):
-        e0, e1, e2, e3 = _dots(local, s, d, scratch)
-        total += add_exp2(e0 + offset, add_exp2(e1 + offset, add_exp2(e2 + offset, add_exp2(e3 + offset, -0.0))))
     roundings = multiply_add(magnitude(shift), 3, (d + 2) * at(info, tile * (d + 3) + d + SPREAD))
     drift = multiply_add(reach * reach, d + 6, roundings) * unit
+    # Unless a term could overflow, or the tile is very far, an exponent needs only a floor.
+    offset, base = shift - norm, tile * (d + 1) * TILE
+    gap = larger(reach - 2 * at(info, tile * (d + 3) + d + RADIUS), 0)
+    is_tame = (multiply_add(drift, 4, shift) < multiply_add(gap, gap, LARGEST_TERM - 1)) & (
+        magnitude(offset) < LARGEST_OFFSET
+    )
+    is_wild, wild_offset = count_bits(is_tame) < lanes, offset
+    if is_wild:
+        offset = splat(shift, 0)
+    least, total = LEAST_TERM - offset, splat(shift, 0)
+    # The exponentials are four sources behind the dot products, so that neither waits for the other.
+    for s in range(0, TILE + 4, 4):
+        if s < TILE:
+            e0, e1, e2, e3 = _dots(local, base + s, d, scratch)
+            if is_wild:
+                e0, e1 = smaller(e0 + wild_offset, LARGEST_TERM), smaller(e1 + wild_offset, LARGEST_TERM)
+                e2, e3 = smaller(e2 + wild_offset, LARGEST_TERM), smaller(e3 + wild_offset, LARGEST_TERM)
+            row = (EXPONENTS + (s & 4)) * lanes
+            store(scratch, row, larger(e0, least))
+            store(scratch, row + lanes, larger(e1, least))
+            store(scratch, row + 2 * lanes, larger(e2, least))
+            store(scratch, row + 3 * lanes, larger(e3, least))
+        if s:
+            row, terms = (EXPONENTS + (~s & 4)) * lanes, splat(shift, -0.0)
+            for k in range(4):
+                terms = add_term(load_group(scratch, row + k * lanes), offset, terms)
+            total += terms
+    total *= term_factor(offset)
     return total, _decay_error(total, drift, unit), drift
 
 
@@ -118,7 +145,7 @@ def _unfolded_tile(
 ) -> tuple[Any, Any, Any]:
     d, profile, leaf = info.shape[1] - 3, details.profile, len(boxes) - len(info) + tile
     norm, shift, reach = _centre(info, tile, scratch)
-    scale, base = load_group(scratch, SCALES * scratch.shape[1]), tile * (d + 3) * TILE
+    scale, base = load_group(scratch, SCALES * group_lanes(scratch)), tile * (d + 3) * TILE
     total, from_rim = splat(shift, 0), splat(shift, 1)
     for s in range(base, base + TILE, 4):
         q0, q1, q2, q3 = _dots(local, s, d, scratch)
@@ -146,7 +173,7 @@ def _unfolded_tile(
         drift += multiply_add(magnitude(shift), 3, 3 * at(info, tile * (d + 3) + d + SPREAD)) * unit
         return total, _decay_error(total, drift, unit), drift
     total *= exp2(shift)
-    weight = exp2(load_group(scratch, SHIFTS * scratch.shape[1]) + (boxes[leaf, 2 * d] + 0.01))
+    weight = exp2(load_group(scratch, SHIFTS * group_lanes(scratch)) + (boxes[leaf, 2 * d] + 0.01))
     # The error of the base, and then the mean of the power's slope, which Jensen's inequality bounds.
     each = drift * (1.5 if profile.a == 3 or profile.family == COSINE else 1.0)
     if profile.b > 1:
@@ -173,7 +200,7 @@ def fast_tile(
 @inline
 def box_bound(boxes: NDArray, node: int, details: Details | None, scratch: NDArray, unit: float) -> Any:
     """More than all the points in a box can add to each lane."""
-    d, lanes = boxes.shape[1] // 2, scratch.shape[1]
+    d, lanes = boxes.shape[1] // 2, group_lanes(scratch)
     base = node * (2 * d + 1)
     exponent = load_group(scratch, SHIFTS * lanes)
     squares, weight = splat(exponent, 0), at(boxes, base + 2 * d) + 0.01

@@ -195,6 +195,12 @@ load_tile = loader(lambda itemsize: TILE)
 
 
 @intrinsic
+def group_lanes(_: Any, array: Any) -> Any:
+    """How many lanes `load_group` takes from this array, as a constant."""
+    return types.intp(array), lambda *_: INT64(8 * GROUP_BYTES // array.dtype.bitwidth)
+
+
+@intrinsic
 def at(_: Any, array: Any, index: Any) -> Any:
     """One element, without the test for a negative index."""
 
