@@ -194,15 +194,19 @@ class _InSpace:
         if not (zones := self.zones.all) or (rest := self._cost(zones, direct)) > limit:
             return None
         nodes = range(min(zone.nodes.start for zone in zones), max(zone.nodes.stop for zone in zones))
-        if len(nodes) * self.layers * self.width > _MOST_NODES:
+        size = len(nodes) * self.layers * self.width
+        if (
+            size > _MOST_NODES
+            or rest + routes.least_map_cost(self.job.backend, self.job.request.points.n, size) > limit
+        ):
             return None
         first = self._first(nodes)
-        if (flat := self.job.cost(first, first.locations, first.locations.n)) + rest > limit:
+        if (flat := self.job.cost(first, first.locations, size)) + rest > limit:
             return None
         fits = [(zone, *fit) for zone in zones if (fit := self.zones.fit(zone))[1] < _USEFUL * self.job.error]
         if len(fits) < len(zones) and flat + (rest := self._cost([fit[0] for fit in fits], direct)) > limit:
             return None
-        return MapNodes(first.locations.n, flat + rest, partial(self._fill, first, nodes, fits))
+        return MapNodes(size, flat + rest, partial(self._fill, first, nodes, fits))
 
     def _along(self, zone: Zone) -> tuple[NDArray, NDArray]:
         """Each block's first node in x, and the matrices of (nodes x Gaussians, BAND) that the blocks take in turn."""

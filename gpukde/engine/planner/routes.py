@@ -87,6 +87,11 @@ def most_balloon_nodes(n: int) -> float:
     return tuning.COARSE_NODES * n
 
 
+def least_map_cost(backend: Backend, n: int, nodes: int) -> float:
+    """About the least in which `n` points are laid flat, and summed at so many of a map's `nodes`."""
+    return 30 * (n + nodes) / speedup(backend)
+
+
 def map_zone_cost(backend: Backend, products: float, entries: float, values: int) -> float:
     """What it costs to fit a zone of a map, to fill so many `entries` of its bands, and to apply those."""
     return 1e6 + 8 * entries + (products * tuning.CPU.product / 2 + 10 * values) / speedup(backend, float64=True)
