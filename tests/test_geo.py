@@ -143,7 +143,54 @@ def test_polygons_refuse(kde, shares, message):
         kde().polygons(shares)
 
 
-def test_geojson_refuses_a_crs_of_another_planet(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("crs", "name", "message"),
+    [
+        ("IAU_2015:49910", "o.geojson", "cannot be changed to those"),
+        # Its longitudes run west, and a GeoTIFF's east.
+        ("IAU_2015:49911", "o.tif", "a GeoTIFF cannot hold"),
+        ("+proj=healpix +R=1", "o.tif", "a GeoTIFF cannot hold"),
+    ],
+)
+def test_a_crs_that_the_format_would_lose_is_refused(tmp_path, capsys, crs, name, message):
     np.save(path := tmp_path / "u.npy", [[0.0, 0.0]])
-    assert main(["evaluate", str(path), "--bw", "9", "--crs", "IAU_2015:49910", "-o", str(tmp_path / "o.geojson")]) == 1
-    assert "cannot be changed to those" in capsys.readouterr().err
+    assert main(["evaluate", str(path), "--bw", "9", "--crs", crs, "-o", str(tmp_path / name)]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("crs", "name"), [("IAU_2015:49910", "o.tif"), ("EPSG:6058", "o.tif"), ("IAU_2015:49911", "o.nc")]
+)
+def test_a_crs_that_the_format_holds_is_kept(tmp_path, crs, name):
+    np.save(path := tmp_path / "u.npy", [[0.0, 0.0]])
+    assert main(["evaluate", str(path), "--bw", "9", "--crs", crs, "-o", str(tmp_path / name)]) == 0
+    with rasterio.open(tmp_path / name) as file:
+        assert file.crs.to_wkt().split('"')[1] == geopandas.GeoSeries(crs=crs).crs.name
+
+
+@pytest.mark.parametrize(
+    ("crs", "centre"),
+    [(6931, [1e5, 1e5]), (6931, [4e5, 0]), (3031, [0, 0]), (3460, [2.13e6, 3.9e6]), (32633, [5e5, 5e6])],
+)
+def test_geojson_keeps_projected_rings_round_a_pole_and_across_the_date_line(tmp_path, crs, centre):
+    angles = np.linspace(0, 2 * np.pi, 40, endpoint=False)
+    np.save(path := tmp_path / "u.npy", centre + 4e5 * np.column_stack([np.cos(angles), np.sin(angles)]))
+    assert main(["evaluate", str(path), "--bw", "8e4", "--crs", f"EPSG:{crs}", "-o", str(tmp_path / "o.geojson")]) == 0
+    found = geopandas.read_file(tmp_path / "o.geojson")
+    assert found.crs == "EPSG:4326"
+    assert found.is_valid.all()
+    assert abs(found.total_bounds[::2]).max() <= 180
+    np.testing.assert_allclose(found.segmentize(0.1).to_crs(crs).area, found["area"], 2e-3)
+
+
+def test_geojson_warns_of_a_crs_that_it_cannot_name(tmp_path, capsys):
+    np.save(path := tmp_path / "u.npy", [[0.0, 0.0]])
+    flags = "--bw", "9", "--sphere", "3389.5", "--crs", "+proj=longlat +R=3389500", "-o", str(tmp_path / "o.geojson")
+    assert main(["evaluate", str(path), *flags]) == 0
+    assert "take this one for WGS 84" in capsys.readouterr().err
+
+
+def test_another_planet_has_its_own_radius():
+    kde = KDE(points := geopandas.GeoSeries.from_xy([0], [0], crs="IAU_2015:49900"), 50)
+    assert kde.pdf([[0, 1]]) == pytest.approx(KDE([[0, 0]], 50, sphere=3396.19).pdf([[0, 1]]))
+    assert kde.to_xarray(4).rio.crs == points.crs
