@@ -261,6 +261,9 @@ JOBS = {
     "abramson": (1, lambda x: gpukde.KDE(x, 0.3, adaptive="abramson").grid(), 11),
     "nrd0": (1, lambda x: gpukde.select_bandwidth(x, "nrd0"), 5),
     "isj": (1, lambda x: gpukde.select_bandwidth(x, "isj"), 23),
+    "sj": (1, lambda x: gpukde.select_bandwidth(x, "sj"), 27),
+    "missing rows": (1, lambda x: gpukde.evaluate(cupy.sqrt(x - 2), x[:9], 0.3, nan_policy="omit"), 10),
+    "columns with factors": (2, lambda x: gpukde.KDE(x[:, 0], 0.3, weights=x**2, bw_factors=x[:, 1] + 5).pdf(0), 25),
     "sweep": (1, lambda x: gpukde.KDE(x, 0.3, kernel="biweight", weights=abs(x[:, 0]) + 1).leave_one_out(), 12),
     "swept slopes": (1, lambda x: gpukde.KDE(x, 0.3, kernel="exponential").gradient(x), 10),
     "swept cdf": (1, lambda x: gpukde.KDE(x, 0.3, kernel="epanechnikov").cdf(x), 6),
@@ -273,10 +276,11 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS)
 def test_only_summaries_cross(emulator, rng, job):
+    """Under a byte for each point."""
     d, call, most_waits = JOBS[job]
     points = cupy.asarray(rng.normal(size=(60_000, d)).clip(-4, 4))
     counts = count(lambda: call(points))
-    assert counts.bytes_in + counts.bytes_out < 250_000
+    assert counts.bytes_in + counts.bytes_out < len(points), counts
     assert counts.waits <= most_waits
 
 

@@ -25,8 +25,6 @@ class PairKernels(Protocol):
     def order(self, x: Buffer, whitening: Whitening, guide: Any) -> Buffer:
         """The rows, sorted by their leaf in a k-d tree. The CPU takes that `Tree` as a guide. A GPU grows its own."""
 
-    def ordered_run(self, d: int) -> int: ...
-
     def whiten(
         self,
         x: Buffer,

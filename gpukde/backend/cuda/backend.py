@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import to_host
 from gpukde.backend.constants import SLACK, SUM
 from gpukde.backend.cuda.device import Device
 from gpukde.backend.cuda.runtime import Runtime
@@ -102,7 +103,7 @@ class CudaBackend(Device):
         self.launch(
             _ROWS, "kde_outer_sums", len(out) * blocks * WARP, x, w, n, d, whitening, weight_scale, len(out), out
         )
-        return self.download(out).sum(axis=0)
+        return self.download(out)[0] if len(out) == 1 else to_host(self.array(out).sum(axis=0))
 
     def near_images(self, x: Buffer, among: Buffer | None, image: NDArray, joined: bool, room: Buffer) -> Buffer:
         n = len(x if among is None else among)

@@ -66,9 +66,6 @@ class CudaPairs(Launches):
         gpu.launch(_ORDER, "kde_split_runs", -(-n // RUN) * WARP, *rows, order, keys, block=WARP)
         return keys
 
-    def ordered_run(self, d: int) -> int:
-        return RUN
-
     def whiten(
         self,
         x: Buffer,
