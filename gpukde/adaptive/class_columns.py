@@ -18,13 +18,12 @@ from gpukde.model.estimate import Model
 
 
 def _column(model: Model, request: Request, column: int) -> tuple[Model, Request]:
-    """Its rows are picked on the host."""
     assert request.payload is not None
-    cpu = registry.cpu(request.threads)
-    alone = column_request(request, request.payload, cpu, column)
-    x, w = (
-        cast(Table, table).rows(cpu, 0, alone.points.table.n) for table in (alone.points.table, alone.points.weights)
-    )
+    # A sparse column's rows are picked on the host.
+    backend = registry.cpu(request.threads) if request.payload.is_sparse else model.sample.backend
+    alone = column_request(request, request.payload, backend, column)
+    tables = alone.points.table, cast(Table, alone.points.weights)
+    x, w = (backend.array(table.rows(backend, 0, table.n)) for table in tables)
     sample, factors = model.sample.with_rows(x, w, model.sample.domain), alone.spec.factors
     model = model._replace(sample=sample, log2_scale=alone.log2_scale, payload=None).with_factors(factors)
     return model, model.request(request.locations, request.log)

@@ -12,6 +12,7 @@ from gpukde.backend import registry
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import NEGATIVE
 from gpukde.backend.protocol import Backend
+from gpukde.backend.runs import sort_by_key
 from gpukde.engine import tuning
 from gpukde.engine.planner import routes
 from gpukde.engine.planner.explain import make_plan
@@ -49,12 +50,9 @@ def _some_locations(sample: Sample, locations: Table, count: int) -> NDArray:
 
 def _rows_by_key(sample: Sample, keys: Array) -> list[Array]:
     """The rows that have each key from zero up, in their order."""
-    size, xp = int(keys.max()) + 1, sample.xp
-    if sample.gpu is None:
-        counts, order = registry.cpu(sample.threads).sort_by_key(keys, size)
-        return np.split(np.arange(len(keys), dtype=np.int32) if order is None else order, counts.cumsum()[:-1])
-    ranked = keys.argsort().astype(np.int32)
-    return [ranked[start:stop] for start, stop in pairwise(keys[ranked].searchsorted(xp.arange(size + 1)).tolist())]
+    bounds, order = sort_by_key(keys, int(keys.max()) + 1)
+    order = sample.xp.arange(len(keys), dtype=np.int32) if order is None else order
+    return [order[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
 def _rungs(model: Model, z: Array, widths: Array, locations: Table) -> list[Rung]:

@@ -222,8 +222,8 @@ def fit(data: Data, shape: Shape, options: Options, lasting: bool) -> Model:
 
         _check_images(model)
         model = model.with_factors_from(lambda fixed: _capped(fixed, abramson_factors(fixed)))
-    elif shape.bw_factors is not None and payload is not None:
-        # A column's rows, and so its factors, are picked on the host.
+    elif shape.bw_factors is not None and payload is not None and payload.is_sparse:
+        # A sparse column's rows, and so its factors, are picked on the host.
         model = model.with_factors(read_factors(shape.bw_factors, sample))
     elif shape.bw_factors is not None:
         given = read(shape.bw_factors, "bw_factors")

@@ -168,7 +168,7 @@ class Points:
         self.counts = {POSITIVE: 0, NEGATIVE: 0}
         for start, stop in self._spans(backend, self.is_narrow):
             x, w = self._read(backend, start, stop)
-            bad = backend.download(backend.select(x, w, BAD))
+            bad = backend.array(backend.select(x, w, BAD))
             self.bad_rows += len(bad)
             if len(bad):
                 self.first_bad_row = min(self.first_bad_row, start + int(bad.min()))

@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.adaptive.nodes import node_masses, node_step
+from gpukde.backend.arrays import to_host
 from gpukde.backend.records import GAUSSIAN
 from gpukde.backend.reductions import dot, fetch
+from gpukde.engine import tuning
 from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.engine.planner import routes
 from gpukde.engine.tables import GridTable
@@ -71,7 +73,12 @@ class _Functionals:
         )
         if sample.domain is not None:
             x = sample.domain.bring_in(0, x[:, 0], sample.points.box)[:, None]
-        return points._replace(sample=sample.with_rows(x, masses, sample.domain), x=x, shares=masses)
+        views = sample.views
+        if sample.options.backend == "auto" and len(x) ** 2 <= tuning.GPU_LEAST_PAIRS:
+            # The CPU sums so few nodes in less time than each trial's launches would take.
+            sample, views, x, masses = sample._replace(gpu=None), (), to_host(x), to_host(masses)
+        nodes = sample.with_rows(x, masses, sample.domain)._replace(inherited=views)
+        return points._replace(sample=nodes, x=x, shares=masses)
 
     def __call__(self, width: float, total: int) -> NDArray:
         """Those of one `total` order for this pilot `width`, as a symmetric tensor."""
