@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import registry
-from gpukde.backend.constants import BAND, SIDE
+from gpukde.backend.constants import BAND, NEIGHBOURS, SIDE
 from gpukde.backend.lattice import page_cells
 from gpukde.backend.records import Mesh
 from gpukde.engine import tuning
@@ -31,8 +31,10 @@ _LATENCIES = 25
 _SAMPLE, _SCALES = 1 << 13, np.array([0.25, 1.0, 2.0, 4.0, 8.0])
 # Scattered locations are taken or left in blocks of about this side, which need at least so many of them.
 _BLOCK, _LEAST_BLOCK = 4.0, 8
-# The points in a unit of space at which the spline for scattered locations should be cheapest.
-_DENSITY = 30
+# Points in a unit of space: where the spline for scattered locations should be cheapest, and where none can pay.
+_DENSITY, _LEAST_DENSITY = 30, 0.3
+# Points that are farther from the anchor are left to a later stage.
+_FARTHEST = 600
 # Pairs take so many times as long in the tails as a sample of the points suggests, and so many among the points.
 FAR_PAIRS, _NEAR_PAIRS = 2, 0.6
 # What a location costs pairs when no point is near, in pairs.
@@ -71,7 +73,7 @@ class Sparse:
         self._anchor, self._menu, self._rate, self._power = anchor, menu, rates(job), job.backend.power
         d, rate, results = job.points.d, self._rate, blurred_lattices(job)
         self._most_pages = room / 8 / SIDE**d / (_HELD + bool(job.walls))
-        self._product, self._node = results * rate.product / self._power, results * rate.node / self._power
+        self._product, self._node = results * rate.product / self._power, 2 * results * rate.node / self._power
         spread = stencil_lines(menu.order, d, rate.stencil) * rate.spread + rate.order
         self._start = point_set.n * spread / self._power + _LATENCIES * rate.latency + rate.stage
 
@@ -94,6 +96,15 @@ class Sparse:
         window = Window(*(tuple(values.tolist()) for values in (self._anchor, low, high)))
         guarded = bool((low > least).any() or (high < most).any())
         return LatticeMethod(spline, window, guarded, reach, spline if gathers else None, margin)
+
+    def _crowded_box(self, best: int) -> tuple[NDArray, NDArray]:
+        """Around the sampled points that are dense enough to matter. A wider window would blunt the culling after it."""
+        job, d, z = self._job, self._job.points.d, whiten(self._job, self._seen.points, self._anchor)
+        columns, z = z.T.copy(), z[np.abs(z).max(axis=1) < _FARTHEST][: len(z) // 4]
+        radii = np.sqrt(registry.host(job.backend).probe(columns, z, 0.0)[-1])[:, None]
+        widest = (NEIGHBOURS * self._point_set.n / columns.shape[1] / _LEAST_DENSITY) ** (1 / d) / 2
+        dense, pad = radii <= widest, radii + self._menu.reach[best]
+        return (z - pad).min(axis=0, initial=np.inf, where=dense), (z + pad).max(axis=0, initial=-np.inf, where=dense)
 
     def _occupied(self, mesh: Mesh) -> tuple[NDArray, NDArray]:
         backend, cells = self._job.backend, page_cells(mesh)
@@ -165,11 +176,7 @@ class Sparse:
         times = self._start + targets.size * read
         scores = times + n / _DENSITY / menu.step**d * by_node
         best = int(np.where(menu.reader_step == menu.step, scores, np.inf).argmin())
-        if 1.5 * times[best] > limit:
-            return None
-        z = whiten(job, seen.points, self._anchor)
-        pad = (z.max(axis=0) - z.min(axis=0)) / 2 + 2 * menu.reach[best]
-        if (method := self._method(best, z.min(axis=0) - pad, z.max(axis=0) + pad, True)) is None:
+        if 1.5 * times[best] > limit or (method := self._method(best, *self._crowded_box(best), True)) is None:
             return None
         mesh = lattice_mesh(job, method, tuple(range(d)))
         wider, places = second_lattice(method, mesh)
@@ -205,7 +212,7 @@ class Sparse:
                 share = min(crowds[ranked].sum() / targets.size, 1)
                 own = found.total + share * targets.size * read[best]
                 total = own + by_pairs[~taken].sum() + pairs.setup * math.sqrt(1 - share)
-                pays = own < by_pairs[ranked].sum() + pairs.setup * share and total < limit
+                pays = own < by_pairs[ranked].sum() + pairs.setup * share and total < tuning.LATER_GAIN * limit
                 return found._replace(total=total) if pays else None
             # A later stage may take those that did not fit.
             ranked = ranked[: len(ranked) * 2 // 3]
