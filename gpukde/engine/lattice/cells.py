@@ -16,6 +16,15 @@ from gpukde.engine.lattice.window import Window
 _PITCH, _MOST = 1.5, 400
 
 
+def cells_across(job: Job, length: float) -> int:
+    """How many cells lie along each axis of a window whose longest side is so long."""
+    usual = tuning.CULLING_CELLS[job.points.d] - 2
+    if job.points.d == 2 and (job.backend.device is None or job.shared):
+        # A wide window gets more, while products of them cost little beside a pass over the points.
+        return max(usual, int(min(length / _PITCH, 2 * job.points.n ** (1 / 3), _MOST)))
+    return usual
+
+
 class Cells(NamedTuple):
     """Cells over a window, with one more at each end for all beyond, and where each starts and stops on each axis."""
 
@@ -26,10 +35,7 @@ class Cells(NamedTuple):
     @classmethod
     def over(cls, job: Job, window: Window) -> "Cells":
         low, high = np.array(window.low) - 0.01, np.array(window.high) + 0.01
-        inner = tuning.CULLING_CELLS[job.points.d] - 2
-        if job.points.d == 2 and (job.backend.device is None or job.shared):
-            # A wide window gets more, while products of them cost little beside a pass over the points.
-            inner = max(inner, int(min((high - low).max() / _PITCH, 2 * job.points.n ** (1 / 3), _MOST)))
+        inner = cells_across(job, (high - low).max())
         pitch = (high - low) / inner
         transform = np.vstack([window.anchor, 1 - low / pitch, job.to_bandwidths / pitch[:, None]])
         edges = low[:, None] + pitch[:, None] * np.arange(-1, inner + 2)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gpukde.backend.constants import BAND
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
+from gpukde.engine.lattice.cells import cells_across
 from gpukde.engine.lattice.core import Core, find_core
 from gpukde.engine.lattice.method import LatticeMethod, longest_run, tap_rounding
 from gpukde.engine.lattice.spline import ORDERS, Spline
@@ -234,7 +235,9 @@ def lattice_cost(
         return None
     method, points_time = method_of(anchor, boxes, box, menu, best, margin, not grid), by_point[box, best]
 
-    search = _SEARCH_LATENCIES[d] * rate.latency + rate.stage / 4
+    # A wide window has more cells to search.
+    width = max(cells_across(job, float((boxes.high - boxes.low)[box].max())) / tuning.CULLING_CELLS[d], 1)
+    search = _SEARCH_LATENCIES[d] * rate.latency * width**2 + rate.stage / 4
     if points_time > 2 * search and (found := _best_core(job, n, grid, boxes, box, menu, best, method.margin)):
         spline, core_time, core_memory = found
         limit, rest = score[box, best] + points_time, np.where(memory[box] + core_memory > room, np.inf, score[box])

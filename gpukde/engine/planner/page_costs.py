@@ -28,7 +28,7 @@ _MOST_PAGES, _LONGEST_SIDE = 1 << 23, 1 << 12
 # The host's time for a sparse lattice, in latencies.
 _LATENCIES = 25
 # The points that show how much space they all take up, and the sides of the cells that they are counted in.
-_SAMPLE, _SCALES = 1 << 13, np.array([0.25, 1.0, 2.0, 4.0, 8.0])
+_SAMPLE, _SCALES = 1 << 13, np.array([0.5, 2.0, 8.0])
 # Scattered locations are taken or left in blocks of about this side, which need at least so many of them.
 _BLOCK, _LEAST_BLOCK = 4.0, 8
 # Points in a unit of space: where the spline for scattered locations should be cheapest, and where none can pay.
@@ -54,9 +54,9 @@ class SparseCost(NamedTuple):
 
 def _volumes(z: NDArray, n: int, sides: NDArray) -> NDArray:
     """About how much space the cells of these sides take up that hold `n` points, of which `z` is a sample."""
-    logs = []
+    logs, z = [], z.clip(-1e5, 1e5)
     for side in _SCALES:
-        counts = np.unique(keys_of((z.clip(-1e5, 1e5) // side).astype(np.int64)), return_counts=True)[1]
+        counts = np.unique(keys_of(np.floor(z / side).astype(np.int64)), return_counts=True)[1]
         # The cells that were met only once show how fast more points find new ones.
         cells = len(counts) * max(n / len(z), 1) ** np.mean(counts == 1)
         logs.append(math.log(cells * side ** z.shape[1]))
