@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# The nodes on each side that a stencil reads, and the most Gaussians that a zone may take.
-_TAPS, _MOST_GAUSSIANS = 7, 21
+# The nodes on each side that a stencil reads, and the most Gaussians and rows that a zone may have.
+_TAPS, _MOST_GAUSSIANS, _MOST_ROWS = 7, 21, 512
 
 
 def node_spacing(error: float, first: float) -> float:
@@ -68,7 +68,8 @@ class Zones:
         length = radius / math.tan(min((abs(y).max() + 2 * self._far) / radius, 1.45))
         height, self.y_variance = min(max(length / 30, 5), 16), min(max(math.log(length / 7) / 4, 0.25), 0.8)
         self.y_step = node_spacing(error / 8, self.y_variance)
-        cuts = [0, *np.flatnonzero(np.diff((y - y.min()) // height)) + 1, len(y)]
+        starts = np.flatnonzero(np.diff((y - y.min()) // height)) + 1
+        cuts = [*np.union1d(starts, range(0, len(y), _MOST_ROWS)).tolist(), len(y)]
         self.all = [zone for rows in map(slice, cuts, cuts[1:]) if (zone := self._zone(rows, y[rows]))]
         share, least = max(self.y_variance, 0.5), min((zone.variances.min() for zone in self.all), default=1.0)
         self.x_variance, self.x_step = share * least, node_spacing(error / 8, share) * math.sqrt(least)

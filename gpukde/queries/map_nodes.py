@@ -32,14 +32,14 @@ from gpukde.interop.tables import ChangedTable, stored, table_of, worked_out
 from gpukde.model.estimate import Model
 from gpukde.model.zones import Zone, Zones, node_spacing, widening
 
-# Shares of the tolerance. The sums at the nodes have most, so that they can be in float32. The matrices have a small
-# one, and as much again because their error is measured on a sample. What lies under the floor has a third.
+# Shares of the tolerance. The sums at the nodes have most, so that they can be in float32. The matrices have two small
+# ones, because their error is measured on a sample, and the floor has one.
 _FIRST, _SMALL = 0.7, 0.08
 # The nodes serve locations that have a point of mean weight within this distance.
 _SERVED = 6.0
 # A zone is of no use if it cannot serve values down to this share of all the weight.
 _USEFUL = 1e-6
-# The most nodes, and the numbers in a block of work on them.
+# The most nodes, or numbers in any other array, and the usual numbers in a block of work.
 _MOST_NODES, _BLOCK = 1 << 25, 1 << 21
 
 
@@ -59,10 +59,8 @@ class _Map:
 
     def __init__(self, model: Model, request: Request, grid: GridTable) -> None:
         self.model, self.grid, self.backend, self.error = model, grid, model.sample.backend, _SMALL * request.rtol
-        self.sphere, self.std = (
-            Coordinates(sphere=model.sample.coordinates.sphere),
-            UNITS / request.whitening.matrix[:, 0],
-        )
+        self.sphere = Coordinates(sphere=model.sample.coordinates.sphere)
+        self.std = UNITS / request.whitening.matrix[:, 0]
         self.request, domain = request._replace(locations=self.sphere.engine_table(grid, "grid")), request.domain
         # The most that the points add up to, with their images.
         self.weight = sum(points.weight for points in request.point_sets(self.backend))
@@ -78,10 +76,8 @@ class _Map:
         """The planner's time for `m` locations like those `at`."""
 
         def plan(backend: Backend) -> float:
-            job, targets = (
-                request.job(backend),
-                Targets(backend, at if at is request.locations else at.rows(backend, 0, at.n)),
-            )
+            job = request.job(backend)
+            targets = Targets(backend, at if isinstance(at, GridTable) else at.rows(backend, 0, at.n))
             return sum(choose(job, each, targets, m, "auto", True).nanoseconds for each in request.point_sets(backend))
 
         return self.model.sample.fastest(plan, request, dry=True)
@@ -141,7 +137,8 @@ class _InSpace:
     def __init__(self, job: _Map) -> None:
         self.job, self.radius = job, cast(float, job.sphere.sphere) / job.std[0]
         self.zones = Zones(job.grid.axes[1] * DEGREE * self.radius, self.radius, job.error, job.term_floor)
-        longitudes, self.layers = np.unwrap(job.grid.axes[0], period=360), math.prod(map(len, job.grid.axes[2:]))
+        longitudes = np.unwrap(job.grid.axes[0] % 360, period=360)
+        self.layers = math.prod(map(len, job.grid.axes[2:]))
         self.middle = (longitudes.min() + longitudes.max()) / 2
         x, step = (longitudes - self.middle) * DEGREE * self.radius, self.zones.x_step
         padded, pitch = np.pad(x, (0, -len(x) % BAND), "edge"), (x[-1] - x[0]) / max(len(x) - 1, 1)
@@ -158,17 +155,19 @@ class _InSpace:
         """How many nodes in x a block of columns reads."""
         return math.ceil((self.span + 2 * self.zones.window(zone)) / self.step) + 2
 
-    def _share(self, zones: list[Zone]) -> float:
-        """That of the grid's rows which are in none of the zones."""
+    def _left_out(self, zones: list[Zone]) -> float:
+        """The share of the grid's rows that are in none of the zones."""
         return 1 - sum(len(zone.y) for zone in zones) / len(self.job.grid.axes[1])
 
     def _cost(self, zones: list[Zone], direct: float) -> float:
         """Of all but the sums at the nodes."""
-        total = self.job.direct_cost(left) if (left := self._share(zones)) else routes.MAP_TAILS * direct
+        total = self.job.direct_cost(left) if (left := self._left_out(zones)) else routes.MAP_TAILS * direct
         for zone in zones:
             count, lines, along = len(zone.variances), len(zone.y) * self.layers, self._length(zone) * self.x.size
             products = count * lines * (len(zone.nodes) * self.width + along)
             entries = count * along / (len(self.x) if self.is_even else 1)
+            if max(entries, count * len(zone.y) * self.width) > _MOST_NODES:
+                return math.inf
             total += routes.map_zone_cost(self.job.backend, products, entries, lines * self.x.size)
         return total
 
@@ -195,10 +194,8 @@ class _InSpace:
             return None
         nodes = range(min(zone.nodes.start for zone in zones), max(zone.nodes.stop for zone in zones))
         size = len(nodes) * self.layers * self.width
-        if (
-            size > _MOST_NODES
-            or rest + routes.least_map_cost(self.job.backend, self.job.request.points.n, size) > limit
-        ):
+        least = routes.least_map_cost(self.job.backend, self.job.request.points.n, size)
+        if size > _MOST_NODES or least + rest > limit:
             return None
         first = self._first(nodes)
         if (flat := self.job.cost(first, first.locations, size)) + rest > limit:
@@ -223,7 +220,7 @@ class _InSpace:
         sums = job.model.values(first).reshape(len(nodes), self.layers, width)
         # Bands skip zeros.
         xp.copyto(sums, 0.0, where=abs(sums) < first.atol)
-        if self._share([fit[0] for fit in fits]):
+        if self._left_out([fit[0] for fit in fits]):
             out[:] = math.nan
         values = out.reshape(len(job.grid.axes[0]), -1, self.layers)
         for zone, weights, floor in fits:
@@ -277,8 +274,9 @@ def _in_time(job: _Map) -> MapNodes | None:
 
 def is_map(model: Model, locations: Table) -> bool:
     """Whether the locations are a grid on a sphere, and the kernels a Gaussian of one width with one weight each."""
+    sample, is_plain = model.sample, model.spec.is_plain and model.payload is None and model.neighbors is None
     is_grid = isinstance(stored(locations), GridTable)
-    return is_grid and model.sample.coordinates.sphere is not None and model.spec.is_plain and model.payload is None
+    return is_grid and is_plain and sample.coordinates.sphere is not None and not sample.data.table.lazy
 
 
 def plan_map(model: Model, request: Request) -> MapNodes | None:
