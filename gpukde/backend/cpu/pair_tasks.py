@@ -42,9 +42,6 @@ class CpuPairs(Host):
         tree.sort_by_key(leaves, np.zeros(len(guide.axes), np.int32), order)
         return order
 
-    def ordered_run(self, d: int) -> int:
-        return 1
-
     def whiten(
         self,
         x: NDArray,
