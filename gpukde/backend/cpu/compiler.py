@@ -4,6 +4,7 @@ A kernel counts no references, so it cannot return an array, and makes one only 
 """
 
 import gc
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -11,9 +12,10 @@ from typing import Any, ClassVar
 
 from llvmlite import binding
 from llvmlite import ir as llvm
-from numba.core import cgutils, codegen, compiler, errors, ir, lowering, typed_passes, types, untyped_passes
+from numba.core import cgutils, codegen, compiler, errors, ir, ir_utils, lowering, typed_passes, types, untyped_passes
 from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.registry import cpu_target
+from numba.core.rewrites.static_getitem import RewriteConstGetitems
 from numba.core.runtime import rtsys
 
 from gpukde.backend.cpu import stand_ins
@@ -24,6 +26,10 @@ _OPTIONS = {"nopython": True, "_nrt": False, "forceinline": True, "error_model":
 
 class _Kernel(codegen.JITCodeLibrary):
     """The code of a kernel and its helpers, optimised once. Numba would run three pipelines on each of them."""
+
+    def add_linking_library(self, library: Any) -> None:
+        if library is not rtsys.library:
+            super().add_linking_library(library)
 
     def _optimize_functions(self, module: Any) -> None:
         pass
@@ -66,15 +72,18 @@ class _Typing:
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class _UseStandIns(FunctionPass):
-    _name = "gpukde_stand_ins"
+class _Rewrite(FunctionPass):
+    """Puts in the stand-ins, and marks constant indices, which the typing of tuples needs."""
+
+    _name = "gpukde_rewrite"
 
     def __init__(self) -> None:
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
         known: dict[str, Any] = {}
-        for block in state.func_ir.blocks.values():
+        blocks, constant_indices = state.func_ir.blocks, RewriteConstGetitems(state)
+        for label, block in blocks.items():
             for line in block.find_insts(ir.Assign):
                 value, found = line.value, None
                 if isinstance(value, ir.Global):
@@ -83,11 +92,34 @@ class _UseStandIns(FunctionPass):
                     found = getattr(known.get(value.value.name), value.attr, None)
                 if callable(found) and found in stand_ins.TABLE:
                     line.value = ir.Global("stand_in", stand_ins.TABLE[found], line.loc)
+            if constant_indices.match(state.func_ir, block, None, None):
+                blocks[label] = constant_indices.apply()
+        state.func_ir._definitions = ir_utils.build_definitions(blocks)
         return True
 
 
 class _Lower(lowering.Lower):
     """Shorter ways to LLVM code for the commonest lines. The others take Numba's."""
+
+    def init(self) -> None:
+        lines = [line for block in self.blocks.values() for line in block.find_insts(ir.Assign)]
+        self._assignments, self._values = Counter(line.target.name for line in lines), dict[str, Any]()
+
+    def getvar(self, name: str) -> Any:
+        if name not in self.varmap:
+            with self.builder.goto_entry_block():
+                self.varmap[name] = self.builder.alloca(self.context.get_value_type(self.typeof(name)))
+        return self.varmap[name]
+
+    def loadvar(self, name: str) -> Any:
+        return self._values[name] if name in self._values else self.builder.load(self.getvar(name))
+
+    def storevar(self, value: Any, name: str, argidx: Any = None) -> None:
+        # After ReconstructSSA, a variable that is set once is set on every path to its uses, so it needs no memory.
+        if self._assignments[name] == 1 and name not in self.varmap:
+            self._values[name] = value
+        else:
+            self.builder.store(value, self.getvar(name))
 
     def _load(self, variable: Any, kind: Any) -> Any:
         return self.context.cast(self.builder, self.loadvar(variable.name), self.typeof(variable.name), kind)
@@ -127,13 +159,22 @@ class _Lower(lowering.Lower):
         value = self.context.get_function(operator, signature)(self.builder, args)
         return self.context.cast(self.builder, value, signature.return_type, result)
 
+    def lower_expr(self, result: Any, expression: Any) -> Any:
+        if expression.op not in ("pair_first", "pair_second"):
+            return super().lower_expr(result, expression)
+        pair, index = expression.value.name, int(expression.op == "pair_second")
+        kind = self.typeof(pair).second_type if index else self.typeof(pair).first_type
+        return self.context.cast(self.builder, self.builder.extract_value(self.loadvar(pair), index), kind, result)
+
     def lower_block(self, block: Any) -> None:
-        self.pre_block(block)
         label, is_kernel = next(key for key in self.blocks if self.blocks[key] is block), not self.flags.no_compile
         if is_kernel and label == self.firstblk:
             stand_ins.allow_arrays(self.builder)
         for line in block.body:
             self.loc = line.loc
+            if isinstance(line, ir.Assign):
+                self.storevar(self.lower_assign(self.typeof(line.target.name), line), line.target.name)
+                continue
             if is_kernel and isinstance(line, ir.Return):
                 stand_ins.free_arrays(self.builder)
             self.lower_inst(line)
@@ -160,7 +201,7 @@ class _Lower(lowering.Lower):
                 array = cgutils.alloca_once(builder, context.get_value_type(kind))
                 api.numba_array_adaptor(value, builder.bitcast(array, api.voidptr))
                 return builder.load(array)
-            return api.to_native_value(kind, value).value
+            return api.long_as_longlong(value) if kind == types.int64 else api.to_native_value(kind, value).value
 
         def read_items(kinds: Any, values: Any) -> list[Any]:
             return [read(kind, api.tuple_getitem(values, k)) for k, kind in enumerate(kinds)]
@@ -169,7 +210,8 @@ class _Lower(lowering.Lower):
         status, result = context.call_internal_no_propagate(builder, kernel, kernel.restype(*kernel.argtypes), args)
         api.restore_thread(thread)
         with cgutils.if_unlikely(builder, status.is_error):
-            self.call_conv.raise_error(builder, api, status)
+            # Kernels raise nothing of their own.
+            api.err_set_string("PyExc_MemoryError", "a kernel could not make one of its arrays")
             builder.ret(api.get_null_object())
         builder.ret(api.from_native_return(kernel.restype, result, None))
         self.library.add_ir_module(module)
@@ -187,8 +229,7 @@ _PASSES = (
     untyped_passes.FixupArgs,
     untyped_passes.RewriteSemanticConstants,
     untyped_passes.DeadBranchPrune,
-    _UseStandIns,
-    untyped_passes.GenericRewrites,
+    _Rewrite,
     untyped_passes.ReconstructSSA,
     typed_passes.NopythonTypeInference,
     typed_passes.PreLowerStripPhis,
