@@ -1,4 +1,4 @@
-// Sums kernels' masses in boxes. gpukde/backend/protocol.py describes the arguments, and
+// Sums kernels' masses in boxes. gpukde/backend/pairs.py describes the arguments, and
 // gpukde/backend/cpu/cumulative.py is the twin of this file.
 #include "common.cuh"
 

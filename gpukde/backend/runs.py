@@ -36,7 +36,7 @@ class Runs:
     def keys(self) -> Array:
         """Each row's run."""
         if self.xp is np:
-            return np.arange(len(self.counts), dtype=np.int32).repeat(self.counts)
+            return np.arange(len(self.counts), dtype=np.min_scalar_type(len(self.counts))).repeat(self.counts)
         rows = self.xp.arange(int(self.counts.sum()))
         return self.xp.asarray(self.starts[1:]).searchsorted(rows, "right").astype(np.int32)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array, namespace
 from gpukde.backend.constants import BY_SOURCE, BY_TARGET, DECAY, SLOPE_REACH, UNSCALED
 from gpukde.backend.records import GAUSSIAN, Profile, Term
+from gpukde.engine.cache import Cache
 
 
 class Moments(NamedTuple):
@@ -47,13 +48,14 @@ class Masses(NamedTuple):
 
     A location lists a box's edges. On an axis, the mass is the sum of each edge's sign times the mass below it. `edges`
     holds each one's axis, in order; its sign; and its place, if all boxes share that. `PairKernels.cumulate` defines
-    `reach` and `series`. The points will be asked about so many `boxes` in all.
+    `reach` and `series`. The points will be asked about so many `boxes` in all, and `cache` is for those requests.
     """
 
     edges: tuple[tuple[int, float, float | None], ...]
     reach: NDArray
     series: NDArray
     boxes: int
+    cache: Cache
 
 
 class KernelSpec(NamedTuple):

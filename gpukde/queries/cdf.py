@@ -15,7 +15,9 @@ from gpukde.backend.arrays import Array, namespace, to_host
 from gpukde.backend.constants import DECAY, NEGATIVE
 from gpukde.backend.records import GAUSSIAN
 from gpukde.backend.reductions import fetch, values_at_shares
+from gpukde.engine import tuning
 from gpukde.engine.boundaries.domain import Domain, wrap
+from gpukde.engine.cache import Cache
 from gpukde.engine.kernel_spec import KernelSpec, Masses
 from gpukde.engine.planner import routes
 from gpukde.engine.request import LATTICE_DIMENSIONS
@@ -85,7 +87,7 @@ class Distribution:
     """
 
     def __init__(self, model: Model, tolerance: float, boxes: int) -> None:
-        self._boxes = boxes
+        self._boxes, self._cache = boxes, Cache(tuning.CACHE_SHARE)
         self._model, self._sample, self._tolerance = model, model.sample, tolerance
         self._x, w, kept = model.sample.rows()
         self._xp, self._factors = model.sample.xp, model.factors_at(kept)
@@ -156,13 +158,15 @@ class Distribution:
                 return [(table, kept), (None, rows[xp.flatnonzero(~inner)])]
         return [(None, rows)]
 
-    def _summed(self, rows: Array | slice) -> Model:
-        """The model of those rows alone, with weights that are shares."""
-        model, equal = self._model, self._sample.points.weights is None
-        sample = self._sample.with_rows(self._x[rows], None if equal else self._w[rows], rtol=self._tolerance)
-        spec = KernelSpec(model.profile, None if self._factors is None else self._factors[rows])
-        log2_scale = -math.log2(self._magnitude) if equal else sample.points.weight_exponent
-        return Model(sample, model.bandwidth, spec, model.whitening, log2_scale)
+    def _summed(self, rows: Array | None) -> Model:
+        """The model of those rows, or of all, with weights that are shares."""
+        model, sample, log2_scale = self._model, self._sample, -math.log2(self._magnitude)
+        factors = model.spec.factors
+        if rows is not None or sample.data.table.lazy:
+            some = slice(None) if rows is None else rows
+            sample = sample.with_rows(self._x[some], self._w[some])
+            factors, log2_scale = None if self._factors is None else self._factors[some], sample.points.weight_exponent
+        return Model(sample, model.bandwidth, KernelSpec(model.profile, factors), model.whitening, log2_scale)
 
     @cached_property
     def _shares(self) -> tuple[list[CumulativeTable], Model | None]:
@@ -173,7 +177,7 @@ class Distribution:
             if tables := [table for table, _ in runs if table]:
                 left = [rows for table, rows in runs if not table and len(rows)]
                 return tables, self._summed(self._xp.concatenate(left)) if left else None
-        return [], self._summed(slice(None))
+        return [], self._summed(None)
 
     def _untilted(self, edges: Sequence[Edges], m: int) -> Array:
         (tables, model), sums = self._shares, self._xp.zeros(m)
@@ -183,9 +187,10 @@ class Distribution:
             return sums
         reach, series = mass_series(model.profile, max(self._tolerance / 2 / sum(self._count), 1e-14))
         layout = [(k, sign, None if at.ndim else float(at)) for k, axis in enumerate(edges) for sign, at in axis]
-        spec = model.spec._replace(masses=Masses(tuple(layout), reach * model.bandwidth.std, series, self._boxes))
+        summed = Masses(tuple(layout), reach * model.bandwidth.std, series, self._boxes, self._cache)
         boxes = table_of(_as_columns(self._xp, [at for axis in edges for _, at in axis], m))
-        return sums + model.values(model.request(boxes, False)._replace(spec=spec))
+        request = model.request(boxes, False)._replace(spec=model.spec._replace(masses=summed), rtol=self._tolerance)
+        return sums + model.values(request)
 
     def _tilt(self, edges: Sequence[Edges], m: int, tilt: NDArray) -> Array:
         """What a correlation adds in 2-D: by Plackett's identity, the density at the corners, integrated over it."""

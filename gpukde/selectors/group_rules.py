@@ -4,15 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array
-from gpukde.backend.runs import Runs, sort_by_key
+from gpukde.backend.runs import Runs
 from gpukde.engine.sorting import sorting_order
 from gpukde.selectors import rules
 
 
 def _ranges(runs: Runs, values: Array, shares: Array | None, sizes: NDArray) -> NDArray:
     order = sorting_order(values)
-    if (by_group := sort_by_key(runs.keys[order], len(sizes))[1]) is not None:
-        order = order[by_group]
+    order = order[runs.xp.argsort(runs.keys[order], kind="stable")]
     return rules.interquartile_ranges(values[order], None if shares is None else shares[order], runs.counts, sizes)
 
 

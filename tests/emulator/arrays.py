@@ -186,13 +186,13 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"):
     setattr(ndarray, f"__{_name}__", elementwise(getattr(operator, _name)))
 
 
-def _argsort(values, axis=-1):
+def _argsort(values, axis=-1, kind=None):
     """In 1-D CuPy sorts by radix. That is stable, and puts a NaN first if its sign is negative."""
     first = np.isnan(values) & np.signbit(values) & (values.ndim == 1)
     return np.lexsort([values, ~first], axis)
 
 
-ndarray.argsort = argsort = emulated(_argsort, needs_array=1)
+argsort, ndarray.argsort = emulated(_argsort, needs_array=1), emulated(_argsort, refused=["kind"])
 sort = emulated(lambda values, axis=-1: np.take_along_axis(values, _argsort(values, axis), axis), needs_array=1)
 
 

@@ -58,20 +58,20 @@ def _line(request: Request, backend: Backend, chunk: Chunk) -> tuple[Line, Buffe
 
 
 def sum_masses(request: Request, masses: Masses, backend: Backend, sink: Sink, report: Report) -> None:
-    """`kernel_sum`, for a request with masses, whose locations fit the memory. Its points must serve no other."""
+    """`kernel_sum`, for a request with masses, whose locations fit the memory."""
     points, boxes = request.points, request.locations.rows(backend, 0, request.locations.n)
     layout = np.array([(k, sign, 1 / masses.reach[k]) for k, sign, _ in masses.edges]).T.copy()
-    kept, tails = partial(points.cache(backend).get, backend), masses_sweep(request, masses, backend)
+    kept, tails = partial(masses.cache.get, backend), masses_sweep(request, masses, backend)
     sums, done = backend.xp.zeros(len(boxes)), 0
     for sign in points.counts:
         for chunk in points.chunks(backend, sign):
             start, done = done, done + len(chunk.x)
             if tails is None:
-                tiles = kept((chunk.key, "tiles"), partial(_tiles, request, masses, backend, chunk))
+                tiles = kept((backend.key, chunk.key, "tiles"), partial(_tiles, request, masses, backend, chunk))
                 progress = stretch(report, start / points.n, done / points.n)
                 sums += sign * backend.pairs.cumulate(*tiles, boxes, layout, masses.series, progress)
                 continue
-            line = kept((chunk.key, "line"), partial(_line, request, backend, chunk))
+            line = kept((backend.key, chunk.key, "line"), partial(_line, request, backend, chunk))
             for places, (_, side, shared) in zip(backend.array(boxes).T, masses.edges, strict=True):
                 if shared != -np.inf:
                     some = places if shared is None else places[:1]
