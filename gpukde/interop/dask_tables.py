@@ -156,7 +156,8 @@ def blocks_of(tables: Sequence[Table | None], sizes: Sequence[int]) -> list[tupl
     lazy = {k: table for k, table in enumerate(tables) if isinstance(table, DaskTable)}
     arrays: Sequence = [table.array.rechunk((tuple(sizes), -1)) for table in lazy.values()]
     # Optimising renames tasks, and a shuffle must stay the one that the caller's own array has.
-    if all(table.ordered for table in lazy.values()):
+    # An array of one layer has nothing to fuse, and if it is persisted on a cluster, Dask 2025.1 would lose it.
+    if all(table.ordered for table in lazy.values()) and all(len(array.dask.layers) > 1 for array in arrays):
         arrays = dask.optimize(*arrays)
     blocks = {k: array.to_delayed(optimize_graph=False).ravel() for k, array in zip(lazy, arrays, strict=True)}
     spans = list(pairwise(np.cumsum([0, *sizes]).tolist()))
