@@ -165,8 +165,11 @@ def _sparse(
     limit: float,
     room: float,
 ) -> LatticeCost | None:
-    """A sparse lattice that certifies at `least` so far, if it should take under `limit`. It must see every point."""
-    if point_set.listed is not None or limit <= _LEAST_SPARSE[job.points.d] * rates(job).latency:
+    """A sparse lattice that certifies at `least` so far, if it should take under `limit`.
+
+    One that is planned from a sample lacks pages, and only tells that a dense lattice is not the best.
+    """
+    if limit <= _LEAST_SPARSE[job.points.d] * rates(job).latency:
         return None
     grid = _banded_grid(job, targets)
     menu = candidates.splines(job, point_set, seen, not grid)
