@@ -61,7 +61,7 @@ GPU = Rates(
 )
 # On a card that is slow at float64, these shares of a rate slow down with it. They come from instruction counts.
 FLOAT64_SHARES = {"float64": 1, "fallback": 0.5, "pack": 0.2, "stencil": 1, "gather": 0.1, "product": 0.5, "entry": 1}
-# A row of a k-d tree, which the host builds for any back end.
+# A row of a k-d tree on the CPU.
 TREE = 100.0
 
 # Seconds that a GPU takes to start, and for the launches of any one job; bytes a second to and from it.
