@@ -125,3 +125,11 @@ def test_without_a_lattice_each_block_is_summed_alone(calls, monkeypatch, rng, o
     values = gpukde.evaluate(da.from_array(points, (40, 2)), at, log=True, **options)
     np.testing.assert_allclose(values, gpukde.evaluate(points, at, log=True, **options), 1e-10)
     assert not calls["blurs"]
+
+
+def test_a_sparse_lattice_is_not_shared(calls):
+    case = shapes.Generated(26)(np.random.default_rng(26), 400_000, 2)
+    grid, options = gpukde.Grid(*np.linspace(*case.box, 512).T), {"weights": case.weights, "backend": "cpu"}
+    values = gpukde.evaluate(da.from_array(case.points, (100_000, 2)), grid, case.bw, **options).compute()
+    np.testing.assert_allclose(values, gpukde.evaluate(case.points, grid, case.bw, **options), 2e-5, 2e-300)
+    assert not calls["blurs"]
