@@ -304,10 +304,10 @@ class Grouping:
             table: Any = at
             if ranges is not None:
                 ends, wide = self._small_ranges(small, m)
-                own = np.ascontiguousarray(np.linspace(ends[0], ends[1], m, axis=1))
+                ranges[small.groups] = np.linspace(ends[0], ends[1], m, axis=1)
                 for k, footprint in wide:
-                    own[k] = self._range(footprint, m)
-                ranges[small.groups], table = own, HostTable(own.reshape(-1, 1))
+                    ranges[small.groups[k]] = self._range(footprint, m)
+                table = HostTable((ranges if len(small.groups) == count else ranges[small.groups]).reshape(-1, 1))
             values = out if len(small.groups) == count else sample.xp.empty((len(small.groups), m))
             self._fill_small(self._small_model(sample, small, m), table, log, values)
             if values is not out:

@@ -28,7 +28,9 @@ def grouped_rule(rule: str, runs: Runs, x: Array, w: Array | None) -> tuple[NDAr
             return runs.sums(values) / counts if shares is None else runs.sums(values * shares)
 
         means = [mean(column) for column in x.T]
-        centred = [column - runs.repeat(centre) for column, centre in zip(x.T, means, strict=True)]
+        centred = [runs.repeat(-centre) for centre in means]
+        for k in range(d):
+            centred[k] += x[:, k]
         # What rounding left of the means is taken out of the squares.
         rests, covariances = [mean(column) for column in centred], np.empty((len(counts), d, d))
         for i, j in zip(*np.tril_indices(d), strict=True):
