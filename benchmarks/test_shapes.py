@@ -12,12 +12,12 @@ from tests import shapes
 from tests.mixture import Mixture
 
 # The planner was tuned on seeds under 200.
-SEEDS = range(200, 216)
+SEEDS = {2: range(200, 216), 3: range(200, 206)}
 evaluate = functools.partial(gpukde.evaluate, backend="cpu")
 
 
-def prepared(shape, size):
-    case = jobs.shaped(10**6, 2, shape)
+def prepared(shape, d, size):
+    case = jobs.shaped(10**6, d, shape)
     at = jobs.grid_over(case, size) if size else case.points
     return case, at, lambda: evaluate(case.points, at, case.bw, weights=case.weights)
 
@@ -30,14 +30,15 @@ def seconds(call):
 
 
 @pytest.mark.parametrize("who", ["clusters", "the slowest"])
-@pytest.mark.parametrize("size", [512, None])
-def test_generated(measure, size, who):
+@pytest.mark.parametrize(("d", "size"), [(2, 512), (2, None), (3, None)])
+def test_generated(measure, d, size, who):
     shape = shapes.clusters
     if who != "clusters":
-        shape = max(map(shapes.Generated, SEEDS), key=lambda shape: seconds(prepared(shape, size)[2]))
-    case, at, call = prepared(shape, size)
+        shape = max(map(shapes.Generated, SEEDS[d]), key=lambda shape: seconds(prepared(shape, d, size)[2]))
+    case, at, call = prepared(shape, d, size)
     measure.notes["shape"] = shape.__name__
-    values = measure(f"16 generated shapes, 1e6 {'→ 512²' if size else 'at themselves'}", who, call, 0.3)
+    where = "→ 512²" if size else "at themselves" if d == 2 else "3-D at themselves"
+    values = measure(f"{len(SEEDS[d])} generated shapes, 1e6 {where}", who, call, 0.3)
     jobs.check(values, case.points, at, case.bw, case.weights)
 
 

@@ -149,7 +149,7 @@ def spread(
             store(cells, 0, _cells(columns, cell_transform, cell_sizes))
             passed = 0
             for row in range(TILE):
-                passed |= np.int64(at(wanted, at(cells, row))) << row
+                passed |= (1 if at(wanted, at(cells, row)) else 0) << row
             left, others = left & passed, left & ~passed
             while others:
                 row, others = block + lowest_bit(others), others & others - 1

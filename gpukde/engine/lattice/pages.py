@@ -89,6 +89,8 @@ class Pages:
 
         `reads` has the runs that the bands of each axis read, for each image.
         """
+        if len(results) > most:
+            return None
         d, wanted = len(reads), [results]
         # A stencil that starts so many pages before a run may still reach into it.
         before = np.array([[(order + SIDE - 2) // SIDE], [0]])

@@ -24,7 +24,7 @@ from gpukde.engine.planner.pair_costs import PairCost, Probe, rates, sampled_poi
 from gpukde.engine.tables import GridTable
 
 # A window has room for at most so many pages, and so many on one axis.
-_MOST_PAGES, _LONGEST_SIDE = 1 << 23, 1 << 12
+_MOST_CELLS, _LONGEST_SIDE = 1 << 23, 1 << 12
 # The host's time for a sparse lattice, in latencies.
 _LATENCIES = 25
 # The points that show how much space they all take up, and the sides of the cells that they are counted in.
@@ -63,6 +63,23 @@ def _volumes(z: NDArray, n: int, sides: NDArray) -> NDArray:
     return np.exp(np.interp(np.log(sides), np.log(_SCALES), logs))
 
 
+def _blocks(
+    sizes: tuple[int, ...], ratio: int, targets: tuple[NDArray, NDArray], points: tuple[NDArray, NDArray]
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Join pages, which come as corners and counts, into blocks of `ratio` on a side.
+
+    Return the block of each page of targets, the targets in each block, and the points in and beside it.
+    """
+    shape = np.array(sizes) // ratio + 3
+    strides = np.append(np.cumprod(shape[:0:-1])[::-1], 1)
+    blocks, members = np.unique((targets[0] // ratio + 1) @ strides, return_inverse=True)
+    crowds = np.bincount(members, targets[1], len(blocks))
+    counts = np.bincount((points[0] // ratio + 1) @ strides, points[1], shape.prod())
+    busy, near = np.flatnonzero(crowds >= _LEAST_BLOCK), np.zeros(len(blocks))
+    near[busy] = sum(counts[blocks[busy] + strides @ step] for step in itertools.product((-1, 0, 1), repeat=len(sizes)))
+    return members, crowds, near
+
+
 class Sparse:
     """Plans for one stage. The lattice lies around the `anchor`, and may take `room` bytes."""
 
@@ -73,6 +90,7 @@ class Sparse:
         self._anchor, self._menu, self._rate, self._power = anchor, menu, rates(job), job.backend.power
         d, rate, results = job.points.d, self._rate, blurred_lattices(job)
         self._most_pages = room / 8 / SIDE**d / (_HELD + bool(job.walls))
+        self._most_cells = min(_MOST_CELLS, room / 32)
         self._product, self._node = results * rate.product / self._power, 2 * results * rate.node / self._power
         spread = stencil_lines(menu.order, d, rate.stencil) * rate.spread + rate.order
         self._start = point_set.n * spread / self._power + _LATENCIES * rate.latency + rate.stage
@@ -88,7 +106,7 @@ class Sparse:
         middle, radius, margin = np.clip(0, low, high), _LONGEST_SIDE * page / 2, 3 + 2 * page
         for _ in range(100):
             low, high, radius = np.maximum(low, middle - radius), np.minimum(high, middle + radius), 0.9 * radius
-            if ((high - low + 2 * margin) / page + 5).prod() <= _MOST_PAGES:
+            if ((high - low + 2 * margin) / page + 5).prod() <= self._most_cells:
                 break
         # The rounding of positions must leave room in the tolerance.
         if 100 * UNIT * np.abs([low, high]).max() * reach > job.lattice_tolerance:
@@ -98,7 +116,7 @@ class Sparse:
         return LatticeMethod(spline, window, guarded, reach, spline if gathers else None, margin)
 
     def _crowded_box(self, best: int) -> tuple[NDArray, NDArray]:
-        """Around the sampled points that are dense enough to matter. A wider window would blunt the culling after it."""
+        """Around the sampled points that are dense enough to matter. A wider window would blunt the next culling."""
         job, d, z = self._job, self._job.points.d, whiten(self._job, self._seen.points, self._anchor)
         columns, z = z.T.copy(), z[np.abs(z).max(axis=1) < _FARTHEST][: len(z) // 4]
         radii = np.sqrt(registry.host(job.backend).probe(columns, z, 0.0)[-1])[:, None]
@@ -184,18 +202,11 @@ class Sparse:
         corners, crowds = count_pages(job.backend, [job.backend.lattice.cells(targets.x(), cells)], cells.sizes)
 
         # The outermost pages stand for all that lies beyond, and are left out.
-        ratio = max(round(_BLOCK / SIDE / method.spline.step), 1)
-        shape = np.array(cells.sizes) // ratio + 3
-        strides = np.append(np.cumprod(shape[:0:-1])[::-1], 1)
         inner = ((corners > 0) & (corners + 1 < cells.sizes)).all(axis=1)
-        corners, crowds = corners[inner], crowds[inner]
-        blocks, members = np.unique((corners // ratio + 1) @ strides, return_inverse=True)
-        crowds = np.bincount(members, crowds, len(blocks))
-        moved = occupied + round(-places[0][0] / SIDE)
-        inner = ((occupied * SIDE >= mesh.guard) & (occupied * SIDE + 2 * mesh.guard < mesh.sizes)).all(axis=1)
-        points = np.bincount((moved // ratio + 1) @ strides, counts * inner, shape.prod())
-        busy, near = np.flatnonzero(crowds >= _LEAST_BLOCK), np.zeros(len(blocks))
-        near[busy] = sum(points[blocks[busy] + strides @ step] for step in itertools.product((-1, 0, 1), repeat=d))
+        counts *= ((occupied * SIDE >= mesh.guard) & (occupied * SIDE + 2 * mesh.guard < mesh.sizes)).all(axis=1)
+        ratio, corners = max(round(_BLOCK / SIDE / method.spline.step), 1), corners[inner]
+        points = occupied + round(-places[0][0] / SIDE), counts
+        members, crowds, near = _blocks(cells.sizes, ratio, (corners, crowds[inner]), points)
         near *= (_BLOCK / (ratio * SIDE * method.spline.step)) ** d
 
         visited = visited_points(job, n, m, seen) + _WALK
@@ -203,12 +214,10 @@ class Sparse:
         gains = (by_pairs - crowds * read[best] - (ratio * SIDE) ** d * by_node[best]) * (near > 0)
         ranked = np.argsort(-gains, kind="stable")[: min(np.count_nonzero(gains > 0), int(self._most_pages / ratio**d))]
         while gains[ranked].sum() > self._start[best]:
-            taken = np.zeros(len(blocks), bool)
+            taken = np.zeros(len(crowds), bool)
             taken[ranked] = True
             results = touched(np.sort(keys_of(corners[taken[members]])), wider, method.spline.order)
-            if len(results) <= self._most_pages and (
-                found := self._traced(best, method, mesh, places, occupied, results)
-            ):
+            if found := self._traced(best, method, mesh, places, occupied, results):
                 share = min(crowds[ranked].sum() / targets.size, 1)
                 own = found.total + share * targets.size * read[best]
                 total = own + by_pairs[~taken].sum() + pairs.setup * math.sqrt(1 - share)
