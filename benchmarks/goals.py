@@ -126,6 +126,7 @@ def cost_goals():
             Goal(f"16 generated shapes, 1e6 {at}", "the slowest", ("clusters",), 4)
             for at in ("→ 512²", "at themselves")
         ),
+        Goal("6 generated shapes, 1e6 3-D at themselves", "the slowest", ("clusters",), 4),
         *(Goal("1e6 2-D points", who, ("pdf",), 4) for who in members),
         *(Goal(f'transform="log", 1e6 {d}-D points', "gpukde", ("logs first",), 1.3) for d in (1, 2)),
         Goal("1e6 on the sphere → 0.25°", "gpukde", ("the flat job",), 4),

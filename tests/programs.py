@@ -27,6 +27,7 @@ def programs(dimensions=(2, 40)):
         elif file.name == "lattice.cu":
             yield from (splines(d, order) for d, order in ((1, 4), (2, 6), (2, 8), (3, 12)))
             yield splines(2, 4)._replace(macros=(*splines(2, 4).macros, ("TAP", "float")))
+            yield splines(3, 8)._replace(macros=(*splines(3, 8).macros, ("PAGED", 1)))
         elif file.name.endswith(".cu") and "REAL" in file.read_text():
             yield from (in_precision(file.name, precision) for precision in PRECISIONS)
         elif file.name.endswith(".cu"):
