@@ -116,8 +116,8 @@ class Backend(Protocol):
         A total is its sum over 2^shift.
         """
 
-    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
-        """The flat totals of each group at each of its locations. If `single`, exponentials may be float32."""
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool, sums: Buffer) -> Buffer:
+        """Fill the flat `sums` of each group at its locations, and return their shifts. `single` allows float32."""
 
     def sweep(self, profile: Profile, series: NDArray, line: Line, at: Buffer, left: Buffer, right: Buffer) -> Buffer:
         """A state with a part for each side of the sorted targets: the points before `left`, and from `right` on.
