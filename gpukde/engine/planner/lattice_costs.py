@@ -24,6 +24,8 @@ from gpukde.engine.tables import GridTable
 _LEAST_DISTANCE = 3.5
 # About how far beyond the points an image can matter.
 _IMAGES_MARGIN = 9.0
+# In 1-D with so many points, gathering as far out as values pass costs less than a likely pass to cull them all.
+_LONG_LINE = 2e6
 # For a forced lattice, these outweigh any time: the share that it leaves out, and above that, a useless spline.
 _LEFT_OUT, _USELESS = 1e12, 1e14
 # By dimension: the latencies that it takes to find a core, and the share of the points that one usually leaves.
@@ -205,6 +207,8 @@ def lattice_cost(
     margin = np.minimum(boxes.margin[:, None], menu.certified) + 1
     if first and job.has_images:
         margin = np.where(margin > 0, _IMAGES_MARGIN, margin)
+    elif first and d == 1 and n >= _LONG_LINE:
+        margin = np.where(margin > 0, menu.certified + 1, margin)
     nodes, by_point, fixed, memory = _build(job, n, grid, boxes, menu, margin)
     fixed += (first * pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
     read = (3 * rate.node + (0 if grid else stencil_lines(menu.reader_order, d, rate.stencil) * rate.gather)) / power
