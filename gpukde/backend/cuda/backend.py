@@ -113,12 +113,12 @@ class CudaBackend(Device):
         mixing = (float(mix[0]), None, 0) if row == SUM else (0.0, self.upload(mix), len(mix))
         self.launch(_ROWS, "kde_merge", state.shape[2], state, *state.shape, row, *mixing, order, sums, shifts)
 
-    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[Buffer, Buffer]:
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool, sums: Buffer) -> Buffer:
         (x, weights, spans, matrices, locations), (location_sets, m, d) = groups, groups.locations.shape
-        totals = self.empty((len(spans) * m,)), self.empty((len(spans) * m,))
+        shifts = self.empty(sums.shape)
         inputs = x, weights, d, spans, len(spans), matrices, matrices.shape[2], locations, location_sets == 1, m
-        self.launch(_GROUPS, "kde_sum_groups", len(spans) * m, *inputs, *profile, *totals)
-        return totals
+        self.launch(_GROUPS, "kde_sum_groups", len(spans) * m, *inputs, *profile, sums, shifts)
+        return shifts
 
     def sweep(self, profile: Profile, series: NDArray, line: Line, at: Buffer, left: Buffer, right: Buffer) -> Buffer:
         assert len(series) <= SWEEP_POWERS

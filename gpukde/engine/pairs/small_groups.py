@@ -35,12 +35,13 @@ def sum_groups(request: Request, groups: Groups, backend: Backend, sink: Sink, r
         at = request.locations.rows(backend, start * m, stop * m) if shared is None else shared
         whitenings = upload(weights), upload(spans[start:stop] - first), upload(matrices[start:stop])
         batch = SmallGroups(points.table.rows(backend, first, last), *whitenings, at.reshape(len(at) // m, m, points.d))
-        sums, shifts = backend.sum_groups(batch, request.spec.profile, request.rtol >= _SINGLE_RTOL)
+        sums = sink.workspace(backend, start * m, stop * m)
+        shifts = backend.sum_groups(batch, request.spec.profile, request.rtol >= _SINGLE_RTOL, sums)
         scaled = backend.array(shifts).reshape(-1, m)
         scaled -= xp.asarray(log2_scales[start:stop, None])
         x = None if finite or shared is None else upload(xp.tile(backend.array(shared), (stop - start, 1)))
         backend.finish(sums, upload(scaled.reshape(-1)), x, request.log2_scale, LEAST_DENSITY, request.log)
-        sink.put(backend, start * m, sums)
+        sink.commit(backend, start * m, sums)
         report(stop / len(sizes))
 
 
@@ -62,6 +63,6 @@ def sum_tiny(request: Request, backend: Backend, sink: Sink) -> None:
     n, upload, x = request.points.n, backend.upload, request.locations.rows(backend, 0, request.locations.n)
     whitenings = upload(_NO_WEIGHTS), upload(np.array([[0, n]])), upload(request.whitening.matrix[None])
     group = SmallGroups(request.points.table.rows(backend, 0, n), *whitenings, x.reshape(1, *x.shape))
-    sums, shifts = backend.sum_groups(group, request.spec.profile, False)
+    shifts = backend.sum_groups(group, request.spec.profile, False, sums := backend.empty((len(x),)))
     backend.finish(sums, shifts, x, request.log2_scale, LEAST_DENSITY, request.log)
     sink.put(backend, 0, sums)
