@@ -110,15 +110,15 @@ class CpuBackend(HostTasks):
         inputs = state, row, mix, NO_ROWS if order is None else order, sums, shifts
         self.split(lambda *span: rows.merge(*inputs, *span), state.shape[2], (2 + len(mix)) * len(state))
 
-    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool) -> tuple[NDArray, NDArray]:
+    def sum_groups(self, groups: SmallGroups, profile: Profile, single: bool, sums: NDArray) -> NDArray:
         (x, weights, spans, matrices, locations), count = groups, len(groups.spans)
-        totals = self.empty((count * locations.shape[1],)), self.empty((count * locations.shape[1],))
-        inputs = read_only(x), weights, spans, matrices, read_only(locations), profile, single, *totals
+        shifts = self.empty(sums.shape)
+        inputs = read_only(x), weights, spans, matrices, read_only(locations), profile, single, sums, shifts
         nanoseconds = TILE * int(spans[-1, 1] - spans[0, 0]) / count * (0.2 + matrices.size / count / 20)
         self.split(
             lambda *span: small_groups.sum_groups(*inputs, *span), count * -(-locations.shape[1] // TILE), nanoseconds
         )
-        return totals
+        return shifts
 
     def finish(
         self, sums: NDArray, shifts: NDArray, x: NDArray | None, log2_scale: float, least: float, log: bool
