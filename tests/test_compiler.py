@@ -3,7 +3,10 @@
 import gc
 import itertools
 import math
+import os
 import resource
+import subprocess
+import sys
 
 import numba
 import numpy as np
@@ -76,3 +79,13 @@ def test_a_numba_with_other_modules_still_compiles(monkeypatch):
     monkeypatch.setattr(compiler, "import_module", lambda name: __import__(f"{name}_moved"))
     assert jit.kernel(lambda x: math.sqrt(x))(9.0) == 3
     assert gc.isenabled()
+
+
+def test_compiling_loads_little_and_leaves_numba_whole(tmp_path):
+    code = """
+import gc, sys, numba, gpukde
+gpukde.evaluate([0, 1, 3], [0], 1.0, backend="cpu")
+print("numba.np.arraymath" in sys.modules, gc.isenabled(), numba.njit(lambda text: len(text + text))("abc"))
+"""
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "False True 6\n"

@@ -39,11 +39,14 @@ def test_roundings(real, tmp_path, monkeypatch):
     assert (roundings < [7, 10, 10]).all(), roundings
 
 
-@pytest.mark.parametrize("bw", [0.3, 0.03, 0.003], ids=["plain", "terms that overflow", "far offsets"])
-def test_tiles_that_are_wide_beside_the_kernel(bw):
-    points, at = np.split(np.random.default_rng(1).normal(size=(3300, 5)), [3001])
-    logs = gpukde.evaluate(points, at, bw, log=True, method="direct", backend="cpu")
-    Reference(points, at, bw).check(logs, log=True)
+@pytest.mark.parametrize(
+    ("d", "bw"), [(5, 0.3), (5, 0.02), (1, 0.0005)], ids=["plain", "terms that overflow", "far offsets"]
+)
+def test_tiles_that_are_wide_beside_the_kernel(d, bw):
+    points, at = np.split(np.random.default_rng(1).normal(size=(8001, d)), [6001])
+    options = {"log": True, "method": "direct", "backend": "cpu"}
+    assert "in float32" in str(gpukde.explain(points, at, bw, **options))
+    Reference(points, at[::5], bw).check(gpukde.evaluate(points, at, bw, **options)[::5], log=True)
 
 
 @pytest.mark.skipif(INSTRUCTIONS == "generic vectors", reason="stands in for other processors")

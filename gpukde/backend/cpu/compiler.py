@@ -1,6 +1,7 @@
 """Numba's compiler, without the work that kernels do not need. That work would be most of a first call's time.
 
-A kernel counts no references, so it cannot return an array, and makes one only as `stand_ins` allows.
+A kernel counts no references, so it cannot return an array, and makes one only as `stand_ins` allows. It has
+no closures, comprehensions, array expressions or `raise`, and passes a helper all of its arguments by position.
 """
 
 import gc
@@ -28,6 +29,7 @@ class _Kernel(codegen.JITCodeLibrary):
     """The code of a kernel and its helpers, optimised once. Numba would run three pipelines on each of them."""
 
     def add_linking_library(self, library: Any) -> None:
+        # That one counts references.
         if library is not rtsys.library:
             super().add_linking_library(library)
 
@@ -179,12 +181,15 @@ class _Lower(lowering.Lower):
                 stand_ins.free_arrays(self.builder)
             self.lower_inst(line)
         if any(target <= label for target in block.terminator.get_targets()):
-            # A loop of unknown length is not worth several copies of its body.
-            hints = ["llvm.loop.unroll.runtime.disable"], ["llvm.loop.interleave.count", INT32(1)]
-            nodes = list(map(self.module.add_metadata, hints))
-            loop = llvm.MDValue(self.module, [], str(len(self.module.metadata)))
-            loop.operands = loop, *nodes
-            self.builder.block.terminator.set_metadata("llvm.loop", loop)
+            self._keep_loop_short()
+
+    def _keep_loop_short(self) -> None:
+        """Tell LLVM not to make copies of the body of the loop that ends here, unless it knows the loop's length."""
+        hints = ["llvm.loop.unroll.runtime.disable"], ["llvm.loop.interleave.count", INT32(1)]
+        nodes = list(map(self.module.add_metadata, hints))
+        loop = llvm.MDValue(self.module, [], str(len(self.module.metadata)))
+        loop.operands = loop, *nodes
+        self.builder.block.terminator.set_metadata("llvm.loop", loop)
 
     def create_cpython_wrapper(self, release_gil: bool = True) -> None:
         """The dispatcher has checked the arguments' types, so they are read without Numba's tests and clean-ups."""
@@ -288,5 +293,5 @@ def compile_kernel(function: Callable[..., Any], kinds: tuple, _: Any) -> Any:
         del context.load_additional_registries
         if collecting:
             gc.enable()
-    # The kernel needs more than numbers and arrays.
+    # This Numba keeps something that the kernel needs in another module.
     return _compile(function, kinds, False)

@@ -66,8 +66,8 @@ def _by_register(emit: Callable[..., Any], builder: Any, *vectors: Any) -> Any:
     half = vectors[0].type.count // 2
     if half * _bits(vectors[0]) < REGISTER_BITS:
         return emit(builder, *vectors)
-    halves = (_by_register(emit, builder, *(lanes_of(builder, x, x, at, half) for x in vectors)) for at in (0, half))
-    return lanes_of(builder, *halves, 0, 2 * half)
+    low, high = (_by_register(emit, builder, *(lanes_of(builder, x, x, at, half) for x in vectors)) for at in (0, half))
+    return lanes_of(builder, low, high, 0, 2 * half)
 
 
 def _horner(builder: Any, x: Any, coefficients: list[float], value: Any = None) -> Any:
@@ -98,7 +98,7 @@ def _look_up(builder: Any, table: Any, index: Any) -> Any:
     words = builder.shuffle_vector(words, words, entries(np.arange(8, dtype=np.int32) & 6))
     low, high = (_look_up(builder, table.view(np.int32)[half::2], words) for half in range(2))
     return builder.bitcast(
-        builder.shuffle_vector(low, high, entries(np.int32([0, 9, 2, 11, 4, 13, 6, 15]))), index.type
+        builder.shuffle_vector(low, high, entries(np.array([0, 9, 2, 11, 4, 13, 6, 15], np.int32))), index.type
     )
 
 

@@ -103,6 +103,8 @@ def _int(_: Any, x: Any) -> Any:
 
 def _call(builder: Any, name: str, result: Any, argument: Any) -> Any:
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [argument.type]), name)
+    if result == _POINTER:
+        function.return_value.add_attribute("noalias")
     return builder.call(function, [argument])
 
 
@@ -119,7 +121,7 @@ def free_arrays(builder: Any) -> None:
     builder.cbranch(cgutils.is_null(builder, block), done, free)
     builder.position_at_end(free)
     builder.store(builder.load(builder.bitcast(block, head.type)), head)
-    _call(builder, "free", ir.VoidType(), block)
+    _call(builder, "PyMem_RawFree", ir.VoidType(), block)
     builder.branch(test)
     builder.position_at_end(done)
 
@@ -136,7 +138,7 @@ def _allocator(fill: int | None) -> Any:
             steps = [INT64(context.get_abi_sizeof(element))]
             for length in reversed(lengths):
                 steps.insert(0, builder.mul(steps[0], length))
-            block = _call(builder, "malloc", _POINTER, builder.add(steps[0], INT64(2 * _LINE)))
+            block = _call(builder, "PyMem_RawMalloc", _POINTER, builder.add(steps[0], INT64(2 * _LINE)))
             with cgutils.if_unlikely(builder, cgutils.is_null(builder, block)):
                 context.call_conv.return_user_exc(builder, MemoryError)
             builder.store(builder.load(head), builder.bitcast(block, head.type))

@@ -106,10 +106,8 @@ def _folded_tile(local: NDArray, info: NDArray, tile: int, scratch: NDArray, uni
     # Unless a term could overflow, or the tile is very far, an exponent needs only a floor.
     offset, base = shift - norm, tile * (d + 1) * TILE
     gap = larger(reach - 2 * at(info, tile * (d + 3) + d + RADIUS), 0)
-    is_tame = (multiply_add(drift, 4, shift) < multiply_add(gap, gap, LARGEST_TERM - 1)) & (
-        magnitude(offset) < LARGEST_OFFSET
-    )
-    is_wild, wild_offset = count_bits(is_tame) < lanes, offset
+    largest = multiply_add(drift, 4, shift + 1) - gap * gap
+    is_wild, wild_offset = count_bits((largest < LARGEST_TERM) & (magnitude(offset) < LARGEST_OFFSET)) < lanes, offset
     if is_wild:
         offset = splat(shift, 0)
     least, total = LEAST_TERM - offset, splat(shift, 0)
