@@ -173,15 +173,17 @@ def gather(
 
 
 @inline
-def _entry(matrix: NDArray, entry: int, first: int, last: int, node: int) -> Any:
+def _row(matrix: NDArray, entry: int, first: int, last: int, node: int) -> Any:
     """A node's row of a block, which has them from `first` to `last`."""
     return _load_register(matrix, entry + node * BAND) if first <= node < last else splat(_load_register(matrix, 0), 0)
 
 
 @inline
-def _entries(matrix: NDArray, entry: int, first: int, last: int, node: int) -> tuple:
+def _rows(matrix: NDArray, entry: int, first: int, last: int, top: int) -> tuple:
+    """Those of a page's nodes, which stay in registers."""
     block = matrix, entry, first, last
-    return _entry(*block, node), _entry(*block, node + 1), _entry(*block, node + 2), _entry(*block, node + 3)
+    half = _row(*block, top), _row(*block, top + 1), _row(*block, top + 2), _row(*block, top + 3)
+    return half + (_row(*block, top + 4), _row(*block, top + 5), _row(*block, top + 6), _row(*block, top + 7))  # noqa: RUF005
 
 
 @kernel
@@ -206,9 +208,7 @@ def band(
         for page in range(at(tasks, 3 * task + 1), at(tasks, 3 * task + 2)):
             top = at(positions, page) * SIDE
             for lane in range(0, SIDE, _LANES):
-                rows = _entries(matrix, entry + lane, first, last, top) + _entries(
-                    matrix, entry + lane, first, last, top + 4
-                )
+                rows = _rows(matrix, entry + lane, first, last, top)
                 for column in range(width):
                     prefetch(pages, ((page + 1) * width + column) * SIDE)
                     to, index = (task * width + column) * SIDE + lane, page * SIDE * width + column

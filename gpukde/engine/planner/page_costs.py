@@ -52,6 +52,15 @@ class SparseCost(NamedTuple):
     total: float
 
 
+class _Prices(NamedTuple):
+    """To `read` a target and to make a `node` for it; and for a `pair`, and the `setup` of pairs."""
+
+    read: float
+    node: float
+    pair: float
+    setup: float
+
+
 def _volumes(z: NDArray, n: int, sides: NDArray) -> NDArray:
     """About how much space the cells of these sides take up that hold `n` points, of which `z` is a sample."""
     logs, z = [], z.clip(-1e5, 1e5)
@@ -115,14 +124,12 @@ class Sparse:
         guarded = bool((low > least).any() or (high < most).any())
         return LatticeMethod(spline, window, guarded, reach, spline if gathers else None, margin)
 
-    def _crowded_box(self, best: int) -> tuple[NDArray, NDArray]:
-        """Around the sampled points that are dense enough to matter. A wider window would blunt the next culling."""
-        job, d, z = self._job, self._job.points.d, whiten(self._job, self._seen.points, self._anchor)
+    def _neighbourhoods(self) -> tuple[NDArray, NDArray, NDArray]:
+        """Some points around the anchor, the radius within which each has sampled neighbours, and the density there."""
+        job, z = self._job, whiten(self._job, self._seen.points, self._anchor)
         columns, z = z.T.copy(), z[np.abs(z).max(axis=1) < _FARTHEST][: len(z) // 4]
-        radii = np.sqrt(registry.host(job.backend).probe(columns, z, 0.0)[-1])[:, None]
-        widest = (NEIGHBOURS * self._point_set.n / columns.shape[1] / _LEAST_DENSITY) ** (1 / d) / 2
-        dense, pad = radii <= widest, radii + self._menu.reach[best]
-        return (z - pad).min(axis=0, initial=np.inf, where=dense), (z + pad).max(axis=0, initial=-np.inf, where=dense)
+        radii = np.sqrt(registry.host(job.backend).probe(columns, z, 0.0)[-1].clip(1e-6, 1e12))
+        return z, radii, NEIGHBOURS * self._point_set.n / columns.shape[1] / (2 * radii) ** job.points.d
 
     def _occupied(self, mesh: Mesh) -> tuple[NDArray, NDArray]:
         backend, cells = self._job.backend, page_cells(mesh)
@@ -194,8 +201,34 @@ class Sparse:
         times = self._start + targets.size * read
         scores = times + n / _DENSITY / menu.step**d * by_node
         best = int(np.where(menu.reader_step == menu.step, scores, np.inf).argmin())
-        if 1.5 * times[best] > limit or (method := self._method(best, *self._crowded_box(best), True)) is None:
+        limit *= tuning.LATER_GAIN
+        if times[best] > limit:
             return None
+
+        # A sample gives a first guess, for targets that are like the points, before all of them are counted.
+        z, radii, densities = self._neighbourhoods()
+        pair = _NEAR_PAIRS * np.max(pairs.each) / m / (visited_points(job, n, m, seen).max() + _WALK)
+        prices = _Prices(read[best], by_node[best], pair, pairs.setup)
+        by_lattice, by_pairs = (
+            prices.node / menu.step[best] ** d / densities,
+            pair * (_WALK + (3 * _BLOCK) ** d * densities),
+        )
+        if not (dense := densities >= _LEAST_DENSITY).any():
+            return None
+        guess = (
+            min(n, m) * np.minimum(by_lattice, by_pairs).mean() + pairs.setup * np.mean(by_lattice > by_pairs) ** 0.5
+        )
+        if times[best] + guess > limit:
+            return None
+        # A wider window would blunt the culling that follows.
+        pads = radii[dense, None] + menu.reach[best]
+        method = self._method(best, (z[dense] - pads).min(axis=0), (z[dense] + pads).max(axis=0), True)
+        found = self._crowded(best, method, prices) if method else None
+        return found if found and found.total < limit else None
+
+    def _crowded(self, best: int, method: LatticeMethod, prices: _Prices) -> SparseCost | None:
+        """Count the points and the targets, and take the blocks that gain, if they pay for the rest of the lattice."""
+        job, targets, d = self._job, self._targets, self._job.points.d
         mesh = lattice_mesh(job, method, tuple(range(d)))
         wider, places = second_lattice(method, mesh)
         cells, (occupied, counts) = page_cells(wider), self._occupied(mesh)
@@ -209,9 +242,8 @@ class Sparse:
         members, crowds, near = _blocks(cells.sizes, ratio, (corners, crowds[inner]), points)
         near *= (_BLOCK / (ratio * SIDE * method.spline.step)) ** d
 
-        visited = visited_points(job, n, m, seen) + _WALK
-        by_pairs = _NEAR_PAIRS * crowds * (near + _WALK) * np.max(pairs.each) / m / visited.max()
-        gains = (by_pairs - crowds * read[best] - (ratio * SIDE) ** d * by_node[best]) * (near > 0)
+        by_pairs = prices.pair * crowds * (near + _WALK)
+        gains = (by_pairs - crowds * prices.read - (ratio * SIDE) ** d * prices.node) * (near > 0)
         ranked = np.argsort(-gains, kind="stable")[: min(np.count_nonzero(gains > 0), int(self._most_pages / ratio**d))]
         while gains[ranked].sum() > self._start[best]:
             taken = np.zeros(len(crowds), bool)
@@ -219,9 +251,9 @@ class Sparse:
             results = touched(np.sort(keys_of(corners[taken[members]])), wider, method.spline.order)
             if found := self._traced(best, method, mesh, places, occupied, results):
                 share = min(crowds[ranked].sum() / targets.size, 1)
-                own = found.total + share * targets.size * read[best]
-                total = own + by_pairs[~taken].sum() + pairs.setup * math.sqrt(1 - share)
-                pays = own < by_pairs[ranked].sum() + pairs.setup * share and total < tuning.LATER_GAIN * limit
+                own = found.total + share * targets.size * prices.read
+                total = own + by_pairs[~taken].sum() + prices.setup * math.sqrt(1 - share)
+                pays = own < by_pairs[ranked].sum() + prices.setup * share
                 return found._replace(total=total) if pays else None
             # A later stage may take those that did not fit.
             ranked = ranked[: len(ranked) * 2 // 3]
