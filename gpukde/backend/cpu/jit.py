@@ -1,22 +1,22 @@
 """The decorators that compile CPU kernels."""
 
 import hashlib
-import inspect
 import pickle
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
-from numba.core.registry import CPUDispatcher
 from numba.core.runtime import rtsys
-from numba.extending import intrinsic
 
-from gpukde.backend.cpu.compiler import compile_helper, compile_kernel
+from gpukde.backend.cpu.compiler import Pipeline
 
+# No fastmath: compensated sums and tests for NaN must mean what they say.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": Pipeline}
 _PACKAGES = ("gpukde.backend", "gpukde.backend.cpu")
 
 
@@ -88,29 +88,15 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, and cache on disk where a folder is writable."""
     # Numba only watches a kernel's own file. The name keys the cache, so it carries the callees' digest.
     function.__qualname__ += f"_{_digest(function.__module__)}"
-    compiled: Any = CPUDispatcher(function, targetoptions={"nopython": True})
-    compiled._compiler.compile = partial(compile_kernel, function)
+    # Only a kernel that makes arrays need count references.
+    allocates = not {"empty", "zeros", "ones"}.isdisjoint(function.__code__.co_names)
+    compiled: Any = numba.njit(_nrt=allocates, **_OPTIONS)(function)
     with suppress(RuntimeError):
         compiled._cache = _Cache(function)
     return compiled
 
 
-def inline(function: Callable[..., Any], fastmath: Any = False) -> Any:
-    """Compile a helper into the kernels that call it. It cannot allocate.
-
-    There is no fastmath by default: compensated sums and tests for NaN must mean what they say.
-    """
-
-    def typed(_: Any, *kinds: Any) -> Any:
-        return compile_helper(function, kinds, fastmath)
-
-    parameters = (
-        inspect.Parameter("_", inspect.Parameter.POSITIONAL_ONLY),
-        *inspect.signature(function).parameters.values(),
-    )
-    vars(typed)["__signature__"], typed.__name__ = inspect.Signature(parameters), function.__name__
-    return intrinsic(typed)
-
-
+# Compiles a function into the kernels that call it. It cannot allocate, and so need not count references.
+inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
 # The same for heuristics, whose sums may be taken in any order.
-reordered = partial(inline, fastmath={"reassoc"})
+reordered: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, fastmath={"reassoc"}, **_OPTIONS)

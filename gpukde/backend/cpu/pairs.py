@@ -58,7 +58,9 @@ def pairs(
     """Sum the tiles `first` to `last` at the seeded targets `start` to `stop`."""
     exact, _, targets, targets_low = tiles
     d, span, lanes = targets.shape[1], len(boxes) - len(exact), group_lanes(local)
-    scratch = np.empty((AXES + 3 * d, lanes), local.dtype)
+    memory = np.empty((AXES + 3 * d + 1) * lanes, local.dtype)
+    skip = -np.int64(memory.ctypes.data) % 64 // local.itemsize
+    scratch = memory[skip : skip + len(memory) - lanes].reshape(AXES + 3 * d, lanes)
     # For a few lanes, the float64 fallback is the faster. It alone works out moments and caps.
     few, has_moments = lanes // 8, False
     if details is not None:
