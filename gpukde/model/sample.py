@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from gpukde.backend import registry
-from gpukde.backend.arrays import Array
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import NEGATIVE
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import DeviceView
@@ -102,7 +102,7 @@ class Sample(NamedTuple):
 
     def array(self, values: Array) -> Array:
         """An array of NumPy or CuPy as one of its own kind."""
-        return self.backend.array(values)
+        return to_host(values) if self.gpu is None else self.gpu.array(values)
 
     def read(self, table: Table, start: int = 0, stop: int | None = None) -> Array:
         """Rows of any table. They may be the table's own memory."""
