@@ -26,6 +26,10 @@ class Row(NamedTuple):
     cells: list[str]
     kinds: str
 
+    @property
+    def height(self) -> int:
+        return 1 + "".join(self.cells).count("\n")
+
 
 def _holds_data(row: Row) -> bool:
     return any(cell.strip() and own != WORD for cell, own in zip(row.cells, row.kinds, strict=True))
@@ -53,12 +57,14 @@ class Layout:
         return max((other for other in self.rows if other < row), default=Row(-1, 0, [""], ""))
 
     def merit(self) -> tuple[int, bool, int]:
-        """How many rows agree, with their header; whether the separator is to be trusted; and how much is values."""
-        headed = bool(self.body) and len(self._above(self.body[0]).kinds) == self.width
+        """How many lines agree, with their header; whether the separator is to be trusted; and how much is values."""
+        above = [row for row in self.rows if self.body and row < self.body[0]]
+        tops = above[-1:] + [row for row in above if not COMMENT.match(row.cells[0])][-1:]
+        headed = any(len(row.cells) == self.width for row in tops)
         # Spaces also stand within cells. They beat another separator only by a header, or by leaving only values.
         trusted = bool(self.body) and (self.sep != " " or (not headed and len(self.numeric) == self.width))
         values = (row.cells[k] for row in self.body for k in self.numeric if row.kinds[k] != WORD)
-        return len(self.body) + headed, trusted, sum(len(cell) + 1 for cell in values)
+        return sum(row.height for row in self.body) + headed, trusted, sum(len(cell) + 1 for cell in values)
 
     def fits(self, cells: list[str]) -> bool:
         """Whether all but the first are like a row of the table."""
@@ -113,7 +119,7 @@ class Layout:
         elif header is None and whole and ((WORD in tops and tops.strip(WORD + BLANK)) or self._counts_up(top.cells)):
             raise ValueError(f"starts with {top.cells[:30]}, which may be names or data. {_WHICH_ROW}")
         elif WORD in tops if header is None else header:
-            names, start = top.cells, start + 1 + "".join(top.cells).count("\n")
+            names, start = top.cells, start + top.height
         if names and len(names) == self.width - 1:
             # R leaves its row names out of the header.
             numbered = [row.cells[0] for row in data] == [str(k + 1) for k in range(max(len(data), 3))]
@@ -148,7 +154,11 @@ def best_layout(lines: Sequence[str], decimal: str | None, title: str) -> Layout
     commas = re.search('",|,"', "".join(plain)) or not (decimal == "," if decimal else _is_one_column(filled, title))
     seps = [sep for sep in "\t;|, " if any(sep in line for line in filled) and (commas or sep != ",")]
     wide = {sep: layout for sep in seps if (layout := Layout(lines, sep)).width > 1}
-    if " " in wide and ("\t" in wide or (kind(plain[-1]) != WORD and len(wide[" "].numeric) < wide[" "].width)):
-        del wide[" "]
+    if " " in wide:
+        # Spaces may pad another separator, or stand within one value, such as a date.
+        last = next((line for line in reversed(plain) if kind(line) != BLANK), plain[-1])
+        pads = re.fullmatch(r"\s*(\S+[,;|] +)+\S+\s*", last) and len(wide) > 1
+        if pads or "\t" in wide or (kind(last) != WORD and len(wide[" "].numeric) < wide[" "].width):
+            del wide[" "]
     usual = next((sep for sep in seps if sep != " " and sep in plain[0]), "," if commas else ";")
     return max(wide.values(), key=Layout.merit) if wide else Layout(lines, usual)
