@@ -29,6 +29,7 @@ def calls(monkeypatch):
 
     def add(recipe, locations, rows, points):
         calls["points"] = max(calls["points"], sum(len(x) for x, _ in points))
+        calls["tails"] += bool(len(rows) and points)
         return sum_at(recipe, locations, rows, points)
 
     monkeypatch.setattr(parts, "read_sum", read)
@@ -69,11 +70,20 @@ def test_images_find_their_points(calls, rng, log):
     assert calls["left"] > 1
 
 
-def test_locations_that_are_not_finite(calls, rng):
+@pytest.mark.parametrize("period", [None, 9])
+def test_locations_that_are_not_finite(calls, rng, period):
     points, at = rng.normal(size=900), np.array([np.nan, 0, 1, np.inf])
-    values = gpukde.evaluate(da.from_array(points, 300), at, 0.3, method="lattice")
-    np.testing.assert_allclose(values, gpukde.evaluate(points, at, 0.3), 1e-5)
+    values = gpukde.evaluate(da.from_array(points, 300), at, 0.3, period=period, method="lattice")
+    np.testing.assert_allclose(values, gpukde.evaluate(points, at, 0.3, period=period), 1e-5)
     assert calls["blurs"] == 1
+
+
+@pytest.mark.parametrize(("m", "tasks"), [(10, 1), (3000, 4)])
+def test_only_many_locations_in_the_tails_are_shared_out(calls, rng, m, tasks):
+    points, at = rng.random(800), np.linspace(0, 30, m)
+    values = gpukde.evaluate(da.from_array(points, 200), at, 1, method="lattice", log=True)
+    Reference(points[:, None], at[:, None], 1).check(values, log=True)
+    assert calls["tails"] == tasks
 
 
 def test_only_a_few_points_of_the_rim_travel(calls, rng):

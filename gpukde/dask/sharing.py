@@ -22,8 +22,8 @@ from gpukde.interop.tables import HostTable
 
 # The points in the sample that the plan is made from, and the most that are sent to be summed at the tails.
 _SAMPLE, _MOST_SENT = 1 << 17, 1 << 21
-# The most tasks that share out the locations in the tails.
-_TAIL_TASKS = 4
+# The most tasks that share out the locations in the tails, and how many points cost as much as one of those.
+_TAIL_TASKS, _TAIL_POINTS = 4, 3
 # About what a step takes on a CPU, which decides if it is worth a GPU.
 _POINT_SECONDS, _LOCATION_SECONDS = 8e-9, 3e-8
 
@@ -123,9 +123,13 @@ def _join_tails(recipe: Recipe, *tails: _Tails) -> _Tails:
 
 
 def _sum_sent(recipe: Recipe, locations: Any, k: int, count: int, left: Any, *tails: _Tails) -> NDArray | None:
-    """At the k-th of `count` shares of the locations that are left."""
+    """At the k-th of `count` shares of the locations that are left. Each needs all the points, so some may be empty."""
+    if left is None:
+        return None
     points = [rows for each in tails for rows in each.points]
-    return left and _sum_at(recipe, locations, np.array_split(left.rows, count)[k], points)
+    paying = 1 + _TAIL_POINTS * len(left.rows) // (1 + sum(len(rows.x) for rows in points))
+    step = math.ceil(len(left.rows) / min(count, paying))
+    return _sum_at(recipe, locations, left.rows[k * step : (k + 1) * step], points)
 
 
 def _complete(recipe: Recipe, plan: _Plan, reading: tuple[Any, Any], shares: list, *tails: _Tails) -> Sum:

@@ -136,13 +136,14 @@ def _wanted(job: Job, method: LatticeMethod, point_set: PointSet, whole: Spread,
 def read_sum(request: Request, plan: SharedPlan, spreads: list[Spread], backend: Backend) -> tuple[NDArray, Leftover]:
     """The results from the sum of the parts' lattices, which mean nothing at the locations that are left over."""
     job, m = _job(request, backend), request.locations.n
-    targets, outside = _folded(request, job, Targets(backend, plan.grid or request.locations.rows(backend, 0, m)))
+    given = Targets(backend, plan.grid or request.locations.rows(backend, 0, m))
+    targets, outside = _folded(request, job, given)
     totals, failed = Totals(backend.zeros((m,)), backend.zeros((m,))), np.zeros(m, bool)
     layers = list(zip(plan.methods, request.point_sets(backend), spreads, strict=True))
     for method, point_set, whole in layers:
         ready = Ready(list(map(backend.upload, whole.lattices)), whole.light)
         failed[backend.download(add_lattice(job, method, point_set, targets, [totals], _ignore, ready=ready))] = True
-    backend.finish(*totals, None if targets.grid else targets.x(), request.log2_scale, LEAST_DENSITY, request.log)
+    backend.finish(*totals, None if given.grid else given.x(), request.log2_scale, LEAST_DENSITY, request.log)
     values = backend.download(totals.sums)
     # A location that is NaN has its result already.
     failed &= (known := ~np.isnan(values))
