@@ -21,6 +21,8 @@ from gpukde.interop.libraries import interface_view
 COPIED_BYTES, _CHECKED_BYTES = 1 << 24, 1 << 20
 # Rows are changed in blocks of so many numbers, whose steps stay in a cache.
 _CHANGED_NUMBERS = 1 << 16
+# So many of a file's rows are held at a time, once they are changed.
+_CHANGED_ROWS = 1 << 20
 
 
 class CallersTable(Table, Protocol):
@@ -210,6 +212,15 @@ class ChangedTable:
         self.source, self._change, self.n, self.d = source, change, source.n, d
         self.views: tuple[DeviceView, ...] = getattr(source, "views", ())
 
+    @property
+    def stays_in_file(self) -> bool:
+        return getattr(self.source, "stays_in_file", False)
+
+    @property
+    def breaks(self) -> list[int]:
+        """Where chunks of points must start and end."""
+        return [0, *range(_CHANGED_ROWS, self.n * self.stays_in_file, _CHANGED_ROWS), self.n]
+
     def is_ready(self, backend: Backend) -> bool:
         return False
 
@@ -231,7 +242,7 @@ class ChangedTable:
 
     def snapshot(self, backend: Backend) -> "HostTable | ChangedTable":
         """The changed rows, unless those of the source are on a GPU or stay in their file."""
-        if self.views or (isinstance(self.source, HostTable) and self.source.stays_in_file):
+        if self.views or self.stays_in_file:
             return ChangedTable(self.source.snapshot(backend), self._change, self.d)
         return HostTable(self.rows(registry.host(backend), 0, self.n))
 
