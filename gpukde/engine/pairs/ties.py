@@ -33,18 +33,22 @@ def _distinct_rows(x: NDArray) -> float:
     return len(counts) + once**2 / (2 * twice + 0.1)
 
 
-def _merged_chunk(job: Job, point_set: PointSet) -> Chunk | None:
-    backend, chunk = job.backend, next(iter(point_set.chunks()))
-    if len(chunk.x) < point_set.n or _distinct_rows(some_rows(backend, chunk.x, tuning.TIES_SAMPLE)) > point_set.n / 4:
-        return None
-    x = backend.array(chunk.x)
-    order, starts = _runs(x)
-    if chunk.w is None:
-        w = backend.xp.diff(starts, append=len(x)).astype(np.float64)
-    else:
-        w = run_sums(backend.array(chunk.w)[order], starts)
-    key = None if point_set.key is None else (point_set.key, "ties")
-    return Chunk(backend.upload(x[order[starts]]), backend.upload(w), key, 0)
+def _merged(job: Job, point_set: PointSet) -> list[Chunk]:
+    """Each chunk is merged on its own. There are none unless the first, and all together, shrink much."""
+    backend, merged = job.backend, list[Chunk]()
+    for chunk in point_set.chunks():
+        sample, done = some_rows(backend, chunk.x, tuning.TIES_SAMPLE), sum(len(each.x) for each in merged)
+        if _distinct_rows(sample) > (point_set.n / 4 - done if merged else len(chunk.x) / 4):
+            return []
+        x = backend.array(chunk.x)
+        order, starts = _runs(x)
+        if chunk.w is None:
+            w = backend.xp.diff(starts, append=len(x)).astype(np.float64)
+        else:
+            w = run_sums(backend.array(chunk.w)[order], starts)
+        key = None if point_set.key is None else (point_set.key, "ties", len(merged))
+        merged.append(Chunk(backend.upload(x[order[starts]]), backend.upload(w), key, 0))
+    return merged
 
 
 def merge_ties(job: Job, point_set: PointSet, nanoseconds: float) -> PointSet | None:
@@ -53,5 +57,6 @@ def merge_ties(job: Job, point_set: PointSet, nanoseconds: float) -> PointSet | 
         return None
     if nanoseconds < tuning.TIES_GAIN * tuning.TIES_ROW * (point_set.n + 8 * tuning.TIES_SAMPLE):
         return None
-    chunk = job.prepared(point_set.key, "ties", lambda: _merged_chunk(job, point_set))
-    return None if chunk is None else point_set._replace(n=len(chunk.x), key=chunk.key, chunks=lambda: [chunk])
+    if not (chunks := job.prepared(point_set.key, "ties", lambda: _merged(job, point_set))):
+        return None
+    return point_set._replace(n=sum(len(chunk.x) for chunk in chunks), key=chunks[0].key, chunks=lambda: chunks)
