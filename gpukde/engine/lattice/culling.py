@@ -29,6 +29,8 @@ DROPPED_SHARE = 1 / 16
 _HORIZON = 45
 # With fewer, a pass over all the points costs little more than trying the rim first.
 _POINTS_A_CELL = 200
+# The most bytes that are kept of points that are converted from a file.
+_KEPT_OF_FILE = 1 << 25
 
 
 class Rim(NamedTuple):
@@ -40,16 +42,23 @@ class Rim(NamedTuple):
     weigh_core: Callable[[], NDArray]
 
 
+def _converts_file(job: Job) -> bool:
+    """Whether the CPU holds a file's points only a chunk at a time, so that its memory must not grow with them."""
+    backend, table = job.backend, job.points.table
+    return backend.device is None and getattr(table, "stays_in_file", False) and not table.is_ready(backend)
+
+
 def cell_masses(job: Job, point_set: PointSet, cells: Cells) -> tuple[NDArray, list[Buffer]]:
     """The weight in each cell, and where they can be kept, the cells of each chunk's points."""
     backend, masses, kept = job.backend, np.zeros(cells.size), []
     # They are the largest thing that a job on a memory map holds.
     dtype = np.dtype(np.uint16 if point_set.n > tuning.CHUNK_ROWS and cells.size <= 1 << 16 else np.int32)
+    most_bytes = _KEPT_OF_FILE if _converts_file(job) else 2 * tuning.KEPT_CELLS
     for x, w, *_ in point_set.chunks():
         found = backend.lattice.cells(x, cells.mesh)
         masses += backend.lattice.weigh_cells(found, w, job.points.weight_scale, len(masses))
         # A GPU may list a chunk's rows in another order when it loads them again.
-        if backend.device is None and point_set.n * dtype.itemsize <= 2 * tuning.KEPT_CELLS:
+        if backend.device is None and point_set.n * dtype.itemsize <= most_bytes:
             kept.append(found.astype(dtype, copy=False))
     return masses, kept
 
@@ -116,7 +125,7 @@ def cull(
         found = known_cells[index] if known_cells else backend.lattice.cells(chunk.x, cells.mesh)
         return chunk.subset(backend, backend.lattice.select_cells(found, wanted))
 
-    cache = Cache(tuning.CACHE_SHARE / 2)
+    cache = Cache(_KEPT_OF_FILE / backend.room if _converts_file(job) else tuning.CACHE_SHARE / 2)
 
     def chunks() -> Iterator[Chunk]:
         for index, chunk in enumerate(searched.chunks()):
