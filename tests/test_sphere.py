@@ -1,6 +1,7 @@
 """Densities on a sphere, against a plain sum over the haversine formula, and points from GeoPandas."""
 
 import pickle
+import re
 
 import dask.array as da
 import numpy as np
@@ -12,6 +13,8 @@ from scipy import optimize, sparse, stats
 import gpukde
 from gpukde import KDE, Grid, evaluate
 from gpukde.engine import tuning
+from gpukde.engine.pairs import ties
+from gpukde.interop import tables
 from gpukde.model.kernels import KERNELS
 from gpukde.queries import map_nodes
 from tests.emulator import cupy
@@ -280,6 +283,45 @@ def test_nodes_go_round_the_globe_with_signs_and_missing_rows(served, rng):
     assert 0.4 < served[0] < 0.8
 
 
+def test_an_atol_leaves_no_density_negative(served):
+    grid = Grid(*[np.linspace(-3, 3, 50)] * 2)
+    assert evaluate([[0, 1]], grid, 30, sphere="earth", rtol=1e-3, atol=1e-12, backend="cpu").min() >= 0
+    assert served == [1]
+
+
+def test_explain_names_the_method_at_the_nodes(served, rng):
+    x, grid = rng.normal(0, 5, (200_000, 2)), Grid(*[np.linspace(-10, 10, 500)] * 2)
+    plan = gpukde.explain(x, grid, 50, sphere="earth", backend="cpu")
+    assert (plan.method, plan.reasons[2][:5]) == ("lattice", "Nodes")
+    assert "in 3-D" in plan.reasons[0]
+    assert int(re.findall(r"Lattice: (\S+)", repr(plan))[0].replace(",", "")) < 1e6
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": "biweight", "method": "pruned"}], ids=str)
+def test_a_file_is_put_on_the_sphere_a_chunk_at_a_time(served, monkeypatch, rng, tmp_path, options):
+    (x, east, north), lengths, rows = around((180, 30), 50, rng), [0], tables.ChangedTable.rows
+
+    def spy(self, backend, start, stop):
+        lengths.append((stop - start) * (self.n == 6000))
+        return rows(self, backend, start, stop)
+
+    def count(*arguments):
+        merged.append((point_set := ties.merge_ties(*arguments)) and point_set.n)
+        return point_set
+
+    merged = []
+    monkeypatch.setattr("gpukde.engine.run.merge_ties", count)
+    monkeypatch.setattr(tables, "COPIED_BYTES", 0)
+    monkeypatch.setattr(tables, "_CHANGED_ROWS", 2500)
+    monkeypatch.setattr(tables.ChangedTable, "rows", spy)
+    np.save(tmp_path / "x.npy", np.tile(x, (500, 1)))
+    options, grid = options | {"bw": 50, "sphere": "earth", "backend": "cpu"}, Grid(east, north)
+    found = evaluate(np.load(tmp_path / "x.npy", "r"), grid, **options)
+    assert_allclose(found.ravel(), evaluate(x, nodes(grid), **options), rtol=1e-5)
+    assert max(lengths) == 2500
+    assert "kernel" not in options or merged[0] == 3 * len(x)
+
+
 @pytest.mark.parametrize(("latitude", "layers", "routes"), [(40, 4, 1), (40, 70, 2), (89.5, 70, 1)])
 def test_a_map_on_a_log_scale_of_time_goes_through_nodes(served, rng, latitude, layers, routes):
     x, east, north = around((0, latitude), 20, rng)
@@ -305,7 +347,7 @@ def test_a_map_in_time_on_each_back_end(served, backend, rng, times):
     x, grid = rng.normal([0, 0, 5], [1e-4, 1e-4, 1], (20, 3)), Grid(*[np.linspace(-3e-4, 3e-4, 5)] * 2, times)
     options = {"bw": [0.05, 2], "sphere": "earth", "rtol": 0.01, "backend": backend}
     at, points = nodes(grid), cupy.asarray(x) if backend == "cupy" else x
-    assert "regular nodes" in gpukde.explain(points, grid, **options).reasons[-1]
+    assert "regular nodes" in gpukde.explain(points, grid, **options).reasons[2]
     found = evaluate(points, grid, **options)
     expected = (von_mises_fisher(at, x, 0.05) * stats.norm.pdf(at[:, 2:], x[:, 2], 2)).mean(axis=1)
     assert_allclose((found.get() if backend == "cupy" else found).ravel(), expected, rtol=0.01)

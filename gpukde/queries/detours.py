@@ -9,7 +9,7 @@ from gpukde.adaptive.classes import by_classes
 from gpukde.adaptive.rungs import may_have_classes, plan_classes
 from gpukde.adaptive.widths import balloon
 from gpukde.backend.records import DeviceView
-from gpukde.engine.planner.explain import Plan, through_nodes
+from gpukde.engine.planner.explain import Plan, make_plan, through_nodes
 from gpukde.engine.request import Request
 from gpukde.engine.tables import Table
 from gpukde.interop.results import Result
@@ -46,8 +46,10 @@ def with_nodes(plan: Plan, request: Request, model: Model) -> Plan:
 
     def work(model: Model) -> Plan:
         if nodes := plan_map(model, request):
-            reason = f"Nodes: the points go through {nodes.size:,} regular nodes on their way to the grid."
-            return replace(plan, seconds=nodes.nanoseconds / 1e9, reasons=(*plan.reasons, reason))
+            first = model.sample.fastest(partial(make_plan, nodes.first), nodes.first, dry=True)
+            reason = f"Nodes: the points go through {nodes.first.locations.n:,} regular nodes on their way to the grid."
+            reasons = *plan.reasons[:2], f"{reason} For the sums there:", *first.reasons[2:]
+            return replace(first, backend=plan.backend, seconds=nodes.nanoseconds / 1e9, reasons=reasons)
         if (nanoseconds := columns_time(model, request)) is not None:
             return through_nodes(plan, nanoseconds, "each column goes")
         if request.payload is None and (classes := plan_classes(model, request)):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend import registry
 from gpukde.backend.arrays import Array, namespace
-from gpukde.backend.constants import BAND, UNITS
+from gpukde.backend.constants import BAND, NEGATIVE, UNITS
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Band
 from gpukde.engine import tuning
@@ -44,9 +44,9 @@ _MOST_NODES, _BLOCK = 1 << 25, 1 << 21
 
 
 class MapNodes(NamedTuple):
-    """A route through so many nodes, which `fill` takes to put the results in a flat array."""
+    """A route that starts with the `first` request, at nodes. `fill` takes it, and puts the results in a flat array."""
 
-    size: int
+    first: Request
     nanoseconds: float
     fill: Callable[[Array], None]
 
@@ -98,6 +98,9 @@ class _Map:
         if self.has_tails or term_floor > self.term_floor:
             least = self.floor * max(term_floor / self.term_floor, 1) / self.error
             backend.xp.copyto(sums, math.nan, where=abs(sums) < least)
+        elif NEGATIVE not in request.points.counts:
+            # Some of the matrices' entries are negative.
+            backend.xp.maximum(sums, 0.0, out=sums)
         flat = backend.upload(sums.reshape(-1))
         backend.finish(flat, backend.zeros((sums.size,)), None, request.log2_scale, LEAST_DENSITY, request.log)
         return backend.array(flat).reshape(sums.shape)
@@ -203,7 +206,7 @@ class _InSpace:
         fits = [(zone, *fit) for zone in zones if (fit := self.zones.fit(zone))[1] < _USEFUL * self.job.error]
         if len(fits) < len(zones) and flat + (rest := self._cost([fit[0] for fit in fits], direct)) > limit:
             return None
-        return MapNodes(size, flat + rest, partial(self._fill, first, nodes, fits))
+        return MapNodes(first, flat + rest, partial(self._fill, first, nodes, fits))
 
     def _along(self, zone: Zone) -> tuple[NDArray, NDArray]:
         """Each block's first node in x, and the matrices of (nodes x Gaussians, BAND) that the blocks take in turn."""
@@ -269,7 +272,8 @@ def _in_time(job: _Map) -> MapNodes | None:
         job.fill_rest(out)
 
     rest = routes.map_time_cost(job.backend, job.grid.n, len(nodes))
-    return MapNodes(inner.grid.n, (in_space.nanoseconds if in_space else cost) + rest, fill)
+    start = in_space or MapNodes(inner.request, cost, fill)
+    return MapNodes(start.first, start.nanoseconds + rest, fill)
 
 
 def is_map(model: Model, locations: Table) -> bool:
