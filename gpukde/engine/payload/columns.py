@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend import constants, registry
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.channels import Channels, SparseColumns
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer
@@ -93,10 +94,23 @@ class Block(NamedTuple):
     negatives: NDArray
 
 
-def _no_tallies(parts: int, k: int) -> NDArray:
-    tallies = np.zeros((parts, constants.TALLIES, k))
+def _no_tallies(parts: int, k: int, xp: Any = np) -> Array:
+    tallies = xp.zeros((parts, constants.TALLIES, k))
     tallies[:, constants.LIGHTEST] = np.inf
     return tallies
+
+
+def _joined(tallies: Array, xp: Any) -> Array:
+    """The many parts of a GPU's survey, as one."""
+    whole, sums = tallies.sum(axis=0), tallies[:, constants.WEIGHT_SUM]
+    whole[constants.LIGHTEST] = tallies[:, constants.LIGHTEST].min(axis=0)
+    whole[constants.HEAVIEST] = tallies[:, constants.HEAVIEST].max(axis=0)
+    # Rounded beside a power of two that is above all their sizes, the sums add up exactly.
+    above = xp.ldexp(xp.ones(whole.shape[1]), xp.frexp(whole[constants.WEIGHT_SIZES])[1] + 1)
+    coarse = sums + above - above
+    whole[constants.WEIGHT_SUM] = coarse.sum(axis=0)
+    whole[constants.WEIGHT_REMAINDER] += (sums - coarse).sum(axis=0)
+    return whole[None]
 
 
 def _tally_sparse(table: SparseTable, points: Table, backend: Backend, scales: NDArray, numbers: int) -> NDArray:
@@ -124,11 +138,13 @@ def tally_columns(table: Table | SparseTable, points: Table, backend: Backend, s
         return _tally_sparse(table, points, backend, scales, numbers)
     threads = backend.threads if backend.device is None else tuning.SURVEY_THREADS // table.d
     parts = max(1, min(threads, table.n // 256, table.n * table.d // (1 << 16)))
-    tallies, factors = backend.upload(_no_tallies(parts, table.d)), backend.upload(scales)
+    tallies, factors = backend.upload(_no_tallies(parts, table.d, backend.xp)), backend.upload(scales)
     for start in range(0, table.n, step := max(1, numbers // (table.d + points.d))):
         span = start, min(start + step, table.n)
         backend.channels.survey(points.rows(backend, *span), table.rows(backend, *span), factors, tallies)
-    return backend.download(tallies)
+    if backend.xp is np or parts == 1:
+        return backend.download(tallies)
+    return to_host(_joined(backend.array(tallies), backend.xp))
 
 
 class Payload:
