@@ -103,6 +103,18 @@ def test_points_beyond_the_table_of_pages_spoil_only_its_edge(monkeypatch, stage
 
 
 @pytest.mark.usefixtures("eager_pages")
+def test_an_image_beyond_all_the_points_does_not_read_their_guard(stages, rng):
+    """The crowd is near one end of the period. Its image lies past the lone points at the other."""
+    crowd, lone = rng.normal([0.9, 0], 0.03, (300, 2)), np.column_stack([np.linspace(20, 99.9, 9), np.zeros(9)])
+    points = np.vstack([crowd, crowd + np.array([3, 0]), lone])
+    values = gpukde.evaluate(points, points, 0.1, period=[100, None], method="lattice", backend="cpu")
+    Mixture(points, 0.1, period=[100, None], cells=1).at(points[::4]).check(values[::4])
+    assert stages[0].method.pages
+    assert stages[0].method.guarded
+    assert stages[0].left < 400
+
+
+@pytest.mark.usefixtures("eager_pages")
 @pytest.mark.parametrize(("lightest", "zeros_pass"), [(1e-9, True), (1e-320, False)])
 def test_zeros_pass_unless_a_weight_may_underflow(stages, rng, lightest, zeros_pass):
     points, weights = 1e-3 * islands(rng, 700), np.append(lightest, np.ones(699))

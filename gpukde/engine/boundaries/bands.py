@@ -66,8 +66,13 @@ def pages_read(
     """For the places and then each of their images, the run of pages that each page of them reads, as (2, pages)."""
     images = _images(job, job.walls, mesh, axis, splines, reach, nodes) if job.walls else []
     limits = reach / splines[0].step, mesh.sizes[axis], mesh.guard, guard_edge(splines, mesh)
-    ends = (nodes_read(places, SIDE, *limits)[1:3] for places in (nodes, *(moved for *_, moved in images)))
-    return [np.array([first, last + SIDE - 1], np.int64) // SIDE for first, last in ends]
+    pages, runs = np.arange(len(nodes)) // SIDE, []
+    for _, near, places in [(1, slice(None), nodes), *images]:
+        first, last = nodes_read(places, SIDE, *limits)[1:3]
+        # An image that is far from every point reads nothing. A guard on its side would only spoil its bound.
+        reads = np.bincount(pages[near], minlength=len(first)) > 0
+        runs.append(np.array([first, last + SIDE - 1], np.int64) // SIDE * reads)
+    return runs
 
 
 class FoldedBands:
