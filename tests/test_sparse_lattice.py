@@ -58,6 +58,14 @@ def test_crowded_locations_pass_and_lonely_ones_are_left(backend, stages, rng, d
 
 
 @pytest.mark.usefixtures("eager_pages")
+def test_a_gpu_sends_back_its_pages_and_not_their_table(emulator, stages, rng):
+    points = rng.normal(0, 0.02, (300, 2)) + 50 * rng.integers(2, size=(300, 1))
+    gpukde.evaluate(points, points, 0.1, method="lattice", backend="cupy")
+    assert (bool(stages[0].method.pages), stages[0].left) == (True, 0)
+    assert emulator.bytes_out < 30_000
+
+
+@pytest.mark.usefixtures("eager_pages")
 @pytest.mark.parametrize("d", [2, 3])
 @pytest.mark.parametrize("on_grid", [False, True])
 def test_walls_periods_and_gradients(stages, rng, d, on_grid):

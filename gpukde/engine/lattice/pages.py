@@ -16,10 +16,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import SIDE
 from gpukde.backend.lattice import PageTable
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Band, Buffer, Mesh
+from gpukde.backend.reductions import sums_by_key
 from gpukde.engine.boundaries.bands import FoldedBand
 from gpukde.engine.job import Targets
 
@@ -138,9 +140,17 @@ def page_table(backend: Backend, keys: NDArray, sizes: Sequence[int]) -> PageTab
 
 def count_pages(backend: Backend, cells: Iterable[Buffer], shape: Sequence[int]) -> tuple[NDArray, NDArray]:
     """The corners of the pages that some `cells` name, and how often they do."""
-    counts = reduce(np.add, (backend.lattice.weigh_cells(each, None, 1.0, math.prod(shape)) for each in cells))
-    found = np.flatnonzero(counts > 0)
-    return np.column_stack(np.unravel_index(found, shape)), counts[found]
+    xp, size = backend.xp, math.prod(shape)
+
+    def count(each: Buffer) -> Array:
+        if xp is np:
+            return backend.lattice.weigh_cells(each, None, 1.0, size)
+        # There are far more cells than pages, so their counts stay on the GPU.
+        return sums_by_key(backend.array(each), xp.ones(len(each)), size)
+
+    counts = reduce(xp.add, map(count, cells))
+    found = xp.flatnonzero(counts > 0)
+    return np.column_stack(np.unravel_index(to_host(found), shape)), to_host(counts[found])
 
 
 def grid_pages(backend: Backend, targets: Targets) -> tuple[Buffer, Buffer]:
