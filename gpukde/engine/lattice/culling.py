@@ -125,7 +125,7 @@ def cull(
         found = known_cells[index] if known_cells else backend.lattice.cells(chunk.x, cells.mesh)
         return chunk.subset(backend, backend.lattice.select_cells(found, wanted))
 
-    cache = Cache(_KEPT_OF_FILE / backend.room if _converts_file(job) else tuning.CACHE_SHARE / 2)
+    cache = Cache(min(tuning.CACHE_SHARE / 2, _KEPT_OF_FILE / backend.room if _converts_file(job) else 1))
 
     def chunks() -> Iterator[Chunk]:
         for index, chunk in enumerate(searched.chunks()):
