@@ -14,7 +14,9 @@ from gpukde.backend.cuda.backend import CudaBackend
 from gpukde.backend.records import Whitening
 from gpukde.engine import tuning
 from gpukde.engine.pairs.tiles import spatial_order
+from gpukde.engine.payload.columns import Payload
 from gpukde.engine.planner import sweep_costs
+from gpukde.interop.tables import table_of
 from tests.emulator import cupy
 from tests.test_gpu import Arrays
 
@@ -248,40 +250,54 @@ def labels_for(x, count):
     return cupy.arange(len(x)) % count
 
 
-# Each job's dimension, its call, and the most waits that it may take.
+# Each job's dimension, its call, and the most waits and launches that it may take.
 JOBS = {
-    "gradient": (1, lambda x: gpukde.KDE(x, 0.3).gradient(x), 11),
-    "leave_one_out": (1, lambda x: gpukde.KDE(x, 0.3, weights=abs(x[:, 0]) + 1).leave_one_out(), 16),
-    "cdf": (1, lambda x: gpukde.KDE(x, 0.3).cdf(x), 26),
-    "quantile": (1, lambda x: gpukde.KDE(x, 0.3).quantile(0.3), 12),
-    "sample": (2, lambda x: gpukde.KDE(x, TILTED, bounds=WALLS).sample(len(x), 0), 6),
-    "marginal": (2, lambda x: gpukde.KDE(x, 0.3).marginal(1).pdf(x[:, 0]), 15),
-    "wrapping": (2, lambda x: gpukde.KDE(x, period=1), 10),
-    "overflow": (1, lambda x: gpukde.evaluate(x * 1e-40, x * 1e-40, 3e-41), 9),
-    "abramson": (1, lambda x: gpukde.KDE(x, 0.3, adaptive="abramson").grid(), 11),
-    "nrd0": (1, lambda x: gpukde.select_bandwidth(x, "nrd0"), 5),
-    "isj": (1, lambda x: gpukde.select_bandwidth(x, "isj"), 23),
-    "sj": (1, lambda x: gpukde.select_bandwidth(x, "sj"), 27),
-    "missing rows": (1, lambda x: gpukde.evaluate(cupy.sqrt(x - 2), x[:9], 0.3, nan_policy="omit"), 10),
-    "columns with factors": (2, lambda x: gpukde.KDE(x[:, 0], 0.3, weights=x**2, bw_factors=x[:, 1] + 5).pdf(0), 25),
-    "sweep": (1, lambda x: gpukde.KDE(x, 0.3, kernel="biweight", weights=abs(x[:, 0]) + 1).leave_one_out(), 12),
-    "swept slopes": (1, lambda x: gpukde.KDE(x, 0.3, kernel="exponential").gradient(x), 10),
-    "swept cdf": (1, lambda x: gpukde.KDE(x, 0.3, kernel="epanechnikov").cdf(x), 6),
-    "violins": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 50), None, "nrd0", size=80), 17),
-    "small groups": (2, lambda x: gpukde.evaluate_groups(x, labels_for(x, 50), x[:9], weights=abs(x[:, 0]) + 1), 30),
-    "large groups": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 2), x[:9]), 18),
-    "groups as columns": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 4), x[:9], 0.3, bounds=(-4, 4)), 85),
+    "gradient": (1, lambda x: gpukde.KDE(x, 0.3).gradient(x), 11, 30),
+    "leave_one_out": (1, lambda x: gpukde.KDE(x, 0.3, weights=abs(x[:, 0]) + 1).leave_one_out(), 16, 25),
+    "cdf": (1, lambda x: gpukde.KDE(x, 0.3).cdf(x), 26, 71),
+    "quantile": (1, lambda x: gpukde.KDE(x, 0.3).quantile(0.3), 12, 12),
+    "sample": (2, lambda x: gpukde.KDE(x, TILTED, bounds=WALLS).sample(len(x), 0), 6, 5),
+    "marginal": (2, lambda x: gpukde.KDE(x, 0.3).marginal(1).pdf(x[:, 0]), 15, 23),
+    "wrapping": (2, lambda x: gpukde.KDE(x, period=1), 10, 10),
+    "overflow": (1, lambda x: gpukde.evaluate(x * 1e-40, x * 1e-40, 3e-41), 9, 19),
+    "abramson": (1, lambda x: gpukde.KDE(x, 0.3, adaptive="abramson").grid(), 11, 19),
+    "band": (2, lambda x: gpukde.KDE(x, 0.3).band(x[:3], n_resamples=32, rng=0), 20, 60),
+    "nrd0": (1, lambda x: gpukde.select_bandwidth(x, "nrd0"), 5, 5),
+    "isj": (1, lambda x: gpukde.select_bandwidth(x, "isj"), 23, 9),
+    "sj": (1, lambda x: gpukde.select_bandwidth(x, "sj"), 27, 50),
+    "missing rows": (1, lambda x: gpukde.evaluate(cupy.sqrt(x - 2), x[:9], 0.3, nan_policy="omit"), 10, 23),
+    "scaled columns": (2, lambda x: gpukde.KDE(x[:, 0], 0.3, weights=x**2, bw_factors=x[:, 1] + 5).pdf(0), 25, 36),
+    "sweep": (1, lambda x: gpukde.KDE(x, 0.3, kernel="biweight", weights=abs(x[:, 0]) + 1).leave_one_out(), 12, 23),
+    "swept slopes": (1, lambda x: gpukde.KDE(x, 0.3, kernel="exponential").gradient(x), 10, 31),
+    "swept cdf": (1, lambda x: gpukde.KDE(x, 0.3, kernel="epanechnikov").cdf(x), 6, 12),
+    "violins": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 50), None, "nrd0", size=80), 17, 10),
+    "small groups": (2, lambda x: gpukde.evaluate_groups(x, labels_for(x, 50), x[:9], weights=x[:, 0] + 5), 30, 18),
+    "large groups": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 2), x[:9]), 18, 30),
+    "alike groups": (1, lambda x: gpukde.evaluate_groups(x, labels_for(x, 4), x[:9], 0.3, bounds=(-4, 4)), 85, 192),
 }
 
 
 @pytest.mark.parametrize("job", JOBS)
 def test_only_summaries_cross(emulator, rng, job):
     """Under a byte for each point."""
-    d, call, most_waits = JOBS[job]
+    d, call, most_waits, most_launches = JOBS[job]
     points = cupy.asarray(rng.normal(size=(60_000, d)).clip(-4, 4))
     counts = count(lambda: call(points))
     assert counts.bytes_in + counts.bytes_out < len(points), counts
     assert counts.waits <= most_waits
+    assert 0 < counts.launches <= most_launches
+
+
+def test_a_gpu_joins_the_parts_of_its_survey_of_columns(emulator, rng):
+    """The totals are exact, though the weights of each column all but cancel."""
+    w = rng.normal(size=(2048, 64)) * 10 ** rng.uniform(-9, 0, (2048, 64)) * np.geomspace(1e-300, 1e300, 64)
+    w = np.vstack([w, -w[rng.permutation(2048)] * (1 - 1e-9)])
+    w[7, 3], w[:, 4], gpu = np.nan, 0, registry.gpu("cupy", 1)
+    with gpu.session():
+        found = Payload.of(table_of(w), table_of(np.zeros((4096, 1))), gpu)
+    expected = Payload.of(table_of(w), table_of(np.zeros((4096, 1))), registry.cpu(1))
+    for name in ("totals", "sizes", "positives", "negatives", "bad", "exponents", "fit"):
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol=1e-14)
 
 
 @pytest.mark.parametrize(("n", "d"), [(5, 1), (1000, 2), (70_001, 2), (5000, 40)])
