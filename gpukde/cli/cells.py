@@ -20,6 +20,8 @@ def split(lines: Iterable[str], sep: str) -> Iterator[tuple[int, list[str]]]:
     for index, line in (numbered := enumerate(lines)):
         if sep == " ":
             cells = [word.strip('"') for word in _SPACED_CELL.findall(line)]
+        elif '"' not in line:
+            cells = line.removesuffix("\n").split(sep)
         else:
             cells = next(csv.reader([line], delimiter=sep, skipinitialspace=(padded := f'{sep} "' in line)))
             if cells and cells[-1].endswith("\n") and not line.startswith("# "):
