@@ -272,8 +272,8 @@ def _in_time(job: _Map) -> MapNodes | None:
         job.fill_rest(out)
 
     rest = routes.map_time_cost(job.backend, job.grid.n, len(nodes))
-    start = in_space or MapNodes(inner.request, cost, fill)
-    return MapNodes(start.first, start.nanoseconds + rest, fill)
+    first, cost = (in_space.first, in_space.nanoseconds) if in_space else (inner.request, cost)
+    return MapNodes(first, cost + rest, fill)
 
 
 def is_map(model: Model, locations: Table) -> bool:
