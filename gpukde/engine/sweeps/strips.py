@@ -17,7 +17,7 @@ from gpukde.backend.constants import UNITS
 from gpukde.backend.records import Buffer, Certificate, Mesh, Report
 from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Slope, Sorted
 from gpukde.engine import tuning
-from gpukde.engine.cache import Cache, chunk_rows
+from gpukde.engine.cache import Cache
 from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.bands import UNIT
 from gpukde.engine.lattice.window import Window
@@ -130,15 +130,15 @@ def add_strips(
     # A position's rounding grows with the raw distances that go into it.
     blur = 64 * d * UNIT * float((np.abs(mesh.transform[2:]).dot(method.window.raw_extent(job)) + mesh.sizes).max())
     # A second pass needs the same sources, but many chunks of them would take too much memory.
-    own_cache = Cache(tuning.CACHE_SHARE) if point_set.n <= chunk_rows(backend, d) else None
-    kept, failures = job._replace(cache=job.cache or own_cache), None
+    kept, failures = job._replace(cache=job.cache or Cache(tuning.CACHE_SHARE)), None
     for rounding in _PASSES[method.precision == "float64" :]:
         left = targets if failures is None else targets.subset(failures)
         sorted_targets, done = _sort(job, mesh, left.x(), None, False), 0
         sums = [(each, backend.zeros((left.size,)), backend.zeros((left.size,))) for each in _outputs(job, point_set)]
         for chunks, chunk in enumerate(point_set.chunks(), 1):  # noqa: B007
             make = functools.partial(_sources, job, mesh, chunk, polynomial)
-            sources = kept.prepared(chunk.key, (method.window, polynomial.power), make)
+            holder = kept if len(chunk.x) == point_set.n else job
+            sources = holder.prepared(chunk.key, (method.window, polynomial.power), make)
             blurred = rounding._replace(blur=rounding.blur + blur)
             for output, values, uppers in sums:
                 backend.strips.sum_strips(*sources, sorted_targets, polynomial, blurred, output.slope, values, uppers)
