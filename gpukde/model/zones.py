@@ -128,7 +128,7 @@ class Zones:
 
     def _excess(self, zone: Zone, weights: NDArray) -> float:
         """The most by which a term's error passes its share. Errors are smooth, so three rows and a mesh show that."""
-        rows, steps = [zone.y.argmin(), len(zone.y) // 2, zone.y.argmax()], self.window(zone) // self.x_step + 1
+        rows, steps = zone.y.argsort()[[0, len(zone.y) // 2, -1]], self.window(zone) // self.x_step + 1
         gaps = np.arange(0.3 - steps, steps) * self.x_step
         table = weights[:, :, rows].transpose(2, 0, 1) @ self.along(zone, gaps, self.x_step)
         y, x = np.arange(zone.y.min() - self._far, zone.y.max() + self._far + 1, 0.61), np.linspace(0, zone.reach, 41)
