@@ -1,15 +1,17 @@
 """Bandwidth selectors: their criteria, their symmetries, and data that break them elsewhere."""
 
+import threading
 import warnings
 
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import gpukde
 from gpukde import select_bandwidth
 from gpukde.engine.planner import routes
-from gpukde.selectors import SELECTORS
+from gpukde.selectors import SELECTORS, descent
 from tests import shapes
 
 # Those that follow each column's own units.
@@ -205,3 +207,31 @@ def test_nodes_give_the_points_own_width(monkeypatch, rng, selector, d, options)
     assert asked
     np.testing.assert_allclose(found.covariance, expected.covariance, rtol=1e-6)
     assert (found.covariance != expected.covariance).any()
+
+
+def test_overlapping_searches_hold_blas_to_one_thread_and_then_let_go():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["internal_api"] == "openblas"}
+
+    first_is_in, second_is_in, seen = threading.Event(), threading.Event(), set()
+
+    def first(x):
+        first_is_in.set()
+        second_is_in.wait()
+        return x @ x, 2 * x
+
+    def second(x):
+        second_is_in.set()
+        other.join()
+        seen.update(threads())
+        raise ZeroDivisionError
+
+    descent._blas.cache_clear()
+    with threadpool_limits(2, "blas"):
+        before, other = threads(), threading.Thread(target=descent.minimise, args=(first, np.ones(1), [(-1, 2)]))
+        other.start()
+        first_is_in.wait()
+        with pytest.raises(ZeroDivisionError):
+            descent.minimise(second, np.ones(1), [(-1, 2)])
+        assert seen == ({1} if before else set())
+        assert threads() == before

@@ -14,6 +14,7 @@ from gpukde.conditional.parts import Layout, Parts, sample_of
 from gpukde.engine.tables import scattered_rows
 from gpukde.interop.columns import CONTINUOUS
 from gpukde.model.sample import Sample
+from gpukde.selectors.descent import minimise
 from gpukde.selectors.screening import Screened, kept_shares, screen
 
 CRITERIA = {"cv-ml": criteria.likelihood, "cv-ls": criteria.squares}
@@ -83,8 +84,6 @@ class _Space:
 def _descend(
     judge: Callable[[NDArray], tuple[float, NDArray]], space: _Space, start: NDArray, known: list[_Optimum]
 ) -> _Optimum:
-    from scipy.optimize import minimize
-
     def function(place: NDArray) -> tuple[float, NDArray]:
         strengths = space.strengths(place)
         value, slopes = judge(strengths)
@@ -97,9 +96,8 @@ def _descend(
         ):
             raise StopIteration
 
-    options = {"ftol": 1e-13, "gtol": 1e-7, "maxls": 8, "maxcor": 20, "maxiter": 300}
-    found = minimize(
-        function, start, jac=True, method="L-BFGS-B", bounds=space.bounds.T, callback=stop_if_known, options=options
+    found = minimise(
+        function, start, space.bounds.T, stop_if_known, ftol=1e-13, gtol=1e-7, maxls=8, maxcor=20, maxiter=300
     )
     return _Optimum(found.fun, found.x)
 

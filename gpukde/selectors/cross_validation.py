@@ -14,6 +14,7 @@ from gpukde.backend.reductions import distinct_rows, dot, fetch, sums_by_key
 from gpukde.engine.kernel_spec import KernelSpec, Moments
 from gpukde.model.bandwidth import Bandwidth
 from gpukde.model.estimate import single_axis_moments
+from gpukde.selectors.descent import minimise
 from gpukde.selectors.preparation import Prepared
 
 # Errors at single points largely cancel in a criterion, which is their mean.
@@ -141,8 +142,6 @@ def _starts(trials: list[Trial]) -> list[tuple[NDArray, float]]:
 def _descend(
     judge: Callable[[NDArray], Trial], widths: NDArray, curvature: float, lower: NDArray, upper: NDArray
 ) -> NDArray:
-    from scipy.optimize import minimize
-
     def scaled(at: NDArray) -> tuple[float, NDArray]:
         trial = judge(at)
         return trial.value / curvature, trial.slopes / curvature
@@ -150,8 +149,8 @@ def _descend(
     # Each search stays near its start, so that it cannot jump from an optimum to where ties take over.
     for _ in range(40):
         near = np.column_stack([np.maximum(widths - 0.7, lower), np.minimum(widths + 0.7, upper)])
-        options = {"ftol": 0, "gtol": 1e-5, "maxls": 5, "maxiter": 50 + 5 * len(widths)}
-        start, widths = widths, minimize(scaled, widths, jac=True, method="L-BFGS-B", bounds=near, options=options).x
+        found = minimise(scaled, widths, near, ftol=0, gtol=1e-5, maxls=5, maxiter=50 + 5 * len(widths))
+        start, widths = widths, found.x
         if np.abs(widths - start).max() < 0.699:
             break
     return widths
