@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info
 
 import gpukde
 from gpukde import select_bandwidth
@@ -209,29 +209,27 @@ def test_nodes_give_the_points_own_width(monkeypatch, rng, selector, d, options)
     assert (found.covariance != expected.covariance).any()
 
 
-def test_overlapping_searches_hold_blas_to_one_thread_and_then_let_go():
+def test_searches_that_overlap_or_fail_give_blas_its_threads_back():
     def threads():
         return {pool["num_threads"] for pool in threadpool_info() if pool["internal_api"] == "openblas"}
 
-    first_is_in, second_is_in, seen = threading.Event(), threading.Event(), set()
-
     def first(x):
-        first_is_in.set()
+        seen.update(threads())
+        other.start()
         second_is_in.wait()
-        return x @ x, 2 * x
+        raise ZeroDivisionError
 
     def second(x):
         second_is_in.set()
-        other.join()
-        seen.update(threads())
-        raise ZeroDivisionError
+        first_is_out.wait()
+        return x @ x, 2 * x
 
+    second_is_in, first_is_out, seen, before = threading.Event(), threading.Event(), set(), threads()
+    other = threading.Thread(target=descent.minimise, args=(second, np.ones(1), [(-1, 2)]))
     descent._blas.cache_clear()
-    with threadpool_limits(2, "blas"):
-        before, other = threads(), threading.Thread(target=descent.minimise, args=(first, np.ones(1), [(-1, 2)]))
-        other.start()
-        first_is_in.wait()
-        with pytest.raises(ZeroDivisionError):
-            descent.minimise(second, np.ones(1), [(-1, 2)])
-        assert seen == ({1} if before else set())
-        assert threads() == before
+    with pytest.raises(ZeroDivisionError):
+        descent.minimise(first, np.ones(1), [(-1, 2)])
+    first_is_out.set()
+    other.join()
+    assert seen == ({1} if before else set())
+    assert threads() == before

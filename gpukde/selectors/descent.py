@@ -6,14 +6,14 @@ trial's sums need.
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from numpy.typing import NDArray
 
-# The limit is the whole process's, so the first search sets it and the last one lifts it.
-_lock, _limit, _searches = threading.Lock(), ExitStack(), 0
+# The limit is the whole process's, so only one search at a time may set it and lift it.
+_limiting = threading.Lock()
 
 
 @functools.cache
@@ -21,22 +21,6 @@ def _blas() -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(internal_api="openblas")
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    global _searches
-    with _lock:
-        if not _searches:
-            _limit.enter_context(_blas().limit(limits=1))
-        _searches += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _searches -= 1
-            if not _searches:
-                _limit.close()
 
 
 def minimise(
@@ -49,5 +33,8 @@ def minimise(
     """SciPy's result, for a function that gives its value and its gradient. `bounds` has a row for each variable."""
     from scipy.optimize import minimize
 
-    with _one_thread():
+    with ExitStack() as stack:
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(_blas().limit(limits=1))
         return minimize(function, start, jac=True, method="L-BFGS-B", bounds=bounds, callback=callback, options=options)
