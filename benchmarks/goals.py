@@ -83,7 +83,10 @@ def cpu_goals(avx512):
         Goal("200 points at 100 locations", 'bw="scott"', ("SciPy",), 2),
         Goal("a new process and one small call", "gpukde", ("SciPy",), 1),
         Goal("a new process and one small call", "first ever", seconds=10),
-        Goal("a new process and 1e6 → 512²", "first ever", seconds=2.5),
+        *(
+            Goal("a new process and 1e6 → 512²", f"first ever, {data}", seconds=2.5)
+            for data in ("clusters", "one blob")
+        ),
         Goal("Ctrl-C", seconds=1),
         Goal("1e7 → 4,096", "gpukde", binned, 2),
         Goal("1e7 → 1,024²", "gpukde", binned, 2.5),
@@ -126,7 +129,10 @@ def cost_goals():
             Goal(f"16 generated shapes, 1e6 {at}", "the slowest", ("clusters",), 4)
             for at in ("→ 512²", "at themselves")
         ),
-        Goal("6 generated shapes, 1e6 3-D at themselves", "the slowest", ("clusters",), 4),
+        *(
+            Goal(f"6 generated shapes, 1e6 {at}", "the slowest", ("clusters",), 4)
+            for at in ("→ 128³", "3-D at themselves")
+        ),
         *(Goal("1e6 2-D points", who, ("pdf",), 4) for who in members),
         *(Goal(f'transform="log", 1e6 {d}-D points', "gpukde", ("logs first",), 1.3) for d in (1, 2)),
         Goal("1e6 on the sphere → 0.25°", "gpukde", ("the flat job",), 4),

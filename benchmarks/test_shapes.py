@@ -3,6 +3,7 @@
 import functools
 import time
 
+import numpy as np
 import pytest
 
 import gpukde
@@ -11,8 +12,8 @@ from benchmarks.test_pairs import python
 from tests import shapes
 from tests.mixture import Mixture
 
-# The planner was tuned on seeds under 200.
-SEEDS = {2: range(200, 216), 3: range(200, 206)}
+# The planner was tuned on seeds under 300.
+SEEDS = {2: range(300, 316), 3: range(300, 306)}
 evaluate = functools.partial(gpukde.evaluate, backend="cpu")
 
 
@@ -30,14 +31,14 @@ def seconds(call):
 
 
 @pytest.mark.parametrize("who", ["clusters", "the slowest"])
-@pytest.mark.parametrize(("d", "size"), [(2, 512), (2, None), (3, None)])
+@pytest.mark.parametrize(("d", "size"), [(2, 512), (2, None), (3, 128), (3, None)])
 def test_generated(measure, d, size, who):
     shape = shapes.clusters
     if who != "clusters":
         shape = max(map(shapes.Generated, SEEDS[d]), key=lambda shape: seconds(prepared(shape, d, size)[2]))
     case, at, call = prepared(shape, d, size)
     measure.notes["shape"] = shape.__name__
-    where = "→ 512²" if size else "at themselves" if d == 2 else "3-D at themselves"
+    where = f"→ {size}{'²' if d == 2 else '³'}" if size else "at themselves" if d == 2 else "3-D at themselves"
     values = measure(f"{len(SEEDS[d])} generated shapes, 1e6 {where}", who, call, 0.3)
     jobs.check(values, case.points, at, case.bw, case.weights)
 
@@ -50,12 +51,17 @@ def test_compact(measure, kernel):
     Mixture(points, bw, kernel.replace("quartic", "biweight")).at(points[rows]).check(values[rows])
 
 
-def test_first_call(measure, tmp_path):
-    code = """
+@pytest.mark.parametrize("who", ["first ever, clusters", "first ever, one blob"])
+def test_first_call(measure, tmp_path, who):
+    """Clusters leave tails between them, for which the pair loop must be compiled too."""
+    blob = shapes.Case(np.random.default_rng(0).normal(size=(10**6, 2)), 0.1, np.array([[-6, -6], [6, 6]]))
+    case = jobs.shaped(10**6, 2) if "clusters" in who else blob
+    np.save(tmp_path / "points.npy", case.points)
+    code = f"""
 import numpy as np, gpukde
-points, axis = np.random.default_rng(0).normal(size=(10**6, 2)), np.linspace(-6, 6, 512)
-print(gpukde.evaluate(points, gpukde.Grid(axis, axis), 0.1, backend="cpu").sum() * (axis[1] - axis[0]) ** 2)
+points, axes = np.load({str(tmp_path / "points.npy")!r}), np.linspace(*{case.box.tolist()}, 512).T
+print(gpukde.evaluate(points, gpukde.Grid(*axes), {case.bw}, backend="cpu").sum() * np.prod(axes[:, 1] - axes[:, 0]))
 """
     job = "a new process and 1e6 → 512²"
-    mass = measure(job, "first ever", lambda: python(code, NUMBA_CACHE_DIR=str(tmp_path)), warm=False)
+    mass = measure(job, who, lambda: python(code, NUMBA_CACHE_DIR=str(tmp_path)), warm=False)
     assert float(mass) == pytest.approx(1, 1e-4)
