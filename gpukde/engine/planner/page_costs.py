@@ -39,6 +39,8 @@ _FARTHEST = 600
 FAR_PAIRS, _NEAR_PAIRS = 2, 0.6
 # What a location costs pairs when no point is near, in pairs.
 _WALK = 3000
+# Counting into the table of pages, searching it and filling it take as long as so many nodes for each entry.
+_TABLE = 8
 # The pages that a block's locations need, beside those in it; and how many sets of about their size are held at once.
 _HALO, _HELD = 1.5, 5
 
@@ -169,7 +171,8 @@ class Sparse:
         sizes, run = spans.clip(0) / menu.step + 2 * menu.order, SIDE + menu.order
         whole, entries = sizes.prod(axis=0), 0.0
         nodes = current = np.minimum(_volumes(z, n, run * menu.step) / menu.step**d, whole)
-        times = self._start + nodes * self._node
+        table = np.minimum(whole / SIDE**d, self._most_cells) * _TABLE * self._rate.node / self._power
+        times, left = self._start + nodes * self._node, left + table
         for k, axis in zip(grid.columns, grid.axes, strict=True):
             pitch = min(max(high[k] - low[k], 1e-9), 1e12) / len(axis)
             served, whole = np.minimum(2 * menu.reach / pitch + SIDE, len(axis)), whole / sizes[k] * len(axis)
