@@ -72,8 +72,6 @@ def test_map_in_time(measure, where, who):
     points = np.column_stack([places, rng.uniform(0, 100, N)])
     grid = gpukde.Grid(*np.linspace(*box, 256).T, np.arange(100))
     options = {"bw": [km, 3], "sphere": "earth"} if who == "gpukde" else {"bw": [*degrees, 3]}
-    # These take seconds, so each is timed once, after a part of it has compiled what it needs.
-    evaluate(points, gpukde.Grid(*grid.axes[:2], np.linspace(0, 10, 25)), **options)
-    found = measure(job, who, lambda: evaluate(points, grid, **options), warm=False)
+    found = measure(job, who, lambda: evaluate(points, grid, **options))
     if who == "gpukde":
         check(found, points, grid, [km, 3])
