@@ -1,5 +1,5 @@
 // Sums a compact kernel strip by strip, with the rim in REAL. gpukde/backend/strips.py defines the records, and
-// gpukde/backend/cpu/strips.py is the twin of these kernels. Lengths are in the kernel's radii.
+// gpukde/backend/cpu/strip*.py hold their twins. Lengths are in the kernel's radii.
 #include "mesh.cuh"
 
 // In blocks, and within the mesh.

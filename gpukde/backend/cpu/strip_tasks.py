@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.cpu import pool, tree
+from gpukde.backend.cpu import pool, strip_sorting, tree
 from gpukde.backend.cpu import strips as kernels
 from gpukde.backend.cpu.host import Host, read_only, weights_or_empty
 from gpukde.backend.strips import GROUP, MOMENT_LANES, Layout, Polynomial, Rounding, Slope, Sorted
@@ -13,12 +13,12 @@ class CpuStrips(Host):
     def sort_into_strips(self, x: NDArray, w: NDArray | None, scale: float, layout: Layout) -> Sorted:
         (n, d), x, (mesh, blocks, strips, *shape, _) = x.shape, read_only(x), layout
         keys, order, ends = self.empty((n,), np.int32), self.empty((n,), np.int32), np.zeros(strips[-1], np.int32)
-        self.split(lambda *span: kernels.find_keys(x, *mesh[:2], blocks, *shape, keys, *span), n, 2 * d)
+        self.split(lambda *span: strip_sorting.find_keys(x, *mesh[:2], blocks, *shape, keys, *span), n, 2 * d)
         tree.sort_by_key(keys, ends, order)
         columns = self.empty((d + 1, n + GROUP))
         columns[:, n:] = 0
         inputs = x, weights_or_empty(w), scale, *mesh[:2], order, columns
-        self.split(lambda *span: kernels.fill_columns(*inputs, *span), n, 2 * d)
+        self.split(lambda *span: strip_sorting.fill_columns(*inputs, *span), n, 2 * d)
         return Sorted(layout, blocks, order, ends, columns)
 
     def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> NDArray:
@@ -28,7 +28,7 @@ class CpuStrips(Host):
         out = self.empty((len(sources.ends), picks.shape[2]))
         inputs = sources.columns, mesh.sizes, sources.ends, strips, picks, out
         nanoseconds = picks.shape[2] / 2 * len(sources.order) / (len(strips) - 1)
-        self.split(lambda *span: kernels.strip_moments(*inputs, *span), len(strips) - 1, nanoseconds)
+        self.split(lambda *span: strip_sorting.strip_moments(*inputs, *span), len(strips) - 1, nanoseconds)
         return out
 
     def sum_strips(
