@@ -94,26 +94,37 @@ class _Batch:
             targets, report = targets.subset(failures), stretch(report, 0.7, 1)
 
         def add_rest(job: Job, left: Targets) -> None:
-            points = point_set
-            if lattice is not None and points.n >= tuning.LEAST_CULLED:
-                job, points = cull(job, points, lattice.window, left, *rims)
-            if points.n:
-                planned = lattice is None and left is targets
-                following = choice if planned else choose(job, points, left, left.size, method, first=False)
-                self._add_stages(job, points, left, following, report, stage + 1)
+            if lattice is None and left is targets:
+                self._add_stages(job, point_set, left, choice, report, stage + 1)
+            else:
+                self._add_later(job, point_set, left, lattice and lattice.window, method, report, stage + 1, *rims)
 
         self._with_images(job, job.walls, targets, add_rest)
 
-    def _add_left(self, job: Job, points: PointSet, targets: Targets, report: Report) -> None:
-        """Targets that another request's lattice has left lie in the tails, where few of the points matter."""
-        fits = job.spec.fits_lattice and job.points.d <= LATTICE_DIMENSIONS and self._request.domain is None
-        if fits and points.n >= tuning.LEAST_CULLED:
-            origin = job.whitening.origin
-            window = Window(*map(tuple, (origin, *whitened_box(job, job.points.box, origin))))
-            job, points = cull(job, points, window, targets)
+    def _add_later(
+        self,
+        job: Job,
+        points: PointSet,
+        targets: Targets,
+        window: Window | None,
+        method: str,
+        report: Report,
+        stage: int = 1,
+        *rims: Rim,
+    ) -> None:
+        """Plan again for targets that are left, after culling the points in the `window` if there is one."""
+        if window is not None and points.n >= tuning.LEAST_CULLED:
+            job, points = cull(job, points, window, targets, *rims)
         if points.n:
-            choice = choose(job, points, targets, targets.size, self._request.method, first=False)
-            self._add_stages(job, points, targets, choice, report)
+            choice = choose(job, points, targets, targets.size, method, first=False)
+            self._add_stages(job, points, targets, choice, report, stage)
+
+    def _whole_window(self, job: Job) -> Window | None:
+        """Around all the points, if they can be culled for targets that another request's lattice has left."""
+        if not job.spec.fits_lattice or job.points.d > LATTICE_DIMENSIONS or self._request.domain is not None:
+            return None
+        origin = job.whitening.origin
+        return Window(*map(tuple, (origin, *whitened_box(job, job.points.box, origin))))
 
     def _add_point_sets(self, report: Report, job: Job, targets: Targets) -> None:
         request, done = self._request, 0.0
@@ -125,7 +136,7 @@ class _Batch:
             share = point_set.n / request.points.n
             report_share, done = stretch(report, done, done + share), done + share
             if not request.first:
-                self._add_left(job, point_set, targets, report_share)
+                self._add_later(job, point_set, targets, self._whole_window(job), request.method, report_share)
                 continue
             choice = self._lattices.get(point_set.sign)
             if choice is None:
