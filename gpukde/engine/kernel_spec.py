@@ -111,6 +111,12 @@ class KernelSpec(NamedTuple):
         return self.is_gaussian and (self.moments is None or self.moments.mix is None)
 
     @property
+    def fits_mixture(self) -> bool:
+        """Whether it is the exponential kernel or its gradient, in a job that would fit a lattice with Gaussians."""
+        is_exponential = self.profile.family == DECAY and self.profile != GAUSSIAN
+        return is_exponential and self._replace(profile=GAUSSIAN).fits_lattice and bool(self.slopes or not self.moments)
+
+    @property
     def steepness(self) -> float:
         return 3 - math.log2(min(self.factor_range[0], 1)) if self.slopes else 0.0
 

@@ -68,7 +68,8 @@ class Request(NamedTuple):
         whitening = accuracy.fit_whitening(
             self.whitening, rtol, spec.profile == GAUSSIAN and not (spec.scaling or spec.slopes)
         )
-        folds = whitening.is_diagonal and spec.fits_lattice and not spec.skips and points.d <= LATTICE_DIMENSIONS
+        by_lattice = points.d <= LATTICE_DIMENSIONS and (spec.fits_lattice or (spec.fits_mixture and points.d > 1))
+        folds = by_lattice and whitening.is_diagonal and not spec.skips
         has_images, kept = self.domain is not None, points.cache(backend) if self.lasting else None
         if kept is None and (has_images or self.locations.n > batch_rows(backend, points.d)):
             kept = Cache(tuning.CACHE_SHARE)

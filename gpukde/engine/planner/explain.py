@@ -7,6 +7,7 @@ from gpukde.backend.memory import describe_bytes
 from gpukde.backend.protocol import Backend
 from gpukde.engine import accuracy, tuning
 from gpukde.engine.cache import chunk_rows, location_bytes, point_bytes
+from gpukde.engine.mixture.terms import MixtureMethod
 from gpukde.engine.payload.columns import Payload
 from gpukde.engine.payload.single import column_request
 from gpukde.engine.planner.choice import Choice, choose
@@ -66,6 +67,11 @@ def _why_backend(request: Request, backend: Backend) -> str:
 def _describe_lattice(lattice: LatticeCost) -> str:
     if isinstance(lattice.method, StripMethod):
         return "Strips: points well inside a kernel's rim count through their moments, and only the others by pairs."
+    if isinstance(lattice.method, MixtureMethod):
+        count = len(lattice.method.rule.widths)
+        return (
+            f"Mixture: {count} Gaussians add up to the kernel. Lattices sum the wide ones, and pairs the narrow ones."
+        )
     (order, step), core = lattice.method.spline, lattice.method.core
     return (
         f"Lattice: {lattice.nodes:,.0f} nodes, {step:.2g} bandwidths apart, with a spline of order {order}. It "

@@ -18,6 +18,8 @@ from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 
 # A class of widths is a run of at most so many rungs.
 _MOST_RUNGS = 10
+# The exponential kernel's gradient takes about as long as so many of the Gaussian's.
+_MIXED_SLOPES = 50
 # A map's tails take about this share of its time without nodes.
 MAP_TAILS = 0.1
 
@@ -29,10 +31,12 @@ def speedup(backend: Backend, float64: bool = False) -> float:
 
 def slopes_by_axis(request: Request) -> bool:
     """Whether a lattice is likely to serve a gradient. With a tilt, that takes a request for each axis."""
-    large = request.method == "auto" and request.points.n * request.locations.n > tuning.LEAST_SLOPE_LATTICE
-    return (
-        request.spec.is_gaussian and request.points.d <= LATTICE_DIMENSIONS and (large or request.method == "lattice")
-    )
+    spec, pairs = request.spec, request.points.n * request.locations.n * (request.method == "auto")
+    if request.points.d > LATTICE_DIMENSIONS:
+        return False
+    if spec.fits_mixture:
+        return pairs > _MIXED_SLOPES * tuning.LEAST_SLOPE_LATTICE
+    return spec.is_gaussian and (pairs > tuning.LEAST_SLOPE_LATTICE or request.method == "lattice")
 
 
 def groups_together(counts: Array, m: int, d: int) -> Array:

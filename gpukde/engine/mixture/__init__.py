@@ -1,0 +1,1 @@
+"""The exponential kernel as a mixture of Gaussians, which lattices can sum."""
