@@ -9,11 +9,12 @@ from numpy.polynomial import Polynomial
 from numpy.typing import NDArray
 
 from gpukde.backend.arrays import Array
-from gpukde.backend.constants import DECAY, POWER, SHIFT, SUM, UNITS
+from gpukde.backend.constants import DECAY, HEADROOM, POWER, RIM, SHIFT, SUM, UNITS
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget, Buffer, Line, Profile, Report
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets, Totals
+from gpukde.engine.pairs.details import pair_details, source_details
 from gpukde.engine.pairs.sums import PairMethod, add_pairs
 from gpukde.engine.points import Chunk
 from gpukde.engine.sorting import sorting_order
@@ -98,12 +99,38 @@ def _slopes(job: Job, line: Line, at: Buffer, left: Buffer) -> tuple[Array, Arra
     # A point has no slope at its own place.
     inputs = line, at, left, backend.upload(backend.array(line.x).searchsorted(backend.array(at), "right"))
     series, bound = _slope_series(profile, tolerance, backend.device)
-    state, failed = backend.array(backend.sweep(profile, series, *inputs)), np.empty(0, int)
+    state, failed = backend.array(backend.sweep(profile, series, *inputs)), backend.xp.empty(0, int)
     if bound.any():
         errors = backend.array(backend.sweep(profile, bound, *inputs))[:, SUM].sum(axis=0)
         failed = backend.xp.flatnonzero(errors > tolerance * (state[:, SUM].sum(axis=0) - errors))
     state[0, SUM] *= -1
     return state, failed
+
+
+def _without_own(job: Job, chunk: Chunk, series: NDArray, places: Array, rows: Buffer, state: Array) -> Array:
+    """Take each target's own point out of the state. Return the targets where what is left might be rounding."""
+    backend, xp, profile = job.backend, job.backend.xp, job.spec.profile
+    details = pair_details(job, chunk, source_details(job, chunk, None), rows, len(places))
+    assert details is not None
+    own = backend.array(details.own)
+    weights = (own >= 0) * (1.0 if chunk.w is None else abs(backend.array(chunk.w)[own]) * job.points.weight_scale)
+    rounding = _rounding(series, backend.device)
+    with np.errstate(over="ignore"):
+        gaps = (places - backend.array(chunk.x)[:, 0][own]) * job.whitening.matrix[0, 0]
+    distances, on_left = xp.minimum(abs(gaps), 1e150), gaps > 0
+    if profile.family == DECAY:
+        shifts = xp.where(on_left, *state[:, SHIFT])
+        terms = weights * xp.exp2(xp.minimum(shifts - distances, 2 * HEADROOM))
+        errors = terms * rounding * (4 * HEADROOM + distances)
+        others = (state[:, SUM] * xp.exp2(xp.minimum(shifts - state[:, SHIFT], HEADROOM))).sum(axis=0) - terms
+    else:
+        weights, depths, terms = weights * (distances**2 < (1 if profile.b else RIM)), xp.maximum(1 - distances, 0), 0.0
+        for coefficient in series[::-1].tolist():
+            terms = terms * depths + coefficient * weights
+        errors, others = 4 * rounding * weights, state[:, SUM].sum(axis=0) - terms
+    state[0, SUM] -= terms * on_left
+    state[1, SUM] -= terms * ~on_left
+    return xp.flatnonzero(errors > (0.75 * job.budget.tolerance - rounding) * others)
 
 
 def add_sweep(job: Job, point_set: PointSet, targets: Targets, totals: Sequence[Totals], report: Report) -> None:
@@ -117,22 +144,27 @@ def add_sweep(job: Job, point_set: PointSet, targets: Targets, totals: Sequence[
     rows = rows if targets.rows is None else backend.take(targets.rows, rows)
     for chunk in point_set.chunks() if len(at) else ():
         make = functools.partial(sorted_line, backend, chunk, job.whitening.matrix[0, 0], job.points.weight_scale)
-        line = make(order) if skips else job.prepared(chunk.key, "sorted", make)
+        # If the targets are just these points, each one's sides can end next to its own.
+        paired = skips and job.at_points and job.image is None and len(chunk.x) == targets.size == job.points.table.n
+        line = make(order) if paired else job.prepared(chunk.key, "sorted", make)
         x = backend.array(line.x)
         # On a GPU the search takes less time than the wait for a comparison would.
-        same = skips or (xp is np and np.array_equal(x, places))
+        same = paired or (xp is np and not skips and np.array_equal(x, places))
         cuts = xp.arange(len(x)) if same else x.searchsorted(places)
         left = backend.upload(cuts)
-        state = backend.sweep(profile, series, line, at, left, backend.upload(cuts + 1) if skips else left)
+        state = backend.sweep(profile, series, line, at, left, backend.upload(cuts + 1) if paired else left)
         if job.spec.slopes:
             slopes, failed = _slopes(job, line, at, backend.upload(x.searchsorted(places)) if same else left)
-            if len(failed):
-                sums = backend.array(state)
-                sums[:, SUM, failed] = slopes[:, SUM, failed] = 0
-                state = backend.upload(sums)
-                _add_pairs(job, point_set, chunk, targets.subset(backend.upload(order[failed])), totals)
+            slopes[:, SUM, failed] = 0
             gain = job.sign(point_set, 0) * UNITS * (math.log(2) if profile.family == DECAY else 1)
             backend.merge(backend.upload(slopes), SUM, np.full(1, gain), rows, *totals[1])
+        if job.spec.slopes or (skips and not paired):
+            sums = backend.array(state)
+            failed = _without_own(job, chunk, series, places, rows, sums) if skips else failed
+            if len(failed):
+                sums[:, SUM, failed] = 0
+                _add_pairs(job, point_set, chunk, targets.subset(backend.upload(order[failed])), totals)
+            state = backend.upload(sums)
         backend.merge(state, SUM, np.full(1, float(point_set.sign)), rows, *totals[0])
         done += len(x)
         report(done / point_set.n)
