@@ -3,7 +3,7 @@
 import re
 
 from gpukde.backend.constants import BY_SOURCE, BY_TARGET
-from gpukde.backend.cuda.source import FOLDER, Program, in_precision, pair_loop, source, splines
+from gpukde.backend.cuda.source import FOLDER, Program, bricks, in_precision, pair_loop, source, splines
 from gpukde.backend.records import Term
 from gpukde.model.kernels import KERNELS
 
@@ -24,6 +24,8 @@ def programs(dimensions=(2, 40)):
         if file.name == "pairs.cu":
             yield from (pair_loop(Term(d, precision)) for d in dimensions for precision in PRECISIONS)
             yield from map(pair_loop, DETAILED)
+        elif file.name == "bricks.cu":
+            yield from map(bricks, (2, 3))
         elif file.name == "lattice.cu":
             yield from (splines(d, order) for d, order in ((1, 4), (2, 6), (2, 8), (3, 12)))
             yield splines(2, 4)._replace(macros=(*splines(2, 4).macros, ("TAP", "float")))

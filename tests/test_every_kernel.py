@@ -12,6 +12,7 @@ from tests import shapes
 from tests.mixture import Mixture
 from tests.programs import kernels
 from tests.reference import Reference, grid_rows
+from tests.test_bricks import prefer_bricks
 from tests.test_gpu import Arrays
 
 pytestmark = pytest.mark.usefixtures("fast_loops")
@@ -83,6 +84,9 @@ def test_every_kernel(gpu, monkeypatch, rng):
         values = gpukde.evaluate(points[:, 0], points[:, 1], 0.3, kernel="triweight", method="pruned", backend=gpu)
         Mixture(points[:, 0], 0.3, "triweight").at(points[:55, 1]).check(values[:55])
         sparse, grid = lattice_costs._sparse, gpukde.Grid(np.linspace(-9, 9, 37), np.arange(3))
+        prefer_bricks(patch)
+        values = gpukde.evaluate(points[:199], grid, 0.3, method="pruned", backend=gpu)
+        Reference(points[:199], grid_rows(grid), 0.3).check(values)
         patch.setattr(lattice_costs, "_sparse", lambda *call: sparse(*call[:-2], np.inf, call[-1]))
         patch.setattr(tuning, "GPU", tuning.GPU._replace(stage=0))
         values = gpukde.evaluate(points[:99], grid, 0.3, method="lattice", backend=gpu)

@@ -42,6 +42,8 @@ SPEND = 1 / 4
 BAND = 32
 # Nodes along each side of a sparse lattice's pages: one cache line.
 SIDE = 8
+# Nodes in a brick of a grid: 16 by 32, or SIDE on each of three axes.
+BRICK = 512
 # Each band matrix is scaled by 2^LATTICE_SHIFT, so that a Gaussian's farthest tail stays a normal number.
 LATTICE_SHIFT = 200
 

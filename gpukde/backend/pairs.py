@@ -66,6 +66,23 @@ class PairKernels(Protocol):
         The parts together may spend `share` of a near tile's sum before they have summed anything.
         """
 
+    def sum_bricks(
+        self,
+        sources: Tiles,
+        boxes: Buffer,
+        axes: Tiles,
+        layout: NDArray,
+        tolerance: float,
+        floor: float,
+        sums: Buffer,
+        report: Report,
+    ) -> None:
+        """Add Gaussians, times 2^LATTICE_SHIFT for each axis, to those of a grid's `sums` that are not negative.
+
+        Each may fall short by `tolerance` times itself, and the `floor`. The `boxes` are float64. The rows of `layout`
+        give the size of each axis, the column of the points and of `axes` that it is, and the side of a brick.
+        """
+
     def cumulate(
         self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report
     ) -> Array:

@@ -18,6 +18,7 @@ from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.culling import Rim, cull
 from gpukde.engine.lattice.sums import add_lattice
 from gpukde.engine.lattice.window import Window, whitened_box
+from gpukde.engine.pairs.bricks import add_bricks
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.ties import merge_ties
 from gpukde.engine.planner.choice import Choice, choose
@@ -70,6 +71,13 @@ class _Batch:
             choice = choose(job, point_set, targets, targets.size, self._request.method, False, product.format)
         if choice.pairs.method.prune and (merged := merge_ties(job, point_set, choice.pairs.total)):
             point_set, choice = merged, choose(job, merged, targets, targets.size, "pruned", first=False)
+        if choice.pairs.method.bricks:
+            left = add_bricks(job, choice.pairs.method, point_set, targets, self._totals, stretch(report, 0, 0.9))
+            if len(left) == 0:
+                return
+            targets, report = targets.subset(left), stretch(report, 0.9, 1)
+            targets.within = None
+            choice = choose(job, point_set, targets, targets.size, "pruned", first=False)
         if choice.pairs.method.sweeps:
             add_sweep(job, point_set, targets, self._totals, report)
         else:

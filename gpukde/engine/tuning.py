@@ -10,6 +10,7 @@ class Rates(NamedTuple):
     pair: float  # a float32 pair, for each of d + 10
     float64: float  # how many times as long a float64 pair takes
     fallback: float  # a pair in the float64 fallback, for each of d + 12
+    brick: float  # a point at all the nodes of a brick
     pack: float  # one number into a tile
     order: float  # one row down a tree and into its place
     stencil: float  # working out a stencil, for each of order^3, in cache lines
@@ -29,6 +30,7 @@ CPU = Rates(
     pair=0.0075,
     float64=2.8,
     fallback=0.03,
+    brick=19,
     pack=3.0,
     order=16,
     stencil=0.006,
@@ -47,6 +49,7 @@ GPU = Rates(
     pair=0.007,
     float64=5.0,
     fallback=0.04,
+    brick=50,
     pack=2.5,
     order=40,
     stencil=0.0025,
@@ -60,7 +63,16 @@ GPU = Rates(
     tail_location=300,
 )
 # On a card that is slow at float64, these shares of a rate slow down with it. They come from instruction counts.
-FLOAT64_SHARES = {"float64": 1, "fallback": 0.5, "pack": 0.2, "stencil": 1, "gather": 0.1, "product": 0.5, "entry": 1}
+FLOAT64_SHARES = {
+    "float64": 1,
+    "fallback": 0.5,
+    "brick": 0.4,
+    "pack": 0.2,
+    "stencil": 1,
+    "gather": 0.1,
+    "product": 0.5,
+    "entry": 1,
+}
 # A row of a k-d tree on the CPU.
 TREE = 100.0
 

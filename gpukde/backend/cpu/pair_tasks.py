@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import TILE
-from gpukde.backend.cpu import cumulative, fallback, packing, pairs, pool, seeds, tree
+from gpukde.backend.cpu import bricks, cumulative, fallback, packing, pairs, pool, seeds, tree
 from gpukde.backend.cpu.host import NO_ROWS, NO_VALUES, Host, read_only, weights_or_empty
 from gpukde.backend.cpu.lowering import GROUP_BYTES
 from gpukde.backend.records import (
@@ -141,6 +141,22 @@ class CpuPairs(Host):
         self._over_parts(
             lambda *task: pairs.pairs(*inputs, *task), len(sources.exact), state, nanoseconds, lanes, report
         )
+
+    def sum_bricks(
+        self,
+        sources: Tiles,
+        boxes: NDArray,
+        axes: Tiles,
+        layout: NDArray,
+        tolerance: float,
+        floor: float,
+        sums: NDArray,
+        report: Report,
+    ) -> None:
+        inputs = (sources.exact, sources.low, axes.exact, axes.low), boxes, layout, tolerance, floor, sums
+        # A few bricks may hold most of the points, so tasks are short.
+        spans = self._spans(int((-(-layout[0] // layout[2])).prod()), 1e4 + 50 * len(sources.exact))
+        pool.run(lambda span: bricks.sum_bricks(*inputs, *span), spans, self.threads, report)
 
     def cumulate(
         self, columns: NDArray, extents: NDArray, edges: NDArray, layout: NDArray, series: NDArray, report: Report

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpukde.backend.arrays import Array
 from gpukde.backend.constants import TILE
 from gpukde.backend.cuda.device import Launches
-from gpukde.backend.cuda.source import RUN, WARP, Program, in_precision, pair_loop, targets_per_thread
+from gpukde.backend.cuda.source import RUN, WARP, Program, bricks, in_precision, pair_loop, targets_per_thread
 from gpukde.backend.records import (
     GAUSSIAN,
     Budget,
@@ -191,6 +191,27 @@ class CudaPairs(Launches):
 
         windows = [tiles[first : first + window] for first in range(0, len(tiles), window)]
         self._pace([launch(part, at, min(at + step, m)) for at in range(0, m, step) for part in windows], report)
+
+    def sum_bricks(
+        self,
+        sources: Tiles,
+        boxes: Buffer,
+        axes: Tiles,
+        layout: NDArray,
+        tolerance: float,
+        floor: float,
+        sums: Buffer,
+        report: Report,
+    ) -> None:
+        gpu, tiles, count = self._gpu, len(sources.exact), int((-(-layout[0] // layout[2])).prod())
+        inputs = sources.exact, sources.low, axes.exact, axes.low, boxes, tiles, len(boxes) - tiles, gpu.upload(layout)
+        program, step = bricks(layout.shape[1]), max(gpu.warps, int(gpu.float64_work / (60 * WARP * TILE * tiles)))
+
+        def launch(start: int, stop: int) -> Callable[[], None]:
+            arguments = *inputs, tolerance, floor, start, stop, sums
+            return lambda: gpu.launch(program, "kde_bricks", (stop - start) * WARP, *arguments, block=WARP)
+
+        self._pace([launch(start, min(start + step, count)) for start in range(0, count, step)], report)
 
     def cumulate(
         self, columns: Buffer, extents: Buffer, edges: Buffer, layout: NDArray, series: NDArray, report: Report

@@ -58,6 +58,10 @@ def pair_loop(term: Term) -> Program:
     return Program("pairs.cu", in_precision("pairs.cu", term.precision).macros + shape)
 
 
+def bricks(d: int) -> Program:
+    return Program("bricks.cu", (("D", d),))
+
+
 def splines(d: int, order: int) -> Program:
     return Program("lattice.cu", (("D", d), ("ORDER", order)))
 

@@ -21,7 +21,7 @@ _SIGNS = {POSITIVE: np.ones(1), NEGATIVE: -np.ones(1)}
 class PairMethod(NamedTuple):
     """How to sum pairs. With no `term`, all of them go through the float64 fallback, in the order given.
 
-    If it `sweeps`, running sums stand in for the pairs.
+    If it `sweeps`, running sums stand in for the pairs. With `bricks`, they go by outer products on a grid.
     """
 
     term: Term | None
@@ -29,6 +29,7 @@ class PairMethod(NamedTuple):
     sample_size: int = 0
     targets_sample_size: int = 0
     sweeps: bool = False
+    bricks: bool = False
 
 
 class _Sources(NamedTuple):
@@ -38,7 +39,7 @@ class _Sources(NamedTuple):
     details: SourceDetails
 
 
-def _sources(job: Job, method: PairMethod, chunk: Chunk) -> _Sources:
+def source_tiles(job: Job, method: PairMethod, chunk: Chunk) -> _Sources:
     backend, term = job.backend, method.term
 
     def make() -> _Sources:
@@ -81,7 +82,7 @@ def add_pairs(
         tolerance = 2.0**-53
     packed, done = None, 0
     for chunk in point_set.chunks():
-        order, sources, fast, by_source = _sources(job, method, chunk)
+        order, sources, fast, by_source = source_tiles(job, method, chunk)
         if packed is None:
             packed, rows = _pack_targets(job, method, targets, chunk, order)
         details = pair_details(job, chunk, by_source, rows, packed.size)

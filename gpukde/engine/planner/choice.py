@@ -6,6 +6,7 @@ from gpukde.backend.products import Format
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.pairs.sums import PairMethod
+from gpukde.engine.planner.brick_costs import brick_cost
 from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
 from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
 from gpukde.engine.planner.product_costs import product_cost
@@ -46,6 +47,8 @@ def choose(
     pairs = pair_cost(job, point_set.n, m, seen, prune)
     if product and product.total < pairs.total:
         pairs = product
+    if prune is not False and (bricks := brick_cost(job, point_set.n, targets, m, seen)):
+        pairs = min(pairs, bricks, key=lambda cost: cost.total)
     if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):
         pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
     if prune is None and first and (strips := strip_cost(job, point_set, targets, m, seen, pairs)):

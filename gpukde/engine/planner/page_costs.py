@@ -36,7 +36,7 @@ _DENSITY, _LEAST_DENSITY = 30, 0.3
 # Points that are farther from the anchor are left to a later stage.
 _FARTHEST = 600
 # Pairs take so many times as long in the tails as a sample of the points suggests, and so many among the points.
-FAR_PAIRS, _NEAR_PAIRS = 2, 0.6
+FAR_PAIRS, _NEAR_PAIRS = 1, 0.6
 # What a location costs pairs when no point is near, in pairs.
 _WALK = 3000
 # Counting into the table of pages, searching it and filling it take as long as so many nodes for each entry.

@@ -18,6 +18,8 @@ from gpukde.engine.products.operands import ProductMethod
 
 # Float32 holds the scales of factors up to this, and down to its inverse.
 _FLOAT32_FACTOR = 1e6
+# About the relative error that its bound allows for, for each squared bandwidth of distance.
+_FLOAT32_DRIFT = 3e-7
 # From so many dimensions on, tiles are loose: so many times as wide as a sampled neighbour is far, and with the points
 # that matter spread over so many times the tiles that they would fill.
 _MANY_AXES, _TILE_WIDTH, _REDONE_SPREAD = 16, 1.5, 32
@@ -38,6 +40,8 @@ class Probe(NamedTuple):
     """
 
     points: NDArray
+    # The same points, whitened, as (d, count).
+    columns: NDArray
     locations: NDArray
     distances: NDArray
     needed: NDArray
@@ -75,7 +79,7 @@ def _survey_sample(job: Job, point_set: PointSet, targets: Targets) -> tuple[NDA
     return x, columns, middle, float(sums.max()) * point_set.weight / size, width
 
 
-def _margin(job: Job) -> float:
+def squared_margin(job: Job) -> float:
     """The squared bandwidths, beyond those to its nearest point, within which points matter to a location."""
     return float(job.spec.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS**2
 
@@ -87,7 +91,7 @@ def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
     d, tolerance, host = job.points.d, job.budget.tolerance, registry.host(job.backend)
     locations = targets.sample(tuning.PROBE_LOCATIONS)
     z = whiten(job, locations, job.whitening.origin)
-    margin = _margin(job)
+    margin = squared_margin(job)
     nearest, count, count_of_few, _, neighbours = host.probe(columns, z, margin)
     # In a tail, more points bring the nearest one closer instead of adding to those that matter.
     sparse = count < 32
@@ -110,7 +114,7 @@ def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
         overlapping = float(host.probe(columns, z[::4], float(reach)).near.mean()) / len(x)
     redone = min(_REDONE_SPREAD * heavy / len(x), 0.5) * (d >= _MANY_AXES)
     too_coarse = heavy > tuning.REDONE_SAMPLE
-    return Probe(x, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse, overlapping, redone)
+    return Probe(x, columns, locations, np.sqrt(nearest), needed, middle, peak, width, too_coarse, overlapping, redone)
 
 
 @functools.cache
@@ -138,17 +142,33 @@ class PairCost(NamedTuple):
 
 def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:
     """How many points pruned pairs visit for each sampled location: whole tiles, for whole groups of locations."""
-    d, cut = job.points.d, math.sqrt(_margin(job))
+    d, cut = job.points.d, math.sqrt(squared_margin(job))
     padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
     visited = seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0)
     return np.minimum(np.maximum(visited, seen.overlapping * n), n)
 
 
+def packing_cost(job: Job) -> float:
+    """Of whitening one row into a tile."""
+    return rates(job).pack * (job.points.d + 2 + job.whitening.matrix.size / 16) / job.backend.power
+
+
+def ordering(job: Job, count: int, loss: float) -> tuple[float, int]:
+    """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
+    descending = count * rates(job).order / job.backend.power
+    if job.backend.device is not None:
+        return descending, count
+    costs = []
+    for size in tuning.SAMPLE_SIZES:
+        rest = descending + loss * (count / size / 16) ** 0.25 if size < count else 0
+        costs.append((tuning.TREE * min(size, count) / min(2, job.backend.threads) + rest, size))
+    return min(costs)
+
+
 def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) -> PairCost:
     """The best way to sum `n` points at `m` locations by pairs. `prune` of None leaves that open."""
     d, rate, power = job.points.d, rates(job), job.backend.power
-    packing = rate.pack * (d + 2 + job.whitening.matrix.size / 16) / power
-    spec, moments = job.spec, job.spec.moments
+    packing, spec, moments = packing_cost(job), job.spec, job.spec.moments
     fallback = rate.fallback * (d + 12) / power
     if not spec.is_plain:
         fallback += rate.fallback * (6 + (0 if moments is None else 2 * moments.hermites.size)) / power
@@ -181,19 +201,15 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         pair *= 1 + uncached / (1 if single else rate.float64)
         pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
 
-    def ordering(count: int, loss: float) -> tuple[float, int]:
-        """The cost and the size of the best sample for a tree. Tiles from a sample are looser, which costs `loss`."""
-        if job.backend.device is not None:
-            return count * rate.order / power, count
-        costs = []
-        for size in tuning.SAMPLE_SIZES:
-            rest = count * rate.order / power + loss * (count / size / 16) ** 0.25 if size < count else 0
-            costs.append((tuning.TREE * min(size, count) / min(2, job.backend.threads) + rest, size))
-        return min(costs)
+    if single and seen is not None and d <= 3 and spec.profile == GAUSSIAN:
+        # Float32's bound grows with the squared distance, so in the tails the tiles that matter are redone.
+        redone = seen.needed * (seen.distances**2 * _FLOAT32_DRIFT > job.budget.tolerance)
+        visited = visited + redone * fallback / pair
+        typical = float(visited.mean())
 
     loss = m * pair * (prune * 32 * TILE + 0.15 * typical)
-    sorting, size = ordering(n, loss)
-    targets_sorting, targets_size = ordering(m, loss / 3) if prune or d > 3 else (0.0, 0)
+    sorting, size = ordering(job, n, loss)
+    targets_sorting, targets_size = ordering(job, m, loss / 3) if prune or d > 3 else (0.0, 0)
     setup = sorting + 2 * n * packing
     # What a location costs besides its pairs, in tiles of the fallback.
     tiles = 2 + prune * (1 if d <= 3 else 4)

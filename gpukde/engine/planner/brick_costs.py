@@ -1,0 +1,57 @@
+"""Prices pairs on the bricks of a grid. Times are nanoseconds, and lengths are in bandwidths."""
+
+import math
+
+import numpy as np
+
+from gpukde.backend.constants import BRICK, TILE
+from gpukde.engine import tuning
+from gpukde.engine.job import Job, Targets
+from gpukde.engine.lattice.window import grid_box
+from gpukde.engine.pairs.bricks import SIDES, brick_rounding
+from gpukde.engine.pairs.sums import PairMethod
+from gpukde.engine.planner.pair_costs import PairCost, Probe, ordering, packing_cost, rates, squared_margin
+
+# What a brick costs in any case, for its nodes, its boxes and its nearest tiles, in points.
+_LEAST_POINTS = 8 * TILE
+# How many times as long one brick takes a GPU's warp as its share of the whole card would.
+_LONE_WARP = 6
+# The sampled points that show how many bricks a point adds to.
+_SAMPLE = tuning.PROBE_POINTS // 4
+
+
+def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe) -> PairCost | None:
+    """Of `n` points at `m` locations like the targets, if those lie within a grid.
+
+    Dense points may fall between all the sampled locations, so the pairs among them are counted from the points'
+    side, and belong to the `setup`.
+    """
+    grid, rate, power = targets.within, rates(job), job.backend.power
+    if grid is None or grid.d not in SIDES or not (job.spec.is_plain and job.whitening.is_diagonal):
+        return None
+    if brick_rounding(n) > job.budget.tolerance / 2:
+        return None
+    d, cut, batches = grid.d, math.sqrt(squared_margin(job)), m / targets.size
+    across = (-(-np.array([len(axis) for axis in grid.axes]) // SIDES[d]))[np.argsort(grid.columns)]
+    bricks = min(across.prod(), targets.size, 1.2 * ((targets.size / BRICK) ** (1 / d) + 1) ** d)
+
+    low, high = grid_box(job, grid, job.whitening.origin)
+    sides = (high - low).clip(1e-9) / across
+    places, reach = (seen.columns[:, :_SAMPLE].T - low) / sides, cut / sides + 0.5
+    met = ((places + reach).clip(0, across) - (places - reach).clip(0, across)).prod(axis=1)
+    near = n * met.mean() * targets.size / grid.n
+    counted = (seen.distances < cut) & bool(targets.grid)
+    visited = np.minimum(np.where(counted, 0, seen.needed) + _LEAST_POINTS, n + _LEAST_POINTS / 2)
+    if job.log:
+        # Tiles must redo the sums that underflow.
+        visited += (seen.distances > 40) * BRICK * _LEAST_POINTS / TILE
+
+    each = batches * (bricks * visited * rate.brick + grid.n * 2 * rate.node) / power
+    sorting, size = ordering(job, n, 0.3 * (float(each.mean()) + near * rate.brick / power))
+    # One core or one warp takes a whole brick.
+    homes = places[met > 0].clip(0, across - 1).astype(np.int64) @ np.cumprod([1, *across[:-1]])
+    fullest = n / len(met) * np.unique(homes, return_counts=True)[1].max(initial=0) * targets.size / grid.n
+    longest = fullest * (1 if job.backend.device is None else _LONE_WARP)
+    setup = sorting + 2 * n * packing_cost(job) + max(near / power, longest) * rate.brick
+    method = PairMethod(job.spec.term(d, "float64"), True, size, bricks=True)
+    return PairCost(method, setup, each, 6 * rate.latency + setup + float(each.mean()))
