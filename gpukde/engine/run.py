@@ -1,5 +1,6 @@
 """Sums one column of weights: batch by batch over the locations, for each sign, and stage by stage."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,8 @@ from gpukde.engine.job import Job, PointSet, Targets, Totals
 from gpukde.engine.lattice.culling import Rim, cull
 from gpukde.engine.lattice.sums import add_lattice
 from gpukde.engine.lattice.window import Window, whitened_box
+from gpukde.engine.mixture.sums import add_mixture
+from gpukde.engine.mixture.terms import MixtureMethod
 from gpukde.engine.pairs.bricks import add_bricks
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.ties import merge_ties
@@ -83,6 +86,13 @@ class _Batch:
         else:
             add_pairs(job, choice.pairs.method, point_set, targets, self._totals, report)
 
+    def _alone(self, job: Job, point_set: PointSet, targets: Targets, choice: Choice) -> list[Totals]:
+        """Totals of their own for another job on this batch."""
+        other, zeros = copy.copy(self), partial(job.backend.zeros, (len(self._totals[0].sums),))
+        other._totals = [Totals(zeros(), zeros()) for _ in self._totals]
+        other._add_stages(job, point_set, targets, choice, lambda done: None)
+        return other._totals
+
     def _add_stages(
         self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report, stage: int = 1
     ) -> None:
@@ -94,7 +104,10 @@ class _Batch:
         rims: list[Rim] = []
         if lattice is not None:
             call = job, lattice, point_set, targets, self._totals, stretch(report, 0, 0.7)
-            failures = add_strips(*call) if isinstance(lattice, StripMethod) else add_lattice(*call, rims)
+            if isinstance(lattice, MixtureMethod):
+                failures = add_mixture(*call, self._alone)
+            else:
+                failures = add_strips(*call) if isinstance(lattice, StripMethod) else add_lattice(*call, rims)
             if len(failures) == 0:
                 return
             stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size
@@ -150,8 +163,9 @@ class _Batch:
             if choice is None:
                 m = targets.size if job.image else request.locations.n
                 choice = choose(job, point_set, targets, m, request.method, first=True)
-            # A sparse lattice holds only the pages that these targets need.
-            if choice.lattice and choice.by_lattice and not getattr(choice.lattice.method, "pages", None):
+            # A sparse lattice holds only the pages that these targets need, and a mixture keeps no lattices.
+            method = choice.lattice.method if choice.lattice and choice.by_lattice else None
+            if method and not (getattr(method, "pages", None) or isinstance(method, MixtureMethod)):
                 self._lattices[point_set.sign] = choice
             self._add_stages(job, point_set, targets, choice, report_share)
 

@@ -8,6 +8,7 @@ from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.pairs.sums import PairMethod
 from gpukde.engine.planner.brick_costs import brick_cost
 from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
+from gpukde.engine.planner.mixture_costs import mixture_cost
 from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
 from gpukde.engine.planner.product_costs import product_cost
 from gpukde.engine.planner.sweep_costs import strip_cost, sweep_cost
@@ -53,6 +54,12 @@ def choose(
         pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
     if prune is None and first and (strips := strip_cost(job, point_set, targets, m, seen, pairs)):
         return Choice(pairs, strips, strips.total < pairs.total)
+
+    def price(term: Job) -> float:
+        return choose(term, point_set, targets, m, "auto", term.spec.is_gaussian).nanoseconds
+
+    if prune is None and first and not job.shared and (mixture := mixture_cost(job, point_set, m, seen, pairs, price)):
+        return Choice(pairs, mixture, mixture.total < pairs.total)
     if prune is not None or job.points.d > LATTICE_DIMENSIONS or not job.spec.fits_lattice:
         return Choice(pairs, None, False)
     lattice = lattice_cost(job, point_set, targets, m, seen, pairs, first, forced)

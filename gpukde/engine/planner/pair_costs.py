@@ -28,6 +28,8 @@ _MANY_AXES, _TILE_WIDTH, _REDONE_SPREAD = 16, 1.5, 32
 _CACHED_AXES, _UNCACHED_FALLBACK = 256, 4
 # The share of such tiles that float32 is taken to redo, until a probe has looked.
 _USUALLY_REDONE = 0.25
+# In few dimensions, a pair of the exponential kernel takes so many times as long: in tiles, and in the fallback.
+_ROOTED = 3.0, 2.0
 # An order of a sample in which its first eighth is a sample too.
 _INTERLEAVED = np.arange(tuning.PROBE_POINTS).reshape(-1, 8).T.ravel()
 
@@ -197,6 +199,8 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     single &= max(spec.factor_range[1], 1 / spec.factor_range[0]) <= _FLOAT32_FACTOR
     term = spec.term(d, "float32" if single else "float64")
     pair = fallback if spec.is_fallback else rate.pair * (d + 10) * (1 if single else rate.float64) / power
+    if spec.fits_mixture and d <= 3:
+        pair *= _ROOTED[spec.is_fallback]
     if d >= _MANY_AXES and not spec.is_fallback:
         pair *= 1 + uncached / (1 if single else rate.float64)
         pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
