@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.constants import DECAY, SHIFT, SLACK, SUM, TILE
-from gpukde.backend.cpu import pool, profiles, rows, steering, sweeps, tree
+from gpukde.backend.cpu import pool, profiles, rows, steering, sweeps, tree, winnowing
 from gpukde.backend.cpu.host import NO_ROWS, Host, read_only, weights_or_empty
-from gpukde.backend.records import Line, Nearness, Profile, Tree, Whitening
+from gpukde.backend.records import Budget, Line, Nearness, Profile, Report, Tree, Whitening
 
 # Each task of a sweep may pass over all the points, so tasks are only as short as Ctrl-C needs.
 _SWEEP_TARGETS = 1 << 19
+# The same goes for winnowing, in nanoseconds.
+_WINNOWING_TASK = 5e7
 
 
 class HostTasks(Host):
@@ -87,6 +89,38 @@ class HostTasks(Host):
         spans = [slice(start, start + _SWEEP_TARGETS) for start in range(0, len(at), _SWEEP_TARGETS)]
         pool.run(work, [(side, span) for span in spans for side in range(2)], self.threads)
         return state
+
+    def winnow(
+        self,
+        z: NDArray,
+        log2_weights: NDArray,
+        y: NDArray,
+        rows: NDArray,
+        budget: Budget,
+        sign: int,
+        sums: NDArray,
+        shifts: NDArray,
+        tasks: int,
+        nanoseconds: float,
+        report: Report,
+    ) -> None:
+        """Add Gaussians about `z` at `y` to the totals at `rows`. The `budget` is what each term may lose."""
+        points, d = self.zeros((len(z), 4)), z.shape[1]
+        points[:, 3] = log2_weights
+        for k in range(d):
+            points[:, k] = 2 * z[:, k]
+            points[:, 3] -= np.square(z[:, k])
+
+        def work(start: int) -> None:
+            count, own = min(size, len(y) - start), self.empty(points.shape)
+            own[:], targets = points, self.zeros((count + winnowing.LANES, 4))
+            for k, column in (*enumerate(y.T), (3, rows)):
+                targets[:count, k] = column[start : start + count]
+            winnowing.winnow(own, targets, math.log2(budget.tolerance), budget.log2_floor, float(sign), sums, shifts)
+
+        tasks = 1 if self._is_short(nanoseconds) else max(tasks, int(nanoseconds * self.threads / _WINNOWING_TASK))
+        size = -(-len(y) // tasks)
+        pool.run(work, range(0, len(y), size), self.threads, report)
 
     def sort_by_key(self, keys: NDArray, size: int) -> tuple[NDArray, NDArray | None]:
         """How many rows have each of `size` keys, and their stable order, or None if they are in it. -1 drops a row."""

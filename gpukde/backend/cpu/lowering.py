@@ -1,6 +1,7 @@
 """The `Vector` type, the processor's instructions, and the parts from which intrinsics build LLVM code."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -82,9 +83,9 @@ def lanewise(emit: Callable[..., Any], result: Any = None) -> Callable[..., Any]
     return typed
 
 
-def emit_larger(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+def _pick(symbol: str, builder: Any, a: Any, b: Any) -> Any:
+    compare = builder.icmp_signed if isinstance(a.type, ir.IntType) else builder.fcmp_ordered
+    return builder.select(compare(symbol, a, b), a, b)
 
 
-def emit_smaller(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+emit_larger, emit_smaller = partial(_pick, ">"), partial(_pick, "<")

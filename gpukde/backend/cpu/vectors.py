@@ -137,7 +137,23 @@ sum_lanes, largest_lane, smallest_lane = map(_reduction, (ir.IRBuilder.fadd, emi
 
 
 def _pointer(context: Any, builder: Any, array: Any, value: Any, index: Any) -> Any:
-    return builder.gep(context.data_model_manager[array].get(builder, value, "data"), [index])
+    is_array = isinstance(array, types.Array)
+    return builder.gep(context.data_model_manager[array].get(builder, value, "data") if is_array else value, [index])
+
+
+@intrinsic
+def on_stack(_: Any, count: Any, kind: Any) -> Any:
+    """Room for a few thousand numbers at most, until the kernel returns. Never ask for it in a loop or a helper.
+
+    It is for the loads and stores of this module. `np.empty` would take Numba far longer to compile.
+    """
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = builder.alloca(context.get_value_type(kind.dtype), args[0])
+        room.align = 64
+        return room
+
+    return types.CPointer(kind.dtype)(types.intp, kind), code
 
 
 def _load(array: Any, lanes: int, *others: Any) -> Any:
@@ -175,21 +191,25 @@ def load_square(_: Any, array: Any, pattern: Any) -> Any:
     return square(array, pattern), code
 
 
-@intrinsic
-def load_columns(_: Any, array: Any, row: Any, pattern: Any) -> Any:
-    """TILE rows of as many columns as the tuple `pattern` has items, as one vector for each column."""
-    d = len(pattern)
-    signature, load = _load(array, TILE * d)
-    columns = types.UniTuple(Vector(array.dtype, TILE), d)
+def columns_loader(lanes: int) -> Any:
+    """Make `load(array, row, pattern)`: so many rows, as a vector for each item of the tuple `pattern`."""
 
-    def code(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        rows = load(context, builder, signature, [args[0], builder.mul(args[1], INT64(d))])
-        picks = [ir.VectorType(INT32, TILE)(list(range(k, TILE * d, d))) for k in range(d)]
-        return context.make_tuple(builder, columns, [builder.shuffle_vector(rows, rows, pick) for pick in picks])
+    def typed(_: Any, array: Any, row: Any, pattern: Any) -> Any:
+        d = len(pattern)
+        signature, load = _load(array, lanes * d)
+        columns = types.UniTuple(Vector(array.dtype, lanes), d)
 
-    return columns(array, types.intp, pattern), code
+        def code(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            rows = load(context, builder, signature, [args[0], builder.mul(args[1], INT64(d))])
+            picks = [ir.VectorType(INT32, lanes)(list(range(k, lanes * d, d))) for k in range(d)]
+            return context.make_tuple(builder, columns, [builder.shuffle_vector(rows, rows, pick) for pick in picks])
+
+        return columns(array, types.intp, pattern), code
+
+    return intrinsic(typed)
 
 
+load_columns = columns_loader(TILE)
 load_group = loader(lambda itemsize: GROUP_BYTES // itemsize)
 load_tile = loader(lambda itemsize: TILE)
 
