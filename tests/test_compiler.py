@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import pytest
 
-from gpukde.backend.cpu import jit
+from gpukde.backend.cpu import jit, vectors
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +41,26 @@ def test_the_collector_is_left_as_it_was_even_after_an_error(collecting):
         assert gc.isenabled() == collecting
     finally:
         gc.enable()
+
+
+def test_a_constant_does_not_compile_a_helper_again():
+    doubled = jit.inline(lambda x: 2 * x)
+    assert jit.kernel(lambda x: doubled(1) + doubled(2) + doubled(x))(4) == 14
+    assert len(doubled.signatures) == 1
+
+
+def test_bounded_loads_and_stores_stop_at_their_count():
+    load = vectors.bounded_loader(8)
+
+    @jit.kernel
+    def copy(x, count, padded, cut):
+        room = vectors.on_stack(8, np.float64)
+        vectors.store(room, 0, load(x, 1, count))
+        vectors.store(padded, 0, load(room, 0, 8))
+        vectors.store_first(cut, 1, load(x, 1, 8), count)
+
+    for count in range(11):
+        x, padded, cut, taken = np.arange(1.0, 13), np.full(8, -1.0), np.full(12, -1, np.int32), min(count, 8)
+        copy(x, count, padded, cut)
+        assert padded.tolist() == [*range(2, 2 + taken), *[0] * (8 - taken)]
+        assert cut.tolist() == [-1, *range(2, 2 + taken), *[-1] * (11 - taken)]

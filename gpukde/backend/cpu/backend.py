@@ -74,10 +74,16 @@ class CpuBackend(HostTasks):
         return self._collect(lambda *span: rows.select(x, w, which, *span), len(x), x.shape[1])
 
     def expand(self, axes: Sequence[NDArray], columns: tuple[int, ...], start: int, nodes: NDArray | int) -> NDArray:
-        listed = NO_ROWS if isinstance(nodes, int) else nodes
         x = self.empty((nodes if isinstance(nodes, int) else len(nodes), len(axes)))
-        values, layout = np.concatenate(axes), np.array([[len(axis) for axis in axes], columns])
-        self.split(lambda *span: rows.expand(values, layout, start, listed, x, *span), len(x), 3 * len(axes))
+
+        def work(first: int, last: int) -> None:
+            rest = start + (np.arange(first, last) if isinstance(nodes, int) else nodes[first:last].astype(np.int64))
+            for axis, column in zip(axes[:0:-1], columns[:0:-1], strict=True):
+                slower = rest // len(axis)
+                x[first:last, column], rest = axis.take(rest - slower * len(axis)), slower
+            x[first:last, columns[0]] = axes[0].take(rest)
+
+        self.split(work, len(x), 3 * len(axes))
         return x
 
     def weight_sums(self, w: NDArray, scale: float) -> NDArray:
@@ -124,4 +130,4 @@ class CpuBackend(HostTasks):
         self, sums: NDArray, shifts: NDArray, x: NDArray | None, log2_scale: float, least: float, log: bool
     ) -> None:
         x = NO_LOCATIONS if x is None else read_only(x)
-        self.split(lambda *span: rows.finish(sums, shifts, x, log2_scale, least, log, *span), len(sums), 2 + 4 * log)
+        self.split(lambda *span: rows.finish(sums, shifts, x, log2_scale, least, log, *span), len(sums), 1 + 5 * log)

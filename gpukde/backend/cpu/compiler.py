@@ -7,6 +7,7 @@ import gc
 from functools import partial
 from typing import Any, ClassVar
 
+from numba import types
 from numba.core.compiler import Compiler
 
 # These passes serve closures, comprehensions and array expressions.
@@ -25,6 +26,9 @@ class _Typing:
         return getattr(self._context, name)
 
     def resolve_function_type(self, function: Any, args: Any, keywords: dict) -> Any:
+        if isinstance(function, types.Dispatcher):
+            # Or a helper would be compiled again for each constant that it is given.
+            args = tuple(map(types.unliteral, args))
         key = function, *args, *keywords.items()
         if self._calls.get(key) is None:
             self._calls[key] = self._context.resolve_function_type(function, args, keywords)

@@ -15,6 +15,8 @@ from gpukde.backend.cpu.profiles import horner
 from gpukde.backend.cpu.rows import add_to_total
 from gpukde.backend.cpu.vectors import (
     at,
+    bounded_loader,
+    count_bits,
     floor,
     lane_of,
     larger,
@@ -22,25 +24,25 @@ from gpukde.backend.cpu.vectors import (
     load_group,
     load_like,
     load_square,
-    load_tile,
     loader,
-    lowest_bit,
     magnitude,
     multiply_add,
+    on_stack,
     prefetch,
     put,
     smaller,
     splat,
     store,
+    store_first,
     sum_lanes,
     where,
 )
 
-# Up to this order, weights are worked out where they are used. Longer ones would not stay in registers.
-_IN_REGISTERS = 8
 # A band reads from a copy with rows of this length. Rows a power of two apart would share a few lines of each cache.
-_PANEL = TILE + 8
+PANEL = TILE + 8
+_LANES = GROUP_BYTES // 8
 _load_band = loader(lambda itemsize: BAND)
+_load_some, _load_some_tile = bounded_loader(_LANES), bounded_loader(TILE)
 
 
 @inline
@@ -50,12 +52,11 @@ def columns_of(x: NDArray, rows: NDArray, start: int, count: int, sizes: tuple, 
         return load_columns(x, start, sizes)
     d = len(sizes)
     for lane in range(TILE):
-        row = start + min(lane, count - 1)
-        if row + TILE < len(rows):
-            prefetch(x, at(rows, row + TILE) * d)
-        row = at(rows, row) if len(rows) else row
-        for k in range(d):
-            put(scratch, lane * d + k, at(x, row * d + k))
+        row = start + smaller(lane, count - 1)
+        if len(rows):
+            prefetch(x, at(rows, smaller(row + TILE, len(rows) - 1)) * d)
+            row = at(rows, row)
+        store(scratch, lane * d, load_like(x, row * d, sizes))
     return load_columns(scratch, 0, sizes)
 
 
@@ -93,27 +94,6 @@ def _cells(columns: tuple, transform: NDArray, sizes: tuple) -> Any:
     return cell
 
 
-@inline
-def _weigh_ahead(spline: tuple, places: NDArray, weights: NDArray) -> None:
-    for index in range(len(places) if len(spline) > _IN_REGISTERS else 0):
-        store(weights, index * len(spline), horner(spline, at(places, index)))
-
-
-@inline
-def _weights(spline: tuple, places: NDArray, weights: NDArray, axis: int, row: int) -> Any:
-    """A row's weights on one axis."""
-    if len(spline) > _IN_REGISTERS:
-        return load_like(weights, (axis * TILE + row) * len(spline), spline)
-    return horner(spline, at(places, axis * TILE + row))
-
-
-@inline
-def _add_plane(lattice: NDArray, corner: int, stride: int, down: Any, along: Any, stencil: tuple) -> None:
-    for j in range(len(stencil)):
-        index = corner + j * stride
-        store(lattice, index, multiply_add(along, lane_of(down, j), load_like(lattice, index, stencil)))
-
-
 @kernel
 def spread(
     x: NDArray,
@@ -125,65 +105,54 @@ def spread(
     guard: int,
     taps: NDArray,
     stencil: tuple,
-    sieve: tuple,
+    sieve: tuple | None,
     start: int,
     stop: int,
     lattice: NDArray,
     held: NDArray,
 ) -> int:
-    """`sieve` is a mesh's transform and sizes, and bytes if it is in use. Return how many rows it has `held` back."""
-    d, order, mesh = len(sizes), len(stencil), (transform, sizes, guard)
-    (cell_transform, cell_sizes, wanted), cells, found = sieve, np.empty(TILE, np.int32), 0
-    corners, places, spline = np.empty(TILE, np.int32), np.empty(d * TILE), load_square(taps, stencil)
-    weights, depths, masses = np.empty(d * TILE * order), np.empty(order), np.ones(TILE)
+    """`sieve` is a mesh's transform and sizes, and a byte for each cell. Return how many rows it has `held` back."""
+    d, order, spline, found = len(sizes), len(stencil), load_square(taps, stencil), 0
+    corners, cells = on_stack(TILE, np.int32), on_stack(TILE, np.int32)
+    places, masses, depths = on_stack(d * TILE, np.float64), on_stack(TILE, np.float64), on_stack(order, np.float64)
+    # A stencil is so many planes of so many lines of nodes.
+    planes, lines, stride = order if d == 3 else 1, order if d > 1 else 1, sizes[-1]
     for block in range(start, stop, TILE):
-        count = min(TILE, stop - block)
+        count = smaller(TILE, stop - block)
         columns = columns_of(x, rows, block, count, sizes, places)
+        store(masses, 0, splat(columns[0], 1))
         for row in range(count if len(w) else 0):
-            put(masses, row, abs(at(w, at(rows, block + row) if len(rows) else block + row)) * scale)
-        locate(columns, mesh, order, corners, places)
-        _weigh_ahead(spline, places, weights)
-        # A bit for each row that is still to be spread.
-        left = ~(-2 << count - 1)
-        if len(wanted):
-            store(cells, 0, _cells(columns, cell_transform, cell_sizes))
-            passed = 0
-            for row in range(TILE):
-                passed |= (1 if at(wanted, at(cells, row)) else 0) << row
-            left, others = left & passed, left & ~passed
-            while others:
-                row, others = block + lowest_bit(others), others & others - 1
-                put(held, found, at(rows, row) if len(rows) else row)
-                found += 1
-        while left:
-            row, left = lowest_bit(left), left & left - 1
+            put(masses, row, magnitude(at(w, at(rows, block + row) if len(rows) else block + row)) * scale)
+        locate(columns, (transform, sizes, guard), order, corners, places)
+        if sieve is not None:
+            store(cells, 0, _cells(columns, sieve[0], sieve[1]))
+        for row in range(count):
             # The next tile arrives while this one is spread.
             prefetch(x, (block + row + 2 * TILE) * d)
-            corner, along = at(corners, row), _weights(spline, places, weights, d - 1, row) * at(masses, row)
-            if d == 1:
-                store(lattice, corner, load_like(lattice, corner, stencil) + along)
-                continue
-            down, stride = _weights(spline, places, weights, d - 2, row), sizes[d - 1]
-            if d == 2:
-                _add_plane(lattice, corner, stride, down, along, stencil)
-                continue
-            store(depths, 0, _weights(spline, places, weights, 0, row))
-            for i in range(order):
-                _add_plane(lattice, corner + i * stride * sizes[d - 2], stride, down, along * at(depths, i), stencil)
+            if sieve is not None:  # noqa: SIM102 - Numba prunes only a plain test for None
+                if not at(sieve[2], at(cells, row)):
+                    put(held, found, at(rows, block + row) if len(rows) else block + row)
+                    found += 1
+                    continue
+            along = horner(spline, at(places, (d - 1) * TILE + row)) * at(masses, row)
+            down = horner(spline, at(places, (d - 2) * TILE + row)) if d > 1 else splat(along, 1)
+            store(depths, 0, horner(spline, at(places, row)) if d == 3 else splat(along, 1))
+            for i in range(planes):
+                corner, line = at(corners, row) + i * stride * sizes[d - 2], along * at(depths, i)
+                for j in range(lines):
+                    index = corner + j * stride
+                    store(lattice, index, multiply_add(line, lane_of(down, j), load_like(lattice, index, stencil)))
     return found
 
 
 @kernel
-def add_copies(copies: NDArray, lattice: NDArray, carry: NDArray, start: int, stop: int) -> None:
-    """Move the copies into the lattice, by Kahan's sum if there is a `carry`."""
+def move_copies(copies: NDArray, lattice: NDArray, carry: NDArray, start: int, stop: int) -> None:
+    """Add the copies to the lattice by Kahan's sum, and clear them."""
     for copy in copies:
         for node in range(np.uint64(start), np.uint64(stop)):
-            if len(carry):
-                addend = copy[node] + carry[node]
-                total = lattice[node] + addend
-                lattice[node], carry[node], copy[node] = total, addend - (total - lattice[node]), 0.0
-            else:
-                lattice[node] += copy[node]
+            addend = copy[node] + carry[node]
+            total = lattice[node] + addend
+            lattice[node], carry[node], copy[node] = total, addend - (total - lattice[node]), 0.0
 
 
 @inline
@@ -225,83 +194,69 @@ def gather(
     stop: int,
 ) -> None:
     d, order, mesh = len(sizes), len(stencil), (transform, sizes, np.int64(0))
-    corners, places, spline = np.empty(TILE, np.int32), np.empty(d * TILE), load_square(taps, stencil)
-    weights, depths = np.empty(d * TILE * order), np.empty(order)
+    corners, spline = on_stack(TILE, np.int32), load_square(taps, stencil)
+    places, depths = on_stack(d * TILE, np.float64), on_stack(order, np.float64)
     for block in range(start, stop, TILE):
-        count = min(TILE, stop - block)
+        count = smaller(TILE, stop - block)
         inside = locate(columns_of(x, rows, block, count, sizes, places), mesh, order, corners, places)
-        _weigh_ahead(spline, places, weights)
         for row in range(count):
             target, corner = at(rows, block + row) if len(rows) else block + row, at(corners, row)
-            along = _weights(spline, places, weights, d - 1, row)
-            down = _weights(spline, places, weights, max(d - 2, 0), row)
+            along = horner(spline, at(places, (d - 1) * TILE + row))
+            down = horner(spline, at(places, larger(d - 2, 0) * TILE + row))
             if d == 3:
-                store(depths, 0, _weights(spline, places, weights, 0, row))
+                store(depths, 0, horner(spline, at(places, row)))
             put(values, target, _read(value, corner, sizes, depths, down, along, stencil))
             put(uppers, target, _read(upper, corner, sizes, depths, down, along, stencil))
             if not inside >> row & 1:
-                values[target], uppers[target] = 0.0, np.inf
-
-
-@inline
-def _four_sums(
-    matrix: NDArray, entry: int, panel: NDArray, masks: NDArray, column: int, first: int, last: int
-) -> tuple:
-    """A group of a band's outputs, from four columns of a panel. `masks` say where its rows are not empty."""
-    s0 = s1 = s2 = s3 = splat(load_group(panel, 0), 0)
-    for node in range(first, last):
-        if at(masks, node) & 15 << column:
-            entries, index = load_group(matrix, entry + node * BAND), node * _PANEL + column
-            s0 = multiply_add(entries, at(panel, index), s0)
-            s1 = multiply_add(entries, at(panel, index + 1), s1)
-            s2 = multiply_add(entries, at(panel, index + 2), s2)
-            s3 = multiply_add(entries, at(panel, index + 3), s3)
-    return s0, s1, s2, s3
-
-
-@inline
-def _is_idle(matrix: NDArray, entry: int, masks: NDArray, node: int) -> bool:
-    return at(masks, node) == 0 or sum_lanes(magnitude(load_group(matrix, entry + node * BAND))) == 0
+                put(values, target, 0.0)
+                put(uppers, target, np.inf)
 
 
 @kernel
-def band(lattice: NDArray, blocks: NDArray, matrix: NDArray, longest: int, out: NDArray, start: int, stop: int) -> None:
-    """Do the tasks `start` to `stop`. Each is a block of the band, of up to `longest` nodes, on 64 columns."""
-    (width, outputs), lanes = out.shape, GROUP_BYTES // 8
-    panel, masks, spare = np.empty((longest + 1) * _PANEL), np.empty(longest, np.int64), np.empty(4 * lanes)
+def band(
+    lattice: NDArray,
+    blocks: NDArray,
+    matrix: NDArray,
+    out: NDArray,
+    panel: NDArray,
+    masks: NDArray,
+    start: int,
+    stop: int,
+) -> None:
+    """Do the tasks `start` to `stop`. Each is a block of the band, on 64 columns.
+
+    For each node of a block, `panel` has room for a copy of those, and `masks` for where they are not zero.
+    """
+    width, outputs = out.shape
     for task in range(start, stop):
-        block, left = task % len(blocks), task // len(blocks) * TILE
-        top, count, used = at(blocks, 3 * block), min(TILE, width - left), 0
+        left = task // len(blocks)
+        block, left = task - left * len(blocks), left * TILE
+        top, count, used = at(blocks, 3 * block), smaller(TILE, width - left), 0
         nodes = at(blocks, 3 * block + 1) - top
         for node in range(nodes):
             index = (top + node) * width + left
-            if index + TILE <= lattice.size:
-                row = load_tile(lattice, index)
-            else:
-                for k in range(count):
-                    put(panel, node * _PANEL + k, at(lattice, index + k))
-                row = load_tile(panel, node * _PANEL)
-            store(panel, node * _PANEL, row)
+            row = _load_some_tile(lattice, index, lattice.size - index)
+            store(panel, node * PANEL, row)
             put(masks, node, ~(magnitude(row) <= 0))
             used |= at(masks, node)
-        for output in range(block * BAND, min((block + 1) * BAND, outputs), lanes):
-            # A group reaches fewer nodes than its block does.
-            entry, first, last = at(blocks, 3 * block + 2) * BAND + output % BAND, 0, nodes
-            while first < last and _is_idle(matrix, entry, masks, first):
-                first += 1
-            while first < last and _is_idle(matrix, entry, masks, last - 1):
-                last -= 1
+        for output in range(block * BAND, smaller((block + 1) * BAND, outputs), _LANES):
+            # A group of outputs reaches fewer nodes than its block does.
+            entry, first, last = at(blocks, 3 * block + 2) * BAND + output - block * BAND, nodes, 0
+            for node in range(nodes):
+                if at(masks, node) and count_bits(magnitude(load_group(matrix, entry + node * BAND)) <= 0) < _LANES:
+                    first, last = smaller(first, node), node + 1
             for column in range(0, count, 4):
-                sums = _four_sums(matrix, entry, panel, masks, column, first, last if used & 15 << column else 0)
-                for k in range(4):
-                    store(spare, k * lanes, sums[k])
-                for k in range(min(4, count - column)):
-                    index = (left + column + k) * outputs + output
-                    if output + lanes <= outputs:
-                        store(out, index, load_group(spare, k * lanes))
-                        continue
-                    for lane in range(outputs - output):
-                        put(out, index + lane, at(spare, k * lanes + lane))
+                s0 = s1 = s2 = s3 = splat(load_group(panel, 0), 0)
+                for node in range(first, last if used & 15 << column else 0):
+                    if at(masks, node) & 15 << column:
+                        entries, index = load_group(matrix, entry + node * BAND), node * PANEL + column
+                        s0 = multiply_add(entries, at(panel, index), s0)
+                        s1 = multiply_add(entries, at(panel, index + 1), s1)
+                        s2 = multiply_add(entries, at(panel, index + 2), s2)
+                        s3 = multiply_add(entries, at(panel, index + 3), s3)
+                for k in range(column, smaller(column + 4, count)):
+                    store_first(out, (left + k) * outputs + output, s0, outputs - output)
+                    s0, s1, s2 = s1, s2, s3
 
 
 @kernel
@@ -330,47 +285,64 @@ def certify(
     stop: int,
     failures: NDArray,
 ) -> int:
-    (tolerance, rounding, least, share, shift, signed), count = certificate, 0
-    for index in range(np.uint64(start), np.uint64(stop)):
-        row = np.uint64(rows[index]) if len(rows) else index
-        whole = values[index] if signed else larger(values[index], 0.0)
-        value, excess = whole - own[index] if len(own) else whole, -np.inf
+    (tolerance, rounding, least, share, shift, signed), found = certificate, 0
+    addends, excesses, lowest = on_stack(_LANES, np.float64), on_stack(_LANES, np.float64), -np.inf if signed else 0.0
+    for block in range(start, stop, _LANES):
+        count = smaller(_LANES, stop - block)
+        value = _load_some(values, block, count)
+        whole = value if signed else larger(value, 0)
+        value, excess = whole - _load_some(own, block, count) if len(own) else whole, splat(whole, -np.inf)
         if len(uppers):
-            excess = uppers[index] if signed else abs(uppers[index] - whole) + rounding * whole - tolerance * value
-        if excess > least and share > 0 and sums[row] != 0:
-            excess -= share * abs(sums[row]) * (1.0 if shift == shifts[row] else np.exp2(shift - shifts[row]))
-        if excess <= least and not (len(failed) and failed[index]):
-            value = sign * (value if signed else larger(value, 0.0))
-            total, error, shifts[row] = add_to_total(sums[row], 0.0, shifts[row], value, shift)
-            sums[row] = total + error
-        else:
-            failures[count] = index
-            count += 1
-            if len(failed):
-                failed[index] = 1
-    return count
+            upper = _load_some(uppers, block, count)
+            excess = upper if signed else magnitude(upper - whole) + rounding * whole - tolerance * value
+        addend = sign * larger(lowest, value)
+        # Most values pass, and are the first to go into their totals.
+        if (count == _LANES) & (len(rows) + len(failed) == 0):
+            totals = load_group(sums, block)
+            if count_bits((excess <= least) & (magnitude(totals) <= 0)) == _LANES:
+                store(sums, block, totals + addend)
+                store(shifts, block, splat(totals, shift))
+                continue
+        store(addends, 0, addend)
+        store(excesses, 0, excess)
+        for index in range(block, block + count):
+            row, over = at(rows, index) if len(rows) else index, at(excesses, index - block)
+            total, own_shift = at(sums, row), at(shifts, row)
+            if (over > least) & (share > 0) & (total != 0):
+                over -= share * magnitude(total) * (1.0 if shift == own_shift else np.exp2(shift - own_shift))
+            if over <= least and not (len(failed) and at(failed, index)):
+                total, error, own_shift = add_to_total(total, 0.0, own_shift, at(addends, index - block), shift)
+                put(sums, row, total + error)
+                put(shifts, row, own_shift)
+            else:
+                put(failures, found, index)
+                found += 1
+                if len(failed):
+                    put(failed, index, 1)
+    return found
 
 
 @kernel
 def find_cells(x: NDArray, transform: NDArray, sizes: tuple, cells: NDArray, start: int, stop: int) -> None:
-    scratch, found = np.empty(len(sizes) * TILE), np.empty(TILE, np.int32)
+    scratch = on_stack(len(sizes) * TILE, np.float64)
     for block in range(start, stop, TILE):
-        count = min(TILE, stop - block)
-        store(found, 0, _cells(columns_of(x, found[:0], block, count, sizes, scratch), transform, sizes))
-        for row in range(count):
-            put(cells, block + row, at(found, row))
+        count = smaller(TILE, stop - block)
+        store_first(
+            cells, block, _cells(columns_of(x, cells[:0], block, count, sizes, scratch), transform, sizes), count
+        )
 
 
 @kernel
 def weigh_cells(cells: NDArray, w: NDArray, scale: float, start: int, stop: int, masses: NDArray) -> None:
     for row in range(start, stop):
-        masses[np.uint32(at(cells, row))] += larger(abs(at(w, row)) * scale, 1e-300) if len(w) else 1.0
+        mass = larger(magnitude(at(w, row)) * scale, 1e-300) if len(w) else 1.0
+        put(masses, at(cells, row), at(masses, at(cells, row)) + mass)
 
 
 @kernel
 def select_cells(cells: NDArray, wanted: NDArray, start: int, stop: int, rows: NDArray) -> int:
-    count = np.uint64(0)
+    count = 0
     for row in range(start, stop):
-        rows[count] = row
-        count += np.uint64(at(wanted, at(cells, row)))
-    return int(np.int64(count))
+        put(rows, count, row)
+        count += at(wanted, at(cells, row))
+    return count

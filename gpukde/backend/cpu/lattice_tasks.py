@@ -22,7 +22,6 @@ _COPIED_NODES = 1 << 22
 _COLUMN = 16
 # Fewer rows are not worth a sort, or another thread.
 _LEAST_SORTED = 20_000
-_NO_BYTES = np.empty(0, np.uint8)
 
 
 class CpuLattice(Host):
@@ -79,9 +78,9 @@ class CpuLattice(Host):
     ) -> NDArray:
         shared = table or (copies.shape[1] * self.threads > _COPIED_NODES and len(x) >= _LEAST_SORTED)
         rows, classes = self._columns(x, mesh, table) if shared else (NO_ROWS, [])
-        (cells, wanted), held = sieve or (mesh, _NO_BYTES), self.empty((len(x),), np.int32) if sieve else NO_ROWS
+        held = self.empty((len(x),), np.int32) if sieve else NO_ROWS
         points, spline = (read_only(x), weights_or_empty(w), rows, scale), (taps, (0,) * len(taps))
-        sifting = cells.transform, cells.sizes, read_only(wanted)
+        sifting = sieve and (*sieve[0][:2], read_only(sieve[1]))
 
         def add(start: int, stop: int, lattice: NDArray) -> NDArray:
             if table:
@@ -97,8 +96,12 @@ class CpuLattice(Host):
         return np.concatenate(lists)
 
     def add_copies(self, copies: NDArray, lattice: NDArray, carry: NDArray | None) -> None:
-        carried = NO_VALUES if carry is None else carry
-        self.split(lambda *span: kernels.add_copies(copies, lattice, carried, *span), len(lattice), 0.6 * len(copies))
+        def add(start: int, stop: int) -> None:
+            for copy in copies:
+                lattice[start:stop] += copy[start:stop]
+
+        work = add if carry is None else partial(kernels.move_copies, copies, lattice, carry)
+        self.split(work, len(lattice), 0.6 * len(copies))
 
     def band_matrices(self, nodes: NDArray, blocks: NDArray, size: int, formula: BandFormula) -> list[NDArray]:
         rows = int((blocks[:, 1] - blocks[:, 0]).sum())
@@ -119,8 +122,13 @@ class CpuLattice(Host):
                 partial(kernels.band_of_column, lattice, band.blocks, band.matrix, out), len(lengths), nanoseconds
             )
             return out[None, : band.outputs]
-        inputs = lattice, band.blocks, band.matrix, max(0, *lengths), (out := self.empty((width, band.outputs)))
-        self.split(lambda *span: kernels.band(*inputs, *span), len(lengths) * -(-width // 64), nanoseconds)
+        out, longest = self.empty((width, band.outputs)), max(1, *lengths)
+
+        def work(start: int, stop: int) -> None:
+            room = np.empty(longest * kernels.PANEL), np.empty(longest, np.int64)
+            kernels.band(lattice, band.blocks, band.matrix, out, *room, start, stop)
+
+        self.split(work, len(lengths) * -(-width // 64), nanoseconds)
         return out
 
     def band_pages(self, pages: NDArray, positions: NDArray, tasks: NDArray, band: Band) -> NDArray:
@@ -159,7 +167,7 @@ class CpuLattice(Host):
         bounds, owned = (NO_VALUES if buffer is None else buffer for buffer in (uppers, own))
         marks, listed = (NO_ROWS if buffer is None else buffer for buffer in (failed, rows))
         inputs = values, bounds, tuple(certificate), owned, marks, listed, float(sign), sums, shifts
-        return self._collect(lambda *task: kernels.certify(*inputs, *task), len(values), 2)
+        return self._collect(lambda *task: kernels.certify(*inputs, *task), len(values), 1.2)
 
     def cells(self, x: NDArray, mesh: Mesh) -> NDArray:
         x, cells = read_only(x), self.empty((len(x),), np.int32)

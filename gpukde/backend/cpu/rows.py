@@ -7,7 +7,20 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import BAD, SHIFT, SUM, TILE
 from gpukde.backend.cpu.jit import inline, kernel
-from gpukde.backend.cpu.vectors import at, larger, load_tile, multiply_add, prefetch, smaller, splat, store, sum_lanes
+from gpukde.backend.cpu.vectors import (
+    at,
+    larger,
+    load_tile,
+    magnitude,
+    multiply_add,
+    on_stack,
+    prefetch,
+    put,
+    smaller,
+    splat,
+    store,
+    sum_lanes,
+)
 
 
 @inline
@@ -18,21 +31,27 @@ def two_sum(a: float, b: float) -> tuple[float, float]:
     return total, (a - (total - from_b)) + (b - from_b)
 
 
+@inline
+def _widen(box: NDArray, k: int, d: int, low: float, high: float) -> int:
+    """Let column k of a box hold `low` to `high`. Return the next column."""
+    put(box, k, smaller(at(box, k), low))
+    put(box, d + k, larger(at(box, d + k), high))
+    return (k + 1) * (k + 1 < d)
+
+
 @kernel
 def box(x: NDArray, out: NDArray) -> bool:
     """Write each column's minimum and maximum. Return whether all values are finite."""
     n, d = x.shape
-    for k in range(d):
-        out[0, k], out[1, k] = np.inf, -np.inf
+    for k in range(2 * d):
+        put(out, k, np.inf if k < d else -np.inf)
     # A block of TILE rows is d vectors, and each lane of each vector stays in one column.
-    whole = n // TILE * TILE if d <= TILE else 0
-    poison = 0.0
-    lanes = np.empty(2 * TILE)
+    whole, poison, lanes = n & -TILE if d <= TILE else 0, 0.0, on_stack(2 * TILE, np.float64)
     for start in range(0, whole, 32 * TILE):
         for vector in range(d):
             low = high = load_tile(x, start * d + vector * TILE)
             zeros = splat(low, 0)
-            for row in range(start, min(start + 32 * TILE, whole), TILE):
+            for row in range(start, smaller(start + 32 * TILE, whole), TILE):
                 values = load_tile(x, row * d + vector * TILE)
                 low, high, zeros = smaller(low, values), larger(high, values), multiply_add(values, 0, zeros)
             store(lanes, 0, low)
@@ -40,15 +59,12 @@ def box(x: NDArray, out: NDArray) -> bool:
             poison += sum_lanes(zeros)
             k = vector * TILE % d
             for lane in range(TILE):
-                out[0, k], out[1, k] = smaller(out[0, k], lanes[lane]), larger(out[1, k], lanes[TILE + lane])
-                k = k + 1 if k + 1 < d else 0
-    finite, lows, highs = poison == 0, out[0], out[1]
-    for row in range(whole, n):
-        for k in range(d):
-            value = np.float64(at(x, row * d + k))
-            lows[k], highs[k] = smaller(lows[k], value), larger(highs[k], value)
-            finite &= math.isfinite(value)
-    return finite
+                k = _widen(out, k, d, at(lanes, lane), at(lanes, TILE + lane))
+    k = 0
+    for index in range(whole * d, n * d):
+        value = np.float64(at(x, index))
+        k, poison = _widen(out, k, d, value, value), poison + value * 0
+    return poison == 0
 
 
 @kernel
@@ -63,18 +79,6 @@ def select(x: NDArray, w: NDArray, which: int, start: int, stop: int, rows: NDAr
         rows[count] = row
         count += poison != 0 if which == BAD else poison == 0 and weight * which > 0
     return count
-
-
-@kernel
-def expand(values: NDArray, layout: NDArray, origin: int, nodes: NDArray, x: NDArray, start: int, stop: int) -> None:
-    """Write out nodes of a grid. `values` joins its axes, and `layout` holds their lengths and their columns."""
-    for row in range(start, stop):
-        node, end = np.uint64(origin + (nodes[row] if len(nodes) else row)), np.uint64(len(values))
-        for axis in range(x.shape[1] - 1, -1, -1):
-            length = np.uint64(layout[0, axis])
-            end -= length
-            x[row, layout[1, axis]] = values[end + node % length]
-            node //= length
 
 
 @kernel
@@ -146,7 +150,7 @@ def add_to_total(
     if total == 0:
         shift = value_shift
     elif value != 0 and value_shift != shift:
-        lower = min(shift, value_shift)
+        lower = smaller(shift, value_shift)
         factor = np.exp2(lower - shift)
         total, remainder, shift = total * factor, remainder * factor, lower
         value *= np.exp2(lower - value_shift)
@@ -185,15 +189,13 @@ def finish(
     stop: int,
 ) -> None:
     """Turn totals into densities or their logs, in place. Locations `x` that are not finite get NaN or zero."""
-    last_shift, root = np.nan, 0.0
-    for row in range(start, stop):
+    d, last_shift, root = x.shape[1], np.nan, 0.0
+    for index in range(start * d, stop * d):
+        if not magnitude(at(x, index)) < np.inf:
+            row = np.uint64(index // d)
+            sums[row] = np.nan if math.isnan(at(x, index)) | math.isnan(sums[row]) else 0.0
+    for row in range(np.uint64(start), np.uint64(stop)):
         value, shift = sums[row], shifts[row]
-        finite = True
-        for k in range(x.shape[1]):
-            finite &= abs(x[row, k]) < np.inf
-        for k in range(0 if finite else x.shape[1]):
-            if not abs(x[row, k]) < np.inf:
-                value = np.nan if math.isnan(x[row, k]) or math.isnan(value) else 0.0
         if log:
             value = math.log(value) + (log2_scale - shift) * math.log(2)
         elif value != 0:
@@ -201,5 +203,5 @@ def finish(
                 # Applied twice, because the whole factor may overflow where the density does not.
                 last_shift, root = shift, np.exp2((log2_scale - shift) / 2)
             value = value * root * root
-            value = 0.0 if abs(value) < least else value
+            value = 0.0 if magnitude(value) < least else value
         sums[row] = value

@@ -61,13 +61,13 @@ _define_operator(operator.le, _comparison("<="), types.int64)
 
 @intrinsic
 def larger(_: Any, a: Any, b: Any) -> Any:
-    """The maximum; `b` where either is NaN."""
+    """The maximum, of integers too; `b` where either is NaN."""
     return lanewise(emit_larger)(a, b)
 
 
 @intrinsic
 def smaller(_: Any, a: Any, b: Any) -> Any:
-    """The minimum; `b` where either is NaN."""
+    """The minimum, of integers too; `b` where either is NaN."""
     return lanewise(emit_smaller)(a, b)
 
 
@@ -282,6 +282,48 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
     return types.void(array, types.intp, vector), code
+
+
+def _copy(builder: Any, target: Any, source: Any, count: Any, dtype: Any) -> None:
+    pointers = [builder.bitcast(pointer, cgutils.voidptr_t) for pointer in (target, source)]
+    copy = builder.module.declare_intrinsic("llvm.memcpy", [cgutils.voidptr_t, cgutils.voidptr_t, INT64])
+    builder.call(copy, [*pointers, builder.mul(count, INT64(dtype.bitwidth // 8)), ir.IntType(1)(0)])
+
+
+def bounded_loader(lanes: int) -> Any:
+    """Make `load(array, index, count)`, which reads at most `count` elements. Any lanes beyond are zero."""
+
+    def typed(_: Any, array: Any, index: Any, count: Any) -> Any:
+        vector = Vector(array.dtype, lanes)
+
+        def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            kind = context.get_value_type(vector)
+            room = cgutils.alloca_once(builder, kind)
+            source = builder.bitcast(_pointer(context, builder, array, args[0], args[1]), room.type)
+            with builder.if_then(is_short := builder.icmp_signed("<", args[2], INT64(lanes)), likely=False):
+                builder.store(kind(None), room)
+                _copy(builder, room, source, args[2], array.dtype)
+            return builder.load(builder.select(is_short, room, source), align=4)
+
+        return vector(array, types.intp, types.intp), code
+
+    return intrinsic(typed)
+
+
+@intrinsic
+def store_first(_: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
+    """`store`, for at most `count` lanes."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = _convert(builder, args[2], array.dtype)
+        room = cgutils.alloca_once(builder, value.type)
+        target = builder.bitcast(_pointer(context, builder, array, args[0], args[1]), room.type)
+        is_short = builder.icmp_signed("<", args[3], INT64(vector.lanes))
+        builder.store(value, builder.select(is_short, room, target), align=4)
+        with builder.if_then(is_short, likely=False):
+            _copy(builder, target, room, args[3], array.dtype)
+
+    return types.void(array, types.intp, vector, types.intp), code
 
 
 @intrinsic
