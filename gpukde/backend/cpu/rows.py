@@ -192,8 +192,8 @@ def finish(
     d, last_shift, root = x.shape[1], np.nan, 0.0
     for index in range(start * d, stop * d):
         if not magnitude(at(x, index)) < np.inf:
-            row = np.uint64(index // d)
-            sums[row] = np.nan if math.isnan(at(x, index)) | math.isnan(sums[row]) else 0.0
+            owner = np.uint64(index // d)
+            sums[owner] = np.nan if math.isnan(at(x, index)) | math.isnan(sums[owner]) else 0.0
     for row in range(np.uint64(start), np.uint64(stop)):
         value, shift = sums[row], shifts[row]
         if log:
