@@ -95,6 +95,8 @@ def _why_method(request: Request, choice: Choice) -> list[str]:
         lines.append(pairs.product.describe())
     elif pairs.method.sweeps:
         lines.append("Precision: in 1-D, running float64 sums over the sorted points stand in for the pairs.")
+    elif pairs.method.bricks:
+        lines.append("Precision: on a grid, each term is a product of float64 factors, one for each axis.")
     elif pairs.method.term is None:
         lines.append("Precision: with so few points or locations, every pair is done in plain float64.")
     elif pairs.method.term.precision == "float32":
