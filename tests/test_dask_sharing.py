@@ -1,12 +1,14 @@
 """Dask's tasks share one lattice, its blur and its tails."""
 
 import itertools
+import pickle
 from collections import Counter
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.sizeof import sizeof
 
 import gpukde
 from gpukde.dask import graphs, sharing
@@ -86,9 +88,20 @@ def test_only_many_locations_in_the_tails_are_shared_out(calls, rng, m, tasks):
     assert calls["tails"] == tasks
 
 
-def test_only_a_few_points_of_the_rim_travel(calls, rng):
+def test_only_a_few_points_of_the_rim_travel(calls, monkeypatch, rng):
     points, grid = rng.normal(size=(3_000_000, 2)), gpukde.Grid(*[np.linspace(-7, 7, 300)] * 2)
-    values = gpukde.evaluate(da.from_array(points, (10**6, 2)) + 0, grid, 0.08, log=True, backend="cpu").compute()
+    lazy, sent, spread = da.from_array(points, (10**6, 2)) + 0, [], sharing._spread
+
+    def spread_and_send_the_first(*arguments):
+        """One that has been sent has lost its rim, so its block is searched again."""
+        kept = spread(*arguments)
+        sent.append(pickle.loads(pickle.dumps(kept)))
+        assert kept.rim
+        assert sizeof(kept) > sizeof(sent[-1]) > kept.lattices[0].lattices[0].nbytes
+        return kept if sent[1:] else sent[0]
+
+    monkeypatch.setattr(sharing, "_spread", spread_and_send_the_first)
+    values = gpukde.evaluate(lazy, grid, 0.08, log=True, backend="cpu").compute()
     np.testing.assert_allclose(values, gpukde.evaluate(points, grid, 0.08, log=True, backend="cpu"), 0, 2e-5)
     assert (calls["blurs"], calls["cores"], calls["needs_core"]) == (1, 1, 0)
     assert 0 < calls["points"] < len(points) / 100

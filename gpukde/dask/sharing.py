@@ -15,6 +15,7 @@ from gpukde.backend import registry
 from gpukde.dask.points import Survey, SurveyedPoints, Tally, joined, mark_of, survey_of
 from gpukde.dask.tasks import Block, Recipe, Sum, data_of, fold, location_table, sum_block, task
 from gpukde.engine import dispatch, parts
+from gpukde.engine.cache import size_of
 from gpukde.engine.parts import Rows
 from gpukde.engine.points import Points
 from gpukde.engine.tables import GridTable
@@ -31,6 +32,23 @@ _POINT_SECONDS, _LOCATION_SECONDS = 8e-9, 3e-8
 class _Plan(NamedTuple):
     survey: Survey
     lattices: parts.SharedPlan | None
+
+
+class _Spreads:
+    """The lattices of some blocks, and the rim of a single block if that is small.
+
+    The rim only spares a pass over its block, so it is dropped when the rest goes to another worker or to disk. A task
+    that picked the lattices out would not do, since the scheduler may run it elsewhere and send it the whole.
+    """
+
+    def __init__(self, lattices: list[parts.Spread], rim: list[Rows] | None = None) -> None:
+        self.lattices, self.rim = lattices, rim
+
+    def __reduce__(self) -> tuple:
+        return _Spreads, (self.lattices,)
+
+    def __sizeof__(self) -> int:
+        return size_of([self.lattices, self.rim])
 
 
 class _Tails(NamedTuple):
@@ -74,25 +92,23 @@ def _plan(recipe: Recipe, locations: Any, *looks: tuple[Survey, list[Rows]]) -> 
     return _Plan(survey, _step(recipe, locations, survey, *_stacked(sample), parts.plan_parts))
 
 
-def _spread(
-    recipe: Recipe, locations: Any, plan: _Plan, x: Any, w: Any
-) -> tuple[list[parts.Spread], list[Rows] | None]:
-    """A block's lattices and its rim. The rim stays with its worker."""
+def _spread(recipe: Recipe, locations: Any, plan: _Plan, x: Any, w: Any) -> _Spreads:
     if not plan.lattices:
-        return [], None
-    return _step(recipe, locations, plan.survey, x, w, parts.spread_part, plan.lattices)
+        return _Spreads([])
+    return _Spreads(*_step(recipe, locations, plan.survey, x, w, parts.spread_part, plan.lattices))
 
 
-def _add_spreads(*spreads: list[parts.Spread]) -> list[parts.Spread]:
-    return [reduce(parts.Spread.add, of_one_sign) for of_one_sign in zip(*spreads, strict=True)]
+def _add_spreads(*spreads: _Spreads) -> _Spreads:
+    of_each_sign = zip(*(each.lattices for each in spreads), strict=True)
+    return _Spreads([reduce(parts.Spread.add, of_one_sign) for of_one_sign in of_each_sign])
 
 
-def _read(recipe: Recipe, locations: Any, plan: _Plan, *spreads: list[parts.Spread]) -> tuple[Any, Any]:
+def _read(recipe: Recipe, locations: Any, plan: _Plan, *spreads: _Spreads) -> tuple[Any, Any]:
     """The values and the `Leftover` of the summed lattices, if there are any."""
     if not plan.lattices:
         return None, None
-    no_rows = np.empty((0, location_table(locations).d)), None
-    return _step(recipe, locations, plan.survey, *no_rows, parts.read_sum, plan.lattices, _add_spreads(*spreads))
+    no_rows, whole = (np.empty((0, location_table(locations).d)), None), _add_spreads(*spreads).lattices
+    return _step(recipe, locations, plan.survey, *no_rows, parts.read_sum, plan.lattices, whole)
 
 
 def _sum_at(recipe: Recipe, locations: Any, rows: NDArray, points: list[Rows]) -> NDArray:
@@ -105,13 +121,13 @@ def _sum_at(recipe: Recipe, locations: Any, rows: NDArray, points: list[Rows]) -
 
 
 def _tails(
-    recipe: Recipe, locations: Any, most: int, plan: _Plan, left: Any, rim: list[Rows] | None, x: Any, w: Any
+    recipe: Recipe, locations: Any, most: int, plan: _Plan, left: Any, spreads: _Spreads, x: Any, w: Any
 ) -> _Tails:
     """A block sends the points that matter, unless those are over the `most`."""
     if not plan.lattices:
         return _Tails(sum_block(recipe, locations, x, w).values, [])
-    if rim and not left.needs_core(plan.lattices):
-        x, w = _stacked(rim)
+    if spreads.rim and not left.needs_core(plan.lattices):
+        x, w = _stacked(spreads.rim)
     points = _step(recipe, locations, plan.survey, x, w, parts.wanted_points, plan.lattices, left)
     few = sum(len(rows.x) for rows in points) <= most
     return _Tails(None, points) if few else _Tails(_sum_at(recipe, locations, left.rows, points), [])
@@ -152,9 +168,9 @@ def shared_sum(recipe: Recipe, locations: Any, blocks: Sequence[Block]) -> Any:
     looks = [dask.delayed(partial(_look, k, share, b.surveys), traverse=False)(b.x, b.w) for k, b in enumerate(blocks)]
     plan = task(_plan, whole, locations)(*looks)
     spreads = [task(_spread, whole, locations)(plan, block.x, block.w) for block in blocks]
-    reading = task(_read, whole, locations)(plan, *fold(_add_spreads, [spread[0] for spread in spreads]))
+    reading = task(_read, whole, locations)(plan, *fold(_add_spreads, spreads))
     left, send = reading[1], partial(task(_tails, recipe, locations), _MOST_SENT // len(blocks), plan)
-    tails = [send(left, spread[1], block.x, block.w) for spread, block in zip(spreads, blocks, strict=True)]
+    tails = [send(left, spread, block.x, block.w) for spread, block in zip(spreads, blocks, strict=True)]
     tails = fold(partial(_join_tails, recipe), tails)
     shares = [task(_sum_sent, recipe, locations)(k, count, left, *tails) for k in range(count)]
     return dask.delayed(partial(_complete, recipe), traverse=False)(plan, reading, shares, *tails)

@@ -16,8 +16,8 @@ _clock, _lock = itertools.count(), threading.Lock()
 _lasting: dict[int, "weakref.WeakSet[Cache]"] = {}
 
 
-def _size(value: Any) -> int:
-    return sum(map(_size, value)) if isinstance(value, tuple | list) else getattr(value, "nbytes", 0)
+def size_of(value: Any) -> int:
+    return sum(map(size_of, value)) if isinstance(value, tuple | list) else getattr(value, "nbytes", 0)
 
 
 def point_bytes(d: int) -> int:
@@ -65,7 +65,7 @@ class Cache:
     def get(self, backend: Backend, key: Hashable, make: Callable[[], Value]) -> Value:
         if (entry := self._kept.get(key)) is None:
             value = make()
-            entry = value, _size(value)
+            entry = value, size_of(value)
             # Jobs sweep the chunks in order, so evicting the oldest would throw out just what comes next.
             if entry[1] + self.nbytes > self._share * backend.room:
                 return value

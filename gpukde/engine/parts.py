@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpukde.backend import registry
 from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.protocol import Backend
 from gpukde.engine.accuracy import LEAST_DENSITY, tilted_limit
@@ -53,7 +54,9 @@ class Spread(NamedTuple):
     most: NDArray
 
     def add(self, other: "Spread") -> "Spread":
-        lattices = list(map(np.add, self.lattices, other.lattices))
+        # The back end reuses its memory. A worker's allocator gives it back at once, and new pages are slow.
+        pairs = zip(self.lattices, other.lattices, strict=True)
+        lattices = [np.add(own, added, out=registry.cpu(1).empty(own.shape)) for own, added in pairs]
         return Spread(lattices, self.light or other.light, self.least + other.least, self.most + other.most)
 
 
