@@ -107,6 +107,15 @@ def test_only_a_few_points_of_the_rim_travel(calls, monkeypatch, rng):
     assert 0 < calls["points"] < len(points) / 100
 
 
+@pytest.mark.parametrize("threads", [None, 2])
+def test_a_task_takes_one_thread_unless_it_is_told(monkeypatch, rng, threads):
+    used, spread = set(), parts.spread_part
+    monkeypatch.setattr("gpukde.backend.registry.default_threads", lambda: 3)
+    monkeypatch.setattr(parts, "spread_part", lambda *call: used.add(call[-1].threads) or spread(*call))
+    gpukde.evaluate(da.from_array(rng.random(600), 300), [0.5], 0.1, method="lattice", threads=threads).compute()
+    assert used == {threads or 1}
+
+
 def test_each_step_may_take_another_back_end(gpu, calls, monkeypatch, rng):
     names, fastest = itertools.cycle([gpu, "cpu", gpu]), sharing.dispatch.fastest
     monkeypatch.setattr(

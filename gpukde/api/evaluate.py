@@ -23,10 +23,11 @@ def _one_call(
 ) -> tuple[Model, Locations, Result]:
     """Check every argument before the points are surveyed."""
     shape.refuse_idle_sample_size()
-    options, (data, shape, _) = check_options(options, settled=True), read_rows(points, weights, shape)
+    settled, (data, shape, _) = check_options(options, settled=True), read_rows(points, weights, shape)
     locations, result = read_call(data, grid, out)
-    # A lazy result must not see later changes to the points or the weights.
-    model = fit(data, shape, options, lasting=locations.lazy or data.table.lazy)
+    # A lazy result must not see later changes to the points or the weights, nor give its tasks this process's cores.
+    lazy = locations.lazy or data.table.lazy
+    model = fit(data, shape, check_options(options) if lazy else settled, lasting=lazy)
     warn_if_transposed(data)
     return model, locations, result
 
