@@ -105,7 +105,7 @@ FLOAT32_MOST_DIMENSIONS = 3
 # Pruning pays if it leaves under this share of the pairs.
 PRUNED_SHARE = 0.9
 # Ties are looked for in a sample of this size, if pairs would take so many times the nanoseconds of merging a row.
-TIES_SAMPLE, TIES_GAIN, TIES_ROW = 2048, 2, 30
+TIES_SAMPLE, TIES_GAIN, TIES_ROW = 2048, 2, 12
 # Nanoseconds for a sweep: sorting a number; a point, for each power; and a location, for each pair of powers.
 SWEEP_SORT, SWEEP_POINT, SWEEP_LOCATION = 7.0, 1.8, 0.45
 

@@ -1,9 +1,15 @@
 """Merges equal points into weighted ones. Rounded data then cost only their distinct rows."""
 
+import operator
+from functools import reduce
+
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.arrays import Array, namespace
+from gpukde.backend import registry
+from gpukde.backend.arrays import Array
+from gpukde.backend.protocol import Backend
+from gpukde.backend.records import Buffer
 from gpukde.backend.reductions import run_sums
 from gpukde.engine import tuning
 from gpukde.engine.job import Job, PointSet
@@ -13,22 +19,36 @@ from gpukde.engine.tables import some_rows
 
 # A sum of weights with a larger exponent might overflow.
 _HEAVIEST = 900
+# An odd factor, which carries every bit of a key into its highest ones.
+_SCRAMBLE = 0x5851F42D4C957F2D
 
 
-def _runs(x: Array) -> tuple[Array, Array]:
+def _runs(backend: Backend, x: Buffer) -> tuple[Array, Array]:
     """An order that brings equal rows together, and where each run of them starts in it."""
     # Unequal rows with one key may interleave, which only leaves more runs.
-    xp = namespace(x)
+    xp, (n, d) = backend.xp, x.shape
     with np.errstate(all="ignore"):
-        order = sorting_order(xp.einsum("ik,k->i", x, xp.asarray(np.exp(np.sin(np.arange(x.shape[1]))))))
-    rows, firsts = x.take(order, axis=0), xp.ones(len(x), bool)
-    firsts[1:] = (rows[1:] != rows[:-1]).any(axis=1)
+        keys = xp.einsum("ik,k->i", backend.array(x), xp.asarray(np.exp(np.sin(np.arange(d)))))
+    if xp is np and n <= tuning.SORT_ROWS:
+        # Sorting hashes that end in their row's number is several times as fast as finding an order.
+        keys, bits = keys.view(np.int64), n.bit_length()
+        keys *= _SCRAMBLE
+        keys &= -1 << bits
+        keys |= np.arange(n)
+        keys.sort()
+        order = keys.astype(np.int32) & (1 << bits) - 1
+    else:
+        order = sorting_order(keys).astype(np.int32)
+    rows, firsts = backend.array(backend.take(x, backend.upload(order))), xp.ones(n, bool)
+    # NumPy is slow to reduce along short rows.
+    differs = rows[1:] != rows[:-1]
+    firsts[1:] = differs.any(axis=1) if d > 4 else reduce(operator.or_, (differs[:, k] for k in range(d)))
     return order, xp.flatnonzero(firsts)
 
 
-def _distinct_rows(x: NDArray) -> float:
+def _distinct_rows(host: Backend, x: NDArray) -> float:
     """Chao's estimate for the rows of which `x` is a sample."""
-    counts = np.diff(_runs(x)[1], append=len(x))
+    counts = np.diff(_runs(host, x)[1], append=len(x))
     once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
     return len(counts) + once**2 / (2 * twice + 0.1)
 
@@ -38,10 +58,10 @@ def _merged(job: Job, point_set: PointSet) -> list[Chunk]:
     backend, merged = job.backend, list[Chunk]()
     for chunk in point_set.chunks():
         sample, done = some_rows(backend, chunk.x, tuning.TIES_SAMPLE), sum(len(each.x) for each in merged)
-        if _distinct_rows(sample) > (point_set.n / 4 - done if merged else len(chunk.x) / 4):
+        if _distinct_rows(registry.host(backend), sample) > (point_set.n / 4 - done if merged else len(chunk.x) / 4):
             return []
         x = backend.array(chunk.x)
-        order, starts = _runs(x)
+        order, starts = _runs(backend, chunk.x)
         if chunk.w is None:
             w = backend.xp.diff(starts, append=len(x)).astype(np.float64)
         else:

@@ -3,11 +3,13 @@
 import numpy as np
 
 from gpukde.backend import registry
-from gpukde.backend.constants import TILE
+from gpukde.backend.constants import FULL_AXES, TILE
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Buffer, FastTiles, Term, Tiles, Whitening
 from gpukde.engine import tuning
 from gpukde.engine.tables import some_rows
+
+_SHEAR = 1e-5 * np.sin(np.arange(FULL_AXES**2)).reshape(FULL_AXES, FULL_AXES)
 
 
 def spatial_order(backend: Backend, x: Buffer, whitening: Whitening, sample_size: int) -> Buffer:
@@ -16,6 +18,10 @@ def spatial_order(backend: Backend, x: Buffer, whitening: Whitening, sample_size
     A k-d tree over a sample follows any outliers and scales. A larger sample gives more compact tiles. A GPU draws
     its own samples, and splits every row in the last levels.
     """
+    if 1 < (d := x.shape[1]) <= FULL_AXES:
+        # Rows that tie with a cut all go to one side, unlike their sample. A slight shear lets the other axes part them.
+        matrix = whitening.matrix * np.eye(d) if whitening.is_diagonal else whitening.matrix
+        whitening = whitening._replace(matrix=matrix + _SHEAR[:d, :d] @ matrix)
     if backend.device is not None:
         return backend.pairs.order(x, whitening, None)
     z = registry.host(backend).whiten_sample(some_rows(backend, x, sample_size), whitening)
