@@ -23,8 +23,7 @@ _SAMPLE = tuning.PROBE_POINTS // 4
 def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe) -> PairCost | None:
     """Of `n` points at `m` locations like the targets, if those lie within a grid.
 
-    Dense points may fall between all the sampled locations, so the pairs among them are counted from the points'
-    side, and belong to the `setup`.
+    Dense points may fall between all the sampled locations, so the pairs among them are counted from the points' side.
     """
     grid, rate, power = targets.within, rates(job), job.backend.power
     if grid is None or grid.d not in SIDES or not (job.spec.is_plain and job.whitening.is_diagonal):
@@ -52,6 +51,6 @@ def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe) -> PairC
     homes = places[met > 0].clip(0, across - 1).astype(np.int64) @ np.cumprod([1, *across[:-1]])
     fullest = n / len(met) * np.unique(homes, return_counts=True)[1].max(initial=0) * targets.size / grid.n
     longest = fullest * (1 if job.backend.device is None else _LONE_WARP)
-    setup = sorting + 2 * n * packing_cost(job) + max(near / power, longest) * rate.brick
+    setup, among = sorting + 2 * n * packing_cost(job), max(near / power, longest) * rate.brick
     method = PairMethod(job.spec.term(d, "float64"), True, size, bricks=True)
-    return PairCost(method, setup, each, 6 * rate.latency + setup + float(each.mean()))
+    return PairCost(method, setup, each, 6 * rate.latency + setup + among + float(each.mean()), among=among)

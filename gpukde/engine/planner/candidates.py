@@ -22,6 +22,8 @@ _SPOILED, _LATER_SPOILED = {1: 8, 2: 7, 3: 5}, 2
 _FIRST_MARGIN = 3.0
 # The share of the tolerance that a core's spline may take where the density is flat.
 _CORE_SHARE = 0.55
+# Terms beyond this share of the reach are a small error for a location among the points.
+_NEAR_SHARE = 0.8
 
 
 def stencil_lines(order: NDArray, d: int, rate: Any) -> NDArray:
@@ -72,8 +74,9 @@ def _menu(tolerance: float, d: int, gathers: bool) -> tuple[NDArray, ...]:
     return order, step, reader_order, reader_step, certified, d * bulk
 
 
-def splines(job: Job, point_set: PointSet, seen: Probe, gathers: bool) -> Splines:
-    """Those whose bound holds over the whole of their reach."""
+def splines(job: Job, point_set: PointSet, seen: Probe, gathers: bool, near: bool = False) -> Splines:
+    """Those whose series holds over the whole of their reach. Locations `near` the points can do with most of it,
+    since what lies beyond counts as error."""
     d, tolerance, log2_floor = job.points.d, job.lattice_tolerance, job.budget.log2_floor
     order, step, reader_order, reader_step, certified, bulk_error = _menu(tolerance, d, gathers)
     # An error that is under the floor at the peak is under it everywhere.
@@ -82,7 +85,7 @@ def splines(job: Job, point_set: PointSet, seen: Probe, gathers: bool) -> Spline
     lost = math.log(24 * d * point_set.weight * job.image_gain * (1000 if job.spec.slopes else 1))
     to_floor = math.sqrt(2 * max(lost - log2_floor * math.log(2), 8))
     reach = np.minimum(np.sqrt(certified**2 + 2 * max(lost - math.log(tolerance), 8)), min(to_floor, LONGEST_REACH))
-    valid = reach * reader_step <= spline.MOST_PHASE
+    valid = reach * (_NEAR_SHARE if near else 1) * reader_step <= spline.MOST_PHASE
     fields = order, step, reader_order, reader_step, certified, reach, reach >= to_floor
     return Splines(*(field[valid] for field in fields))
 

@@ -174,7 +174,7 @@ def _sparse(
     if limit <= _LEAST_SPARSE[job.points.d] * rates(job).latency:
         return None
     grid = _banded_grid(job, targets)
-    menu = candidates.splines(job, point_set, seen, not grid)
+    menu = candidates.splines(job, point_set, seen, not grid, near=not grid)
     useful = ~_useless(job, menu) & (menu.complete | (menu.certified >= least))
     if not useful.any():
         return None
@@ -210,7 +210,7 @@ def lattice_cost(
     elif first and d == 1 and n >= _LONG_LINE:
         margin = np.where(margin > 0, menu.certified + 1, margin)
     nodes, by_point, fixed, memory = _build(job, n, grid, boxes, menu, margin)
-    fixed += (first * pairs.setup * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
+    fixed += ((first * pairs.setup + pairs.among) * (1 - boxes.held) + (~boxes.covered).dot(each))[:, None]
     read = (3 * rate.node + (0 if grid else stencil_lines(menu.reader_order, d, rate.stencil) * rate.gather)) / power
     read = read * blurred_lattices(job) / 2
 

@@ -31,18 +31,18 @@ _LATENCIES = 25
 _SAMPLE, _SCALES = 1 << 13, np.array([0.5, 2.0, 8.0])
 # Scattered locations are taken or left in blocks of about this side, which need at least so many of them.
 _BLOCK, _LEAST_BLOCK = 4.0, 8
-# Points in a unit of space: where the spline for scattered locations should be cheapest, and where none can pay.
-_DENSITY, _LEAST_DENSITY = 30, 0.3
+# With fewer points in a unit of space, no lattice can pay.
+_LEAST_DENSITY = 0.3
 # Points that are farther from the anchor are left to a later stage.
 _FARTHEST = 600
 # Pairs take so many times as long in the tails as a sample of the points suggests, and so many among the points.
-FAR_PAIRS, _NEAR_PAIRS = 1, 0.6
+FAR_PAIRS, _NEAR_PAIRS = 1, 1.2
 # What a location costs pairs when no point is near, in pairs.
 _WALK = 3000
 # Counting into the table of pages, searching it and filling it take as long as so many nodes for each entry.
 _TABLE = 8
-# The pages that a block's locations need, beside those in it; and how many sets of about their size are held at once.
-_HALO, _HELD = 1.5, 5
+# For each page that locations are in: those of an average set, and of the largest. So many sets are held at once.
+_HALO, _WIDEST_HALO, _HELD = 1.5, 4, 5
 
 
 class SparseCost(NamedTuple):
@@ -127,10 +127,11 @@ class Sparse:
         return LatticeMethod(spline, window, guarded, reach, spline if gathers else None, margin)
 
     def _neighbourhoods(self) -> tuple[NDArray, NDArray, NDArray]:
-        """Some points around the anchor, the radius within which each has sampled neighbours, and the density there."""
+        """Some points around the anchor, densest first, with the radius of their sampled neighbours and the density."""
         job, z = self._job, whiten(self._job, self._seen.points, self._anchor)
         columns, z = z.T.copy(), z[np.abs(z).max(axis=1) < _FARTHEST][: len(z) // 4]
         radii = np.sqrt(registry.host(job.backend).probe(columns, z, 0.0)[-1].clip(1e-6, 1e12))
+        z, radii = z[radii.argsort()], np.sort(radii)
         return z, radii, NEIGHBOURS * self._point_set.n / columns.shape[1] / (2 * radii) ** job.points.d
 
     def _occupied(self, mesh: Mesh) -> tuple[NDArray, NDArray]:
@@ -201,28 +202,27 @@ class Sparse:
         read = stencil_lines(menu.order, d, rate.stencil) * rate.gather * blurred_lattices(job) / 2 + rate.order
         read = read / self._power
         by_node = _HALO * (d * (2 * menu.reach / menu.step + SIDE) * self._product + (d + 1) * self._node)
-        times = self._start + targets.size * read
-        scores = times + n / _DENSITY / menu.step**d * by_node
-        best = int(np.where(menu.reader_step == menu.step, scores, np.inf).argmin())
         limit *= tuning.LATER_GAIN
-        if times[best] > limit:
+        start = np.where(menu.reader_step == menu.step, self._start, np.inf)
+        if (start + targets.size * read).min() > limit:
             return None
 
         # A sample gives a first guess, for targets that are like the points, before all of them are counted.
         z, radii, densities = self._neighbourhoods()
-        pair = _NEAR_PAIRS * np.max(pairs.each) / m / (visited_points(job, n, m, seen).max() + _WALK)
-        prices = _Prices(read[best], by_node[best], pair, pairs.setup)
-        by_lattice, by_pairs = (
-            prices.node / menu.step[best] ** d / densities,
-            pair * (_WALK + (3 * _BLOCK) ** d * densities),
-        )
         if not (dense := densities >= _LEAST_DENSITY).any():
             return None
-        guess = (
-            min(n, m) * np.minimum(by_lattice, by_pairs).mean() + pairs.setup * np.mean(by_lattice > by_pairs) ** 0.5
-        )
-        if times[best] + guess > limit:
+        pair = _NEAR_PAIRS * np.max(pairs.each) / m / (visited_points(job, n, m, seen).max() + _WALK)
+        by_lattice = (by_node / menu.step**d)[:, None] / densities + read[:, None]
+        # The densest places are taken first, until the memory is full.
+        pages = _WIDEST_HALO * np.cumsum(n / len(z) / densities) / (SIDE * menu.step[:, None]) ** d
+        by_lattice[pages > self._most_pages] = np.inf
+        by_pairs = pair * (_WALK + (3 * _BLOCK) ** d * densities)
+        guesses = start + min(n, m) * np.minimum(by_lattice, by_pairs).mean(axis=1)
+        guesses += pairs.setup * (by_lattice > by_pairs).mean(axis=1) ** 0.5 + max(targets.size - n, 0) * read
+        best = int(guesses.argmin())
+        if guesses[best] > limit:
             return None
+        prices = _Prices(read[best], by_node[best], pair, pairs.setup)
         # A wider window would blunt the culling that follows.
         pads = radii[dense, None] + menu.reach[best]
         method = self._method(best, (z[dense] - pads).min(axis=0), (z[dense] + pads).max(axis=0), True)

@@ -96,7 +96,7 @@ def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
     margin = squared_margin(job)
     nearest, count, count_of_few, _, neighbours = host.probe(columns, z, margin)
     # In a tail, more points bring the nearest one closer instead of adding to those that matter.
-    sparse = count < 32
+    sparse = count < np.where(nearest < 1, 8, 32)
     growth = math.log(max(1, count.dot(sparse) / max(1, count_of_few.dot(sparse)))) / math.log(8)
     needed = count * (point_set.n / len(x)) ** np.where(sparse, min(growth, 1), 1)
     # Among sampled points that lie far apart, judge by their density, as far as they are on all sides.
@@ -132,6 +132,7 @@ def rates(job: Job) -> tuning.Rates:
 class PairCost(NamedTuple):
     """`setup` is for the points, and `each` for all locations, shared out among the sampled ones.
 
+    Where the pairs `among` the points are counted from their side, `each` leaves those out.
     If there is a `product`, it goes first, and the `total` is its own.
     """
 
@@ -140,6 +141,7 @@ class PairCost(NamedTuple):
     each: NDArray | float
     total: float
     product: ProductMethod | None = None
+    among: float = 0.0
 
 
 def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:
@@ -148,6 +150,14 @@ def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:
     padding = seen.width * ((TILE / n) ** (1 / d) + (TILE / m) ** (1 / d)) / 2
     visited = seen.needed * (1 + min(padding / cut, 1)) ** min(d, 3) + (2 + 2 ** min(d, 4)) * TILE * (seen.needed > 0)
     return np.minimum(np.maximum(visited, seen.overlapping * n), n)
+
+
+def _redone_points(job: Job, seen: Probe) -> NDArray:
+    """How many of them the fallback redoes, in up to 3-D. Float32's bound grows with the squared distance, so it fails
+    in the tails, and where points are so thin that a tile is a few bandwidths wide."""
+    d, reach = job.points.d, math.sqrt(job.budget.tolerance / _FLOAT32_DRIFT)
+    in_wide_tiles = np.minimum(3 * seen.needed, 7 * d * TILE) * (seen.needed < 20 * (32 / reach) ** d)
+    return np.maximum(seen.needed * (seen.distances > reach), in_wide_tiles)
 
 
 def packing_cost(job: Job) -> float:
@@ -206,9 +216,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
 
     if single and seen is not None and d <= 3 and spec.profile == GAUSSIAN:
-        # Float32's bound grows with the squared distance, so in the tails the tiles that matter are redone.
-        redone = seen.needed * (seen.distances**2 * _FLOAT32_DRIFT > job.budget.tolerance)
-        visited = visited + redone * fallback / pair
+        visited = visited + _redone_points(job, seen) * fallback / pair
         typical = float(visited.mean())
 
     loss = m * pair * (prune * 32 * TILE + 0.15 * typical)
