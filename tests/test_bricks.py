@@ -5,13 +5,14 @@ import pytest
 
 import gpukde
 from gpukde.engine import run, tuning
-from gpukde.engine.planner import brick_costs, choice
+from gpukde.engine.planner import brick_costs, choice, winnow_costs
 from tests import shapes
 from tests.reference import Reference, grid_rows
 
 
 def prefer_bricks(monkeypatch):
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
+    monkeypatch.setattr(winnow_costs, "_FAVOUR", 0)
     monkeypatch.setattr(
         choice, "brick_cost", lambda *call: (x := brick_costs.brick_cost(*call)) and x._replace(total=0)
     )

@@ -31,6 +31,7 @@ from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.sinks import Sink
 from gpukde.engine.sweeps.line import add_sweep
 from gpukde.engine.sweeps.strips import StripMethod, add_strips
+from gpukde.engine.winnowing import add_winnowed
 
 
 def _refuse_far_locations(job: Job, targets: Targets, limit: float) -> None:
@@ -83,6 +84,8 @@ class _Batch:
             choice = choose(job, point_set, targets, targets.size, "pruned", first=False)
         if choice.pairs.method.sweeps:
             add_sweep(job, point_set, targets, self._totals, report)
+        elif choice.pairs.method.winnows:
+            add_winnowed(job, choice.pairs.total, point_set, targets, self._totals[0], report)
         else:
             add_pairs(job, choice.pairs.method, point_set, targets, self._totals, report)
 

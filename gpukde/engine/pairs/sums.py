@@ -22,6 +22,7 @@ class PairMethod(NamedTuple):
     """How to sum pairs. With no `term`, all of them go through the float64 fallback, in the order given.
 
     If it `sweeps`, running sums stand in for the pairs. With `bricks`, they go by outer products on a grid.
+    If it `winnows`, they need no tiles.
     """
 
     term: Term | None
@@ -30,6 +31,7 @@ class PairMethod(NamedTuple):
     targets_sample_size: int = 0
     sweeps: bool = False
     bricks: bool = False
+    winnows: bool = False
 
 
 class _Sources(NamedTuple):

@@ -12,6 +12,7 @@ from gpukde.engine.planner.mixture_costs import mixture_cost
 from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
 from gpukde.engine.planner.product_costs import product_cost
 from gpukde.engine.planner.sweep_costs import strip_cost, sweep_cost
+from gpukde.engine.planner.winnow_costs import winnowing_or
 from gpukde.engine.products.tuning import UNPROBED_PRODUCT
 from gpukde.engine.request import LATTICE_DIMENSIONS
 
@@ -42,14 +43,17 @@ def choose(
     product = product_cost(job, point_set, targets, m, prune, pairs, failed=failed) if first or failed else None
     if product and product.total < min(pairs.total, UNPROBED_PRODUCT * brief):
         return Choice(product, None, False)
+    may_winnow = not first and prune is not False
     if not forced and pairs.total < brief:
-        return Choice(pairs, None, False)
+        return Choice(winnowing_or(pairs, job, point_set, targets, None) if may_winnow else pairs, None, False)
     seen = probe(job, point_set, targets)
     pairs = pair_cost(job, point_set.n, m, seen, prune)
     if product and product.total < pairs.total:
         pairs = product
     if prune is not False and (bricks := brick_cost(job, point_set.n, targets, m, seen)):
         pairs = min(pairs, bricks, key=lambda cost: cost.total)
+    if may_winnow:
+        pairs = winnowing_or(pairs, job, point_set, targets, seen)
     if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):
         pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
     if prune is None and first and (strips := strip_cost(job, point_set, targets, m, seen, pairs)):
