@@ -13,9 +13,12 @@ from tests.reference import Reference, grid_rows
 def prefer_bricks(monkeypatch):
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
     monkeypatch.setattr(winnow_costs, "_FAVOUR", 0)
-    monkeypatch.setattr(
-        choice, "brick_cost", lambda *call: (x := brick_costs.brick_cost(*call)) and x._replace(total=0)
-    )
+
+    def cost(*call):
+        found = brick_costs.brick_cost(*call[:-1], call[-1]._replace(total=np.inf))
+        return found and found._replace(total=0)
+
+    monkeypatch.setattr(choice, "brick_cost", cost)
 
 
 @pytest.fixture

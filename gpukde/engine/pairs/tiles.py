@@ -19,7 +19,7 @@ def spatial_order(backend: Backend, x: Buffer, whitening: Whitening, sample_size
     its own samples, and splits every row in the last levels.
     """
     if 1 < (d := x.shape[1]) <= FULL_AXES:
-        # Rows that tie with a cut all go to one side, unlike their sample. A slight shear lets the other axes part them.
+        # Rows that tie with a cut all go to one side, unlike their sample. A shear lets the other axes part them.
         matrix = whitening.matrix * np.eye(d) if whitening.is_diagonal else whitening.matrix
         whitening = whitening._replace(matrix=matrix + _SHEAR[:d, :d] @ matrix)
     if backend.device is not None:

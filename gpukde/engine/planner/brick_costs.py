@@ -20,8 +20,8 @@ _LONE_WARP = 6
 _SAMPLE = tuning.PROBE_POINTS // 4
 
 
-def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe) -> PairCost | None:
-    """Of `n` points at `m` locations like the targets, if those lie within a grid.
+def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe, tiles: PairCost) -> PairCost | None:
+    """Of `n` points at `m` locations like the targets, if those lie within a grid and `tiles` would be slower.
 
     Dense points may fall between all the sampled locations, so the pairs among them are counted from the points' side.
     """
@@ -53,4 +53,7 @@ def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe) -> PairC
     longest = fullest * (1 if job.backend.device is None else _LONE_WARP)
     setup, among = sorting + 2 * n * packing_cost(job), max(near / power, longest) * rate.brick
     method = PairMethod(job.spec.term(d, "float64"), True, size, bricks=True)
-    return PairCost(method, setup, each, 6 * rate.latency + setup + among + float(each.mean()), among=among)
+    total = 6 * rate.latency + setup + among + float(each.mean())
+    if total > max(tiles.total, tiles.setup + near * BRICK * rate.pair * (d + 10) / power):
+        return None
+    return PairCost(method, setup, each, total, among=among)

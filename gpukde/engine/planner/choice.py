@@ -50,8 +50,8 @@ def choose(
     pairs = pair_cost(job, point_set.n, m, seen, prune)
     if product and product.total < pairs.total:
         pairs = product
-    if prune is not False and (bricks := brick_cost(job, point_set.n, targets, m, seen)):
-        pairs = min(pairs, bricks, key=lambda cost: cost.total)
+    if prune is not False:
+        pairs = brick_cost(job, point_set.n, targets, m, seen, pairs) or pairs
     if may_winnow:
         pairs = winnowing_or(pairs, job, point_set, targets, seen)
     if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):

@@ -229,7 +229,7 @@ def lattice_cost(
     else:
         missed = 1.0 * ((seen.distances[:, None] > menu.certified) & ~menu.complete)
         share = boxes.covered.dot(missed) / len(each) + (~boxes.covered).mean(axis=1)[:, None]
-        fixed += (boxes.covered * each).dot(missed) + pairs.setup * np.sqrt(share)
+        fixed += (boxes.covered * each).dot(missed) + pairs.start_beyond(menu.certified, share)
         rough_m = m
 
     score = fixed + rough_m * read + np.where(_useless(job, menu), _USELESS if forced else np.inf, 0)
@@ -265,7 +265,10 @@ def lattice_cost(
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
     far, least = seen.distances > dense.certified, 0.0
     if first and grid and not menu.complete[best] and np.count_nonzero(far & (seen.needed > _DENSE_EDGE * n)) > 1:
-        total, least = total + FAR_PAIRS * each @ far + pairs.setup * far.mean() / 2, _FARTHER * dense.certified
+        total, least = (
+            total + FAR_PAIRS * each @ far + pairs.start_beyond(dense.certified, far.mean() ** 2) / 2,
+            _FARTHER * dense.certified,
+        )
     elif first and boxes.covered[box].all():
         total = 0
     limit = min(total, np.inf if forced else pairs.total * (1 if first else tuning.LATER_GAIN))

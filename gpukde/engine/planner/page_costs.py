@@ -163,7 +163,7 @@ class Sparse:
         distances = np.sqrt(registry.host(job.backend).probe(columns, at, 0.0)[0])
         missed = 1.0 * ((tuning.CORNER * distances[:, None] > menu.certified) & ~menu.complete)
         each = np.broadcast_to(pairs.each, distances.shape) / len(distances)
-        left = FAR_PAIRS * each @ missed + pairs.setup * np.sqrt(missed.mean(axis=0))
+        left = FAR_PAIRS * each @ missed + pairs.start_beyond(menu.certified, missed.mean(axis=0))
 
         (low, high), (least, most) = grid_box(job, grid, self._anchor), whitened_box(job, job.points.box, self._anchor)
         spans = np.minimum(high[:, None] + menu.reach, most[:, None]) - np.maximum(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ from gpukde.engine.products.operands import ProductMethod
 _FLOAT32_FACTOR = 1e6
 # About the relative error that its bound allows for, for each squared bandwidth of distance.
 _FLOAT32_DRIFT = 3e-7
+# Locations that are farther than so many bandwidths from dense points need ever fewer of them.
+_AMONG_REACH = 5
 # From so many dimensions on, tiles are loose: so many times as wide as a sampled neighbour is far, and with the points
 # that matter spread over so many times the tiles that they would fill.
 _MANY_AXES, _TILE_WIDTH, _REDONE_SPREAD = 16, 1.5, 32
@@ -142,6 +144,10 @@ class PairCost(NamedTuple):
     total: float
     product: ProductMethod | None = None
     among: float = 0.0
+
+    def start_beyond(self, certified: Any, share: Any) -> Any:
+        """What the points cost, if a `share` of the locations is left by a lattice that is `certified` so far."""
+        return np.sqrt(share) * (self.setup + self.among * np.minimum(_AMONG_REACH / (certified + 1e-9), 1))
 
 
 def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:
