@@ -1,7 +1,7 @@
 """The CPU back end: its passes over rows."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -95,19 +95,23 @@ class CpuBackend(HostTasks):
     ) -> NDArray:
         x, w, (n, d) = read_only(x), weights_or_empty(w), x.shape
         out = np.zeros((d + 1, d + 1))
+
+        def add(start: int, stop: int, out: NDArray, first: int, last: int) -> None:
+            room = np.zeros((d + 2, rows.OUTER_ROWS))
+            rows.outer_sums(x[start:stop], w[start:stop], centre, scale, weight_scale, room, first, last, out)
+
         if d <= 32:
 
             def work(start: int, stop: int) -> NDArray:
                 part = out if stop - start == n else np.zeros_like(out)
-                rows.outer_sums(x[start:stop], w[start:stop], centre, scale, weight_scale, 0, d + 1, part)
+                add(start, stop, part, 0, d + 1)
                 return part
 
             parts = self.split(work, n, d + d * d / 20)
             return parts[0] if len(parts) == 1 else np.sum(parts, axis=0)
         # A matrix for each task would be too much memory, so tasks take rows of one matrix instead.
         for start in range(0, n, 1024):
-            chunk = x[start : start + 1024], w[start : start + 1024], centre, scale, weight_scale
-            self.split(lambda *span, chunk=chunk: rows.outer_sums(*chunk, *span, out), d + 1, 100 * d)
+            self.split(partial(add, start, start + 1024, out), d + 1, 100 * d)
         return out
 
     def merge(

@@ -49,13 +49,11 @@ class HostTasks(Host):
         return Nearness(*out)
 
     def max_plus(self, matrix: NDArray, values: NDArray) -> NDArray:
-        matrix, values, out = (
-            np.ascontiguousarray(matrix),
-            np.ascontiguousarray(values),
-            np.empty((len(matrix), values.shape[1])),
-        )
+        padded = self.empty((values.size + TILE,))
+        padded[values.size :], copy = 0, padded[: values.size].reshape(values.shape)
+        copy[:], matrix, out = values, np.ascontiguousarray(matrix), self.empty((len(matrix), values.shape[1]))
         self.split(
-            lambda start, stop: steering.max_plus(matrix[start:stop], values, out[start:stop]),
+            lambda start, stop: steering.max_plus(matrix[start:stop], copy, out[start:stop]),
             len(out),
             values.size / 10,
         )

@@ -127,8 +127,6 @@ def spread(
         if sieve is not None:
             store(cells, 0, _cells(columns, sieve[0], sieve[1]))
         for row in range(count):
-            # The next tile arrives while this one is spread.
-            prefetch(x, (block + row + 2 * TILE) * d)
             if sieve is not None:  # noqa: SIM102 - Numba prunes only a plain test for None
                 if not at(sieve[2], at(cells, row)):
                     put(held, found, at(rows, block + row) if len(rows) else block + row)

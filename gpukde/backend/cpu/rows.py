@@ -9,6 +9,7 @@ from gpukde.backend.constants import BAD, SHIFT, SUM, TILE
 from gpukde.backend.cpu.jit import inline, kernel
 from gpukde.backend.cpu.vectors import (
     at,
+    bounded_loader,
     larger,
     load_tile,
     magnitude,
@@ -20,7 +21,12 @@ from gpukde.backend.cpu.vectors import (
     splat,
     store,
     sum_lanes,
+    where,
+    widened,
 )
+
+OUTER_ROWS = 4 * TILE
+_load_some = bounded_loader(TILE)
 
 
 @inline
@@ -101,33 +107,34 @@ def outer_sums(
     centre: NDArray,
     scale: NDArray,
     weight_scale: float,
+    u: NDArray,
     first: int,
     last: int,
     out: NDArray,
 ) -> None:
-    """Add sum(w u u') to rows `first` to `last` of the lower triangle of `out`, where u is ((x - centre) scale, 1)."""
+    """Add sum(w u u') to rows `first` to `last` of the lower triangle of `out`, where u is ((x - centre) scale, 1).
+
+    `u` arrives as (d + 2, OUTER_ROWS) zeros. What is left in it beyond the last row gets a weight of zero.
+    """
     n, d = x.shape
-    block = 4 * TILE
-    u = np.empty((d + 2, block))
-    for start in range(0, n, block):
-        count = min(block, n - start)
+    for start in range(0, n, OUTER_ROWS):
+        count = smaller(OUTER_ROWS, n - start)
         for k in range(d):
             middle, factor = centre[k], scale[k]
             for row in range(count):
-                u[k, row] = (at(x, (start + row) * d + k) - middle) * factor
-        for row in range(count):
-            u[d, row] = 1.0
-            u[d + 1, row] = at(w, start + row) * weight_scale if len(w) else 1.0
-        for k in range(d + 2):
-            for row in range(count, block):
-                u[k, row] = 0.0
+                put(u, k * OUTER_ROWS + row, (at(x, (start + row) * d + k) - middle) * factor)
+        for row in range(0, count, TILE):
+            ones = where(~(-2 << smaller(count - row, TILE) - 1), splat(load_tile(u, 0), 1), 0)
+            store(u, d * OUTER_ROWS + row, ones)
+            weights = widened(_load_some(w, start + row, count - row)) * weight_scale if len(w) else ones
+            store(u, (d + 1) * OUTER_ROWS + row, weights)
         for i in range(first, last):
             for j in range(i + 1):
                 total = splat(load_tile(u, 0), 0)
                 for row in range(0, count, TILE):
-                    weighted = load_tile(u, i * block + row) * load_tile(u, (d + 1) * block + row)
-                    total = multiply_add(weighted, load_tile(u, j * block + row), total)
-                out[i, j] += sum_lanes(total)
+                    weighted = load_tile(u, i * OUTER_ROWS + row) * load_tile(u, (d + 1) * OUTER_ROWS + row)
+                    total = multiply_add(weighted, load_tile(u, j * OUTER_ROWS + row), total)
+                put(out, i * (d + 1) + j, at(out, i * (d + 1) + j) + sum_lanes(total))
 
 
 @kernel

@@ -143,7 +143,7 @@ def _pointer(context: Any, builder: Any, array: Any, value: Any, index: Any) -> 
 
 @intrinsic
 def on_stack(_: Any, count: Any, kind: Any) -> Any:
-    """Room for a few thousand numbers at most, until the kernel returns. Never ask for it in a loop or a helper.
+    """Room for up to about ten thousand numbers, until the kernel returns. Never ask for it in a loop or a helper.
 
     It is for the loads and stores of this module. `np.empty` would take Numba far longer to compile.
     """
