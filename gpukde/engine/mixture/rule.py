@@ -33,7 +33,10 @@ def _crowding(widths: NDArray, cusp: float, tolerance: float, depth: float, slop
     That falls where they are so narrow that they hardly count, or so wide that they only count under exp(-depth).
     """
     share = -np.expm1(-np.square(widths / cusp) / 2) * (1 if slopes else np.minimum(widths, 1))
-    digits = np.minimum(np.log1p(8 * share / tolerance), np.logaddexp(0, depth - 0.75 * widths**2))
+    # At a distance r, the widths that count lie within a `spread` of the root of r.
+    spread = 0.65 * math.sqrt(-math.log(tolerance))
+    room = math.sqrt(depth + math.log(tolerance)) + spread - widths
+    digits = np.minimum(np.log1p(8 * share / tolerance), np.logaddexp(0, 3 * spread * room))
     return np.asarray(2 * digits / math.pi**2 + widths * np.sqrt(2 * digits) / math.pi)
 
 
@@ -47,12 +50,12 @@ def make_rule(cusp: float, tolerance: float, depth: float, slopes: bool) -> Rule
     logs = np.linspace(math.log(cusp * tolerance), math.log(math.sqrt(2 * depth) + 1), 2000)
     crowding = _crowding(np.exp(logs), cusp, tolerance, depth, slopes) * (logs[1] - logs[0])
     counts = crowding.cumsum()
-    # Twelve distances go with each Gaussian. It counts most at its width if it is narrow, and else at its variance.
-    r = np.exp(np.interp(np.arange(0, counts[-1], 1 / 12), counts, logs))
-    r = np.concatenate([[0], np.exp(logs[::20]), r * np.sqrt(1 + r * r), depth * np.linspace(0.3, 3, 100)])[:, None]
+    # A narrow Gaussian counts most at a distance of its width, and a wide one at the square of that.
+    r = np.concatenate([[0], np.exp(np.arange(logs[0], 1, 0.025)), np.arange(1.6, math.exp(logs[-1]) + 2, 0.03) ** 2])
+    r = r[:, None]
     allowed = 0.9 * (tolerance * np.exp(-r) + math.exp(-depth))
     exact = np.vstack([(np.exp(-r) - height * np.exp(-r / cusp)) / allowed for height in (cusp, 1)[: 1 + slopes]])[:, 0]
-    for count in range(int(0.8 * counts[-1]), int(1.5 * counts[-1]) + 3):
+    for count in range(int(0.8 * counts[-1]), int(1.5 * counts[-1]) + 3, 1 + int(counts[-1] / 35)):
         nodes = np.interp((np.arange(count, 0, -1) - 0.5) * counts[-1] / count, counts, logs)
         s, steps = np.exp(nodes), counts[-1] / count * (logs[1] - logs[0]) / np.interp(nodes, logs, crowding)
         heights = math.sqrt(2 / math.pi) * s * steps * (np.exp(-s * s / 2) - np.exp(-np.square(s / cusp) / 2))

@@ -22,14 +22,16 @@ from gpukde.engine.mixture.terms import (
 from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
 
-# Under this tolerance, rounding spoils the rule. No width is narrower than the second, in the rule's units.
-_LEAST_TOLERANCE, _NARROWEST = 5e-11, 1e-9
+# Under this tolerance, rounding spoils the rule.
+_LEAST_TOLERANCE = 5e-11
+# No term's lengths are stretched by more, and under exp(-_DEEPEST) the sums would underflow.
+_MOST_STRETCH, _DEEPEST = 1e11, 690
 # The distances from the sampled points, in the rule's units, out to which a rule may serve.
-_REACHES = np.array([5.0, 10, 20, 40, 80, 160])
+_REACHES = 5 * 2.0 ** np.arange(8)
 # A location's sum is taken to be at least that of one in so many of the points, as far off as the nearest sampled one.
 _ONE_IN = 1e5
-# The cusp's width lies between these, and is picked so that about so many points matter to a location.
-_CUSPS, _CUSP_POINTS = (2.0**-10, 0.25), 100
+# The widths that the cusp may have.
+_CUSPS = 3.0 ** -np.arange(1.25, 9)
 # What any Gaussian costs at the least, in latencies and for each point and location. One in so many is planned.
 _LATENCIES, _ROW, _PLANNED = 30, 10, 5
 
@@ -42,37 +44,49 @@ def _images(job: Job, depth: float) -> float:
     return 2 * math.prod(2 + 2 * (depth + 10) / length for length in lengths)
 
 
+def _serves(job: Job) -> bool:
+    tolerance, whitening = kept_tolerance(job), job.whitening
+    if not job.spec.fits_mixture or job.points.d not in (2, 3) or tolerance < _LEAST_TOLERANCE:
+        return False
+    fits = whitening.reach < tilted_limit(whitening, tolerance) / _MOST_STRETCH
+    return fits and max(whitening.reach, np.abs(whitening.matrix).max()) < 1e290 / _MOST_STRETCH
+
+
+def _depth(job: Job, point_set: PointSet, seen: Probe, pairs: PairCost, least: float) -> tuple[float, float]:
+    """The rule's depth, and the time for the locations that it leaves. A deeper one takes a few more Gaussians."""
+    tolerance, images = kept_tolerance(job), _images(job, 30)
+    # Slopes are judged by sums that cancel in part.
+    lost = math.log(2 * min(point_set.n, _ONE_IN) * images / (SMALL_SHARE * tolerance)) + 4 * bool(job.spec.slopes)
+    useful = math.log(4 * point_set.weight * images) - job.budget.log2_floor * math.log(2)
+    depths = np.minimum(_REACHES + lost, useful).clip(10 - math.log(tolerance), _DEEPEST)
+    each = np.broadcast_to(pairs.each, seen.distances.shape) / len(seen.distances)
+    left = (LENGTH * seen.distances > _REACHES[:, None]).dot(each) * (depths < useful)
+    best = (left + 3 * np.sqrt(depths) * least).argmin()
+    return 2.0 * math.ceil(depths[best] / 2), float(left[best])
+
+
+def _cusp(job: Job, floor: float, price: Callable[[Job], float]) -> tuple[float, float]:
+    """Its width and its time. A narrower one has fewer pairs, but each step adds Gaussians that take pairs too."""
+    times = np.array([price(with_floor(cusp_job(job, cusp), floor)) for cusp in _CUSPS.tolist()])
+    best = (times + np.arange(len(times)) * times.min() * (2 if job.spec.slopes else 1)).argmin()
+    return float(_CUSPS[best]), float(times[best])
+
+
 def mixture_cost(
     job: Job, point_set: PointSet, m: int, seen: Probe, pairs: PairCost, price: Callable[[Job], float]
 ) -> LatticeCost | None:
     """None if a mixture cannot serve the job, or would clearly be slower than pairs. `price` plans another job."""
-    tolerance, rate, slopes, whitening = kept_tolerance(job), rates(job), bool(job.spec.slopes), job.whitening
-    if not job.spec.fits_mixture or job.points.d not in (2, 3) or tolerance < _LEAST_TOLERANCE:
+    tolerance, slopes = kept_tolerance(job), bool(job.spec.slopes)
+    least = (_LATENCIES * rates(job).latency + _ROW * (point_set.n + m) / job.backend.power) * (1 + 2 * slopes)
+    if not _serves(job) or pairs.total < -2 * math.log(tolerance) * least:
         return None
-    if (
-        max(whitening.reach / min(tilted_limit(whitening, tolerance), 1e280), whitening.matrix.max() / 1e280)
-        > _NARROWEST
-    ):
+    depth, left = _depth(job, point_set, seen, pairs, least)
+    if (images := _images(job, depth)) > MOST_IMAGES:
         return None
-    least = (_LATENCIES * rate.latency + _ROW * (point_set.n + m) / job.backend.power) * (1 + 2 * slopes)
-    if pairs.total < -2 * math.log(tolerance) * least:
+    floor = point_set.weight * images * math.exp(-depth)
+    cusp, total = _cusp(job, floor, price)
+    if (rule := make_rule(cusp, RULE_SHARE * tolerance, depth, slopes)) is None:
         return None
-
-    # A longer reach takes a few more Gaussians, and leaves fewer locations to pairs.
-    depths = (
-        _REACHES + math.log(min(point_set.n, _ONE_IN) * _images(job, 30) / (SMALL_SHARE * tolerance / 2)) + 4 * slopes
-    )
-    useful = math.log(4 * point_set.weight * _images(job, 30)) - job.budget.log2_floor * math.log(2)
-    each = np.broadcast_to(pairs.each, seen.distances.shape) / len(seen.distances)
-    left = (LENGTH * seen.distances > _REACHES[:, None]).dot(each) * (depths < useful)
-    best = (left + 2 * np.sqrt(depths) * least).argmin()
-    depth = 2.0 * math.ceil(max(min(depths[best], useful), 6 - math.log(tolerance)) / 2)
-    cusp = 2.0 ** round(math.log2(np.clip((_CUSP_POINTS / (seen.needed.mean() + 1)) ** (1 / job.points.d), *_CUSPS)))
-    if _images(job, depth) > MOST_IMAGES or not (rule := make_rule(cusp, RULE_SHARE * tolerance, depth, slopes)):
-        return None
-
-    floor = point_set.weight * _images(job, depth) * math.exp(-depth)
-    total = left[best] + price(with_floor(cusp_job(job, cusp), floor))
     for width, height in list(zip(rule.widths, rule.heights, strict=True))[_PLANNED // 2 :: _PLANNED]:
         total += _PLANNED * price(with_floor(gaussian_job(job, width), floor / height))
-    return LatticeCost(MixtureMethod(rule, floor), float(_REACHES[best]), 0.0, total)
+    return LatticeCost(MixtureMethod(rule, floor), 0.0, 0.0, total + left)
