@@ -31,26 +31,45 @@ KERNEL kde_strip_columns(const double* x, const double* w, i64 n, i64 d, double 
   columns[d * (n + WARP) + index] = w ? fabs(w[row]) * scale : 1;
 }
 
-// A term's function of one side: the product of some entries of (first, the d `middle` ones, last).
-INLINE double product(const i64* term, i64 power, i64 d, double first, const double (&middle)[3], double last) {
-  double value = 1;
-  for (int factor = 0; factor < power; factor++) {
-    const i64 entry = term[factor];
-    value *= entry == 0 ? first : entry > d ? last : entry == 1 ? middle[0] : entry == 2 ? middle[1] : middle[2];
+// A term's row, in a table whose rows are `degree` + 2 long.
+struct Term {
+  const i64* row;
+  int order;
+
+  INLINE Term(const i64* terms, i64 degree, i64 index) : row(terms + (degree + 2) * index), order((int)row[0]) {}
+
+  // One of its factors, from the entries (0, the d `middle` ones, last).
+  INLINE double factor(int index, i64 d, const double (&middle)[3], double last) const {
+    const i64 entry = row[2 + index];
+    return entry > d ? last : entry == 1 ? middle[0] : entry == 2 ? middle[1] : middle[2];
   }
+
+  INLINE double product(i64 d, const double (&middle)[3], double last) const {
+    double value = 1;
+    for (int index = 0; index < order; index++) value *= factor(index, d, middle, last);
+    return value;
+  }
+};
+
+// Row `order` of Taylor's series at v.
+INLINE double taylor_at(const double* taylor, i64 degree, i64 order, double v) {
+  double value = 0;
+  for (i64 power = degree - order; power >= 0; power--) value = fma(value, v, taylor[order * (degree + 1) + power]);
   return value;
 }
 
 // The slope of a term's function of y along a direction, by the product rule.
-INLINE double product_slope(const i64* term, i64 power, i64 d, double first, const double (&twice)[3],
-                            const double* direction) {
-  double value = 1, rise = 0, along = 0;
+INLINE double term_slope(Term term, const double* taylor, i64 degree, i64 d, double v, const double (&twice)[3],
+                         const double* direction) {
+  double along = 0;
 #pragma unroll
   for (int axis = 0; axis < 3; axis++) along += axis < d ? twice[axis] * direction[axis] : 0;
-  for (int factor = 0; factor < power; factor++) {
-    const i64 entry = term[factor];
-    const double own = product(term + factor, 1, d, first, twice, -1);
-    rise = fma(rise, own, value * (entry == 0 ? -along : entry > d ? 0 : 2 * direction[entry - 1]));
+  double value = taylor_at(taylor, degree, term.order, v);
+  double rise = -along * (term.order + 1) * taylor_at(taylor, degree, term.order + 1, v);
+  for (int index = 0; index < term.order; index++) {
+    const i64 entry = term.row[2 + index];
+    const double own = term.factor(index, d, twice, -1);
+    rise = fma(rise, own, value * (entry > d ? 0 : 2 * direction[entry - 1]));
     value *= own;
   }
   return rise;
@@ -58,7 +77,7 @@ INLINE double product_slope(const i64* term, i64 power, i64 d, double first, con
 
 // A thread runs along one strip for one term.
 KERNEL kde_strip_moments(const double* columns, i64 length, i64 d, const int* ends, const int* strips, i64 count,
-                         const i64* terms, i64 width, i64 power, double* moments) {
+                         const i64* terms, i64 width, i64 degree, double* moments) {
   const i64 strip = thread_index() / width, term = thread_index() % width;
   if (strip >= count) return;
   double total = 0;
@@ -70,7 +89,7 @@ KERNEL kde_strip_moments(const double* columns, i64 length, i64 d, const int* en
         if (axis < d) x[axis] = columns[axis * length + index] - ((int)columns[axis * length + index] | 1);
         square = fma(x[axis], x[axis], square);
       }
-      total += columns[d * length + index] * product(terms + 4 * term, power, d, 1, x, square);
+      total += columns[d * length + index] * Term(terms, degree, term).product(d, x, square);
     }
     moments[cell * width + term] = total;
   }
@@ -95,7 +114,9 @@ struct Rim {
   static constexpr REAL UNIT = sizeof(REAL) == 4 ? 0x1p-24 : 0x1p-53;
   const double* columns;
   i64 length;
-  int d, power;
+  // The kernel is a power times a series of so many `coefficients`. The errors are those of the power alone.
+  int d, power, coefficients;
+  const REAL* series;
   REAL lightest, blur;
   const double* direction;
   REAL radius, start, twice[3], behind;
@@ -132,13 +153,19 @@ struct Rim {
       for (int axis = 0; axis < 3; axis++) base = fma(twice[axis], source.x[axis], base);
       base = fmax(base, (REAL)0);
       if (power == 0 && base > 0 && base <= 3 * drift) doubtful += source.weight;
-      const REAL height = power == 0 ? (REAL)(base > 0) : power == 1 ? base : base * base * (power == 2 ? 1 : base);
+      REAL height = power == 0 ? (REAL)(base > 0) : power == 1 ? base : base * base * (power == 2 ? 1 : base);
+      if (coefficients > 1) {
+        REAL rest = series[0];
+        for (int k = 1; k < coefficients; k++) rest = fma(rest, base, series[k]);
+        height *= rest;
+      }
       sum = fma(height, source.weight, sum);
       if (direction) {
         const REAL term = height * source.weight * (source.along + behind);
         rise += term, size += fabs(term);
       }
     }
+    if (power == 0 && coefficients > 1) doubtful += (REAL)2.6 * drift * sum;
     // Above the first power, by the Cauchy-Schwarz inequality. The roots are taken apart so as not to underflow.
     if (power && sum > 0) doubtful = (REAL)2.6 * power * drift * (power == 1 ? weight : fast_sqrt(weight) * fast_sqrt(sum));
     total += sum, error += doubtful, seen += count;
@@ -152,9 +179,10 @@ struct Rim {
 KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* __restrict__ ends,
                       const double* __restrict__ columns, i64 length, const double* __restrict__ moments,
                       i64 has_outliers, const double* __restrict__ targets, const int* __restrict__ order, i64 m, i64 d,
-                      const double* __restrict__ mesh, const i64* __restrict__ terms, i64 width, i64 power,
-                      double lightest, double blur, const double* __restrict__ direction, double tolerance,
-                      double* values, double* uppers) {
+                      const double* __restrict__ mesh, const i64* __restrict__ terms, i64 width, i64 degree,
+                      const double* __restrict__ taylor, i64 power, const REAL* __restrict__ series, i64 coefficients,
+                      double steepness, double lightest, double blur, const double* __restrict__ direction,
+                      double tolerance, double* values, double* uppers) {
   const i64 target = thread_index();
   double y[3] = {};
   int home = 0;
@@ -168,7 +196,8 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
     const bool active = __shfl_sync(ALL_LANES, home, __ffs(waiting) - 1) == home && target < m;
     waiting &= ~__ballot_sync(ALL_LANES, active);
     // A slope's terms are those of the next lower power, times a gap of at most 1.
-    Rim rim = {columns, length, (int)d, (int)power - (direction != nullptr), (REAL)lightest, (REAL)blur, direction};
+    const int lower = (int)power - (direction != nullptr);
+    Rim rim = {columns, length, (int)d, lower, (int)coefficients, series, (REAL)lightest, (REAL)blur, direction};
     double low[3], high[3], radius = 0, square = 0, inner = 0, inner_error = 0, behind = 0;
     bool beyond = false;
 #pragma unroll
@@ -201,7 +230,9 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
       if (gaps.near >= reach || !k) continue;
       fails |= outermost;
       const double left = d == 2 ? lows[1] : lows[2], right = d == 2 ? highs[1] : highs[2], scale = cells / 2.0;
-      const double span = sqrt(square) + sqrt((double)d), largest = 1 + span * span;
+      const double span = sqrt(square) + sqrt((double)d);
+      // A slope's terms are larger by up to the degree.
+      const double largest = taylor_at(taylor, degree, 0, 1 + span * span) * (direction ? degree / 2.0 + 1 : 1);
       for (int strip = lane_index(); strip - lane_index() < strips; strip += WARP) {
         Gaps across;
         across.add(lows[0], highs[0], d == 2 ? strip : strip / k, 2.0 / k);
@@ -220,16 +251,16 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
           double part = 0;
           for (i64 term = 0; term < width; term++) {
             const double moment = warp_sum(has_inner ? moments[last * width + term] - moments[before * width + term] : 0);
-            const i64* row = terms + 4 * term;
-            const double factor = direction ? product_slope(row, power, d, 1 - square, twice, direction) / (2 * power)
-                                            : product(row, power, d, 1 - square, twice, -1);
-            part += moment * row[3] * factor;
+            const Term each(terms, degree, term);
+            const double v = 1 - square;
+            const double factor = direction ? term_slope(each, taylor, degree, d, v, twice, direction) / (2 * power)
+                                            : taylor_at(taylor, degree, each.order, v) * each.product(d, twice, -1);
+            part += moment * each.row[1] * factor;
             if (term == 0) inner_error += power * blur * moment;
           }
           const double roundings = 2.0 * (ends[last] - ends[base]) + (strips / WARP + 27) * width + 40;
-          double error = 0x1p-53 * warp_sum(has_inner ? (moments[last * width] + 1e-280) * roundings : 0);
-          for (int factor = 0; factor < power; factor++) error *= largest;
-          inner += part, inner_error += error, rim.sizes += fabs(part);
+          const double error = 0x1p-53 * warp_sum(has_inner ? (moments[last * width] + 1e-280) * roundings : 0);
+          inner += part, inner_error += error * largest, rim.sizes += fabs(part);
         }
         for (int side = 0; side < 2; side++) {
           const int from = side ? (has_inner ? ends[last] : end) : begin, to = !side && has_inner ? ends[before] : end;
@@ -247,8 +278,9 @@ KERNEL kde_sum_strips(const int* __restrict__ blocks, i64 fineness, const int* _
       const double error = rim.error + inner_error + rim.total * rounding + (rim.total > 0) * rim.seen * lightest;
       // A gap is a difference of two rounded offsets from the group's middle.
       const double gap_error = Rim::UNIT * (d + 3) * (1 + 2 * sqrt(radius)) + blur;
-      const double excess = 1.2 * (error + rim.total * gap_error) - tolerance * rim.sizes;
-      values[order[target]] += value, uppers[order[target]] += fails ? INFINITE : direction ? excess : value + error;
+      const double excess = 1.2 * steepness * (error + rim.total * gap_error) - tolerance * rim.sizes;
+      values[order[target]] += value;
+      uppers[order[target]] += fails ? INFINITE : direction ? excess : value + steepness * error;
     }
   }
 }

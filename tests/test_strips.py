@@ -1,17 +1,20 @@
-"""Kernels that are polynomials within their rim, in 2-D and 3-D, where strips stand in for most pairs."""
+"""Compact kernels in 2-D and 3-D, where strips stand in for most pairs."""
 
 import numpy as np
 import pytest
 
 import gpukde
 from gpukde.engine import run, tuning
+from gpukde.engine.lattice.spline import taps
 from gpukde.engine.planner import choice, sweep_costs
-from gpukde.engine.sweeps import strips
+from gpukde.engine.sweeps import polynomials, remainders, strips
+from gpukde.model import kernels
 from tests import shapes
 from tests.mixture import Mixture, constants
 from tests.reference import grid_rows
 
 KERNELS = ["uniform", "epanechnikov", "biweight", "triweight"]
+FITTED = ["cosine", "raised-cosine", "tricube", "triangular"]
 
 
 @pytest.fixture
@@ -57,6 +60,74 @@ def test_every_kernel(backend, left, rng, kernel, d):
     assert max(left) < 0.1
 
 
+@pytest.mark.parametrize(
+    ("kernel", "d", "rtol"),
+    [
+        *((kernel, d, 1e-5) for kernel in FITTED[:2] for d in (2, 3)),
+        ("raised-cosine", 2, 1e-8),
+        ("tricube", 2, 1e-5),
+        ("triangular", 2, 2e-4),
+    ],
+)
+def test_kernels_that_are_no_polynomials(backend, left, rng, kernel, d, rtol):
+    case = shapes.padded(rng.normal(size=(3001, d)), 0.8)._replace(weights=rng.uniform(0.1, 1, 3001))
+    at = np.vstack([shapes.locations(rng, case, 20), case.points[:20], 0.5 + 0.1 * rng.normal(size=(139, d))])
+    check(case, at, kernel, backend, rtol, every=2)
+    assert len(left) == 1
+    assert left[0] < 0.15
+
+
+@pytest.mark.parametrize("rtol", [1e-2, 1e-5, 1e-8])
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_cosine_and_its_slope_are_within_the_stated_error(power, rtol):
+    fit, r = polynomials.fit(kernels.KERNELS[FITTED[power - 1]], rtol), np.linspace(0.001, 0.999, 999)
+    series, cosines = fit.gain * np.polynomial.Polynomial(fit.coefficients), np.cos(np.pi / 2 * r)
+    slopes = power * cosines ** (power - 1) * np.sin(np.pi / 2 * r) * np.pi / 4 / r
+    np.testing.assert_allclose(
+        [series(1 - r * r), series.deriv()(1 - r * r)], [cosines**power, slopes], fit.error + 1e-12
+    )
+    assert fit.error < rtol / 3
+    assert min(fit.series) > 0
+
+
+def tables_at(tables, x, y):
+    """What spreading a point at each x, convolving and gathering make of each table at its y."""
+    first, second = (np.polyval(taps(4), z[..., None] % 1 - 0.5) for z in (x, y))
+    offsets = np.floor(y)[..., None, None] + np.arange(4) - np.arange(4)[:, None]
+    rows, columns = (offsets + len(tables[0]) // 2 + 1).clip(0, len(tables[0]) + 1).astype(int).reshape(2, -1, 16)
+    across, along = (first[..., None] * second[..., None, :]).reshape(2, -1, 16)
+    entries = np.pad(tables, [(0, 0), (1, 1), (1, 1)])[:, rows[:, :, None], columns[:, None]]
+    return np.einsum("tnij,ni,nj->tn", entries, across, along)
+
+
+@pytest.mark.parametrize("fineness", [*remainders.FINENESSES[:3], 40, 104])
+@pytest.mark.parametrize(("kernel", "direction"), [("triangular", None), ("tricube", None), ("tricube", (0.6, -0.8))])
+def test_a_remainder_is_within_its_bound_wherever_a_point_lies(rng, kernel, direction, fineness):
+    profile, x, n = kernels.KERNELS[kernel], rng.random((2, 3000)), 1000
+    near_cusp, near_rim = rng.exponential(2, n) * (rng.random(n) < 0.8), np.abs(fineness + rng.normal(0, 4, n))
+    r = np.concatenate([near_cusp, near_rim, rng.uniform(0, 1.6 * fineness, n)])
+    angles = rng.uniform(0, 2 * np.pi, 3 * n) * rng.choice([1, 0.01], 3 * n)
+    gaps = r * [np.cos(angles), np.sin(angles)]
+    values, uppers = tables_at(remainders.tables(profile, fineness, direction, 1e-4), x, x + gaps)
+    r = np.minimum(r / fineness, 1)
+    v = 1 - r * r
+    if direction:
+        along = -(direction @ gaps) / fineness
+        slopes = r * (1 - r**3) ** 2 * along * 4 / 9
+        assert (np.abs(values + v * v * along - slopes) <= uppers + 1e-4 * np.abs(slopes)).all()
+    else:
+        wanted = 2 * (1 - r) - v - v**2 / 4 - v**3 / 8 if kernel == "triangular" else (1 - r**3) ** 3 * 8 / 27 - v**3
+        assert (np.abs(values - wanted) <= uppers - values).all()
+
+
+@pytest.mark.parametrize("shape", [*shapes.SHAPES, *map(shapes.Generated, range(6))])
+def test_awkward_data_with_kernels_that_are_no_polynomials(left, rng, shape):
+    case, kernel = shape(rng, 3000, 2), FITTED[len(shape.__name__) % 4]
+    at = np.vstack([case.points[:40], shapes.locations(rng, case, 40)])
+    check(case, at, kernel, rtol=1e-5 if "cos" in kernel else 1e-2)
+    assert left
+
+
 @pytest.mark.parametrize("shape", [*shapes.SHAPES, *map(shapes.Generated, range(6))])
 def test_awkward_data(left, rng, shape):
     case, kernel = shape(rng, 3000, 2), KERNELS[len(shape.__name__) % 4]
@@ -93,6 +164,16 @@ def test_walls_signs_chunks_and_leaving_one_out(left, monkeypatch, rng):
     Mixture(points, 0.1, "epanechnikov").at(points[::40], own=np.arange(0, 2001, 40)).check(values[::40])
     assert values[0] == 0
     assert 0 < max(left) < 0.01
+
+
+@pytest.mark.parametrize("kernel", FITTED)
+def test_walls_and_leaving_out_with_kernels_that_are_no_polynomials(left, rng, kernel):
+    points, rows = np.vstack([[1.99, 0.01], rng.random((1200, 2))]), np.arange(0, 1201, 15)
+    options = {"weights": rng.lognormal(0, 1, 1201), "bounds": [(0, 2), None], "period": [None, 1]}
+    values = gpukde.KDE(points, 0.1, kernel=kernel, rtol=1e-3, backend="cpu", **options).leave_one_out()
+    Mixture(points, 0.1, kernel, cells=1, **options).at(points[rows], own=rows).check(values[rows], 1e-3)
+    assert values[0] == 0
+    assert left[0] < 0.5
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -132,6 +213,15 @@ def test_gradients(backend, left, rng, kernel, bw):
     check_gradient(case, at, kernel, backend, 1e-7, logs=[True])
     assert len(left) == 2
     assert max(left) < 0.1
+
+
+@pytest.mark.parametrize("kernel", FITTED[:3])
+def test_gradients_of_kernels_that_are_no_polynomials(backend, left, rng, kernel):
+    case = shapes.Case(rng.normal(size=(2001, 2)), np.array([[1, -0.4], [-0.4, 0.5]]), None, rng.uniform(0.1, 1, 2001))
+    at = np.vstack([rng.normal(0, 2, (10, 2)), case.points[:10], 0.5 + 0.1 * rng.normal(size=(69, 2))])
+    check_gradient(case, at, kernel, backend, 1e-5 if "cos" in kernel else 3e-4)
+    assert len(left) == 2
+    assert max(left) < 0.2
 
 
 @pytest.mark.parametrize("shape", shapes.SHAPES)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpukde.backend.records import Buffer, Mesh
@@ -41,15 +42,24 @@ class Sorted(NamedTuple):
 
 
 class Polynomial(NamedTuple):
-    """(1 - |x - y|^2)^power as a sum of terms, each a function of x times one of y.
+    """P(1 - |x - y|^2) as a sum of terms, each a function of x times one of y. P(v) starts with v^power, and has no
+    negative coefficient.
 
-    The base is the dot product of (1, x, |x|^2) and (1 - |y|^2, 2 y, -1). A row of `terms` holds the indices of
-    `power` of their entries, is filled up to three with zeros, and ends with the term's coefficient. The first is the
-    term of zeros.
+    The terms are those of Taylor's series about 1 - |y|^2, in the dot product of (1, x, |x|^2) and (0, 2 y, -1). A row
+    of `terms` holds its order n, its multinomial coefficient, and the indices of n of those entries, filled up with
+    zeros. The first has order 0. Row n of `taylor` is P's nth derivative over n!, lowest power first; the last is zero.
     """
 
     power: int
     terms: NDArray
+    taylor: NDArray
+
+    def at_rim(self, is_slope: bool) -> tuple[int, NDArray, float]:
+        """P, or its derivative over `power`, as a power of v times a series, highest power first. The series makes
+        the errors of that power at most so many times as large."""
+        lower = self.power - is_slope
+        series = self.taylor[int(is_slope), lower : self.taylor.shape[1] - is_slope] / (self.power if is_slope else 1)
+        return lower, series[::-1].copy(), float(series @ np.arange(1, len(series) + 1))
 
 
 class Rounding(NamedTuple):

@@ -48,7 +48,7 @@ globals().update({name: emulated(getattr(np, name), waits, needs_array=1) for na
 quantile = emulated(np.quantile, waits=2, refused=["weights"], needs_array=1)
 for _name in ("add", "minimum"):
     globals()[_name].at = emulated(getattr(np, _name).at, needs_array=2)
-fft = SimpleNamespace(fft=emulated(np.fft.fft, needs_array=1))
+fft = SimpleNamespace(**{name: emulated(getattr(np.fft, name), needs_array=1) for name in ("fft", "rfft2", "irfft2")})
 
 
 def _joining(function):

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import TILE
 from gpukde.backend.cpu.jit import inline
+from gpukde.backend.cpu.profiles import horner
 from gpukde.backend.cpu.vectors import (
     at,
     lane_of,
@@ -51,7 +52,7 @@ def _base(buffer: NDArray, index: int, start: Any, ys: tuple, sizes: tuple) -> A
 
 
 @inline
-def _add_term(total: Any, base: Any, weight: float, power: int) -> Any:
+def _add_term(total: Any, base: Any, weight: Any, power: int) -> Any:
     if power == 0:
         return total + where(0 < base, splat(base, weight), 0)  # noqa: SIM300 - vectors have no ">"
     base = larger(base, 0)
@@ -87,11 +88,27 @@ def _sum_buffer(buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple
 
 
 @inline
+def _sum_series(buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, shape: tuple) -> Any:
+    (power, series), total = shape, widened(splat(start, 0))
+    for run in range(0, count, RUN):
+        even = odd = splat(start, 0)
+        for index in range(run, min(run + RUN, count), 2):
+            first, second = _base(buffer, index, start, ys, sizes), _base(buffer, index + 1, start, ys, sizes)
+            one = other = splat(start, at(series, 0))
+            for k in range(1, len(series)):
+                one, other = multiply_add(one, first, at(series, k)), multiply_add(other, second, at(series, k))
+            even = _add_term(even, first, one * at(buffer, (len(sizes) + 1) * STRIDE + index), power)
+            odd = _add_term(odd, second, other * at(buffer, (len(sizes) + 1) * STRIDE + index + 1), power)
+        total += widened(even + odd)
+    return total
+
+
+@inline
 def _add_slopes(
-    buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, power: int, direction: NDArray, scratch: NDArray
+    buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, shape: tuple, direction: NDArray, scratch: NDArray
 ) -> None:
     """Add the buffer's terms times their sources' gaps along the direction, and the sizes of those."""
-    d, zeros = len(sizes), splat(start, 0)
+    d, zeros, (power, series) = len(sizes), splat(start, 0), shape
     behind = zeros
     for axis in range(d):
         behind = multiply_add(ys[axis], -at(direction, axis) / 2, behind)
@@ -102,7 +119,7 @@ def _add_slopes(
             for axis in range(d):
                 along += at(buffer, axis * STRIDE + index) * at(direction, axis)
             base, weight = _base(buffer, index, start, ys, sizes), at(buffer, (d + 1) * STRIDE + index)
-            term = _add_term(zeros, base, weight, power) * (behind + along)
+            term = _add_term(zeros, base, horner(series, base) * weight, power) * (behind + along)
             total, size = total + term, size + magnitude(term)
         add_row(scratch, SLOPE, widened(total))
         add_row(scratch, SIZES, widened(size))
@@ -115,12 +132,15 @@ def _add_buffer(
     weight: float,
     drift: float,
     sizes: tuple,
-    power: int,
+    shape: tuple,
     slope: tuple | None,
     scratch: NDArray,
 ) -> None:
-    """Add the buffer's terms, whose bases are off by `drift`, with the kernel made so much wider that none is lost."""
-    d = len(sizes)
+    """Add the buffer's terms, whose bases are off by `drift`, with the kernel made so much wider that none is lost.
+
+    `shape` holds the power and the series. Errors are those of the power alone, and so is the sum beside a slope.
+    """
+    d, (power, series) = len(sizes), shape
     for row in range(d + 2):
         put(buffer, row * STRIDE + count, 0)
     offset = (d + 2) * STRIDE
@@ -130,23 +150,28 @@ def _add_buffer(
         load_targets(buffer, offset + (d - 1) * GROUP),
     )
     start = load_targets(buffer, offset + d * GROUP) + 1.5 * drift
-    if power == 0:
+    if slope is None and len(series) > 1:
+        total = _sum_series(buffer, count, start, ys, sizes, shape)
+    elif power == 0:
         total = _sum_buffer(buffer, count, start, ys, sizes, 0)
-        error = total - _sum_buffer(buffer, count, start - 3 * drift, ys, sizes, 0)
     elif power == 1:
         total = _sum_buffer(buffer, count, start, ys, sizes, 1)
+    elif power == 2:
+        total = _sum_buffer(buffer, count, start, ys, sizes, 2)
+    else:
+        total = _sum_buffer(buffer, count, start, ys, sizes, 3)
+    if power == 0:
+        error = total * (1 + 2.6 * drift * (len(series) > 1))
+        error -= _sum_buffer(buffer, count, start - 3 * drift, ys, sizes, 0)
+    elif power == 1:
         error = where(0 < total, splat(total, 2.5 * drift * weight), 0)  # noqa: SIM300
     else:
-        if power == 2:
-            total = _sum_buffer(buffer, count, start, ys, sizes, 2)
-        else:
-            total = _sum_buffer(buffer, count, start, ys, sizes, 3)
         # By the Cauchy-Schwarz inequality.
         error = sqrt(total) * (2.6 * power * drift * math.sqrt(weight))
     add_row(scratch, RIM, total)
     add_row(scratch, RIM_ERROR, error)
     if slope is not None:
-        _add_slopes(buffer, count, start, ys, sizes, power, slope[0], scratch)
+        _add_slopes(buffer, count, start, ys, sizes, shape, slope[0], scratch)
 
 
 @inline
@@ -154,7 +179,7 @@ def add_rim(
     columns: NDArray, ranges: NDArray, listed: int, middle: NDArray, sizes: tuple, how: tuple, slope: Any, work: tuple
 ) -> int:
     """Add the terms of the listed sources, measured from the `middle` of the targets. Return how many there are."""
-    (power, unit, lightest, blur, radius), (buffer, scratch), d, length = how, work, len(sizes), columns.shape[1]
+    (shape, unit, lightest, blur, radius), (buffer, scratch), d, length = how, work, len(sizes), columns.shape[1]
     weights = largest = zeros = splat(_load_sources(columns, 0), 0)
     count = seen = 0
     for entry in range(0, listed, 2):
@@ -173,6 +198,6 @@ def add_rim(
             if count >= _BUFFERED or (index + taken == end and entry + 2 == listed):
                 most = largest_lane(largest)
                 drift = unit * (d + 4) * (most + radius * (radius + 2 * math.sqrt(1 + most))) + blur
-                _add_buffer(buffer, count, sum_lanes(weights), drift, sizes, power, slope, scratch)
+                _add_buffer(buffer, count, sum_lanes(weights), drift, sizes, shape, slope, scratch)
                 weights, largest, seen, count = zeros, zeros, seen + count, 0
     return seen

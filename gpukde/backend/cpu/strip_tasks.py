@@ -22,12 +22,12 @@ class CpuStrips(Host):
         return Sorted(layout, blocks, order, ends, columns)
 
     def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> NDArray:
-        (mesh, _, strips, *_), count = sources.layout, len(polynomial.terms)
-        picks = np.zeros((factors := max(polynomial.power, 1), len(mesh.sizes) + 2, count + -count % MOMENT_LANES))
-        picks[np.arange(factors), polynomial.terms[:, :factors], np.arange(count)[:, None]] = 1
+        (mesh, _, strips, *_), (count, factors) = sources.layout, (entries := polynomial.terms[:, 2:]).shape
+        picks = np.zeros((factors, len(mesh.sizes) + 2, count + -count % MOMENT_LANES))
+        picks[np.arange(factors), entries, np.arange(count)[:, None]] = 1
         out = self.empty((len(sources.ends), picks.shape[2]))
         inputs = sources.columns, mesh.sizes, sources.ends, strips, picks, out
-        nanoseconds = picks.shape[2] / 2 * len(sources.order) / (len(strips) - 1)
+        nanoseconds = (2 + picks.size / 16) * len(sources.order) / (len(strips) - 1)
         self.split(lambda *span: strip_sorting.strip_moments(*inputs, *span), len(strips) - 1, nanoseconds)
         return out
 
@@ -44,6 +44,7 @@ class CpuStrips(Host):
     ) -> None:
         layout, like = sources.layout, np.empty(0, rounding.precision)
         most = int(layout.blocks[:, 1].max()) ** (len(layout.mesh.sizes) - 1)
+        lower, series, steepness = polynomial.at_rim(slope is not None)
         inputs = (
             (layout.blocks, layout.fineness, sources.ends, sources.columns, moments),
             most,
@@ -52,6 +53,7 @@ class CpuStrips(Host):
             targets.order,
             layout.mesh.sizes,
             tuple(polynomial),
+            (lower, series.astype(like.dtype), steepness),
             (float(np.finfo(like.dtype).epsneg), *rounding[1:]),
             slope and tuple(slope),
             like,

@@ -5,6 +5,7 @@ Lengths are in the kernel's radii. A mesh's `sizes` is a tuple of d, so each ker
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,24 +92,38 @@ def _walk(
             put(ranges, listed, begin)
             put(ranges, listed + 1, end)
             listed += 2 * (begin < end)
-    return listed, weight * (2 * longest + k ** (d - 1) + width + 40)
+    return listed, weight * (2 * longest + k ** (d - 1) + 2 * width + 40)
+
+
+@inline
+def _factor(scratch: NDArray, index: int) -> Any:
+    """Entry `index` of (0, 2 y, -1). The rows of Taylor's series come after those."""
+    return load_targets(scratch, (FACTORS + index) * GROUP)
+
+
+@inline
+def _taylor(taylor: NDArray, order: int, v: Any) -> Any:
+    value, width = splat(v, 0), taylor.shape[1]
+    for power in range(width - 1 - order, -1, -1):
+        value = multiply_add(value, v, at(taylor, order * width + power))
+    return value
 
 
 @inline
 def _add_inner_slope(inner: NDArray, polynomial: tuple, direction: NDArray, scratch: NDArray) -> None:
     """By the product rule, from the factors in the scratch."""
-    (power, terms), d = polynomial, len(direction)
-    total = first = zeros = splat(load_targets(scratch, 0), 0)
+    (power, terms, _), d, width = polynomial, len(direction), polynomial[1].shape[1]
+    total = sinking = splat(load_targets(scratch, 0), 0)
     for axis in range(d):
-        first = multiply_add(load_targets(scratch, (FACTORS + 1 + axis) * GROUP), -at(direction, axis), first)
+        sinking = multiply_add(_factor(scratch, 1 + axis), -at(direction, axis), sinking)
     for index in range(len(terms)):
-        term, rise = splat(zeros, at(inner, index) * at(terms, 4 * index + 3) / (2 * power)), zeros
-        for factor in range(power):
-            entry = at(terms, 4 * index + factor)
-            value = load_targets(scratch, (FACTORS + entry) * GROUP)
-            change = first if entry == 0 else zeros if entry > d else splat(zeros, 2 * at(direction, entry - 1))
+        order = at(terms, width * index)
+        term, rise = _factor(scratch, d + 2 + order), _factor(scratch, d + 3 + order) * sinking * (order + 1)
+        for factor in range(order):
+            entry = at(terms, width * index + 2 + factor)
+            value, change = _factor(scratch, entry), 0.0 if entry > d else 2 * at(direction, entry - 1)
             term, rise = term * value, multiply_add(rise, value, term * change)
-        total += rise
+        total = multiply_add(rise, at(inner, index) * at(terms, width * index + 1) / (2 * power), total)
     add_row(scratch, SLOPE, total)
     add_row(scratch, SIZES, magnitude(total))
 
@@ -118,23 +133,22 @@ def _add_inner(
     inner: NDArray, polynomial: tuple, offsets: NDArray, box: NDArray, sizes: tuple, errors: tuple, scratch: NDArray
 ) -> None:
     """Add the polynomial of the `inner` moments, at targets that lie at `offsets` from the middle of the box."""
-    (power, terms), d, square = polynomial, len(sizes), splat(load_targets(scratch, 0), 0)
+    (_, terms, taylor), d, square = polynomial, len(sizes), splat(load_targets(scratch, 0), 0)
     for axis in range(d):
         y = load_targets(offsets, axis * GROUP) + ((at(box, axis) + at(box, d + axis)) / 2 - 1)
         store(scratch, (FACTORS + 1 + axis) * GROUP, y + y)
         square = multiply_add(y, y, square)
-    store(scratch, FACTORS * GROUP, 1 - square)
     store(scratch, (FACTORS + 1 + d) * GROUP, splat(square, -1))
-    total, error, span = splat(square, 0), splat(square, errors[0]), sqrt(square) + math.sqrt(d)
+    for order in range(len(taylor)):
+        store(scratch, (FACTORS + d + 2 + order) * GROUP, _taylor(taylor, order, 1 - square))
+    total, span, width = splat(square, 0), sqrt(square) + math.sqrt(d), terms.shape[1]
     for index in range(len(terms)):
-        term = splat(square, at(inner, index) * at(terms, 4 * index + 3))
-        for factor in range(power):
-            term *= load_targets(scratch, (FACTORS + at(terms, 4 * index + factor)) * GROUP)
-        total += term
-    for _ in range(power):
-        error *= multiply_add(span, span, 1)
+        term = _factor(scratch, d + 2 + at(terms, width * index))
+        for factor in range(at(terms, width * index)):
+            term *= _factor(scratch, at(terms, width * index + 2 + factor))
+        total = multiply_add(term, at(inner, index) * at(terms, width * index + 1), total)
     add_row(scratch, INNER, total)
-    add_row(scratch, INNER_ERROR, error + errors[1])
+    add_row(scratch, INNER_ERROR, multiply_add(_taylor(taylor, 0, multiply_add(span, span, 1)), errors[0], errors[1]))
 
 
 @inline
@@ -163,6 +177,7 @@ def sum_strips(
     order: NDArray,
     sizes: tuple,
     polynomial: tuple,
+    at_rim: tuple,
     rounding: tuple,
     slope: tuple | None,
     like: NDArray,
@@ -172,13 +187,11 @@ def sum_strips(
     stop: int,
 ) -> None:
     """`sources` holds their blocks, fineness, ends, columns and moments. The rim is summed in the type of `like`."""
-    d, (unit, lightest, blur), power, length = len(sizes), rounding, polynomial[0], targets.shape[1]
-    scratch, offsets = np.empty((FACTORS + d + 2) * GROUP), np.empty(d * GROUP)
+    d, (unit, lightest, blur), (lower, series, steepness), length = len(sizes), rounding, at_rim, targets.shape[1]
+    scratch, offsets = np.empty((FACTORS + d + 2 + len(polynomial[2])) * GROUP), np.empty(d * GROUP)
     buffer = np.empty((d + 2) * STRIDE + (d + 1) * GROUP, like.dtype)
     box, moved, middle, inner = np.empty(2 * d), np.empty(2 * d), np.empty(d), np.empty(sources[4].shape[1])
     ranges, margin, first = np.empty(4 * most_strips + 2, np.int32), 1e-9 + 2 * blur, start
-    # A slope's terms are those of the next lower power, times a gap of at most 1.
-    lower = power if slope is None else power - 1
     while first < stop:
         last, radius, seen, beyond = _group(targets, first, stop, sizes, box), 0.0, 0, False
         square = splat(load_targets(scratch, 0), 0)
@@ -192,7 +205,7 @@ def sum_strips(
             square, radius = square - y * y, radius + (at(box, d + axis) - at(middle, axis)) ** 2
             beyond |= not 2 <= at(box, axis) < 2 * sizes[axis] - 2
         store(buffer, (d + 2) * STRIDE + d * GROUP, square)
-        fails, how = beyond and has_outliers, (lower, unit, lightest, blur, math.sqrt(radius))
+        fails, how = beyond and has_outliers, ((lower, series), unit, lightest, blur, math.sqrt(radius))
         for neighbour in range(0 if beyond else 3**d):
             block, gap, outermost, digits = 0, 0.0, False, neighbour
             for axis in range(d):
@@ -208,7 +221,11 @@ def sum_strips(
                 put(inner, lane, 0.0)
             listed, weight = _walk(sources, block, moved, sizes, margin, ranges, inner)
             if weight:
-                errors = 2.0**-53 * weight, power * blur * at(inner, 0)
+                # A slope's terms are larger by up to the degree.
+                errors = (
+                    2.0**-53 * weight * (1 if slope is None else len(polynomial[2]) / 2),
+                    polynomial[0] * blur * at(inner, 0),
+                )
                 _add_inner(inner, polynomial, offsets, moved, sizes, errors, scratch)
                 if slope is not None:
                     _add_inner_slope(inner, polynomial, slope[0], scratch)
@@ -219,12 +236,12 @@ def sum_strips(
             error += rim * (unit * (RUN / 2 + 6) + 2.0**-53 * seen) * (1 if lower else 2) + (rim > 0) * seen * lightest
             value = rim + at(scratch, INNER * GROUP + lane)
             if slope is None:
-                upper = value + error
+                upper = value + steepness * error
             else:
                 # A gap is a difference of two rounded offsets from the group's middle.
                 error += rim * (unit * (d + 3) * (1 + 2 * math.sqrt(radius)) + blur)
                 value = at(scratch, SLOPE * GROUP + lane)
-                upper = 1.2 * error - slope[1] * at(scratch, SIZES * GROUP + lane)
+                upper = 1.2 * steepness * error - slope[1] * at(scratch, SIZES * GROUP + lane)
             put(values, row, at(values, row) + value)
             put(uppers, row, np.inf if fails else at(uppers, row) + upper)
         first = last

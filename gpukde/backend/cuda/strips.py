@@ -25,7 +25,7 @@ class CudaStrips(Launches):
         return Sorted(layout, blocks, order, ends, columns)
 
     def strip_moments(self, sources: Sorted, polynomial: Polynomial) -> Buffer:
-        (power, terms), strips, (rows, length) = polynomial, sources.layout.strips, sources.columns.shape
+        terms, strips, (rows, length) = polynomial.terms, sources.layout.strips, sources.columns.shape
         moments, count = self._gpu.empty((len(sources.ends), len(terms))), len(strips) - 1
         inputs = (
             sources.columns,
@@ -36,7 +36,8 @@ class CudaStrips(Launches):
             count,
             self._gpu.upload(terms),
         )
-        self._gpu.launch(_STRIPS, "kde_strip_moments", count * len(terms), *inputs, len(terms), power, moments)
+        sizes = len(terms), terms.shape[1] - 2
+        self._gpu.launch(_STRIPS, "kde_strip_moments", count * len(terms), *inputs, *sizes, moments)
         return moments
 
     def sum_strips(
@@ -50,10 +51,12 @@ class CudaStrips(Launches):
         values: Buffer,
         uppers: Buffer,
     ) -> None:
-        (layout, blocks, _, ends, columns), (power, terms), m = sources, polynomial, len(targets.order)
+        (layout, blocks, _, ends, columns), (power, terms, taylor), m = sources, polynomial, len(targets.order)
         inputs = blocks, layout.fineness, ends, columns, columns.shape[1], moments, layout.has_outliers
         at = targets.columns, targets.order, m, len(columns) - 1, upload_mesh(self._gpu, layout.mesh)[0]
-        how = self._gpu.upload(terms), len(terms), power, rounding.lightest, rounding.blur
+        _, series, steepness = polynomial.at_rim(slope is not None)
+        inner = self._gpu.upload(terms), len(terms), terms.shape[1] - 2, self._gpu.upload(taylor), power
+        rim = self._gpu.upload(series.astype(rounding.precision)), len(series), steepness, *rounding[1:]
         along = (self._gpu.upload(slope.direction), slope.tolerance) if slope else (None, 0.0)
         source = in_precision("strips.cu", rounding.precision)
-        self._gpu.launch(source, "kde_sum_strips", m, *inputs, *at, *how, *along, values, uppers)
+        self._gpu.launch(source, "kde_sum_strips", m, *inputs, *at, *inner, *rim, *along, values, uppers)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import POSITIVE, POWER, UNITS, UNSCALED
+from gpukde.backend.constants import DECAY, POSITIVE, UNITS, UNSCALED
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.backend.strips import GROUP
@@ -13,18 +13,31 @@ from gpukde.engine import tuning
 from gpukde.engine.cache import chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.kernel_spec import Masses
+from gpukde.engine.lattice.method import lattice_mesh
 from gpukde.engine.lattice.window import Window, whiten, whitened_box
 from gpukde.engine.planner import routes
 from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
 from gpukde.engine.request import Request
 from gpukde.engine.sweeps.line import is_precise, power_series, tail_series
+from gpukde.engine.sweeps.polynomials import fit
+from gpukde.engine.sweeps.remainders import FINENESSES, Remainder
 from gpukde.engine.sweeps.strips import BLOCK, POINTS_A_SQUARE, StripMethod
 
 # A window has at most so many blocks. Below this tolerance, too many sums would fail for their moments' rounding.
 _MOST_BLOCKS, _LEAST_TOLERANCE = 1 << 18, 5e-9
 # For a group of locations, in units of `Rates.pair`: a point at the rim, and a strip.
 _RIM_POINT, _STRIP = 170, 4000
+# In those units, what each term of the polynomial adds to a point, a strip and a block. It may have so many.
+_POINT_TERM, _STRIP_TERM, _BLOCK_TERM, _MOST_TERMS = 130, 60, 800, 220
+# Each further coefficient makes the rim slower by this share.
+_COEFFICIENT = 0.25
+# By the power of r at a cusp, and whether a slope is wanted: among evenly spread points, a remainder's relative error
+# is about the first number over its fineness to the second. That may take a share of the tolerance.
+_REMAINDER_ERRORS, _REMAINDER_SHARE = {(1, False): (5.2, 3), (3, False): (9, 4), (3, True): (450, 4)}, 0.55
+# A remainder's node takes so many bytes, and so many times `Rates.node`. Its error at one cusp is about so much of a
+# typical term, over its fineness to that power of r.
+_NODE_BYTES, _TRANSFORMS, _CUSP = 48, 50, 3
 # A slope takes so many times as long as the plain sum.
 _SLOPE = 2.5
 
@@ -70,24 +83,42 @@ def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: f
 
 
 def _serves(job: Job) -> bool:
-    spec = job.spec
-    if spec.skips and spec.slopes:
+    spec, (family, a, _) = job.spec, job.spec.profile
+    # Only a 2-D lattice is fine enough for a cusp, and none for a slope that jumps there.
+    if family == DECAY or (spec.skips and spec.slopes) or (a != 2 and job.points.d != 2) or (a == 1 and spec.slopes):
         return False
     spec = spec._replace(moments=None) if spec.slopes else spec
-    is_polynomial = spec.profile[:2] == (POWER, 2) and spec.scaling == UNSCALED and not spec.is_fallback
-    return is_polynomial and job.points.d in (2, 3) and job.budget.tolerance >= _LEAST_TOLERANCE
+    is_plain = spec.scaling == UNSCALED and not spec.is_fallback
+    return is_plain and job.points.d in (2, 3) and job.budget.tolerance >= _LEAST_TOLERANCE
 
 
-def _window(job: Job, seen: Probe) -> Window:
-    """All the points and a block around them, or as much of that as fits around their middle."""
+def _window(job: Job, seen: Probe, room: float, spare: float) -> Window:
+    """All the points and a block around them, or as much of that as fits around their middle.
+
+    There is `room` for so many blocks, of which each axis needs some to `spare`.
+    """
     low, high = whitened_box(job, job.points.box, seen.middle)
-    low, high, room = low - 1.01 * BLOCK, high + 1.01 * BLOCK, float(_MOST_BLOCKS)
+    low, high = low - 1.01 * BLOCK, high + 1.01 * BLOCK
     for done, axis in enumerate(np.argsort(high - low)):
-        length = (room ** (1 / (len(low) - done)) - 3) * BLOCK
+        length = (room ** (1 / (len(low) - done)) - spare) * BLOCK
         low[axis] = max(low[axis], min(high[axis] - length, -length / 2))
         high[axis] = min(high[axis], low[axis] + length)
-        room /= (high[axis] - low[axis]) / BLOCK + 3
+        room /= (high[axis] - low[axis]) / BLOCK + spare
     return Window(*(tuple(values.tolist()) for values in (seen.middle, low, high)))
+
+
+def _remainder(job: Job, seen: Probe, room: int) -> tuple[Window, Remainder] | None:
+    """For a kernel with a cusp: a window for the strips that a lattice of so many bytes covers, and that lattice."""
+    error, order = _REMAINDER_ERRORS[job.spec.profile.a, bool(job.spec.slopes)]
+    needed = (error / _REMAINDER_SHARE / job.budget.tolerance) ** (1 / order)
+    fineness = next((each for each in FINENESSES if each >= needed), None)
+    if fineness is None or (blocks := room / _NODE_BYTES / (2 * fineness) ** 2) < 25:
+        return None
+    anchor, low, high = window = _window(job, seen, blocks, 1)
+    # Nothing reaches farther than a radius from the points.
+    least, most = whitened_box(job, job.points.box, seen.middle)
+    ends = np.maximum(low, least - 0.51 * BLOCK), np.minimum(high, most + 0.51 * BLOCK)
+    return window, Remainder(Window(anchor, *(tuple(end.tolist()) for end in ends)), fineness)
 
 
 def strip_cost(
@@ -96,7 +127,16 @@ def strip_cost(
     """None if strips cannot serve the job."""
     if not _serves(job):
         return None
-    d, n, rate, window = job.points.d, point_set.n, rates(job), _window(job, seen)
+    d, n, rate, tolerance = job.points.d, point_set.n, rates(job), job.budget.tolerance
+    fitted = fit(job.spec.profile, tolerance)
+    room = min(job.backend.room // 2, *(int(base + (n + m) * more) for base, more in tuning.LATTICE_BYTES))
+    window, remainder, terms = _window(job, seen, _MOST_BLOCKS, 3), None, fitted.terms(d)
+    if terms > _MOST_TERMS or min(n, chunk_rows(job.backend, d)) * terms > max(room, job.backend.room // 8):
+        return None
+    if fitted.has_cusp:
+        if not (found := _remainder(job, seen, room)):
+            return None
+        window, remainder = found
     z, ball = whiten(job, seen.locations, seen.middle), math.pi * (1 if d == 2 else 4 / 3)
     inside = ((z > window.low) & (z < window.high)).all(axis=1)
     held = np.mean(((x := whiten(job, seen.points, seen.middle)) > window.low) & (x < window.high), axis=0).min()
@@ -108,11 +148,19 @@ def strip_cost(
     )
     rim = density * np.minimum(d * ball * (1.4 * side + pitch), (2 + side) ** d)
     strips = 1.6 * ((2 + side) / pitch) ** (d - 1)
-    single = job.budget.tolerance >= tuning.FLOAT32_LEAST_RTOL
-    group = (rim * _RIM_POINT * (1 if single else rate.float64) + strips * _STRIP) * rate.pair
-    group *= job.log + _SLOPE * len(job.spec.slopes) if job.spec.slopes else 1
-    each = float(np.mean(inside * group / np.clip(crowding * 2**d, 1, GROUP)))
-    total = 20 * rate.latency + rate.stage + ((n + 2 * m) * rate.order + m * each) / job.backend.power
+    single = tolerance >= tuning.FLOAT32_LEAST_RTOL
+    rim *= _RIM_POINT * (1 if single else rate.float64) * (1 + _COEFFICIENT * (len(fitted.series) - 1))
+    group = (rim + strips * (_STRIP + _STRIP_TERM * terms) + 2**d * _BLOCK_TERM * terms) * rate.pair
+    passes = job.log + _SLOPE * len(job.spec.slopes) if job.spec.slopes else 1
+    each = float(np.mean(inside * group / np.clip(crowding * 2**d, 1, GROUP))) * passes
+    work, nodes = (n + 2 * m) * rate.order + n * terms * _POINT_TERM * rate.pair + m * each, 0.0
+    if remainder:
+        nodes = math.prod(lattice_mesh(job, remainder.lattice, (0, 1)).sizes)
+        work += (nodes * _TRANSFORMS * rate.node + (n + m) * rate.order) * max(job.log + len(job.spec.slopes), 1)
+        # Beside few points, the error at one cusp is too much.
+        inside &= seen.needed * tolerance * remainder.fineness**job.spec.profile.a > _CUSP
+        held = min(held, 0.8)
+    total = 20 * rate.latency + rate.stage + work / job.backend.power
     if held < 1:
         total += pairs.setup * (1 - held) + float(np.mean(~inside * pairs.each))
-    return LatticeCost(StripMethod(window, "float32" if single else "float64"), 0.0, 0.0, total)
+    return LatticeCost(StripMethod(window, "float32" if single else "float64", fitted, remainder), 0.0, nodes, total)

@@ -1,13 +1,11 @@
-"""Sums a kernel that is a polynomial within its rim, in 2-D and 3-D. docs/methods.md has the theory.
+"""Sums a compact kernel as a polynomial within its rim, in 2-D and 3-D. docs/methods.md has the theory.
 
 Points are sorted into strips. Those that a whole group of locations reaches count through running sums of their
 moments, and only those near the rim are summed pair by pair.
 """
 
 import functools
-import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +21,8 @@ from gpukde.engine.lattice.bands import UNIT
 from gpukde.engine.lattice.window import Window
 from gpukde.engine.pairs.details import own_terms
 from gpukde.engine.points import Chunk
+from gpukde.engine.sweeps.polynomials import Fit, expand, heights
+from gpukde.engine.sweeps.remainders import Remainder, add_remainder
 
 # A block is two radii long, which is so many bandwidths.
 BLOCK = 2 / UNITS
@@ -37,11 +37,13 @@ _PASSES = Rounding("float32", 2.0**-40, 2.0**-27), Rounding("float64", 2.0**-800
 class StripMethod(NamedTuple):
     """Strips in blocks over a `window`. Locations fail where points beyond it may count.
 
-    The rim is first summed in `precision`.
+    They sum the kernel's `fit`, at the rim first in `precision`. A kernel with a cusp leaves a `remainder`.
     """
 
     window: Window
     precision: str
+    fit: Fit
+    remainder: Remainder | None
 
 
 class _Output(NamedTuple):
@@ -50,15 +52,6 @@ class _Output(NamedTuple):
     number: int
     slope: Slope | None
     gain: float
-
-
-@functools.cache
-def _polynomial(power: int, d: int) -> Polynomial:
-    rows = []
-    for factors in itertools.combinations_with_replacement(range(d + 2), power):
-        coefficient = math.factorial(power) // math.prod(map(math.factorial, Counter(factors).values()))
-        rows.append([*factors, *[0] * (3 - power), coefficient])
-    return Polynomial(power, np.array(rows, np.int64))
 
 
 def _mesh(job: Job, window: Window) -> Mesh:
@@ -86,34 +79,35 @@ def _sources(job: Job, mesh: Mesh, chunk: Chunk, polynomial: Polynomial) -> tupl
     return sources, job.backend.strips.strip_moments(sources, polynomial)
 
 
-def _outputs(job: Job, point_set: PointSet) -> list[_Output]:
+def _outputs(job: Job, fit: Fit, point_set: PointSet, tolerance: float) -> list[_Output]:
     """The plain sum, unless only a gradient is wanted, and each slope. Those of a flat kernel are zero."""
-    moments, d, power = job.spec.moments, job.points.d, job.spec.profile.b
-    outputs = [_Output(0, None, point_set.sign)] if job.log or moments is None else []
+    moments, d, power = job.spec.moments, job.points.d, fit.power
+    outputs = [_Output(0, None, point_set.sign * fit.gain)] if job.log or moments is None else []
     for k in range(len(job.spec.slopes) if power else 0):
         assert moments is not None
         directions = np.eye(d)[moments.hermites[:, 0, 0]]
-        slope = Slope(directions[k] if moments.mix is None else moments.mix[k] @ directions, job.budget.tolerance)
-        outputs.append(_Output(k + 1, slope, job.sign(point_set, k) * 2 * power * UNITS))
+        slope = Slope(directions[k] if moments.mix is None else moments.mix[k] @ directions, tolerance)
+        outputs.append(_Output(k + 1, slope, job.sign(point_set, k) * 2 * power * UNITS * fit.gain))
     return outputs
 
 
-def _own(job: Job, sign: int, targets: Targets) -> Buffer:
+def _own(job: Job, fit: Fit, gain: float, targets: Targets) -> Buffer:
     """What each target's own point adds. Its rounding is far under what the sum's bound allows for that term."""
-    xp, (terms, offsets) = job.backend.xp, own_terms(job, sign, targets)
+    xp, (terms, offsets) = job.backend.xp, own_terms(job, 1 if gain > 0 else -1, targets)
     if offsets is not None:
-        depths = 1 - (offsets * offsets).sum(axis=1) * UNITS**2
-        terms = terms * xp.where(depths > 0, depths**job.spec.profile.b, 0.0)
-    return job.backend.upload(xp.zeros(targets.size) + terms)
+        terms = terms * heights(job.spec.profile, (offsets * offsets).sum(axis=1) * UNITS**2)
+    return job.backend.upload(xp.zeros(targets.size) + terms / fit.gain)
 
 
-def _certify(job: Job, sums: list[tuple], adding: float, targets: Targets, totals: Sequence[Totals]) -> Buffer:
+def _certify(
+    job: Job, fit: Fit, sums: list[tuple], adding: float, targets: Targets, totals: Sequence[Totals]
+) -> Buffer:
     """Add the values of each output at the targets where all of them pass. Return the other targets' indices."""
     backend, (tolerance, log2_floor) = job.backend, job.budget
     failed, found = backend.zeros((targets.size,), np.int32) if len(sums) > 1 else None, backend.empty((0,), np.int32)
     for is_trial in (True, False)[len(sums) < 2 :]:
         for (number, slope, gain), values, uppers in sums:
-            own = _own(job, int(gain), targets) if job.spec.skips else None
+            own = _own(job, fit, gain, targets) if job.spec.skips else None
             floor, share = 2**log2_floor / abs(gain), job.image.share / abs(gain) if job.image else 0.0
             call = Certificate(tolerance, adding, floor, share, 0.0, slope is not None), own, failed, targets.rows
             bounds = uppers if is_trial or len(sums) < 2 else None
@@ -126,7 +120,7 @@ def add_strips(
 ) -> Buffer:
     """Add the point set's sums to the totals wherever they can be certified. Return the other targets' indices."""
     backend, d = job.backend, job.points.d
-    mesh, polynomial = _mesh(job, method.window), _polynomial(job.spec.profile.b, d)
+    mesh, polynomial = _mesh(job, method.window), expand(method.fit, d)
     # A position's rounding grows with the raw distances that go into it.
     blur = 64 * d * UNIT * float((np.abs(mesh.transform[2:]).dot(method.window.raw_extent(job)) + mesh.sizes).max())
     # A second pass needs the same sources, but many chunks of them would take too much memory.
@@ -134,17 +128,25 @@ def add_strips(
     for rounding in _PASSES[method.precision == "float64" :]:
         left = targets if failures is None else targets.subset(failures)
         sorted_targets, done = _sort(job, mesh, left.x(), None, False), 0
-        sums = [(each, backend.zeros((left.size,)), backend.zeros((left.size,))) for each in _outputs(job, point_set)]
+        # Horner's rule rounds twice for each coefficient of the series.
+        misfit = method.fit.error + float(np.finfo(rounding.precision).eps) * (len(method.fit.series) - 1)
+        # The polynomial of a kernel with a cusp may be steeper than the kernel, so its slopes earn no tolerance.
+        outputs = _outputs(
+            job, method.fit, point_set, 0.0 if method.remainder else job.budget.tolerance - 1.01 * misfit
+        )
+        sums = [(each, backend.zeros((left.size,)), backend.zeros((left.size,))) for each in outputs]
         for chunks, chunk in enumerate(point_set.chunks(), 1):  # noqa: B007
             make = functools.partial(_sources, job, mesh, chunk, polynomial)
             holder = kept if len(chunk.x) == point_set.n else job
-            sources = holder.prepared(chunk.key, (method.window, polynomial.power), make)
+            sources = holder.prepared(chunk.key, (method.window, method.fit), make)
             blurred = rounding._replace(blur=rounding.blur + blur)
             for output, values, uppers in sums:
                 backend.strips.sum_strips(*sources, sorted_targets, polynomial, blurred, output.slope, values, uppers)
             if failures is None:
                 report((done := done + len(chunk.x)) / point_set.n)
-        found = _certify(job, sums, 4 * UNIT * chunks, left, totals)
+        if rest := method.remainder:
+            sums = [(each, *add_remainder(kept, rest, point_set, left, each.slope, blur, *two)) for each, *two in sums]
+        found = _certify(job, method.fit, sums, 1.01 * misfit + 4 * UNIT * chunks, left, totals)
         failures = found if failures is None else backend.take(failures, found)
         if not len(failures):
             break
