@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from gpukde.backend.constants import DECAY, POSITIVE, UNITS, UNSCALED
+from gpukde.backend.constants import DECAY, UNITS, UNSCALED
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import GAUSSIAN, Profile
 from gpukde.backend.strips import GROUP
@@ -68,13 +68,9 @@ def sweep_cost(job: Job, point_set: PointSet, targets: Targets, m: int, limit: f
     spec, points = job.spec, job.points
     if points.d > 1 or spec.profile == GAUSSIAN or spec.scaling != UNSCALED:
         return None
-    if spec._replace(moments=None if spec.slopes else spec.moments).is_fallback:
+    if spec._replace(moments=None if spec.slopes else spec.moments).is_fallback or (spec.skips and spec.slopes):
         return None
     chunks = -(-points.table.n // chunk_rows(job.backend, 1))
-    # A point is left out by its place in the order, which must then be that of the targets too.
-    paired = chunks == 1 and points.counts.get(POSITIVE) == targets.size == points.table.n
-    if spec.skips and (spec.slopes or not (paired and job.at_points and job.image is None)):
-        return None
     passes, tolerance = -(-m // targets.size), job.budget.tolerance
     weighted = points.weights is not None
     cost = _sweep_time(job.backend, spec.profile, tolerance, point_set.n * passes, m * chunks, weighted)
