@@ -17,11 +17,13 @@ from gpukde.backend.cpu.vectors import (
     loader,
     magnitude,
     multiply_add,
+    on_stack,
     put,
     smaller,
     smallest_lane,
     splat,
     store,
+    store_first,
     sum_lanes,
     where,
 )
@@ -37,23 +39,23 @@ def probe(points: NDArray, locations: NDArray, margin: float, out: NDArray) -> N
     The rows of `out` get the fields of a `Nearness`.
     """
     d, n = points.shape
-    squares = np.empty(n)
-    for row in range(len(locations)):
+    squares, m = on_stack(n, np.float64), len(locations)
+    for row in range(m):
         total = splat(load_tile(points, 0), 0)
         least = least_of_few = splat(total, np.inf)
         for start in range(0, n, TILE):
             square = splat(total, 0)
             for k in range(d):
-                gap = load_tile(points, k * n + start) - locations[row, k]
+                gap = load_tile(points, k * n + start) - at(locations, row * d + k)
                 square = multiply_add(gap, gap, square)
             store(squares, start, square)
             least, total = smaller(square, least), total + exp2(square * -_HALF_LOG2_E)
-            if start < n // 8:
+            if 8 * start < n:
                 least_of_few = least
         nearest, nearest_of_few, count, count_of_few = smallest_lane(least), smallest_lane(least_of_few), 0, 0
         for start in range(0, n, TILE):
             count += count_bits(load_tile(squares, start) <= nearest + margin)
-            if start < n // 8:
+            if 8 * start < n:
                 count_of_few += count_bits(load_tile(squares, start) <= nearest_of_few + margin)
         farther = nearest
         for _ in range(NEIGHBOURS - 1):
@@ -62,8 +64,11 @@ def probe(points: NDArray, locations: NDArray, margin: float, out: NDArray) -> N
                 square = load_tile(squares, start)
                 least = where(farther < square, smaller(square, least), least)
             farther = smallest_lane(least)
-        out[4, row] = farther
-        out[0, row], out[1, row], out[2, row], out[3, row] = nearest, count, count_of_few, sum_lanes(total)
+        put(out, row, nearest)
+        put(out, m + row, count)
+        put(out, 2 * m + row, count_of_few)
+        put(out, 3 * m + row, sum_lanes(total))
+        put(out, 4 * m + row, farther)
 
 
 @kernel
@@ -90,10 +95,11 @@ def fill_bands(
     A row of `blocks` is that of a `Band`, and then the guard. From `step` to `blur` is a `BandFormula`.
     """
     for block in range(start, stop):
-        first, last, offset, guard = blocks[block, 0], blocks[block, 1], blocks[block, 2], blocks[block, 3]
+        first, last = at(blocks, 4 * block), at(blocks, 4 * block + 1)
+        offset, guard = at(blocks, 4 * block + 2), at(blocks, 4 * block + 3)
         here = _load_band(positions, block * BAND)
         for node in range(first, last):
-            guarding = guard > 0 and not guard <= node < size - guard
+            guarding = (guard > 0) & ((node < guard) | (node >= size - guard))
             if guarding:
                 t = larger(here - edge if node < guard else (size - 1 - edge) - here, 0) * step
             else:
@@ -114,21 +120,17 @@ def fill_bands(
 
 @kernel
 def max_plus(matrix: NDArray, values: NDArray, out: NDArray) -> None:
-    """out[i, k] = max(matrix[i, j] + values[j, k]) over j: the largest term of a product, in logs."""
+    """out[i, k] = max(matrix[i, j] + values[j, k]) over j: the largest term of a product, in logs.
+
+    A tile's worth of memory must follow `values`.
+    """
     count, width = values.shape
-    # A last tile that is not whole overlaps the one before it.
-    for start in range(0, width if width >= TILE else 0, TILE):
-        left = min(start, width - TILE)
+    for left in range(0, width, TILE):
         for i in range(len(out)):
             largest = splat(load_tile(values, left), -np.inf)
             for j in range(count):
                 largest = larger(load_tile(values, j * width + left) + at(matrix, i * count + j), largest)
-            store(out, i * width + left, largest)
-    for index in range(out.size if width < TILE else 0):
-        i, k, term = index // width, index % width, -np.inf
-        for j in range(count):
-            term = larger(at(values, j * width + k) + at(matrix, i * count + j), term)
-        put(out, index, term)
+            store_first(out, i * width + left, largest, width - left)
 
 
 @kernel
