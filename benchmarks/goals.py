@@ -45,6 +45,7 @@ MEMBER_JOBS = dict(
         _member_job(100_000, 1, adaptive="abramson"),
         _member_job(100_000, 2, adaptive="abramson"),
         _member_job(10_000, 2, "exponential"),
+        _member_job(200_000, 2, "exponential"),
         _member_job(10_000, 1, "biweight", "abramson"),
         _member_job(10_000, 2, "biweight", "abramson"),
     ]

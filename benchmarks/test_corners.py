@@ -16,6 +16,8 @@ CORNERS = {
     "epanechnikov, 1e6 1-D at themselves": (10**6, 1, None),
     "epanechnikov, 1e6 2-D at themselves": (10**6, 2, None),
     "exponential, 1e5 → 256²": (10**5, 2, 256),
+    "exponential, 1e6 → 512²": (10**6, 2, 512),
+    "exponential, 1e6 2-D at themselves": (10**6, 2, None),
     "abramson, 1e5 → 256²": (10**5, 2, 256),
     "abramson, 1e6 1-D at themselves": (10**6, 1, None),
     "abramson, 1e6 2-D at themselves": (10**6, 2, None),
