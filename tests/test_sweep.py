@@ -59,6 +59,22 @@ def test_walls_periods_signs_and_pieces(backend, sweeps, monkeypatch, rng, kerne
     assert sweeps[-4:] == [50, 50, 40, 40]
 
 
+@pytest.mark.parametrize("kernel", ["uniform", "biweight", "cosine", "exponential"])
+def test_own_points_are_taken_out_of_images_and_chunks(sweeps, monkeypatch, rng, kernel):
+    """Heavy and lone points leave sums that are small beside their own terms, and rounded ones lie on rims."""
+    points = np.concatenate([rng.exponential(0.1, 680).round(2), 5 + 3 * np.arange(20.0)])[:, None]
+    weights = np.where(np.arange(700) % 68, rng.random(700) * (rng.random(700) < 0.9), 1e13)
+    case = shapes.padded(points, 0.1 * constants(kernel, 1)[0])._replace(weights=weights)
+    monkeypatch.setattr(run, "add_pairs", None)
+    for domain in ({"bounds": [(0, None)]}, {"period": [62.03]}):
+        check_members(case, points[:1], "cpu", "others", (1e-5, 1e-11), "pruned", kernel=kernel, **domain)
+    monkeypatch.setattr(tuning, "CHUNK_ROWS", 400)
+    monkeypatch.setattr(tuning, "BATCH_ROWS", 500)
+    signed = case._replace(weights=rng.normal(1, 1, 700))
+    check_members(signed, points[:1], "cpu", "others", method="pruned", kernel=kernel)
+    assert sweeps[-4:] == [500, 500, 200, 200]
+
+
 @pytest.mark.parametrize("kernel", COMPACT)
 def test_a_heavy_cluster_at_the_rim_costs_no_accuracy(sweeps, rng, kernel):
     points = np.concatenate([rng.normal(0, 1e-7, 2000), rng.uniform(-3, 3, 30)])
