@@ -5,7 +5,7 @@ import pytest
 
 import gpukde
 from gpukde.engine import run, tuning
-from gpukde.engine.planner import brick_costs, choice, winnow_costs
+from gpukde.engine.planner import brick_costs, choice, division, winnow_costs
 from tests import shapes
 from tests.reference import Reference, grid_rows
 
@@ -80,3 +80,21 @@ def test_the_nodes_of_a_meshgrid_that_a_lattice_leaves(bricks, stages, rng, colu
     Reference(points, at, bw).check(gpukde.evaluate(points, at, bw, method="lattice", backend="cpu"))
     assert bricks == [(stages[0].left, 0)]
     assert 0 < stages[0].left < len(at)
+
+
+@pytest.mark.parametrize(("d", "log"), [(2, True), (3, False)])
+def test_crowded_and_lone_points_are_summed_apart(backend, stages, monkeypatch, rng, d, log):
+    monkeypatch.setattr(tuning, "DIVIDED_GAIN", np.inf)
+    monkeypatch.setattr(division, "_LEAST_SPREADS", -np.inf)
+    monkeypatch.setattr(division, "_CROWD", 20)
+    monkeypatch.setattr(tuning, "CHUNK_ROWS", 1000)
+    points = rng.permutation(np.vstack([rng.normal(0, 0.02, (1500, d)), rng.normal(0, 6, (99, d)), np.full(d, -1e6)]))
+    grid, weights = (
+        gpukde.Grid(np.linspace(-9, 9, 80), *[np.linspace(-1, 5, 3 * 3 ** (3 - d))] * (d - 1)),
+        rng.random(1600),
+    )
+    values = gpukde.evaluate(points, grid, 1.0, weights=weights, log=log, backend=backend)
+    Reference(points, grid_rows(grid), 1.0, weights).check(values, log=log)
+    assert stages[-1].method.pages
+    assert 1400 < stages[-1].n < 1520
+    assert stages[-1].left == 0

@@ -25,6 +25,7 @@ from gpukde.engine.pairs.bricks import add_bricks
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.ties import merge_ties
 from gpukde.engine.planner.choice import Choice, choose
+from gpukde.engine.planner.division import divided, may_divide
 from gpukde.engine.products.sums import add_products
 from gpukde.engine.progress import stretch
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
@@ -56,6 +57,8 @@ class _Batch:
             *(Totals(zeros(), zeros()) for _ in (moments.hermites if moments else ())),
         ]
         self._outside: Array | None = None
+        # Dividing a point set is tried at most once.
+        self._undivided = {point_set.sign: request.method == "auto" for point_set in self._point_sets}
 
     def _with_images(
         self, job: Job, domain: Domain | None, targets: Targets, add: Callable[[Job, Targets], None]
@@ -100,6 +103,13 @@ class _Batch:
         self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report, stage: int = 1
     ) -> None:
         """Strips or lattices for as long as they pay, each on what the last one left, and then pairs."""
+        if self._undivided[point_set.sign] and may_divide(job, point_set, targets, choice):
+            self._undivided[point_set.sign] = False
+            for index, (part, plan) in enumerate(parts := divided(job, point_set, targets, choice)):
+                share = stretch(report, index / len(parts), (index + 1) / len(parts))
+                self._add_stages(job, part, targets, plan, share, stage)
+            if parts:
+                return
         lattice, method = choice.lattice.method if choice.lattice and choice.by_lattice else None, self._request.method
         if lattice is None and job.walls is None:
             self._add_pairs(job, point_set, targets, choice, report)

@@ -156,6 +156,8 @@ CORNER = 1.2
 MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
 # A later lattice must promise to take under this share of the pairs' time, since its gain is less sure.
 LATER_GAIN = 0.7
+# So must crowded and lone points that are summed apart.
+DIVIDED_GAIN = 0.9
 # Up to so many points, their cells are kept instead of being found twice.
 KEPT_CELLS = 1 << 27
 # Point sets of this size are culled between stages, on so many cells an axis, if at most this share of them stays.

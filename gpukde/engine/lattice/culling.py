@@ -5,7 +5,7 @@ Points and locations are counted in coarse cells. Bounds on the kernel between t
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gpukde.backend.arrays import namespace
 from gpukde.backend.constants import DECAY, UNITS
-from gpukde.backend.records import Budget, Buffer
+from gpukde.backend.records import Budget, Buffer, Mesh
 from gpukde.engine import tuning
 from gpukde.engine.cache import Cache
 from gpukde.engine.job import Job, PointSet, Targets
@@ -108,11 +108,31 @@ def wanted_cells(
     return log_masses + influence > math.log2(DROPPED_SHARE / np.count_nonzero(most))
 
 
+def points_in(
+    job: Job, point_set: PointSet, mesh: Mesh, wanted: NDArray, known_cells: Sequence[Buffer] = ()
+) -> PointSet:
+    """Those whose cell of the mesh is `wanted`. The cells of each chunk may be known."""
+    backend = job.backend
+    cache = Cache(min(tuning.CACHE_SHARE / 2, _KEPT_OF_FILE / backend.room if _converts_file(job) else 1))
+
+    def keep(index: int, chunk: Chunk) -> Chunk:
+        found = known_cells[index] if known_cells else backend.lattice.cells(chunk.x, mesh)
+        return chunk.subset(backend, backend.lattice.select_cells(found, wanted.view(np.uint8)))
+
+    def chunks() -> Iterator[Chunk]:
+        for index, chunk in enumerate(point_set.chunks()):
+            kept = cache.get(backend, index, partial(keep, index, chunk))
+            if len(kept.x):
+                yield kept
+
+    return PointSet(sum(len(chunk.x) for chunk in chunks()), point_set.weight, point_set.sign, None, chunks)
+
+
 def cull(
     job: Job, point_set: PointSet, window: Window, targets: Targets, rim: Rim | None = None
 ) -> tuple[Job, PointSet]:
     """The points that the targets need, and the job with what is left of its budget."""
-    backend, (tolerance, log2_floor), cells = job.backend, job.budget, Cells.over(job, window)
+    (tolerance, log2_floor), cells = job.budget, Cells.over(job, window)
     rim = rim if point_set.n > _POINTS_A_CELL * cells.size else None
     searched = rim.points if rim else point_set
     masses, known_cells = job.prepared(searched.key, window, partial(cell_masses, job, searched, cells))
@@ -121,21 +141,10 @@ def cull(
     if rim and (wanted & rim.core).any():
         return cull(job, point_set, window, targets)
 
-    def keep(index: int, chunk: Chunk) -> Chunk:
-        found = known_cells[index] if known_cells else backend.lattice.cells(chunk.x, cells.mesh)
-        return chunk.subset(backend, backend.lattice.select_cells(found, wanted))
-
-    cache = Cache(min(tuning.CACHE_SHARE / 2, _KEPT_OF_FILE / backend.room if _converts_file(job) else 1))
-
-    def chunks() -> Iterator[Chunk]:
-        for index, chunk in enumerate(searched.chunks()):
-            kept = cache.get(backend, index, partial(keep, index, chunk))
-            if len(kept.x):
-                yield kept
-
     weight = float(masses[wanted > 0].sum())
     if weight > tuning.CULLED_SHARE * point_set.weight and job.points.weights is None:
         return job, point_set
-    n = sum(len(chunk.x) for chunk in chunks())
     budget = Budget(tolerance * (1 - DROPPED_SHARE), log2_floor + math.log2(1 - DROPPED_SHARE))
-    return job._replace(budget=budget), PointSet(n, weight, point_set.sign, None, chunks)
+    return job._replace(budget=budget), points_in(job, searched, cells.mesh, wanted, known_cells)._replace(
+        weight=weight
+    )

@@ -20,15 +20,19 @@ _LONE_WARP = 6
 _SAMPLE = tuning.PROBE_POINTS // 4
 
 
+def fits_bricks(job: Job, n: int, targets: Targets) -> bool:
+    if targets.within is None or job.points.d not in SIDES:
+        return False
+    return job.spec.is_plain and job.whitening.is_diagonal and brick_rounding(n) < job.budget.tolerance / 2
+
+
 def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe, tiles: PairCost) -> PairCost | None:
     """Of `n` points at `m` locations like the targets, if those lie within a grid and `tiles` would be slower.
 
     Dense points may fall between all the sampled locations, so the pairs among them are counted from the points' side.
     """
     grid, rate, power = targets.within, rates(job), job.backend.power
-    if grid is None or grid.d not in SIDES or not (job.spec.is_plain and job.whitening.is_diagonal):
-        return None
-    if brick_rounding(n) > job.budget.tolerance / 2:
+    if grid is None or not fits_bricks(job, n, targets):
         return None
     d, cut, batches = grid.d, math.sqrt(squared_margin(job)), m / targets.size
     across = (-(-np.array([len(axis) for axis in grid.axes]) // SIDES[d]))[np.argsort(grid.columns)]

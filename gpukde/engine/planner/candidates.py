@@ -26,7 +26,7 @@ _CORE_SHARE = 0.55
 _NEAR_SHARE = 0.8
 
 
-def stencil_lines(order: NDArray, d: int, rate: Any) -> NDArray:
+def stencil_lines(order: Any, d: int, rate: Any) -> Any:
     """A stencil's cost in cache lines: those that it touches, and the work on its weights."""
     return order ** (d - 1) * (order + 7) / 8 + order**3 * rate * (2 if d == 1 else 1)
 

@@ -50,10 +50,11 @@ def choose(
     pairs = pair_cost(job, point_set.n, m, seen, prune)
     if product and product.total < pairs.total:
         pairs = product
-    if prune is not False:
-        pairs = brick_cost(job, point_set.n, targets, m, seen, pairs) or pairs
-    if may_winnow:
-        pairs = winnowing_or(pairs, job, point_set, targets, seen)
+    tiles, pairs = pairs, winnowing_or(pairs, job, point_set, targets, seen) if may_winnow else pairs
+    if pairs.method.winnows and pairs.total < 3 * brief:
+        return Choice(pairs, None, False)
+    if prune is not False and (bricks := brick_cost(job, point_set.n, targets, m, seen, tiles)):
+        pairs = winnowing_or(bricks, job, point_set, targets, seen) if may_winnow else bricks
     if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):
         pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
     if prune is None and first and (strips := strip_cost(job, point_set, targets, m, seen, pairs)):

@@ -17,7 +17,7 @@ from gpukde.engine.lattice.window import Window, grid_box, whiten
 from gpukde.engine.planner import candidates
 from gpukde.engine.planner.candidates import Splines, Windows, blurred_lattices, stencil_lines
 from gpukde.engine.planner.page_costs import FAR_PAIRS, Sparse
-from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
+from gpukde.engine.planner.pair_costs import PairCost, Probe, probe, rates
 from gpukde.engine.tables import GridTable
 
 # A spline that certifies fewer bandwidths fails even among the points.
@@ -47,12 +47,14 @@ class LatticeCost(NamedTuple):
     """`certified` is the distance from a point, in bandwidths, out to which values should pass.
 
     The `method` is a `LatticeMethod`, or for a compact kernel a `StripMethod`, which has no nodes.
+    Beyond dense edges, what a first lattice leaves may take much longer than its `total` allows for: its `tails`.
     """
 
     method: Any
     certified: float
     nodes: float
     total: float
+    tails: float = 0.0
 
 
 class _Work(NamedTuple):
@@ -155,6 +157,33 @@ def _banded_grid(job: Job, targets: Targets) -> GridTable | None:
     return grid if grid and max(map(len, grid.axes)) <= tuning.LONGEST_AXIS else None
 
 
+def _room(job: Job, rows: int) -> float:
+    return min(job.backend.room // 2, *(base + rows * more for base, more in tuning.LATTICE_BYTES))
+
+
+def _reaching(job: Job, point_set: PointSet, seen: Probe, gathers: bool, least: float) -> Splines:
+    """The splines of a sparse lattice that certifies at `least` so far."""
+    menu = candidates.splines(job, point_set, seen, gathers, near=gathers)
+    useful = ~_useless(job, menu) & (menu.complete | (menu.certified >= least))
+    return Splines(*(field[useful] for field in menu))
+
+
+def far_lattice_cost(
+    job: Job, point_set: PointSet, targets: Targets, window: Window, limit: float
+) -> LatticeCost | None:
+    """A sparse lattice that reaches all the targets within a grid, if it should take under `limit`.
+
+    The points all lie in the `window`, and none of them is lone.
+    """
+    seen, grid = probe(job, point_set, targets), _banded_grid(job, targets)
+    menu = _reaching(job, point_set, seen, False, min(tuning.CORNER * seen.distances.max(), candidates.LONGEST_REACH))
+    if grid is None or not len(menu.step):
+        return None
+    sparse = Sparse(job, point_set, targets, seen, np.array(window.anchor), menu, _room(job, job.points.n + grid.n))
+    plan = sparse.around(grid, window, limit)
+    return plan and LatticeCost(*plan)
+
+
 def _sparse(
     job: Job,
     point_set: PointSet,
@@ -174,13 +203,12 @@ def _sparse(
     if limit <= _LEAST_SPARSE[job.points.d] * rates(job).latency:
         return None
     grid = _banded_grid(job, targets)
-    menu = candidates.splines(job, point_set, seen, not grid, near=not grid)
-    useful = ~_useless(job, menu) & (menu.complete | (menu.certified >= least))
-    if not useful.any():
+    menu = _reaching(job, point_set, seen, not grid, least)
+    if not len(menu.step):
         return None
     # Each batch of locations gets one of its own.
     batches = m / targets.size
-    sparse = Sparse(job, point_set, targets, seen, anchor, Splines(*(field[useful] for field in menu)), room)
+    sparse = Sparse(job, point_set, targets, seen, anchor, menu, room)
     pairs, limit = pairs._replace(each=pairs.each / batches), limit / batches
     plan = sparse.on_grid(grid, pairs, limit) if grid else sparse.scattered(pairs, limit)
     return plan and LatticeCost(*plan[:3], plan.total * batches)
@@ -235,7 +263,7 @@ def lattice_cost(
     score = fixed + rough_m * read + np.where(_useless(job, menu), _USELESS if forced else np.inf, 0)
     if forced:
         score += _LEFT_OUT * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
-    room = min(job.backend.room // 2, *(base + (n + m) * more for base, more in tuning.LATTICE_BYTES))
+    room = _room(job, n + m)
     score[memory > room] = np.inf
     box, best = np.unravel_index((score + by_point).argmin(), score.shape)
     if score[box, best] == np.inf:
@@ -265,10 +293,8 @@ def lattice_cost(
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
     far, least = seen.distances > dense.certified, 0.0
     if first and grid and not menu.complete[best] and np.count_nonzero(far & (seen.needed > _DENSE_EDGE * n)) > 1:
-        total, least = (
-            total + FAR_PAIRS * each @ far + pairs.start_beyond(dense.certified, far.mean() ** 2) / 2,
-            _FARTHER * dense.certified,
-        )
+        tails = FAR_PAIRS * each @ far + pairs.start_beyond(dense.certified, far.mean() ** 2) / 2
+        dense, total, least = dense._replace(tails=float(tails)), total + tails, _FARTHER * dense.certified
     elif first and boxes.covered[box].all():
         total = 0
     limit = min(total, np.inf if forced else pairs.total * (1 if first else tuning.LATER_GAIN))

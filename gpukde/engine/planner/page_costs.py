@@ -24,7 +24,7 @@ from gpukde.engine.planner.pair_costs import PairCost, Probe, rates, sampled_poi
 from gpukde.engine.tables import GridTable
 
 # A window has room for at most so many pages, and so many on one axis.
-_MOST_CELLS, _LONGEST_SIDE = 1 << 23, 1 << 12
+_MOST_CELLS, _LONGEST_SIDE = 1 << 24, 1 << 12
 # The host's time for a sparse lattice, in latencies.
 _LATENCIES = 25
 # The points that show how much space they all take up, and the sides of the cells that they are counted in.
@@ -188,12 +188,25 @@ class Sparse:
             return None
         # A point beyond the grid's reach may still be within that of an image.
         reach = np.inf if job.walls else menu.reach[best] + SIDE * menu.step[best] * 2
-        if (method := self._method(best, low - reach, high + reach, False)) is None:
+        method = self._method(best, low - reach, high + reach, False)
+        found = self._to_grid(grid, best, method) if method else None
+        return found._replace(total=found.total + left[best]) if found and found.total + left[best] < limit else None
+
+    def around(self, grid: GridTable, window: Window, limit: float) -> SparseCost | None:
+        """The same with the coarsest step, for points that all lie in a `window` and of which none is lone."""
+        best, (least, most) = int(self._menu.step.argmax()), whitened_box(self._job, self._job.points.box, self._anchor)
+        low, high = np.maximum(window.low, least), np.minimum(window.high, most)
+        method = self._method(best, low, high, False)
+        if method is None or (method.window.low > low).any() or (method.window.high < high).any():
             return None
+        found = self._to_grid(grid, best, method) if self._start[best] < limit else None
+        return found if found and found.total < limit else None
+
+    def _to_grid(self, grid: GridTable, best: int, method: LatticeMethod) -> SparseCost | None:
+        job = self._job
         mesh, shape = lattice_mesh(job, method, grid.columns), [-(-len(axis) // SIDE) for axis in grid.axes]
         results = np.sort(keys_of(count_pages(job.backend, grid_pages(job.backend, self._targets)[:1], shape)[0]))
-        found = self._traced(best, method, mesh, grid_places(method, mesh, grid), self._occupied(mesh)[0], results)
-        return found._replace(total=found.total + left[best]) if found and found.total + left[best] < limit else None
+        return self._traced(best, method, mesh, grid_places(method, mesh, grid), self._occupied(mesh)[0], results)
 
     def scattered(self, pairs: PairCost, limit: float) -> SparseCost | None:
         """For those targets that are so crowded, among so many points, that pairs would take longer."""
