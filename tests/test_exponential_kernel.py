@@ -37,11 +37,11 @@ def left(monkeypatch):
 
 @pytest.mark.parametrize("slopes", [False, True])
 @pytest.mark.parametrize(
-    ("cusp", "tolerance", "depth"), [(0.25, 2e-3, 14), (0.06, 2e-6, 36), (1e-3, 2e-6, 190), (0.03, 2e-10, 50)]
+    ("cusp", "tolerance", "depth"), [(0.25, 2e-3, 14), (0.06, 2e-6, 36), (1e-4, 2e-6, 690), (0.03, 2e-10, 50)]
 )
 def test_rule_holds_between_the_distances_that_it_was_fitted_at(cusp, tolerance, depth, slopes):
     _, widths, heights, _ = rule = make_rule(cusp, tolerance, depth, slopes)
-    r = np.concatenate([[0], np.geomspace(1e-16, 1, 8000), np.linspace(1, 30, 4000) ** 2])
+    r = np.concatenate([[0], np.geomspace(1e-16, 1, 8000), np.linspace(1, 45, 4000) ** 2])
     allowed, units = tolerance * np.exp(-r) + np.exp(-depth), np.exp(-np.square(r[:, None] / widths) / 2)
     for cusp_height, terms in [(cusp, units * heights), (1, units * heights * r[:, None] / widths**2)][: 1 + slopes]:
         assert (abs(terms.sum(axis=1) + cusp_height * np.exp(-r / cusp) - np.exp(-r)) <= allowed).all()
@@ -94,6 +94,21 @@ def test_walls_and_periods(left, rng, member):
     at = None if member == "leave_one_out" else gpukde.Grid(*np.linspace([-0.1, -1], [1, 2], 12).T)
     check(case, at, member, every=7, bounds=[(0, None), None], period=[None, 1.0])
     assert left[0] < 0.1
+
+
+def test_locations_out_to_where_the_density_underflows(left, rng):
+    case = shapes.padded(rng.normal(size=(20_000, 2)), 1.0)
+    check(case, gpukde.Grid(np.linspace(0, 500, 300), np.linspace(0, 9, 300)), "pdf", every=1501, log=True)
+    assert 0.1 < left[0] < 0.3
+
+
+def test_ties_are_merged_first(left, monkeypatch, rng):
+    sizes, add_mixture = [], run.add_mixture
+    monkeypatch.setattr(run, "add_mixture", lambda *call: sizes.append(call[2].n) or add_mixture(*call))
+    monkeypatch.setattr(tuning, "TIES_GAIN", 0)
+    case = shapes.padded(rng.normal(size=(8000, 2)).round(1).clip(-1, 1), 0.5)
+    check(case, gpukde.Grid(*np.linspace(*case.box, 100).T), "pdf", every=203)
+    assert sizes == [21 * 21]
 
 
 def test_gradient_with_a_tilt(left, monkeypatch, rng):

@@ -114,6 +114,9 @@ class _Batch:
         if lattice is None and job.walls is None:
             self._add_pairs(job, point_set, targets, choice, report)
             return
+        if isinstance(lattice, MixtureMethod) and (merged := merge_ties(job, point_set, choice.nanoseconds)):
+            self._add_stages(job, merged, targets, choose(job, merged, targets, targets.size, method, True), report)
+            return
         rims: list[Rim] = []
         if lattice is not None:
             call = job, lattice, point_set, targets, self._totals, stretch(report, 0, 0.7)

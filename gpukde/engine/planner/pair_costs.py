@@ -88,6 +88,16 @@ def squared_margin(job: Job) -> float:
     return float(job.spec.squared_reach(math.log2(10 / job.budget.tolerance))) / UNITS**2
 
 
+def _share_beyond_nearest(job: Job, point_set: PointSet, columns: NDArray, z: NDArray) -> NDArray:
+    """The share of the points that matter to each location, if the kernel falls as slowly in its tail as near by."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        distances = np.sqrt(np.square(z[:, :, None] - columns).sum(axis=1))
+    to_floor = math.sqrt(job.spec.squared_reach(math.log2(point_set.weight) - job.budget.log2_floor)) / UNITS
+    reach = np.minimum(distances.min(axis=1) + math.sqrt(squared_margin(job)), to_floor)
+    # A few sampled points in a thin tail stand for hardly any others.
+    return np.maximum((distances < reach[:, None]).sum(axis=1) - 4, 0) / columns.shape[1]
+
+
 def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
     x, columns, middle, peak, width = job.prepared(
         point_set.key, "sample", lambda: _survey_sample(job, point_set, targets)
@@ -108,6 +118,8 @@ def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
     needed *= (around > 0.1) | (
         nearest < 2 * math.log(2) * (math.log2(point_set.weight) - job.budget.log2_floor) + margin
     )
+    if job.spec.fits_mixture and d <= 3:
+        needed = np.maximum(needed, point_set.n * _share_beyond_nearest(job, point_set, columns, z))
 
     heavy = overlapping = 0.0
     if d > 3 and (drift := 2.0**-24 * (d + 6) * 2.5 * float(np.median(nearest))) > tolerance:
