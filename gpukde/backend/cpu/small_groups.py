@@ -21,6 +21,7 @@ from gpukde.backend.cpu.vectors import (
     magnitude,
     multiply_add,
     narrowed,
+    on_stack,
     put,
     smaller,
     splat,
@@ -41,7 +42,7 @@ def _squares(x: NDArray, row: int, y: NDArray, matrix: NDArray) -> Any:
     squares = z * z
     for i in range(1, d):
         z = splat(z, 0)
-        for j in range(i + 1 - min(width, i + 1), i + 1):
+        for j in range(i + 1 - smaller(width, i + 1), i + 1):
             factor = at(matrix, i * width + (j if width > 1 else 0))
             z = multiply_add(load_group(y, j * _LANES) - at(x, row * d + j), factor, z)
         squares = multiply_add(z, z, squares)
@@ -58,7 +59,7 @@ def _gaussians_on_a_line(x: NDArray, first: int, last: int, y: Any, scale: float
     shift, total = smaller(floor(nearest * nearest * (scale * scale * (1 - 2.0**-50))), -_NOTHING), splat(y, 0)
     for chunk in range(first, last, TILE):
         terms = narrowed(splat(y, 0))
-        for row in range(chunk, min(chunk + TILE, last)):
+        for row in range(chunk, smaller(chunk + TILE, last)):
             gap = y - at(x, row)
             terms = add_exp2(narrowed(multiply_add(gap * gap, -scale * scale, shift)), terms)
         total += widened(terms)
@@ -73,7 +74,7 @@ def _any_kernel(
     total = splat(load_group(y, 0), 0)
     top = splat(total, _NOTHING)
     for chunk in range(first, last, TILE):
-        count, highest = min(TILE, last - chunk), top
+        count, highest = smaller(TILE, last - chunk), top
         for s in range(count):
             q = _squares(x, chunk + s, y, matrix)
             log2_weight, sign = (weights[chunk + s, 0], weights[chunk + s, 1]) if len(weights) else (0.0, 1.0)
@@ -109,20 +110,20 @@ def sum_groups(
     """Do the tasks `start` to `stop`. A task is one group at TILE locations."""
     d, m = x.shape[1], locations.shape[1]
     common = single and d == 1 and len(weights) == 0 and profile.family == DECAY and profile.a == 2
-    y, scratch, blocks = np.empty(d * _LANES), np.empty(2 * TILE * _LANES), -(-m // TILE)
+    y, scratch, blocks = on_stack(d * _LANES, np.float64), on_stack(2 * TILE * _LANES, np.float64), -(-m // TILE)
     for task in range(start, stop):
         group, block = task // blocks, task % blocks * TILE
         first_location, first, last = group * m if len(locations) > 1 else 0, spans[group, 0], spans[group, 1]
-        for place in range(block, min(block + TILE, m), _LANES):
+        for place in range(block, smaller(block + TILE, m), _LANES):
             for lane in range(_LANES):
                 for k in range(d):
-                    put(y, k * _LANES + lane, at(locations, (first_location + min(place + lane, m - 1)) * d + k))
+                    put(y, k * _LANES + lane, at(locations, (first_location + smaller(place + lane, m - 1)) * d + k))
             if common:
                 total, top = _gaussians_on_a_line(x, first, last, load_group(y, 0), at(matrices, group))
             else:
                 total, top = _any_kernel(x, weights, first, last, y, matrices[group], profile, scratch)
             store(scratch, 0, total)
             store(scratch, _LANES, 0 - top)
-            for lane in range(min(_LANES, m - place)):
+            for lane in range(smaller(_LANES, m - place)):
                 put(sums, group * m + place + lane, at(scratch, lane))
                 put(shifts, group * m + place + lane, at(scratch, _LANES + lane))
