@@ -9,6 +9,8 @@ from gpukde.backend.records import Buffer, Mesh
 
 # Targets that share one walk over the strips, and the multiple that moments come in.
 GROUP, MOMENT_LANES = 32, 8
+# Lighter weights are raised to these, in float32 and in float64, so that no term inside the rim underflows.
+LIGHTEST_SINGLE, LIGHTEST_DOUBLE = 2.0**-40, 2.0**-800
 
 
 class Layout(NamedTuple):
@@ -16,7 +18,7 @@ class Layout(NamedTuple):
 
     A row of `blocks` holds a block's first cell and a number k. The block has k strips across each axis but the last.
     A strip runs along that axis, and has an empty cell and then `fineness` k others. `strips` holds each strip's
-    first cell, and then the count of cells. In a `winding` layout, every other strip runs backwards.
+    first cell, and then the count of cells. Targets have a `winding` layout, in which every other strip runs backwards.
     """
 
     mesh: Mesh
@@ -31,7 +33,8 @@ class Layout(NamedTuple):
 class Sorted(NamedTuple):
     """Rows in the `order` of their cells, and where each cell `ends` in it.
 
-    `columns` is (d + 1, rows + GROUP): their positions from the mesh's corner, and their weights.
+    `columns` has their positions on each axis and their weights, and then some padding. The CPU also keeps those of
+    sources as float32 `singles`, and notes whether their weights are all `ones`.
     """
 
     layout: Layout
@@ -39,6 +42,8 @@ class Sorted(NamedTuple):
     order: Buffer
     ends: Buffer
     columns: Buffer
+    singles: Buffer = None
+    ones: bool = False
 
 
 class Polynomial(NamedTuple):

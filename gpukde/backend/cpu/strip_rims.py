@@ -1,4 +1,8 @@
-"""The pairs at a compact kernel's rim, for one group of targets in `strips.py`. Lengths are in the kernel's radii."""
+"""The pairs at a compact kernel's rim, for one group of targets in `strips.py`. Lengths are in the kernel's radii.
+
+A `rim` holds the sources' columns, a list of ranges of them, that list's length, and the targets as a vector for each
+axis. A `shape` holds the kernel's power and its series.
+"""
 
 import math
 from typing import Any
@@ -7,17 +11,14 @@ from numpy.typing import NDArray
 
 from gpukde.backend.constants import TILE
 from gpukde.backend.cpu.jit import inline
-from gpukde.backend.cpu.profiles import horner
 from gpukde.backend.cpu.vectors import (
     at,
-    lane_of,
     larger,
-    largest_lane,
     load_tile,
     loader,
     magnitude,
     multiply_add,
-    put,
+    smaller,
     splat,
     sqrt,
     store,
@@ -27,13 +28,12 @@ from gpukde.backend.cpu.vectors import (
 )
 from gpukde.backend.strips import GROUP
 
-# Sources at the rim are readied so many at a time, in a buffer that is summed when it holds so many.
-_COPIED, _BUFFERED = 16, 512
-STRIDE = _BUFFERED + 2 * _COPIED
-# They are summed in two subtotals, which each take half of so many.
+# Sources are summed in two subtotals, which each take half of so many.
 RUN = TILE
-load_targets, _load_sources = loader(lambda itemsize: GROUP), loader(lambda itemsize: _COPIED)
-# The rows of a group's scratch, before those of the second vector of `Polynomial`.
+# A series other than 1 has at least so many coefficients. Those take no loop, and stay in registers.
+UNROLLED = 5
+load_targets = loader(lambda itemsize: GROUP)
+# The rows of a group's scratch, before those of the factors of `Polynomial`.
 RIM, RIM_ERROR, INNER, INNER_ERROR, SLOPE, SIZES, FACTORS = range(7)
 
 
@@ -43,161 +43,113 @@ def add_row(scratch: NDArray, row: int, values: Any) -> None:
 
 
 @inline
-def _base(buffer: NDArray, index: int, start: Any, ys: tuple, sizes: tuple) -> Any:
-    d = len(sizes)
-    base = start + at(buffer, d * STRIDE + index)
-    for axis in range(d):
-        base = multiply_add(ys[axis], at(buffer, axis * STRIDE + index), base)
-    return base
+def _depths(columns: NDArray, index: int, ys: tuple, sizes: tuple, start: Any) -> Any:
+    for axis in range(len(sizes)):
+        gaps = ys[axis] - at(columns, axis * columns.shape[1] + index)
+        start = multiply_add(gaps * -1, gaps, start)
+    return start
 
 
 @inline
-def _add_term(total: Any, base: Any, weight: Any, power: int) -> Any:
+def _series_at(series: NDArray, depths: Any) -> Any:
+    value, first = splat(depths, at(series, 0)), len(series) - UNROLLED
+    for k in range(first):
+        value = multiply_add(value, depths, at(series, k + 1))
+    for k in range(1, UNROLLED):
+        value = multiply_add(value, depths, at(series, first + k))
+    return value
+
+
+@inline
+def _add_term(total: Any, depths: Any, weight: Any, power: int) -> Any:
     if power == 0:
-        return total + where(0 < base, splat(base, weight), 0)  # noqa: SIM300 - vectors have no ">"
-    base = larger(base, 0)
+        return total + where(0 < depths, splat(depths, weight), 0)  # noqa: SIM300 - vectors have no ">"
+    depths = larger(depths, 0)
     if power == 1:
-        return multiply_add(base, weight, total)
-    return multiply_add(base if power == 2 else base * base, base * weight, total)
+        return multiply_add(depths, weight, total)
+    return multiply_add(depths if power == 2 else depths * depths, depths * weight, total)
 
 
 @inline
-def _sum_run(buffer: NDArray, run: int, stop: int, start: Any, ys: tuple, sizes: tuple, power: int, ones: bool) -> Any:
-    even = odd = splat(start, 0)
-    one = lane_of(splat(start, 1), 0)
-    for index in range(run, stop, 2):
-        weights = (len(sizes) + 1) * STRIDE + index
-        even = _add_term(even, _base(buffer, index, start, ys, sizes), one if ones else at(buffer, weights), power)
-        odd = _add_term(
-            odd, _base(buffer, index + 1, start, ys, sizes), one if ones else at(buffer, weights + 1), power
-        )
-    return widened(even + odd)
-
-
-@inline
-def _sum_buffer(buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, power: int) -> Any:
-    total = widened(splat(start, 0))
-    for run in range(0, count, RUN):
-        # Weights of 1 spare the common kernels a quarter of their multiplications.
-        weights = (len(sizes) + 1) * STRIDE + run
-        if 0 < power < 3 and run + RUN <= count and ~(magnitude(load_tile(buffer, weights) - 1) <= 0) == 0:
-            total += _sum_run(buffer, run, run + RUN, start, ys, sizes, power, True)
-        else:
-            total += _sum_run(buffer, run, min(run + RUN, count), start, ys, sizes, power, False)
+def _sum(rim: tuple, sizes: tuple, start: Any, power: int, series: NDArray | None, ones: bool) -> Any:
+    """Each call is compiled for its own constant arguments. With `ones`, all weights are 1."""
+    (columns, ranges, listed, ys), total = rim, widened(splat(start, 0))
+    for entry in range(0, listed, 2):
+        for run in range(at(ranges, entry), at(ranges, entry + 1), RUN):
+            first = second = splat(start, 0)
+            for index in range(run, smaller(run + RUN, at(ranges, entry + 1))):
+                depths = _depths(columns, index, ys, sizes, start)
+                weight = splat(start, 1) if ones else splat(start, at(columns, len(sizes) * columns.shape[1] + index))
+                if series is not None:
+                    weight *= _series_at(series, depths)
+                first, second = second, _add_term(first, depths, weight, power)
+            total += widened(first + second)
     return total
 
 
 @inline
-def _sum_series(buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, shape: tuple) -> Any:
-    (power, series), total = shape, widened(splat(start, 0))
-    for run in range(0, count, RUN):
-        even = odd = splat(start, 0)
-        for index in range(run, min(run + RUN, count), 2):
-            first, second = _base(buffer, index, start, ys, sizes), _base(buffer, index + 1, start, ys, sizes)
-            one = other = splat(start, at(series, 0))
-            for k in range(1, len(series)):
-                one, other = multiply_add(one, first, at(series, k)), multiply_add(other, second, at(series, k))
-            even = _add_term(even, first, one * at(buffer, (len(sizes) + 1) * STRIDE + index), power)
-            odd = _add_term(odd, second, other * at(buffer, (len(sizes) + 1) * STRIDE + index + 1), power)
-        total += widened(even + odd)
-    return total
+def _add_slopes(rim: tuple, sizes: tuple, start: Any, shape: tuple, direction: NDArray, scratch: NDArray) -> None:
+    """Add the terms times their sources' gaps along the direction, and the sizes of those."""
+    (columns, ranges, listed, ys), (power, series), zeros = rim, shape, splat(start, 0)
+    for entry in range(0, listed, 2):
+        for run in range(at(ranges, entry), at(ranges, entry + 1), RUN // 2):
+            total = size = zeros
+            for index in range(run, smaller(run + RUN // 2, at(ranges, entry + 1))):
+                depths, along = _depths(columns, index, ys, sizes, start), zeros
+                for axis in range(len(sizes)):
+                    gaps = ys[axis] - at(columns, axis * columns.shape[1] + index)
+                    along = multiply_add(gaps, -at(direction, axis), along)
+                weight = splat(start, at(columns, len(sizes) * columns.shape[1] + index))
+                if len(series) > 1:
+                    weight *= _series_at(series, depths)
+                term = _add_term(zeros, depths, weight, power) * along
+                total, size = total + term, size + magnitude(term)
+            add_row(scratch, SLOPE, widened(total))
+            add_row(scratch, SIZES, widened(size))
 
 
 @inline
-def _add_slopes(
-    buffer: NDArray, count: int, start: Any, ys: tuple, sizes: tuple, shape: tuple, direction: NDArray, scratch: NDArray
-) -> None:
-    """Add the buffer's terms times their sources' gaps along the direction, and the sizes of those."""
-    d, zeros, (power, series) = len(sizes), splat(start, 0), shape
-    behind = zeros
-    for axis in range(d):
-        behind = multiply_add(ys[axis], -at(direction, axis) / 2, behind)
-    for run in range(0, count, RUN // 2):
-        total = size = zeros
-        for index in range(run, min(run + RUN // 2, count)):
-            along = 0.0
-            for axis in range(d):
-                along += at(buffer, axis * STRIDE + index) * at(direction, axis)
-            base, weight = _base(buffer, index, start, ys, sizes), at(buffer, (d + 1) * STRIDE + index)
-            term = _add_term(zeros, base, horner(series, base) * weight, power) * (behind + along)
-            total, size = total + term, size + magnitude(term)
-        add_row(scratch, SLOPE, widened(total))
-        add_row(scratch, SIZES, widened(size))
+def _weigh(rim: tuple, sizes: tuple, ones: bool) -> tuple[int, float]:
+    """How many sources are listed, and their weight."""
+    columns, ranges, listed, _ = rim
+    count, weights = 0, splat(load_tile(columns, 0), 0)
+    for entry in range(0, listed, 2):
+        begin, end = at(ranges, entry), at(ranges, entry + 1)
+        count += end - begin
+        for run in range(begin, begin if ones else end, TILE):
+            lanes = ~(-2 << smaller(end - run, TILE) - 1)
+            weights += where(lanes, load_tile(columns, len(sizes) * columns.shape[1] + run), 0)
+    return count, count if ones else sum_lanes(widened(weights))
 
 
 @inline
-def _add_buffer(
-    buffer: NDArray,
-    count: int,
-    weight: float,
-    drift: float,
-    sizes: tuple,
-    shape: tuple,
-    slope: tuple | None,
-    scratch: NDArray,
-) -> None:
-    """Add the buffer's terms, whose bases are off by `drift`, with the kernel made so much wider that none is lost.
+def add_rim(rim: tuple, sizes: tuple, shape: tuple, drift: float, ones: bool, slope: Any, scratch: NDArray) -> int:
+    """Add the terms of the listed sources, and return how many there are.
 
-    `shape` holds the power and the series. Errors are those of the power alone, and so is the sum beside a slope.
+    Depths are off by up to `drift`, so the kernel is made that much wider, and no source is lost. Errors are those of
+    the power alone, and so is the sum beside a slope.
     """
-    d, (power, series) = len(sizes), shape
-    for row in range(d + 2):
-        put(buffer, row * STRIDE + count, 0)
-    offset = (d + 2) * STRIDE
-    ys = (
-        load_targets(buffer, offset),
-        load_targets(buffer, offset + GROUP),
-        load_targets(buffer, offset + (d - 1) * GROUP),
-    )
-    start = load_targets(buffer, offset + d * GROUP) + 1.5 * drift
+    (power, series), (count, weight), start = shape, _weigh(rim, sizes, ones), splat(rim[3][0], 1 + 1.25 * drift)
     if slope is None and len(series) > 1:
-        total = _sum_series(buffer, count, start, ys, sizes, shape)
+        total = _sum(rim, sizes, start, power, series, False)
     elif power == 0:
-        total = _sum_buffer(buffer, count, start, ys, sizes, 0)
+        total = _sum(rim, sizes, start, 0, None, False)
     elif power == 1:
-        total = _sum_buffer(buffer, count, start, ys, sizes, 1)
+        total = _sum(rim, sizes, start, 1, None, False)
     elif power == 2:
-        total = _sum_buffer(buffer, count, start, ys, sizes, 2)
+        total = _sum(rim, sizes, start, 2, None, True) if ones else _sum(rim, sizes, start, 2, None, False)
     else:
-        total = _sum_buffer(buffer, count, start, ys, sizes, 3)
+        total = _sum(rim, sizes, start, 3, None, False)
     if power == 0:
         error = total * (1 + 2.6 * drift * (len(series) > 1))
-        error -= _sum_buffer(buffer, count, start - 3 * drift, ys, sizes, 0)
+        error -= _sum(rim, sizes, splat(start, 1 - 1.25 * drift), 0, None, False)
     elif power == 1:
-        error = where(0 < total, splat(total, 2.5 * drift * weight), 0)  # noqa: SIM300
+        error = where(0 < total, splat(total, 2.6 * drift * weight), 0)  # noqa: SIM300
     else:
         # By the Cauchy-Schwarz inequality.
         error = sqrt(total) * (2.6 * power * drift * math.sqrt(weight))
     add_row(scratch, RIM, total)
     add_row(scratch, RIM_ERROR, error)
     if slope is not None:
-        _add_slopes(buffer, count, start, ys, sizes, shape, slope[0], scratch)
-
-
-@inline
-def add_rim(
-    columns: NDArray, ranges: NDArray, listed: int, middle: NDArray, sizes: tuple, how: tuple, slope: Any, work: tuple
-) -> int:
-    """Add the terms of the listed sources, measured from the `middle` of the targets. Return how many there are."""
-    (shape, unit, lightest, blur, radius), (buffer, scratch), d, length = how, work, len(sizes), columns.shape[1]
-    weights = largest = zeros = splat(_load_sources(columns, 0), 0)
-    count = seen = 0
-    for entry in range(0, listed, 2):
-        end = at(ranges, entry + 1)
-        for index in range(at(ranges, entry), end, _COPIED):
-            taken, base = min(end - index, _COPIED), splat(zeros, 1)
-            for axis in range(d):
-                offset = _load_sources(columns, axis * length + index) - at(middle, axis)
-                store(buffer, axis * STRIDE + count, offset)
-                base = base - offset * offset
-            weight, lanes = larger(_load_sources(columns, d * length + index), lightest), (1 << taken) - 1
-            store(buffer, d * STRIDE + count, base)
-            store(buffer, (d + 1) * STRIDE + count, weight)
-            weights, largest = weights + where(lanes, weight, 0), larger(where(lanes, magnitude(base), 0), largest)
-            count += taken
-            if count >= _BUFFERED or (index + taken == end and entry + 2 == listed):
-                most = largest_lane(largest)
-                drift = unit * (d + 4) * (most + radius * (radius + 2 * math.sqrt(1 + most))) + blur
-                _add_buffer(buffer, count, sum_lanes(weights), drift, sizes, shape, slope, scratch)
-                weights, largest, seen, count = zeros, zeros, seen + count, 0
-    return seen
+        _add_slopes(rim, sizes, start, shape, slope[0], scratch)
+    return count

@@ -15,7 +15,7 @@ from gpukde.backend.cpu.vectors import (
     splat,
     store,
 )
-from gpukde.backend.strips import MOMENT_LANES
+from gpukde.backend.strips import LIGHTEST_DOUBLE, LIGHTEST_SINGLE, MOMENT_LANES
 
 load_moments = loader(lambda itemsize: MOMENT_LANES)
 
@@ -65,16 +65,25 @@ def fill_columns(
     sizes: tuple,
     order: NDArray,
     columns: NDArray,
+    singles: NDArray,
     start: int,
     stop: int,
 ) -> None:
+    """Sources also get `singles`, and are measured from the middle of their blocks."""
     d, length = len(sizes), columns.shape[1]
     for index in range(start, stop):
         row = at(order, index)
         prefetch(x, at(order, min(index + 16, stop - 1)) * d)
         for axis in range(d):
-            put(columns, axis * length + index, 2 * _position(x, row, transform, sizes, axis))
-        put(columns, d * length + index, abs(at(w, row)) * scale if len(w) else 1.0)
+            position = 2 * _position(x, row, transform, sizes, axis)
+            if len(singles):
+                position -= int(position) | 1
+                put(singles, axis * length + index, position)
+            put(columns, axis * length + index, position)
+        if len(singles):
+            weight = abs(at(w, row)) * scale if len(w) else 1.0
+            put(columns, d * length + index, larger(weight, LIGHTEST_DOUBLE))
+            put(singles, d * length + index, larger(weight, LIGHTEST_SINGLE))
 
 
 @kernel
@@ -91,8 +100,7 @@ def strip_moments(
             while index < at(ends, cell):
                 square = 0.0
                 for axis in range(d):
-                    position = at(columns, axis * length + index)
-                    offset = position - (int(position) | 1)
+                    offset = at(columns, axis * length + index)
                     put(entries, axis, offset)
                     square += offset * offset
                 put(entries, d, square)

@@ -20,7 +20,6 @@ from gpukde.backend.cpu.strip_rims import (
     RUN,
     SIZES,
     SLOPE,
-    STRIDE,
     add_rim,
     add_row,
     load_targets,
@@ -64,7 +63,7 @@ def _walk(
     Those that every target reaches have their moments summed in `inner`. The others that some may reach are listed
     in `ranges`. Return the length of that list, and a weight whose product with a rounding bounds those of the moments.
     """
-    (blocks, fineness, ends, _, moments), d = sources, len(sizes)
+    (blocks, fineness, ends, moments), d = sources, len(sizes)
     first, k, width, listed, weight, longest = at(blocks, 2 * block), at(blocks, 2 * block + 1), len(inner), 0, 0.0, 0
     pitch, cells, left, right = 2 / k, fineness * k, at(box, d - 1), at(box, 2 * d - 1)
     low, high, reach = at(box, d - 2), at(box, 2 * d - 2), 1 + margin
@@ -83,8 +82,8 @@ def _walk(
                 for lane in range(0, width, MOMENT_LANES):
                     part = load_moments(moments, last * width + lane) - load_moments(moments, before * width + lane)
                     store(inner, lane, load_moments(inner, lane) + part)
-                # The constant covers what underflows.
-                weight += at(moments, last * width) + 1e-280
+                # The constant covers what underflows, and the weights that were raised.
+                weight += at(moments, last * width) + 1e-224
                 longest = max(longest, at(ends, last) - at(ends, base))
                 put(ranges, listed, begin)
                 put(ranges, listed + 1, at(ends, before))
@@ -129,15 +128,11 @@ def _add_inner_slope(inner: NDArray, polynomial: tuple, direction: NDArray, scra
 
 
 @inline
-def _add_inner(
-    inner: NDArray, polynomial: tuple, offsets: NDArray, box: NDArray, sizes: tuple, errors: tuple, scratch: NDArray
-) -> None:
-    """Add the polynomial of the `inner` moments, at targets that lie at `offsets` from the middle of the box."""
+def _add_inner(inner: NDArray, polynomial: tuple, sizes: tuple, share: float, error: float, scratch: NDArray) -> None:
+    """Add the polynomial of the `inner` moments. It is off by a `share` of its terms' sizes, and another `error`."""
     (_, terms, taylor), d, square = polynomial, len(sizes), splat(load_targets(scratch, 0), 0)
     for axis in range(d):
-        y = load_targets(offsets, axis * GROUP) + ((at(box, axis) + at(box, d + axis)) / 2 - 1)
-        store(scratch, (FACTORS + 1 + axis) * GROUP, y + y)
-        square = multiply_add(y, y, square)
+        square = multiply_add(_factor(scratch, 1 + axis) / 4, _factor(scratch, 1 + axis), square)
     store(scratch, (FACTORS + 1 + d) * GROUP, splat(square, -1))
     for order in range(len(taylor)):
         store(scratch, (FACTORS + d + 2 + order) * GROUP, _taylor(taylor, order, 1 - square))
@@ -148,7 +143,7 @@ def _add_inner(
             term *= _factor(scratch, at(terms, width * index + 2 + factor))
         total = multiply_add(term, at(inner, index) * at(terms, width * index + 1), total)
     add_row(scratch, INNER, total)
-    add_row(scratch, INNER_ERROR, multiply_add(_taylor(taylor, 0, multiply_add(span, span, 1)), errors[0], errors[1]))
+    add_row(scratch, INNER_ERROR, multiply_add(_taylor(taylor, 0, multiply_add(span, span, 1)), share, error))
 
 
 @inline
@@ -180,32 +175,29 @@ def sum_strips(
     at_rim: tuple,
     rounding: tuple,
     slope: tuple | None,
-    like: NDArray,
     values: NDArray,
     uppers: NDArray,
     start: int,
     stop: int,
 ) -> None:
-    """`sources` holds their blocks, fineness, ends, columns and moments. The rim is summed in the type of `like`."""
-    d, (unit, lightest, blur), (lower, series, steepness), length = len(sizes), rounding, at_rim, targets.shape[1]
-    scratch, offsets = np.empty((FACTORS + d + 2 + len(polynomial[2])) * GROUP), np.empty(d * GROUP)
-    buffer = np.empty((d + 2) * STRIDE + (d + 1) * GROUP, like.dtype)
-    box, moved, middle, inner = np.empty(2 * d), np.empty(2 * d), np.empty(d), np.empty(sources[4].shape[1])
+    """`sources` holds their blocks, fineness, ends and moments. `at_rim` holds their columns in the rim's precision,
+    whether all their weights are 1, and the three results of `Polynomial.at_rim`."""
+    (columns, ones, lower, series, steepness), (unit, lightest, blur) = at_rim, rounding
+    d, length, taylor = len(sizes), targets.shape[1], polynomial[2]
+    scratch, near = np.empty((FACTORS + d + 2 + len(taylor)) * GROUP), np.empty(d * GROUP, columns.dtype)
+    box, moved, inner = np.empty(2 * d), np.empty(2 * d), np.empty(sources[3].shape[1])
     ranges, margin, first = np.empty(4 * most_strips + 2, np.int32), 1e-9 + 2 * blur, start
+    # The roundings of a source, of a target and of their gap move a depth by so much.
+    drift = unit * (d + 6) + blur
+    # A slope's terms are larger by up to the degree.
+    cancelling = 2.0**-53 * (1 if slope is None else len(taylor) / 2)
     while first < stop:
-        last, radius, seen, beyond = _group(targets, first, stop, sizes, box), 0.0, 0, False
-        square = splat(load_targets(scratch, 0), 0)
+        last, seen, beyond = _group(targets, first, stop, sizes, box), 0, False
         for row in range(FACTORS):
-            store(scratch, row * GROUP, square)
+            store(scratch, row * GROUP, splat(load_targets(scratch, 0), 0))
         for axis in range(d):
-            put(middle, axis, (at(box, axis) + at(box, d + axis)) / 2)
-            y = load_targets(targets, axis * length + first) - at(middle, axis)
-            store(offsets, axis * GROUP, y)
-            store(buffer, (d + 2) * STRIDE + axis * GROUP, y + y)
-            square, radius = square - y * y, radius + (at(box, d + axis) - at(middle, axis)) ** 2
             beyond |= not 2 <= at(box, axis) < 2 * sizes[axis] - 2
-        store(buffer, (d + 2) * STRIDE + d * GROUP, square)
-        fails, how = beyond and has_outliers, ((lower, series), unit, lightest, blur, math.sqrt(radius))
+        fails = beyond and has_outliers
         for neighbour in range(0 if beyond else 3**d):
             block, gap, outermost, digits = 0, 0.0, False, neighbour
             for axis in range(d):
@@ -214,6 +206,9 @@ def sum_strips(
                 put(moved, axis, at(box, axis) - 2 * index)
                 put(moved, d + axis, at(box, d + axis) - 2 * index)
                 gap += _gaps(at(moved, axis), at(moved, d + axis), 0, 2.0)[0]
+                y = load_targets(targets, axis * length + first) - (2 * index + 1)
+                store(scratch, (FACTORS + 1 + axis) * GROUP, y + y)
+                store(near, axis * GROUP, y)
             if gap >= 1 + margin or not at(sources[0], 2 * block + 1):
                 continue
             fails |= outermost
@@ -221,15 +216,11 @@ def sum_strips(
                 put(inner, lane, 0.0)
             listed, weight = _walk(sources, block, moved, sizes, margin, ranges, inner)
             if weight:
-                # A slope's terms are larger by up to the degree.
-                errors = (
-                    2.0**-53 * weight * (1 if slope is None else len(polynomial[2]) / 2),
-                    polynomial[0] * blur * at(inner, 0),
-                )
-                _add_inner(inner, polynomial, offsets, moved, sizes, errors, scratch)
+                _add_inner(inner, polynomial, sizes, cancelling * weight, polynomial[0] * blur * at(inner, 0), scratch)
                 if slope is not None:
                     _add_inner_slope(inner, polynomial, slope[0], scratch)
-            seen += add_rim(sources[3], ranges, listed, middle, sizes, how, slope, (buffer, scratch))
+            ys = load_targets(near, 0), load_targets(near, GROUP), load_targets(near, (d - 1) * GROUP)
+            seen += add_rim((columns, ranges, listed, ys), sizes, (lower, series), drift, ones, slope, scratch)
         for lane in range(last - first):
             rim, row = at(scratch, RIM * GROUP + lane), at(order, first + lane)
             error = at(scratch, RIM_ERROR * GROUP + lane) + at(scratch, INNER_ERROR * GROUP + lane)
@@ -238,10 +229,9 @@ def sum_strips(
             if slope is None:
                 upper = value + steepness * error
             else:
-                # A gap is a difference of two rounded offsets from the group's middle.
-                error += rim * (unit * (d + 3) * (1 + 2 * math.sqrt(radius)) + blur)
+                # A gap along the direction is off by no more than a depth.
                 value = at(scratch, SLOPE * GROUP + lane)
-                upper = 1.2 * steepness * error - slope[1] * at(scratch, SIZES * GROUP + lane)
+                upper = 1.2 * steepness * (error + rim * drift) - slope[1] * at(scratch, SIZES * GROUP + lane)
             put(values, row, at(values, row) + value)
             put(uppers, row, np.inf if fails else at(uppers, row) + upper)
         first = last

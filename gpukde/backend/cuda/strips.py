@@ -51,7 +51,7 @@ class CudaStrips(Launches):
         values: Buffer,
         uppers: Buffer,
     ) -> None:
-        (layout, blocks, _, ends, columns), (power, terms, taylor), m = sources, polynomial, len(targets.order)
+        (layout, blocks, _, ends, columns, *_), (power, terms, taylor), m = sources, polynomial, len(targets.order)
         inputs = blocks, layout.fineness, ends, columns, columns.shape[1], moments, layout.has_outliers
         at = targets.columns, targets.order, m, len(columns) - 1, upload_mesh(self._gpu, layout.mesh)[0]
         _, series, steepness = polynomial.at_rim(slope is not None)

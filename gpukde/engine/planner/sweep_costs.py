@@ -27,11 +27,11 @@ from gpukde.engine.sweeps.strips import BLOCK, POINTS_A_SQUARE, StripMethod
 # A window has at most so many blocks. Below this tolerance, too many sums would fail for their moments' rounding.
 _MOST_BLOCKS, _LEAST_TOLERANCE = 1 << 18, 5e-9
 # For a group of locations, in units of `Rates.pair`: a point at the rim, and a strip.
-_RIM_POINT, _STRIP = 170, 4000
+_RIM_POINT, _STRIP = 115, 4000
 # In those units, what each term of the polynomial adds to a point, a strip and a block. It may have so many.
 _POINT_TERM, _STRIP_TERM, _BLOCK_TERM, _MOST_TERMS = 130, 60, 800, 220
 # Each further coefficient makes the rim slower by this share.
-_COEFFICIENT = 0.25
+_COEFFICIENT = 0.45
 # By the power of r at a cusp, and whether a slope is wanted: among evenly spread points, a remainder's relative error
 # is about the first number over its fineness to the second. That may take a share of the tolerance.
 _REMAINDER_ERRORS, _REMAINDER_SHARE = {(1, False): (5.2, 3), (3, False): (9, 4), (3, True): (450, 4)}, 0.55

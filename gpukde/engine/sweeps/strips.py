@@ -13,7 +13,7 @@ import numpy as np
 
 from gpukde.backend.constants import UNITS
 from gpukde.backend.records import Buffer, Certificate, Mesh, Report
-from gpukde.backend.strips import GROUP, Layout, Polynomial, Rounding, Slope, Sorted
+from gpukde.backend.strips import GROUP, LIGHTEST_DOUBLE, LIGHTEST_SINGLE, Layout, Polynomial, Rounding, Slope, Sorted
 from gpukde.engine import tuning
 from gpukde.engine.cache import Cache
 from gpukde.engine.job import Job, PointSet, Targets, Totals
@@ -27,11 +27,11 @@ from gpukde.engine.sweeps.remainders import Remainder, add_remainder
 # A block is two radii long, which is so many bandwidths.
 BLOCK = 2 / UNITS
 # So many points share a piece of a strip that is as long as it is wide.
-POINTS_A_SQUARE = 24
+POINTS_A_SQUARE = 32
 # Into how many cells such a piece is cut, for points and for locations.
 _POINT_CELLS, _LOCATION_CELLS = 3, 16
 # Each is summed in turn. No term inside the rim underflows with the least weight and the least blur.
-_PASSES = Rounding("float32", 2.0**-40, 2.0**-27), Rounding("float64", 2.0**-800, 0.0)
+_PASSES = Rounding("float32", LIGHTEST_SINGLE, 2.0**-27), Rounding("float64", LIGHTEST_DOUBLE, 0.0)
 
 
 class StripMethod(NamedTuple):
