@@ -36,15 +36,15 @@ def _member_job(n, d, kernel="gaussian", adaptive=None):
     return name, (n, d, kernel, adaptive, members)
 
 
-# The last three stay quadratic, in their density too.
+# The last two stay quadratic, in their density too. So does the gradient of `triangular`.
 MEMBER_JOBS = dict(
     [
         _member_job(200_000, 1, "epanechnikov"),
         _member_job(200_000, 1, "exponential"),
         _member_job(200_000, 2, "epanechnikov"),
+        *(_member_job(200_000, 2, kernel) for kernel in ("cosine", "tricube", "triangular")),
         _member_job(100_000, 1, adaptive="abramson"),
         _member_job(100_000, 2, adaptive="abramson"),
-        _member_job(10_000, 2, "exponential"),
         _member_job(200_000, 2, "exponential"),
         _member_job(10_000, 1, "biweight", "abramson"),
         _member_job(10_000, 2, "biweight", "abramson"),

@@ -66,7 +66,9 @@ def _why_backend(request: Request, backend: Backend) -> str:
 
 def _describe_lattice(lattice: LatticeCost) -> str:
     if isinstance(lattice.method, StripMethod):
-        return "Strips: points well inside a kernel's rim count through their moments, and only the others by pairs."
+        return (
+            "Strips: points well inside a kernel's rim count through their moments, and only the others by pairs."
+        ) + (f" A lattice of {lattice.nodes:,.0f} nodes adds the kernel's cusp." if lattice.method.remainder else "")
     if isinstance(lattice.method, MixtureMethod):
         count = len(lattice.method.rule.widths)
         return (
@@ -168,7 +170,7 @@ def make_plan(request: Request, backend: Backend) -> Plan:
     memory: float = request.result_bytes + targets.size * location_bytes(points.d)
     if choice.lattice is not None and choice.by_lattice and isinstance(choice.lattice.method, StripMethod):
         method, precision = "pruned", choice.lattice.method.precision
-        memory += held * point_bytes(points.d)
+        memory += 48 * choice.lattice.nodes + held * (point_bytes(points.d) + choice.lattice.method.fit.terms(points.d))
     elif choice.lattice is not None and choice.by_lattice:
         method, precision = "lattice", "float64"
         memory += 32 * choice.lattice.nodes + held * point_bytes(points.d) / 4

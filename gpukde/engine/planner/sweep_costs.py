@@ -38,6 +38,8 @@ _REMAINDER_ERRORS, _REMAINDER_SHARE = {(1, False): (5.2, 3), (3, False): (9, 4),
 # A remainder's node takes so many bytes, and so many times `Rates.node`. Its error at one cusp is about so much of a
 # typical term, over its fineness to that power of r.
 _NODE_BYTES, _TRANSFORMS, _CUSP = 48, 50, 3
+# With a remainder, redoing sums in float64 takes so many times the work, and pairs take some of them.
+_REDONE = 1.2
 # A slope takes so many times as long as the plain sum.
 _SLOPE = 2.5
 
@@ -144,7 +146,8 @@ def strip_cost(
     )
     rim = density * np.minimum(d * ball * (1.4 * side + pitch), (2 + side) ** d)
     strips = 1.6 * ((2 + side) / pitch) ** (d - 1)
-    single = tolerance >= tuning.FLOAT32_LEAST_RTOL
+    # A remainder's slope leaves too little of the tolerance for float32.
+    single = tolerance >= tuning.FLOAT32_LEAST_RTOL and not (remainder and job.spec.slopes)
     rim *= _RIM_POINT * (1 if single else rate.float64) * (1 + _COEFFICIENT * (len(fitted.series) - 1))
     group = (rim + strips * (_STRIP + _STRIP_TERM * terms) + 2**d * _BLOCK_TERM * terms) * rate.pair
     passes = job.log + _SLOPE * len(job.spec.slopes) if job.spec.slopes else 1
@@ -155,7 +158,7 @@ def strip_cost(
         work += (nodes * _TRANSFORMS * rate.node + (n + m) * rate.order) * max(job.log + len(job.spec.slopes), 1)
         # Beside few points, the error at one cusp is too much.
         inside &= seen.needed * tolerance * remainder.fineness**job.spec.profile.a > _CUSP
-        held = min(held, 0.8)
+        held, work = 0, work * _REDONE
     total = 20 * rate.latency + rate.stage + work / job.backend.power
     if held < 1:
         total += pairs.setup * (1 - held) + float(np.mean(~inside * pairs.each))
