@@ -11,8 +11,7 @@ from gpukde.backend.cpu import scratch
 
 def measure_both(measure, job, who, call, warm=True):
     values = measure(job, who, call, warm=warm)
-    for blocks in scratch._free.values():
-        blocks.clear()
+    scratch._free.clear()
     tracemalloc.start()
     try:
         call()

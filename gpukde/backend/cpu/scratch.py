@@ -11,9 +11,8 @@ _SMALLEST, _LARGEST = 1 << 16, 1 << 24
 _MOST_KEPT = 1 << 26
 _CACHE_LINE = 64
 
-_free: dict[int, list[memoryview]] = {
-    1 << bits: [] for bits in range(_SMALLEST.bit_length() - 1, _LARGEST.bit_length())
-}
+# By their ids, the oldest first. Any thread may come by at any time, so each change is one call.
+_free: dict[int, memoryview] = {}
 
 
 def _aligned(size: int) -> NDArray:
@@ -24,19 +23,29 @@ def _aligned(size: int) -> NDArray:
 
 
 def _keep(block: memoryview) -> None:
-    if len(block) + sum(size * len(blocks) for size, blocks in _free.items()) <= _MOST_KEPT:
-        _free[len(block)].append(block)
+    """The oldest blocks make room, or those of an earlier job would keep out the sizes that this one needs."""
+    _free[id(block)] = block
+    blocks = list(_free.copy().values())
+    excess = sum(map(len, blocks)) - _MOST_KEPT
+    for oldest in blocks:
+        if excess <= 0:
+            return
+        _free.pop(id(oldest), None)
+        excess -= len(oldest)
+
+
+def _block(size: int) -> memoryview:
+    for block in reversed(_free.copy().values()):
+        if len(block) == size and _free.pop(id(block), None) is not None:
+            return block
+    return _aligned(size).data
 
 
 def allocate(size: int) -> NDArray:
     """`size` bytes with any content, which go back to the pool when the last view of them is gone."""
     if not _SMALLEST <= size <= _LARGEST:
         return _aligned(size)
-    rounded = 1 << (size - 1).bit_length()
-    try:
-        block = _free[rounded].pop()
-    except IndexError:
-        block = _aligned(rounded).data
+    block = _block(1 << (size - 1).bit_length())
     memory = np.frombuffer(block, np.uint8, size)
     weakref.finalize(memory, _keep, block).atexit = False
     return memory
