@@ -38,6 +38,8 @@ _REMAINDER_ERRORS, _REMAINDER_SHARE = {(1, False): (5.2, 3), (3, False): (9, 4),
 # A remainder's node takes so many bytes, and so many times `Rates.node`. Its error at one cusp is about so much of a
 # typical term, over its fineness to that power of r.
 _NODE_BYTES, _TRANSFORMS, _CUSP = 48, 50, 3
+# So many sampled points may lie beyond each end of its lattice. Each is tried in turn.
+_BEYOND = 2, 10, 50, 200
 # With a remainder, redoing sums in float64 takes so many times the work, and pairs take some of them.
 _REDONE = 1.2
 # A slope takes so many times as long as the plain sum.
@@ -90,33 +92,30 @@ def _serves(job: Job) -> bool:
     return is_plain and job.points.d in (2, 3) and job.budget.tolerance >= _LEAST_TOLERANCE
 
 
-def _window(job: Job, seen: Probe, room: float, spare: float) -> Window:
-    """All the points and a block around them, or as much of that as fits around their middle.
-
-    There is `room` for so many blocks, of which each axis needs some to `spare`.
-    """
+def _window(job: Job, seen: Probe) -> Window:
+    """All the points and a block around them, or as much of that as fits around their middle."""
     low, high = whitened_box(job, job.points.box, seen.middle)
-    low, high = low - 1.01 * BLOCK, high + 1.01 * BLOCK
+    low, high, room = low - 1.01 * BLOCK, high + 1.01 * BLOCK, float(_MOST_BLOCKS)
     for done, axis in enumerate(np.argsort(high - low)):
-        length = (room ** (1 / (len(low) - done)) - spare) * BLOCK
+        length = (room ** (1 / (len(low) - done)) - 3) * BLOCK
         low[axis] = max(low[axis], min(high[axis] - length, -length / 2))
         high[axis] = min(high[axis], low[axis] + length)
-        room /= (high[axis] - low[axis]) / BLOCK + spare
+        room /= (high[axis] - low[axis]) / BLOCK + 3
     return Window(*(tuple(values.tolist()) for values in (seen.middle, low, high)))
 
 
-def _remainder(job: Job, seen: Probe, room: int) -> tuple[Window, Remainder] | None:
-    """For a kernel with a cusp: a window for the strips that a lattice of so many bytes covers, and that lattice."""
+def _remainder(job: Job, seen: Probe, x: NDArray, room: int) -> Remainder | None:
+    """For a kernel with a cusp: a lattice of at most so many bytes, around as many of the sampled points as it can."""
     error, order = _REMAINDER_ERRORS[job.spec.profile.a, bool(job.spec.slopes)]
     needed = (error / _REMAINDER_SHARE / job.budget.tolerance) ** (1 / order)
-    fineness = next((each for each in FINENESSES if each >= needed), None)
-    if fineness is None or (blocks := room / _NODE_BYTES / (2 * fineness) ** 2) < 25:
+    if (fineness := next((each for each in FINENESSES if each >= needed), None)) is None:
         return None
-    anchor, low, high = window = _window(job, seen, blocks, 1)
-    # Nothing reaches farther than a radius from the points.
-    least, most = whitened_box(job, job.points.box, seen.middle)
-    ends = np.maximum(low, least - 0.51 * BLOCK), np.minimum(high, most + 0.51 * BLOCK)
-    return window, Remainder(Window(anchor, *(tuple(end.tolist()) for end in ends)), fineness)
+    x = np.sort(x, axis=0)
+    for beyond in _BEYOND:
+        low, high = x[beyond] - BLOCK, x[-1 - beyond] + BLOCK
+        if np.prod(np.minimum((high - low) * UNITS + 2, room) * fineness) * _NODE_BYTES <= room:
+            return Remainder(Window(*(tuple(values.tolist()) for values in (seen.middle, low, high))), fineness)
+    return None
 
 
 def strip_cost(
@@ -128,16 +127,15 @@ def strip_cost(
     d, n, rate, tolerance = job.points.d, point_set.n, rates(job), job.budget.tolerance
     fitted = fit(job.spec.profile, tolerance)
     room = min(job.backend.room // 2, *(int(base + (n + m) * more) for base, more in tuning.LATTICE_BYTES))
-    window, remainder, terms = _window(job, seen, _MOST_BLOCKS, 3), None, fitted.terms(d)
+    window, terms, ball = _window(job, seen), fitted.terms(d), math.pi * (1 if d == 2 else 4 / 3)
     if terms > _MOST_TERMS or min(n, chunk_rows(job.backend, d)) * terms > max(room, job.backend.room // 8):
         return None
-    if fitted.has_cusp:
-        if not (found := _remainder(job, seen, room)):
-            return None
-        window, remainder = found
-    z, ball = whiten(job, seen.locations, seen.middle), math.pi * (1 if d == 2 else 4 / 3)
+    x, z = whiten(job, seen.points, seen.middle), whiten(job, seen.locations, seen.middle)
+    remainder = _remainder(job, seen, x, room) if fitted.has_cusp else None
+    if fitted.has_cusp and not remainder:
+        return None
     inside = ((z > window.low) & (z < window.high)).all(axis=1)
-    held = np.mean(((x := whiten(job, seen.points, seen.middle)) > window.low) & (x < window.high), axis=0).min()
+    held = np.mean((x > window.low) & (x < window.high), axis=0).min()
     # Scattered locations are taken to gather where the points do.
     density, span = seen.needed / ball + 1e-9, np.ptp(z[inside], axis=0) * UNITS if inside.any() else np.zeros(d)
     crowding = np.maximum(m / np.prod(span + 0.1), 0 if targets.grid else density * m / n)
@@ -156,6 +154,7 @@ def strip_cost(
     if remainder:
         nodes = math.prod(lattice_mesh(job, remainder.lattice, (0, 1)).sizes)
         work += (nodes * _TRANSFORMS * rate.node + (n + m) * rate.order) * max(job.log + len(job.spec.slopes), 1)
+        inside &= ((z - BLOCK / 2 > remainder.window.low) & (z + BLOCK / 2 < remainder.window.high)).all(axis=1)
         # Beside few points, the error at one cusp is too much.
         inside &= seen.needed * tolerance * remainder.fineness**job.spec.profile.a > _CUSP
         held, work = 0, work * _REDONE

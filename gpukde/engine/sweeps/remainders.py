@@ -28,6 +28,8 @@ _PLACES = (0, 0), (0, 0.5), (0.5, 0), (0.5, 0.5)
 _SAFETY = 1.6
 # No remainder, nor its slope, changes faster with distance.
 _STEEPEST = 20
+# A bound that no sum passes.
+_FAILING = 1e100
 
 
 class Remainder(NamedTuple):
@@ -104,13 +106,20 @@ def _convolve(job: Job, method: Remainder, point_set: PointSet, slope: Slope | N
     # Percival's bound on an FFT's convolution, doubled for its mixed radices, and for both results.
     noise = 64 * math.log2(math.prod(shape)) * UNIT * float(np.linalg.norm(table) + np.linalg.norm(upper))
     noise = xp.sqrt(nodes.max()) * (noise * math.sqrt(point_set.weight)) + 1e-290
+    # Points beyond the window have landed on the guard nodes, so the sums within their reach must fail.
+    rows, columns, reach = xp.zeros((sizes[0], 1)), xp.zeros(sizes[1]), half + 3 * _ORDER
+    for band, guard in ((np.s_[:reach], np.s_[:_ORDER]), (np.s_[-reach:], np.s_[-_ORDER:])):
+        rows[band] += xp.where(nodes[guard].sum() > 0, _FAILING, 0.0)
+        columns[band] += xp.where(nodes[:, guard].sum() > 0, _FAILING, 0.0)
     spectrum, results = fft.rfft2(nodes, shape, **options), []
     del nodes
-    for entries, added in ((table, 0.0), (upper, noise)):
+    for entries, added in ((table, (0.0, 0.0)), (upper, (rows + noise, columns))):
         product = fft.rfft2(backend.array(backend.upload(entries)), shape, **options)
         product *= spectrum
         sums = fft.irfft2(product, shape, **options)[half : half + sizes[0], half : half + sizes[1]]
-        results.append(backend.upload((sums + added).reshape(-1)))
+        sums = sums + added[0]
+        sums += added[1]
+        results.append(backend.upload(sums.reshape(-1)))
     return results
 
 
