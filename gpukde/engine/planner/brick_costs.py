@@ -16,6 +16,8 @@ from gpukde.engine.planner.pair_costs import PairCost, Probe, ordering, packing_
 _LEAST_POINTS = 8 * TILE
 # How many times as long one brick takes a GPU's warp as its share of the whole card would.
 _LONE_WARP = 6
+# Where tiles take fewer latencies, pricing bricks would cost much of what they can gain.
+_LEAST_LATENCIES = 25
 # The sampled points that show how many bricks a point adds to.
 _SAMPLE = tuning.PROBE_POINTS // 4
 
@@ -32,7 +34,7 @@ def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe, tiles: P
     Dense points may fall between all the sampled locations, so the pairs among them are counted from the points' side.
     """
     grid, rate, power = targets.within, rates(job), job.backend.power
-    if grid is None or not fits_bricks(job, n, targets):
+    if grid is None or tiles.total < _LEAST_LATENCIES * rate.latency or not fits_bricks(job, n, targets):
         return None
     d, cut, batches = grid.d, math.sqrt(squared_margin(job)), m / targets.size
     across = (-(-np.array([len(axis) for axis in grid.axes]) // SIDES[d]))[np.argsort(grid.columns)]

@@ -170,11 +170,14 @@ def visited_points(job: Job, n: int, m: int, seen: Probe) -> NDArray:
     return np.minimum(np.maximum(visited, seen.overlapping * n), n)
 
 
-def _redone_points(job: Job, seen: Probe) -> NDArray:
-    """How many of them the fallback redoes, in up to 3-D. Float32's bound grows with the squared distance, so it fails
-    in the tails, and where points are so thin that a tile is a few bandwidths wide."""
+def _redone_points(job: Job, n: int, seen: Probe) -> NDArray:
+    """How many points the fallback redoes for each sampled location, in up to 3-D.
+
+    Float32's bound grows with the squared distance. So it fails in the tails, and where the points are so thin that a
+    tile is a few bandwidths wide.
+    """
     d, reach = job.points.d, math.sqrt(job.budget.tolerance / _FLOAT32_DRIFT)
-    in_wide_tiles = np.minimum(3 * seen.needed, 7 * d * TILE) * (seen.needed < 20 * (32 / reach) ** d)
+    in_wide_tiles = np.minimum(3 * seen.needed, min(7 * d * TILE, n / 16)) * (seen.needed < 20 * (32 / reach) ** d)
     return np.maximum(seen.needed * (seen.distances > reach), in_wide_tiles)
 
 
@@ -234,7 +237,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
 
     if single and seen is not None and d <= 3 and spec.profile == GAUSSIAN:
-        visited = visited + _redone_points(job, seen) * fallback / pair
+        visited = visited + _redone_points(job, n, seen) * fallback / pair
         typical = float(visited.mean())
 
     loss = m * pair * (prune * 32 * TILE + 0.15 * typical)
