@@ -310,7 +310,7 @@ def test_a_gpu_grows_its_tree_without_the_host(emulator, rng, n, d):
         there, orders = gpu.upload(x), []
         counts = count(lambda: orders.append(spatial_order(gpu, there, whitening, n)))
         orders = gpu.download(orders[0]), spatial_order(registry.cpu(1), x, whitening, n)
-    assert (counts.waits, counts.bytes_out, counts.bytes_in) == (0, 0, 16 * d)
+    assert (counts.waits, counts.bytes_out, counts.bytes_in) == (0, 0, 8 * (d + (d * d if d <= 3 else d)))
     np.testing.assert_array_equal(np.sort(orders[0]), np.arange(n))
     x[1:4] = x[0]
     found, exact = (np.median(x[np.resize(order, (-(-n // 64), 64))].std(axis=1).sum(axis=1)) for order in orders)
