@@ -18,6 +18,16 @@ def islands(rng, n, d=2):
     return np.vstack([specks, arc[:, :d], [-1e5, 3, 0][:d]])
 
 
+def slow_tails(monkeypatch):
+    """On a grid, whatever a sparse lattice leaves looks very slow."""
+    on_grid = page_costs.Sparse.on_grid
+    monkeypatch.setattr(
+        page_costs.Sparse,
+        "on_grid",
+        lambda self, grid, pairs, limit: on_grid(self, grid, pairs._replace(each=1e6 * pairs.each), limit),
+    )
+
+
 @pytest.fixture
 def eager_pages(monkeypatch):
     """A sparse lattice wins wherever one is asked for by name, and then leaves as little as it can."""
@@ -29,7 +39,8 @@ def eager_pages(monkeypatch):
         return cost(job, point_set, targets, m, seen, pairs, first, forced)
 
     monkeypatch.setattr("gpukde.engine.planner.choice.lattice_cost", first_only)
-    for name, value in {"FAR_PAIRS": 1e6, "_NEAR_PAIRS": 1e9, "_LEAST_BLOCK": 3}.items():
+    slow_tails(monkeypatch)
+    for name, value in {"_NEAR_PAIRS": 1e9, "_LEAST_BLOCK": 3}.items():
         monkeypatch.setattr(page_costs, name, value)
     monkeypatch.setattr(tuning, "CHUNK_ROWS", 300)
 
@@ -140,7 +151,7 @@ def test_the_nodes_that_a_dense_lattice_leaves(monkeypatch, backend, stages, rng
         return plan and plan._replace(total=0)
 
     monkeypatch.setattr(lattice_costs, "_sparse", later_only)
-    monkeypatch.setattr(page_costs, "FAR_PAIRS", 1e6)
+    slow_tails(monkeypatch)
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
     monkeypatch.setattr(tuning, "GPU", tuning.GPU._replace(stage=0))
     points, grid = islands(rng, 300)[:-1], gpukde.Grid(np.linspace(-2, 7, 21), np.linspace(-2, 3, 19))

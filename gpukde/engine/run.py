@@ -25,7 +25,7 @@ from gpukde.engine.pairs.bricks import add_bricks
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.ties import merge_ties
 from gpukde.engine.planner.choice import Choice, choose
-from gpukde.engine.planner.division import divided, may_divide
+from gpukde.engine.planner.division import divided, worth_dividing
 from gpukde.engine.products.sums import add_products
 from gpukde.engine.progress import stretch
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
@@ -99,23 +99,34 @@ class _Batch:
         other._add_stages(job, point_set, targets, choice, lambda done: None)
         return other._totals
 
+    def _regrouped(
+        self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, stage: int
+    ) -> list[tuple[PointSet, Choice]]:
+        """Other point sets with the same sums, each with its plan, if they should be faster than the `choice`."""
+        request = self._request
+        if isinstance(choice.stage, MixtureMethod | StripMethod):
+            merged = merge_ties(job, point_set, choice.nanoseconds)
+            return [(merged, choose(job, merged, targets, targets.size, request.method, True))] if merged else []
+        # A first stage is priced for all the batches.
+        batches = request.locations.n / targets.size if stage == 1 else 1
+        if not (
+            self._undivided[point_set.sign] and (limit := worth_dividing(job, point_set, targets, choice, batches))
+        ):
+            return []
+        self._undivided[point_set.sign] = False
+        return divided(job, point_set, targets, choice, limit)
+
     def _add_stages(
         self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report, stage: int = 1
     ) -> None:
         """Strips or lattices for as long as they pay, each on what the last one left, and then pairs."""
-        if self._undivided[point_set.sign] and may_divide(job, point_set, targets, choice):
-            self._undivided[point_set.sign] = False
-            for index, (part, plan) in enumerate(parts := divided(job, point_set, targets, choice)):
-                share = stretch(report, index / len(parts), (index + 1) / len(parts))
-                self._add_stages(job, part, targets, plan, share, stage)
-            if parts:
-                return
-        lattice, method = choice.lattice.method if choice.lattice and choice.by_lattice else None, self._request.method
+        lattice, method = choice.stage, self._request.method
+        if parts := self._regrouped(job, point_set, targets, choice, stage):
+            for k, (part, plan) in enumerate(parts):
+                self._add_stages(job, part, targets, plan, stretch(report, k / len(parts), (k + 1) / len(parts)), stage)
+            return
         if lattice is None and job.walls is None:
             self._add_pairs(job, point_set, targets, choice, report)
-            return
-        if isinstance(lattice, MixtureMethod) and (merged := merge_ties(job, point_set, choice.nanoseconds)):
-            self._add_stages(job, merged, targets, choose(job, merged, targets, targets.size, method, True), report)
             return
         rims: list[Rim] = []
         if lattice is not None:
@@ -180,8 +191,7 @@ class _Batch:
                 m = targets.size if job.image else request.locations.n
                 choice = choose(job, point_set, targets, m, request.method, first=True)
             # A sparse lattice holds only the pages that these targets need, and a mixture keeps no lattices.
-            method = choice.lattice.method if choice.lattice and choice.by_lattice else None
-            if method and not (getattr(method, "pages", None) or isinstance(method, MixtureMethod)):
+            if choice.stage and not (getattr(choice.stage, "pages", None) or isinstance(choice.stage, MixtureMethod)):
                 self._lattices[point_set.sign] = choice
             self._add_stages(job, point_set, targets, choice, report_share)
 

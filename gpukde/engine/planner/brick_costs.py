@@ -44,7 +44,7 @@ def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe, tiles: P
     sides = (high - low).clip(1e-9) / across
     places, reach = (seen.columns[:, :_SAMPLE].T - low) / sides, cut / sides + 0.5
     met = ((places + reach).clip(0, across) - (places - reach).clip(0, across)).prod(axis=1)
-    near = n * met.mean() * targets.size / grid.n
+    near = n * met.mean() * m / grid.n
     counted = (seen.distances < cut) & bool(targets.grid)
     visited = np.minimum(np.where(counted, 0, seen.needed) + _LEAST_POINTS, n + _LEAST_POINTS / 2)
     if job.log:
@@ -55,7 +55,7 @@ def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe, tiles: P
     sorting, size = ordering(job, n, 0.3 * (float(each.mean()) + near * rate.brick / power))
     # One core or one warp takes a whole brick.
     homes = places[met > 0].clip(0, across - 1).astype(np.int64) @ np.cumprod([1, *across[:-1]])
-    fullest = n / len(met) * np.unique(homes, return_counts=True)[1].max(initial=0) * targets.size / grid.n
+    fullest = n / len(met) * np.unique(homes, return_counts=True)[1].max(initial=0) * m / grid.n
     longest = fullest * (1 if job.backend.device is None else _LONE_WARP)
     setup, among = sorting + 2 * n * packing_cost(job), max(near / power, longest) * rate.brick
     method = PairMethod(job.spec.term(d, "float64"), True, size, bricks=True)

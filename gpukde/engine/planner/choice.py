@@ -1,6 +1,6 @@
 """Picks the method for each stage of a job."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpukde.backend.products import Format
 from gpukde.engine import tuning
@@ -9,7 +9,7 @@ from gpukde.engine.pairs.sums import PairMethod
 from gpukde.engine.planner.brick_costs import brick_cost
 from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
 from gpukde.engine.planner.mixture_costs import mixture_cost
-from gpukde.engine.planner.pair_costs import PairCost, pair_cost, probe, rates
+from gpukde.engine.planner.pair_costs import PairCost, Probe, pair_cost, probe, rates
 from gpukde.engine.planner.product_costs import product_cost
 from gpukde.engine.planner.sweep_costs import strip_cost, sweep_cost
 from gpukde.engine.planner.winnow_costs import winnowing_or
@@ -25,8 +25,27 @@ class Choice(NamedTuple):
     by_lattice: bool
 
     @property
+    def stage(self) -> Any:
+        """The method of the lattice, the strips or the mixture that goes before pairs, or None."""
+        return self.lattice.method if self.lattice and self.by_lattice else None
+
+    @property
     def nanoseconds(self) -> float:
         return self.lattice.total if self.lattice and self.by_lattice else self.pairs.total
+
+
+def _instead_of(
+    tiles: PairCost, job: Job, point_set: PointSet, targets: Targets, m: int, seen: Probe, first: bool, enough: float
+) -> PairCost:
+    """Winnowing, bricks or a sweep, if one is faster than `tiles`. The search ends at a time that is short `enough`."""
+    best = tiles if first else winnowing_or(tiles, job, point_set, targets, seen)
+    if best.method.winnows and best.total < enough:
+        return best
+    if bricks := brick_cost(job, point_set.n, targets, m, seen, tiles):
+        best = bricks if first else winnowing_or(bricks, job, point_set, targets, seen)
+    if sweep := sweep_cost(job, point_set, targets, m, best.total):
+        return PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
+    return best
 
 
 def choose(
@@ -43,20 +62,17 @@ def choose(
     product = product_cost(job, point_set, targets, m, prune, pairs, failed=failed) if first or failed else None
     if product and product.total < min(pairs.total, UNPROBED_PRODUCT * brief):
         return Choice(product, None, False)
-    may_winnow = not first and prune is not False
     if not forced and pairs.total < brief:
+        may_winnow = not first and prune is not False
         return Choice(winnowing_or(pairs, job, point_set, targets, None) if may_winnow else pairs, None, False)
     seen = probe(job, point_set, targets)
     pairs = pair_cost(job, point_set.n, m, seen, prune)
     if product and product.total < pairs.total:
         pairs = product
-    tiles, pairs = pairs, winnowing_or(pairs, job, point_set, targets, seen) if may_winnow else pairs
+    if prune is not False:
+        pairs = _instead_of(pairs, job, point_set, targets, m, seen, first, 3 * brief)
     if pairs.method.winnows and pairs.total < 3 * brief:
         return Choice(pairs, None, False)
-    if prune is not False and (bricks := brick_cost(job, point_set.n, targets, m, seen, tiles)):
-        pairs = winnowing_or(bricks, job, point_set, targets, seen) if may_winnow else bricks
-    if prune is not False and (sweep := sweep_cost(job, point_set, targets, m, pairs.total)):
-        pairs = PairCost(PairMethod(None, True, sweeps=True), sweep, 0.0, sweep)
     if prune is None and first and (strips := strip_cost(job, point_set, targets, m, seen, pairs)):
         return Choice(pairs, strips, strips.total < pairs.total)
 

@@ -30,21 +30,21 @@ _LEAST_SPREADS, _LEAST_LATENCIES = 2.5, {2: 400, 3: 2000}
 _TAILS = 0.5
 
 
-def _undivided(choice: Choice) -> float:
-    return choice.nanoseconds + (_TAILS * choice.lattice.tails if choice.lattice and choice.by_lattice else 0)
-
-
-def may_divide(job: Job, point_set: PointSet, targets: Targets, choice: Choice) -> bool:
-    """Whether the `choice` takes long enough to count the points in cells."""
+def worth_dividing(job: Job, point_set: PointSet, targets: Targets, choice: Choice, batches: float) -> float:
+    """The time that two parts must beat, for one of so many `batches`. It is zero if that is not worth a look."""
     if not fits_bricks(job, point_set.n, targets) or job.walls or job.has_images:
-        return False
-    d, rate = job.points.d, rates(job)
+        return 0.0
+    d, rate, tails = job.points.d, rates(job), choice.lattice.tails if choice.lattice and choice.by_lattice else 0
+    time = (choice.nanoseconds + _TAILS * tails) / batches
     spread = point_set.n * (stencil_lines(ORDERS[-1], d, rate.stencil) * rate.spread + rate.order) / job.backend.power
-    return _undivided(choice) > _LEAST_SPREADS * spread + _LEAST_LATENCIES[d] * rate.latency + rate.stage
+    least = _LEAST_SPREADS * spread + _LEAST_LATENCIES[d] * rate.latency + rate.stage
+    return tuning.DIVIDED_GAIN * time if time > least else 0.0
 
 
-def divided(job: Job, point_set: PointSet, targets: Targets, choice: Choice) -> list[tuple[PointSet, Choice]]:
-    """The two parts and the plan for each, if together they should be faster than the `choice`."""
+def divided(
+    job: Job, point_set: PointSet, targets: Targets, choice: Choice, limit: float
+) -> list[tuple[PointSet, Choice]]:
+    """The two parts and the plan for each, if together they should take under `limit`."""
     assert targets.within is not None
     backend, d, anchor = job.backend, job.points.d, probe(job, point_set, targets).middle
     (low, high), (least, most) = grid_box(job, targets.within, anchor), whitened_box(job, job.points.box, anchor)
@@ -64,6 +64,6 @@ def divided(job: Job, point_set: PointSet, targets: Targets, choice: Choice) -> 
     ends = low + pitch * (corners.min(axis=0) - 1.01), low + pitch * (corners.max(axis=0) + 0.01)
     dense, lone = (points_in(job, point_set, mesh, cells.ravel()) for cells in (crowded, ~crowded))
     parts = [(lone, choose(job, lone, targets, targets.size, "auto", first=False))] if lone.n else []
-    limit = tuning.DIVIDED_GAIN * _undivided(choice) - sum(plan.nanoseconds for _, plan in parts)
+    limit -= sum(plan.nanoseconds for _, plan in parts)
     lattice = far_lattice_cost(job, dense, targets, Window(*map(tuple, (anchor, *ends))), limit)
     return [*parts, (dense, Choice(choice.pairs, lattice, True))] if lattice else []

@@ -16,7 +16,7 @@ from gpukde.engine.lattice.spline import ORDERS, Spline
 from gpukde.engine.lattice.window import Window, grid_box, whiten
 from gpukde.engine.planner import candidates
 from gpukde.engine.planner.candidates import Splines, Windows, blurred_lattices, stencil_lines
-from gpukde.engine.planner.page_costs import FAR_PAIRS, Sparse
+from gpukde.engine.planner.page_costs import Sparse
 from gpukde.engine.planner.pair_costs import PairCost, Probe, probe, rates
 from gpukde.engine.tables import GridTable
 
@@ -293,7 +293,7 @@ def lattice_cost(
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
     far, least = seen.distances > dense.certified, 0.0
     if first and grid and not menu.complete[best] and np.count_nonzero(far & (seen.needed > _DENSE_EDGE * n)) > 1:
-        tails = FAR_PAIRS * each @ far + pairs.start_beyond(dense.certified, far.mean() ** 2) / 2
+        tails = each @ far + pairs.start_beyond(dense.certified, far.mean() ** 2) / 2
         dense, total, least = dense._replace(tails=float(tails)), total + tails, _FARTHER * dense.certified
     elif first and boxes.covered[box].all():
         total = 0

@@ -35,8 +35,8 @@ _BLOCK, _LEAST_BLOCK = 4.0, 8
 _LEAST_DENSITY = 0.3
 # Points that are farther from the anchor are left to a later stage.
 _FARTHEST = 600
-# Pairs take so many times as long in the tails as a sample of the points suggests, and so many among the points.
-FAR_PAIRS, _NEAR_PAIRS = 1, 1.2
+# Among thin points, pairs take so many times as long as a sample of the points suggests.
+_NEAR_PAIRS = 1.2
 # What a location costs pairs when no point is near, in pairs.
 _WALK = 3000
 # Counting into the table of pages, searching it and filling it take as long as so many nodes for each entry.
@@ -163,7 +163,7 @@ class Sparse:
         distances = np.sqrt(registry.host(job.backend).probe(columns, at, 0.0)[0])
         missed = 1.0 * ((tuning.CORNER * distances[:, None] > menu.certified) & ~menu.complete)
         each = np.broadcast_to(pairs.each, distances.shape) / len(distances)
-        left = FAR_PAIRS * each @ missed + pairs.start_beyond(menu.certified, missed.mean(axis=0))
+        left = each @ missed + pairs.start_beyond(menu.certified, missed.mean(axis=0))
 
         (low, high), (least, most) = grid_box(job, grid, self._anchor), whitened_box(job, job.points.box, self._anchor)
         spans = np.minimum(high[:, None] + menu.reach, most[:, None]) - np.maximum(
