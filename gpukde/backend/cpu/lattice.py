@@ -127,6 +127,9 @@ def spread(
         if sieve is not None:
             store(cells, 0, _cells(columns, sieve[0], sieve[1]))
         for row in range(count):
+            # A short spline would wait for the next tile. Longer ones are only slowed by asking for it.
+            if order < 8:
+                prefetch(x, (block + row + 2 * TILE) * d)
             if sieve is not None:  # noqa: SIM102 - Numba prunes only a plain test for None
                 if not at(sieve[2], at(cells, row)):
                     put(held, found, at(rows, block + row) if len(rows) else block + row)
