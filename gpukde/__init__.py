@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gpukde.engine.planner.explain import Plan
     from gpukde.queries.modes import Modes
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "KDE",
     "BackendError",

@@ -7,7 +7,7 @@ from scipy import special
 import gpukde
 from gpukde.backend.cuda.device import Device
 from gpukde.engine import tuning
-from gpukde.engine.planner import choice, lattice_costs, sweep_costs
+from gpukde.engine.planner import choice, lattice_costs, strip_costs
 from tests import shapes
 from tests.mixture import Mixture
 from tests.programs import kernels
@@ -78,7 +78,7 @@ def test_every_kernel(gpu, monkeypatch, rng):
 
     with monkeypatch.context() as patch:
         patch.setattr(tuning, "PROBE_LATENCIES", 0)
-        patch.setattr(choice, "strip_cost", lambda *call: (x := sweep_costs.strip_cost(*call)) and x._replace(total=0))
+        patch.setattr(choice, "strip_cost", lambda *call: (x := strip_costs.strip_cost(*call)) and x._replace(total=0))
         values = gpukde.evaluate(points, points[:555], 0.3, kernel="biweight", backend=gpu)
         Mixture(points, 0.3, "biweight").at(points[:55]).check(values[:55])
         values = gpukde.evaluate(points[:, 0], points[:, 1], 0.3, kernel="triweight", method="pruned", backend=gpu)

@@ -6,7 +6,7 @@ import pytest
 import gpukde
 from gpukde.engine import run, tuning
 from gpukde.engine.lattice.spline import taps
-from gpukde.engine.planner import choice, sweep_costs
+from gpukde.engine.planner import choice, strip_costs
 from gpukde.engine.sweeps import polynomials, remainders, strips
 from gpukde.model import kernels
 from tests import shapes
@@ -28,7 +28,7 @@ def left(monkeypatch):
         return failures
 
     def cost(*call):
-        return (found := sweep_costs.strip_cost(*call)) and found._replace(total=0)
+        return (found := strip_costs.strip_cost(*call)) and found._replace(total=0)
 
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
     monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
@@ -137,14 +137,14 @@ def test_awkward_data(left, rng, shape):
 
 
 def test_points_beyond_the_window(backend, left, monkeypatch, rng):
-    monkeypatch.setattr(sweep_costs, "_MOST_BLOCKS", 50)
+    monkeypatch.setattr(strip_costs, "_MOST_BLOCKS", 50)
     case = shapes.padded(rng.normal(size=(3000, 2)), 0.25)
     check(case, shapes.locations(rng, case, 150), "epanechnikov", backend)
     assert 0.1 < left[0] < 0.9
 
 
 def test_points_beyond_the_lattice_of_a_remainder(backend, left, monkeypatch, rng):
-    monkeypatch.setattr(sweep_costs, "_BEYOND", [200])
+    monkeypatch.setattr(strip_costs, "_BEYOND", [200])
     case = shapes.padded(rng.uniform(-5, 5, (3000, 2)), 0.25)
     check(case, rng.uniform(-6, 6, (200, 2)), "tricube", backend, 1e-3)
     assert 0.1 < left[0] < 0.7

@@ -11,7 +11,8 @@ from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_cost
 from gpukde.engine.planner.mixture_costs import mixture_cost
 from gpukde.engine.planner.pair_costs import PairCost, Probe, pair_cost, probe, rates
 from gpukde.engine.planner.product_costs import product_cost
-from gpukde.engine.planner.sweep_costs import strip_cost, sweep_cost
+from gpukde.engine.planner.strip_costs import strip_cost
+from gpukde.engine.planner.sweep_costs import sweep_cost
 from gpukde.engine.planner.winnow_costs import winnowing_or
 from gpukde.engine.products.tuning import UNPROBED_PRODUCT
 from gpukde.engine.request import LATTICE_DIMENSIONS
