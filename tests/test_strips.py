@@ -108,13 +108,14 @@ def test_a_remainder_is_within_its_bound_wherever_a_point_lies(rng, kernel, dire
     r = np.concatenate([near_cusp, near_rim, rng.uniform(0, 1.6 * fineness, n)])
     angles = rng.uniform(0, 2 * np.pi, 3 * n) * rng.choice([1, 0.01], 3 * n)
     gaps = r * [np.cos(angles), np.sin(angles)]
-    values, uppers = tables_at(remainders.tables(profile, fineness, direction, 1e-4), x, x + gaps)
+    tolerance = 1e-3 if fineness >= 32 else 0.0
+    values, uppers = tables_at(remainders.tables(profile, fineness, direction, tolerance), x, x + gaps)
     r = np.minimum(r / fineness, 1)
     v = 1 - r * r
     if direction:
         along = -(direction @ gaps) / fineness
         slopes = r * (1 - r**3) ** 2 * along * 4 / 9
-        assert (np.abs(values + v * v * along - slopes) <= uppers + 1e-4 * np.abs(slopes)).all()
+        assert (np.abs(values + v * v * along - slopes) <= uppers + tolerance * np.abs(slopes)).all()
     else:
         wanted = 2 * (1 - r) - v - v**2 / 4 - v**3 / 8 if kernel == "triangular" else (1 - r**3) ** 3 * 8 / 27 - v**3
         assert (np.abs(values - wanted) <= uppers - values).all()
@@ -143,10 +144,11 @@ def test_points_beyond_the_window(backend, left, monkeypatch, rng):
     assert 0.1 < left[0] < 0.9
 
 
-def test_points_beyond_the_lattice_of_a_remainder(backend, left, monkeypatch, rng):
+@pytest.mark.parametrize(("kernel", "rtol"), [("tricube", 1e-3), ("triangular", 1e-2)])
+def test_points_beyond_the_lattice_of_a_remainder(backend, left, monkeypatch, rng, kernel, rtol):
     monkeypatch.setattr(strip_costs, "_BEYOND", [200])
     case = shapes.padded(rng.uniform(-5, 5, (3000, 2)), 0.25)
-    check(case, rng.uniform(-6, 6, (200, 2)), "tricube", backend, 1e-3)
+    check(case, rng.uniform(-6, 6, (200, 2)), kernel, backend, rtol)
     assert 0.1 < left[0] < 0.7
 
 

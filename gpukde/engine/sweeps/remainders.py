@@ -43,6 +43,11 @@ class Remainder(NamedTuple):
         return LatticeMethod(Spline(_ORDER, 1 / UNITS / self.fineness), self.window, True, 0.0, None, 0.0)
 
 
+def remainder_tolerance(job: Job) -> float:
+    """The bound of a slope holds only on a fine lattice, and where little of it is credit for the slope's size."""
+    return min(job.budget.tolerance, 1e-3) if job.spec.slopes else job.budget.tolerance
+
+
 def _blur(size: int) -> tuple[NDArray, NDArray]:
     """On one axis: some gaps from a source to a target, in nodes, and what each takes from each entry of a table."""
     cells, gaps, rows = np.arange(-size - _ORDER, size + _ORDER + 1), [], []
@@ -73,8 +78,10 @@ def tables(profile: Profile, fineness: int, direction: tuple | None, tolerance: 
     size = fineness + _ORDER + 2
     gaps, blur = _blur(size)
     inverse, functions = np.linalg.solve(blur.T @ blur, blur.T), np.array(_wanted(profile, gaps / fineness, direction))
-    table, sizes = fitted = inverse @ functions @ inverse.T
-    errors = np.tensordot([1, tolerance], np.abs(blur @ fitted @ blur.T - functions), 1)
+    fitted = inverse @ functions @ inverse.T
+    (table, sizes), misfits = fitted, np.abs(blur @ fitted @ blur.T - functions)
+    # A slope earns the tolerance's share of its size, so the error of that size counts too.
+    errors = misfits[0] + tolerance * misfits[1]
     rings, at_nodes = (np.rint(np.hypot.outer(t, t)).astype(np.intp) for t in (gaps, np.arange(-size, size + 1)))
 
     def by_ring(values: NDArray) -> NDArray:
@@ -95,7 +102,7 @@ def _convolve(job: Job, method: Remainder, point_set: PointSet, slope: Slope | N
     import scipy.fft
 
     backend, xp, layout = job.backend, job.backend.xp, method.lattice
-    along = (tuple(slope.direction.tolist()), job.budget.tolerance) if slope else (None, 0.0)
+    along = (tuple(slope.direction.tolist()), remainder_tolerance(job)) if slope else (None, 0.0)
     table, upper = tables(job.spec.profile, method.fineness, *along)
     rounding = UNIT * longest_sum(job, point_set.n, layout.spline, 0.0) + tap_rounding(job, _ORDER)
     upper = upper + 3 * rounding * np.abs(table) + _STEEPEST * blur

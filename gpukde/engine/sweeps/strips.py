@@ -105,7 +105,7 @@ def _certify(
     """Add the values of each output at the targets where all of them pass. Return the other targets' indices."""
     backend, (tolerance, log2_floor) = job.backend, job.budget
     failed, found = backend.zeros((targets.size,), np.int32) if len(sums) > 1 else None, backend.empty((0,), np.int32)
-    for is_trial in (True, False)[len(sums) < 2 :]:
+    for is_trial in [True, False] if len(sums) > 1 else [False]:
         for (number, slope, gain), values, uppers in sums:
             own = _own(job, fit, gain, targets) if job.spec.skips else None
             floor, share = 2**log2_floor / abs(gain), job.image.share / abs(gain) if job.image else 0.0
@@ -125,7 +125,7 @@ def add_strips(
     blur = 64 * d * UNIT * float((np.abs(mesh.transform[2:]).dot(method.window.raw_extent(job)) + mesh.sizes).max())
     # A second pass needs the same sources, but many chunks of them would take too much memory.
     kept, failures = job._replace(cache=job.cache or Cache(tuning.CACHE_SHARE)), None
-    for rounding in _PASSES[method.precision == "float64" :]:
+    for rounding in _PASSES if method.precision == "float32" else _PASSES[1:]:
         left = targets if failures is None else targets.subset(failures)
         sorted_targets, done = _sort(job, mesh, left.x(), None, False), 0
         # Horner's rule rounds twice for each coefficient of the series.
