@@ -98,3 +98,16 @@ def test_crowded_and_lone_points_are_summed_apart(backend, stages, monkeypatch, 
     assert stages[-1].method.pages
     assert 1400 < stages[-1].n < 1520
     assert stages[-1].left == 0
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shuffled", "expected"),
+    [((50, 50, 50), False, True), ((50, 50, 50), True, False), ((1, 100_000, 1), False, False)],
+)
+def test_bricks_are_for_grids_that_fill_them(monkeypatch, rng, sizes, shuffled, expected):
+    used, add_bricks = [], run.add_bricks
+    monkeypatch.setattr(run, "add_bricks", lambda *call: used.append(True) or add_bricks(*call))
+    axes = [np.linspace(-20, 20, size) if size > 1 else np.zeros(1) for size in sizes]
+    grid = gpukde.Grid(*(map(rng.permutation, axes) if shuffled else axes))
+    gpukde.evaluate(rng.standard_t(2, (20_000, 3)), grid, 0.2, backend="cpu", threads=2)
+    assert bool(used) == expected

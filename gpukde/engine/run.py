@@ -101,12 +101,12 @@ class _Batch:
 
     def _regrouped(
         self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, stage: int
-    ) -> list[tuple[PointSet, Choice]]:
-        """Other point sets with the same sums, each with its plan, if they should be faster than the `choice`."""
+    ) -> list[tuple[Job, PointSet, Choice]]:
+        """Other point sets with the same sums, each with its job and plan, if they should beat the `choice`."""
         request = self._request
         if isinstance(choice.stage, MixtureMethod | StripMethod):
             merged = merge_ties(job, point_set, choice.nanoseconds)
-            return [(merged, choose(job, merged, targets, targets.size, request.method, True))] if merged else []
+            return [(job, merged, choose(job, merged, targets, targets.size, request.method, True))] if merged else []
         # A first stage is priced for all the batches.
         batches = request.locations.n / targets.size if stage == 1 else 1
         if not (
@@ -122,8 +122,8 @@ class _Batch:
         """Strips or lattices for as long as they pay, each on what the last one left, and then pairs."""
         lattice, method = choice.stage, self._request.method
         if parts := self._regrouped(job, point_set, targets, choice, stage):
-            for k, (part, plan) in enumerate(parts):
-                self._add_stages(job, part, targets, plan, stretch(report, k / len(parts), (k + 1) / len(parts)), stage)
+            for k, (own, part, plan) in enumerate(parts):
+                self._add_stages(own, part, targets, plan, stretch(report, k / len(parts), (k + 1) / len(parts)), stage)
             return
         if lattice is None and job.walls is None:
             self._add_pairs(job, point_set, targets, choice, report)

@@ -36,9 +36,15 @@ def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe, tiles: P
     grid, rate, power = targets.within, rates(job), job.backend.power
     if grid is None or tiles.total < _LEAST_LATENCIES * rate.latency or not fits_bricks(job, n, targets):
         return None
+    with np.errstate(over="ignore"):
+        # On a shuffled axis, every brick reaches from end to end.
+        if any(np.abs(np.diff(axis)).sum() > 4 * np.ptp(axis) for axis in grid.axes):
+            return None
     d, cut, batches = grid.d, math.sqrt(squared_margin(job)), m / targets.size
     across = (-(-np.array([len(axis) for axis in grid.axes]) // SIDES[d]))[np.argsort(grid.columns)]
-    bricks = min(across.prod(), targets.size, 1.2 * ((targets.size / BRICK) ** (1 / d) + 1) ** d)
+    # The bricks of a thin grid are partly empty.
+    nodes = grid.n / across.prod()
+    bricks = min(across.prod(), targets.size, 1.2 * ((targets.size / nodes) ** (1 / d) + 1) ** d)
 
     low, high = grid_box(job, grid, job.whitening.origin)
     sides = (high - low).clip(1e-9) / across
@@ -60,6 +66,6 @@ def brick_cost(job: Job, n: int, targets: Targets, m: int, seen: Probe, tiles: P
     setup, among = sorting + 2 * n * packing_cost(job), max(near / power, longest) * rate.brick
     method = PairMethod(job.spec.term(d, "float64"), True, size, bricks=True)
     total = 6 * rate.latency + setup + among + float(each.mean())
-    if total > max(tiles.total, tiles.setup + near * BRICK * rate.pair * (d + 10) / power):
+    if total > max(tiles.total, tiles.setup + near * nodes * rate.pair * (d + 10) / power):
         return None
     return PairCost(method, setup, each, total, among=among)

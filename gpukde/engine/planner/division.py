@@ -43,8 +43,8 @@ def worth_dividing(job: Job, point_set: PointSet, targets: Targets, choice: Choi
 
 def divided(
     job: Job, point_set: PointSet, targets: Targets, choice: Choice, limit: float
-) -> list[tuple[PointSet, Choice]]:
-    """The two parts and the plan for each, if together they should take under `limit`."""
+) -> list[tuple[Job, PointSet, Choice]]:
+    """The two parts, with the job and the plan for each, if together they should take under `limit`."""
     assert targets.within is not None
     backend, d, anchor = job.backend, job.points.d, probe(job, point_set, targets).middle
     (low, high), (least, most) = grid_box(job, targets.within, anchor), whitened_box(job, job.points.box, anchor)
@@ -63,7 +63,9 @@ def divided(
     corners = np.argwhere(crowded)
     ends = low + pitch * (corners.min(axis=0) - 1.01), low + pitch * (corners.max(axis=0) + 0.01)
     dense, lone = (points_in(job, point_set, mesh, cells.ravel()) for cells in (crowded, ~crowded))
-    parts = [(lone, choose(job, lone, targets, targets.size, "auto", first=False))] if lone.n else []
-    limit -= sum(plan.nanoseconds for _, plan in parts)
+    # Both parts' errors add up, so each gets half of the floor.
+    job = job._replace(budget=job.budget._replace(log2_floor=job.budget.log2_floor - 1))
+    parts = [(job, lone, choose(job, lone, targets, targets.size, "auto", first=False))] if lone.n else []
+    limit -= sum(plan.nanoseconds for *_, plan in parts)
     lattice = far_lattice_cost(job, dense, targets, Window(*map(tuple, (anchor, *ends))), limit)
-    return [*parts, (dense, Choice(choice.pairs, lattice, True))] if lattice else []
+    return [*parts, (job, dense, Choice(choice.pairs, lattice, True))] if lattice else []
