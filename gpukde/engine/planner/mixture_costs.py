@@ -34,6 +34,8 @@ _ONE_IN = 1e5
 _CUSPS = 3.0 ** -np.arange(1.25, 9)
 # What any Gaussian costs at the least, in latencies and for each point and location. One in so many is planned.
 _LATENCIES, _ROW, _PLANNED = 30, 10, 5
+# A mixture never beats pairs that are priced under so many such Gaussians, for each factor of e in the tolerance.
+_LEAST_GAUSSIANS = 7
 
 
 def _images(job: Job, depth: float) -> float:
@@ -78,7 +80,7 @@ def mixture_cost(
     """None if a mixture cannot serve the job, or would clearly be slower than pairs. `price` plans another job."""
     tolerance, slopes = kept_tolerance(job), bool(job.spec.slopes)
     least = (_LATENCIES * rates(job).latency + _ROW * (point_set.n + m) / job.backend.power) * (1 + 2 * slopes)
-    if not _serves(job) or pairs.total < -2 * math.log(tolerance) * least:
+    if not _serves(job) or pairs.total < -_LEAST_GAUSSIANS * math.log(tolerance) * least:
         return None
     depth, left = _depth(job, point_set, seen, pairs, least)
     if (images := _images(job, depth)) > MOST_IMAGES:
@@ -89,4 +91,6 @@ def mixture_cost(
         return None
     for width, height in list(zip(rule.widths, rule.heights, strict=True))[_PLANNED // 2 :: _PLANNED]:
         total += _PLANNED * price(with_floor(gaussian_job(job, width), floor / height))
+        if total + left > pairs.total:
+            return None
     return LatticeCost(MixtureMethod(rule, floor), 0.0, 0.0, total + left)

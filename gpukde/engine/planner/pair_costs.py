@@ -30,7 +30,7 @@ _MANY_AXES, _TILE_WIDTH, _REDONE_SPREAD = 16, 1.5, 32
 _CACHED_AXES, _UNCACHED_FALLBACK = 256, 4
 # The share of such tiles that float32 is taken to redo, until a probe has looked.
 _USUALLY_REDONE = 0.25
-# In few dimensions, a pair of the exponential kernel takes so many times as long: in tiles, and in the fallback.
+# In few dimensions, a pair of the exponential kernel takes so many times as long: in float32, and in float64.
 _ROOTED = 3.0, 2.0
 # An order of a sample in which its first eighth is a sample too.
 _INTERLEAVED = np.arange(tuning.PROBE_POINTS).reshape(-1, 8).T.ravel()
@@ -91,11 +91,14 @@ def squared_margin(job: Job) -> float:
 def _share_beyond_nearest(job: Job, point_set: PointSet, columns: NDArray, z: NDArray) -> NDArray:
     """The share of the points that matter to each location, if the kernel falls as slowly in its tail as near by."""
     with np.errstate(over="ignore", invalid="ignore"):
-        distances = np.sqrt(np.square(z[:, :, None] - columns).sum(axis=1))
+        squares = np.zeros((len(z), columns.shape[1]))
+        for places, column in zip(z.T, columns, strict=True):
+            gaps = np.subtract.outer(places, column)
+            squares += np.square(gaps, out=gaps)
     to_floor = math.sqrt(job.spec.squared_reach(math.log2(point_set.weight) - job.budget.log2_floor)) / UNITS
-    reach = np.minimum(distances.min(axis=1) + math.sqrt(squared_margin(job)), to_floor)
+    reach = np.minimum(np.sqrt(squares.min(axis=1)) + math.sqrt(squared_margin(job)), to_floor)
     # A few sampled points in a thin tail stand for hardly any others.
-    return np.maximum((distances < reach[:, None]).sum(axis=1) - 4, 0) / columns.shape[1]
+    return np.maximum(np.count_nonzero(squares < np.square(reach.clip(max=1e150))[:, None], axis=1) - 4, 0) / columns.shape[1]
 
 
 def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
@@ -207,7 +210,8 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
         fallback += rate.fallback * (6 + (0 if moments is None else 2 * moments.hermites.size)) / power
     # The fallback reads every tile anew for each location.
     uncached = min(d / _CACHED_AXES, 1) if d >= _MANY_AXES and job.backend.device is None else 0
-    each: NDArray | float = m * (packing + max(n, TILE) * fallback * (1 + _UNCACHED_FALLBACK * uncached))
+    in_float32, in_float64 = _ROOTED if spec.fits_mixture and d <= 3 else (1, 1)
+    each: NDArray | float = m * (packing + max(n, TILE) * fallback * (in_float64 + _UNCACHED_FALLBACK * uncached))
     plain = PairCost(PairMethod(None, bool(prune)), n * packing, each, rate.latency + n * packing + float(each))
     if plain.total < 4 * rate.latency:
         return plain
@@ -230,8 +234,7 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     single &= max(spec.factor_range[1], 1 / spec.factor_range[0]) <= _FLOAT32_FACTOR
     term = spec.term(d, "float32" if single else "float64")
     pair = fallback if spec.is_fallback else rate.pair * (d + 10) * (1 if single else rate.float64) / power
-    if spec.fits_mixture and d <= 3:
-        pair *= _ROOTED[spec.is_fallback]
+    pair *= in_float32 if single else in_float64
     if d >= _MANY_AXES and not spec.is_fallback:
         pair *= 1 + uncached / (1 if single else rate.float64)
         pair += single * fallback * (seen.redone if seen else _USUALLY_REDONE)
