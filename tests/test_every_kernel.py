@@ -43,6 +43,7 @@ def test_every_kernel(gpu, monkeypatch, rng):
             reference.check(arrays.get(kde.logpdf(arrays.put(at))), rtol, log=True)
 
     monkeypatch.setattr(tuning, "LEAST_CULLED", 0)
+    monkeypatch.setattr(tuning, "CULLING_TERM", 1e-9)
     for d, rtol in ((1, 1e-12), (2, 1e-5), (3, 1e-2)):
         case = shapes.outlier(rng, 3011, d)
         weights, bw = rng.random(3011), 3 * case.bw

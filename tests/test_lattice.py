@@ -29,6 +29,7 @@ from tests.test_accuracy import check_both_scales
 def small_lattices(monkeypatch):
     """Small inputs are culled too, and lattices stay of a size that the emulator gets through."""
     monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
+    monkeypatch.setattr(tuning, "CULLING_TERM", 1e-9)
     monkeypatch.setattr(tuning, "CULLING_CELLS", {1: 192, 2: 96, 3: 20})
     monkeypatch.setattr(tuning, "LATTICE_BYTES", ((4e7, 0),))
 

@@ -25,6 +25,7 @@ def eager_cores(monkeypatch):
     monkeypatch.setattr(lattice_costs, "_best_core", cheapest(lattice_costs._best_core))
     monkeypatch.setattr(tuning, "LATTICE_BYTES", ((1e8, 0),))
     monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
+    monkeypatch.setattr(tuning, "CULLING_TERM", 1e-9)
     monkeypatch.setattr(tuning, "CULLING_CELLS", {1: 192, 2: 40, 3: 20})
     monkeypatch.setattr(culling, "_POINTS_A_CELL", 0)
 

@@ -111,6 +111,7 @@ def test_factors(backend, kernel, d):
 @pytest.fixture
 def small_lattices(monkeypatch):
     monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
+    monkeypatch.setattr(tuning, "CULLING_TERM", 1e-9)
     monkeypatch.setattr(tuning, "CULLING_CELLS", {1: 192, 2: 96, 3: 20})
     monkeypatch.setattr(tuning, "LATTICE_BYTES", ((4e7, 0),))
 

@@ -32,6 +32,7 @@ def left(monkeypatch):
 
     monkeypatch.setattr(tuning, "PROBE_LATENCIES", 0)
     monkeypatch.setattr(tuning, "LEAST_CULLED", 1000)
+    monkeypatch.setattr(tuning, "CULLING_TERM", 1e-9)
     monkeypatch.setattr(tuning, "TINY_WORK", 0)
     monkeypatch.setattr("gpukde.engine.accuracy.SMALL_JOB", 0)
     monkeypatch.setattr(choice, "strip_cost", cost)

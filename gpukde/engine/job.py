@@ -13,6 +13,7 @@ from gpukde.backend.arrays import Array, to_host
 from gpukde.backend.constants import UNITS
 from gpukde.backend.protocol import Backend
 from gpukde.backend.records import Budget, Buffer, Whitening
+from gpukde.engine import tuning
 from gpukde.engine.boundaries.domain import Domain
 from gpukde.engine.cache import Cache
 from gpukde.engine.kernel_spec import PLAIN, KernelSpec
@@ -112,6 +113,7 @@ class Job(NamedTuple):
     `tag` tells the whitenings apart that share a cache. `at_points` says if the locations are the table of points.
     Images beyond `walls` are still to be added: a lattice folds them into its bands. Otherwise, if it `has_images`,
     they come as targets of their own. One that is `shared` by several processes must be the same on any back end.
+    Lattices are planned as if the sum that judges a slope were `slope_margin` times smaller than the plain sum.
     """
 
     backend: Backend
@@ -128,11 +130,12 @@ class Job(NamedTuple):
     image: Image | None = None
     walls: Domain | None = None
     shared: bool = False
+    slope_margin: float = tuning.SLOPE_MARGINS[0]
 
     @property
     def lattice_tolerance(self) -> float:
-        """The error beside the plain sum that a lattice must reach. A slope is judged by a smaller sum."""
-        return self.budget.tolerance / (30 if self.spec.slopes else 1)
+        """The error beside the plain sum that a lattice must reach."""
+        return self.budget.tolerance / (self.slope_margin if self.spec.slopes else 1)
 
     @property
     def image_gain(self) -> float:

@@ -24,8 +24,9 @@ from gpukde.engine.mixture.terms import MixtureMethod
 from gpukde.engine.pairs.bricks import add_bricks
 from gpukde.engine.pairs.sums import add_pairs
 from gpukde.engine.pairs.ties import merge_ties
-from gpukde.engine.planner.choice import Choice, choose
+from gpukde.engine.planner.choice import Choice, choose, is_brief
 from gpukde.engine.planner.division import divided, worth_dividing
+from gpukde.engine.planner.pair_costs import rates, worth_culling
 from gpukde.engine.products.sums import add_products
 from gpukde.engine.progress import stretch
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
@@ -104,9 +105,10 @@ class _Batch:
     ) -> list[tuple[Job, PointSet, Choice]]:
         """Other point sets with the same sums, each with its job and plan, if they should beat the `choice`."""
         request = self._request
-        if isinstance(choice.stage, MixtureMethod | StripMethod):
-            merged = merge_ties(job, point_set, choice.nanoseconds)
-            return [(job, merged, choose(job, merged, targets, targets.size, request.method, True))] if merged else []
+        # Fewer points spare only a part of a stage, and none of its start.
+        spared = choice.nanoseconds / 2 - rates(job).stage
+        if choice.stage and stage == 1 and (merged := merge_ties(job, point_set, spared)):
+            return [(job, merged, choose(job, merged, targets, targets.size, request.method, True))]
         # A first stage is priced for all the batches.
         batches = request.locations.n / targets.size if stage == 1 else 1
         if not (
@@ -138,6 +140,8 @@ class _Batch:
             if len(failures) == 0:
                 return
             stalled = stage > 1 and len(failures) > (1 - tuning.LEAST_CERTIFIED) * targets.size
+            if stalled and job.spec.slopes and job.slope_margin < tuning.SLOPE_MARGINS[1]:
+                job, stalled = job._replace(slope_margin=tuning.SLOPE_MARGINS[1]), False
             method = "pruned" if stalled or stage == tuning.MOST_LATTICES else "auto"
             targets, report = targets.subset(failures), stretch(report, 0.7, 1)
 
@@ -161,7 +165,7 @@ class _Batch:
         *rims: Rim,
     ) -> None:
         """Plan again for targets that are left, after culling the points in the `window` if there is one."""
-        if window is not None and points.n >= tuning.LEAST_CULLED:
+        if window is not None and worth_culling(job, points.n, targets.size):
             job, points = cull(job, points, window, targets, *rims)
         if points.n:
             choice = choose(job, points, targets, targets.size, method, first=False)
@@ -187,7 +191,7 @@ class _Batch:
                 self._add_later(job, point_set, targets, self._whole_window(job), request.method, report_share)
                 continue
             choice = self._lattices.get(point_set.sign)
-            if choice is None:
+            if choice is None or (job.image and request.method == "auto" and is_brief(job, point_set.n, targets.size)):
                 m = targets.size if job.image else request.locations.n
                 choice = choose(job, point_set, targets, m, request.method, first=True)
             # A sparse lattice holds only the pages that these targets need, and a mixture keeps no lattices.

@@ -154,6 +154,8 @@ TAIL_LENGTH = 4.0
 CORNER = 1.2
 # A job stops making lattices after so many, or when one certifies under this share of its locations.
 MOST_LATTICES, LEAST_CERTIFIED = 12, 0.03
+# A job's `slope_margin` at first, and once its lattices have stalled, as they do among points that are nearly flat.
+SLOPE_MARGINS = 30, 3000
 # A later lattice must promise to take under this share of the pairs' time, since its gain is less sure.
 LATER_GAIN = 0.7
 # So must crowded and lone points that are summed apart.
@@ -162,6 +164,8 @@ DIVIDED_GAIN = 0.9
 KEPT_CELLS = 1 << 27
 # Point sets of this size are culled between stages, on so many cells an axis, if at most this share of them stays.
 LEAST_CULLED, CULLING_CELLS, CULLED_SHARE = 20_000, {1: 192, 2: 96, 3: 52}, 0.8
+# The nanoseconds that culling takes the host for each cell, and each cell in line with it.
+CULLING_TERM = 0.5
 
 
 class ChannelRates(NamedTuple):

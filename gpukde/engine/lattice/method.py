@@ -43,7 +43,7 @@ class LatticeMethod(NamedTuple):
 
 def longest_run(tolerance: float) -> int:
     """How many points one node may sum before their rounding takes a third of the tolerance."""
-    return int(tolerance / UNIT / 3)
+    return max(int(tolerance / UNIT / 3), 1)
 
 
 def longest_sum(job: Job, n: int, spline: Spline, reach: float) -> float:

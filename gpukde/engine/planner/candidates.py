@@ -18,6 +18,8 @@ LONGEST_REACH = 39.5
 # Points beyond a guard spoil the bounds for about so far inside it, by dimension. In 3-D, more room costs too much.
 # A later lattice allows more, since an earlier one may have failed for want of it.
 _SPOILED, _LATER_SPOILED = {1: 8, 2: 7, 3: 5}, 2
+# Under this tolerance they spoil them farther, by as much as a Gaussian takes to make up the difference.
+_SPOILED_TOLERANCE = 5e-6
 # How far beyond the points a job's first lattice gathers.
 _FIRST_MARGIN = 3.0
 # The share of the tolerance that a core's spline may take where the density is flat.
@@ -131,7 +133,8 @@ def windows(job: Job, seen: Probe, anchor: NDArray, gathers: bool, first: bool) 
     least, most = whitened_box(job, job.points.box, anchor)
     # All the points reach farther than a sample. Take their box where that costs little more.
     spans = (high - low) * (counts == len(seen.points))[:, None]
-    depth = _SPOILED[job.points.d] + (0 if first else _LATER_SPOILED)
+    tighter = max(_SPOILED_TOLERANCE / job.lattice_tolerance, 1)
+    depth = math.sqrt(_SPOILED[job.points.d] ** 2 + 2 * math.log(tighter)) + (0 if first else _LATER_SPOILED)
     pad = 0.2 * spans + depth
     limit = pad + (0.3 * spans + 4) * (job.whitening.is_diagonal)
     low, high = np.where(low - limit <= least, least, low - pad), np.where(high + limit >= most, most, high + pad)

@@ -17,7 +17,7 @@ from gpukde.engine.lattice.window import Window, grid_box, whiten
 from gpukde.engine.planner import candidates
 from gpukde.engine.planner.candidates import Splines, Windows, blurred_lattices, stencil_lines
 from gpukde.engine.planner.page_costs import Sparse
-from gpukde.engine.planner.pair_costs import PairCost, Probe, probe, rates
+from gpukde.engine.planner.pair_costs import PairCost, Probe, culling_cost, probe, rates
 from gpukde.engine.tables import GridTable
 
 # A spline that certifies fewer bandwidths fails even among the points.
@@ -284,14 +284,14 @@ def lattice_cost(
             best = (rest + times).argmin()
             method = method_of(anchor, boxes, box, menu, best, margin, not grid)._replace(core=core)
             points_time = times[best]
-    total = (fixed + m * read)[box, best] + points_time
+    far, least = seen.distances > menu.certified[best], 0.0
+    total = (fixed + m * read)[box, best] + points_time + culling_cost(job, n) * (far.any() and not menu.complete[best])
     # A spline that is only good enough for the floor leaves no room for a reader of its own order.
     has_room = method.spline.order < ORDERS[-1] or not menu.complete[best]
     if grid and m == grid.n and has_room and (job.walls or not job.has_images):
         method = _through_second_lattice(job, grid, method)
     dense = LatticeCost(method, float(menu.certified[best]), float(nodes[box, best]), float(total))
     # Far from islands and curves, each location needs many of their points, and the tails take longer than the rest.
-    far, least = seen.distances > dense.certified, 0.0
     if first and grid and not menu.complete[best] and np.count_nonzero(far & (seen.needed > _DENSE_EDGE * n)) > 1:
         tails = each @ far + pairs.start_beyond(dense.certified, far.mean() ** 2) / 2
         dense, total, least = dense._replace(tails=float(tails)), total + tails, _FARTHER * dense.certified

@@ -98,7 +98,10 @@ def _share_beyond_nearest(job: Job, point_set: PointSet, columns: NDArray, z: ND
     to_floor = math.sqrt(job.spec.squared_reach(math.log2(point_set.weight) - job.budget.log2_floor)) / UNITS
     reach = np.minimum(np.sqrt(squares.min(axis=1)) + math.sqrt(squared_margin(job)), to_floor)
     # A few sampled points in a thin tail stand for hardly any others.
-    return np.maximum(np.count_nonzero(squares < np.square(reach.clip(max=1e150))[:, None], axis=1) - 4, 0) / columns.shape[1]
+    return (
+        np.maximum(np.count_nonzero(squares < np.square(reach.clip(max=1e150))[:, None], axis=1) - 4, 0)
+        / columns.shape[1]
+    )
 
 
 def probe(job: Job, point_set: PointSet, targets: Targets) -> Probe:
@@ -253,3 +256,13 @@ def pair_cost(job: Job, n: int, m: int, seen: Probe | None, prune: bool | None) 
     total = 4 * rate.latency + setup + besides + visit * typical
     tiled = PairCost(PairMethod(term, prune, size, targets_size), setup, besides + visit * visited, total)
     return plain if plain.total < tiled.total else tiled
+
+
+def culling_cost(job: Job, n: int) -> float:
+    """The part of it that does not grow with the `n` points. Few points are never culled."""
+    return (n >= tuning.LEAST_CULLED) * tuning.CULLING_CELLS[job.points.d] ** (job.points.d + 1) * tuning.CULLING_TERM
+
+
+def worth_culling(job: Job, n: int, m: int) -> bool:
+    """Whether every pair of `n` points and `m` locations would take longer than finding the points that matter."""
+    return 0 < culling_cost(job, n) < pair_cost(job, n, m, None, None).total
