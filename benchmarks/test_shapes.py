@@ -12,8 +12,8 @@ from benchmarks.test_pairs import python
 from tests import shapes
 from tests.mixture import Mixture
 
-# The planner was tuned on seeds under 300.
-SEEDS = {2: range(300, 316), 3: range(300, 306)}
+# The planner was tuned on seeds under 10,000.
+SEEDS = {2: range(10_000, 10_016), 3: range(10_000, 10_006)}
 evaluate = functools.partial(gpukde.evaluate, backend="cpu")
 
 
