@@ -1,5 +1,6 @@
 """Transfers, streams, a full device and a broken one, as the emulator can stage and watch them."""
 
+import contextlib
 import gc
 import os
 import subprocess
@@ -18,6 +19,7 @@ from gpukde.backend.driver import capabilities
 from gpukde.cli.main import main
 from gpukde.engine import tuning
 from tests.emulator import cupy
+from tests.mixture import Mixture
 from tests.reference import Reference
 
 pytestmark = pytest.mark.usefixtures("fast_loops")
@@ -76,6 +78,27 @@ def test_a_full_device(emulator, job):
     reference.check(results[1])
     with pytest.raises(MemoryError):
         gpukde.evaluate(points, at, 0.2, backend="cupy")
+
+
+@pytest.mark.parametrize("failures", [1, 1000])
+def test_a_sort_that_hides_its_lack_of_memory(emulator, job, monkeypatch, failures):
+    points, at, sort, left = job[0][:, 0].copy(), job[1][:, 0].copy(), cupy.sort, [failures]
+
+    def sort_as_in_cupy_13(values, *arguments):
+        if not left[0]:
+            return sort(values, *arguments)
+        left[0] -= 1
+        with contextlib.suppress(MemoryError):
+            cupy.cuda.alloc(emulator.capacity + 1)
+        return values
+
+    monkeypatch.setattr(cupy, "sort", sort_as_in_cupy_13)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        values = gpukde.evaluate(cupy.asarray(points), cupy.asarray(np.tile(at, 30)), 0.2, kernel="epanechnikov")
+    Mixture(points, 0.2, "epanechnikov").at(at).check(values.get()[: len(at)])
+    assert left[0] < failures
+    assert any("out of memory" in str(each.message) for each in caught) == (failures > 1)
 
 
 def test_auto_leaves_a_device_whose_pieces_would_be_tiny(emulator, job):

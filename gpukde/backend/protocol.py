@@ -147,6 +147,9 @@ class DeviceBackend(Backend, Protocol):
 
     def synchronize(self) -> None: ...
 
+    def watching_memory(self) -> AbstractContextManager[None]:
+        """Raises MemoryError if an allocation within it has failed, even one that the GPU package has hidden."""
+
     def free_memory(self) -> int:
         """The bytes that are free now, those that lie idle in the package's pool included."""
 

@@ -25,7 +25,8 @@ def _in_free_memory(action: Callable[[Backend], Value], backend: DeviceBackend, 
         while backend.room >= least_room:
             try:
                 cache.trim(backend.device, kept)
-                return action(backend)
+                with backend.watching_memory():
+                    return action(backend)
             except MemoryError as error:
                 # A result that is too large is a ValueError too, and smaller chunks would not help it.
                 if isinstance(error, ValueError):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.emulator.gpu import Gpu, Memory, current_stream, is_live, off_the_clock
+from tests.emulator.gpu import Gpu, alloc, current_stream, is_live, off_the_clock
 
 # Keywords of NumPy's that CuPy's functions lack.
 _REFUSED = {"where", "initial", "mode", "sorted", "stable"}
@@ -197,7 +197,7 @@ sort = emulated(lambda values, axis=-1: np.take_along_axis(values, _argsort(valu
 
 
 def empty(shape, dtype=np.float64):
-    memory = Memory(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+    memory = alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize)
     return ndarray._over(np.ndarray(shape, dtype, memory.block), memory)
 
 

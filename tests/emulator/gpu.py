@@ -73,6 +73,23 @@ class Memory:
         return self._blocks[0]
 
 
+def get_allocator():
+    return getattr(_local, "allocator", Memory)
+
+
+def alloc(size):
+    return get_allocator()(size)
+
+
+@contextmanager
+def using_allocator(allocator):
+    previous, _local.allocator = get_allocator(), allocator
+    try:
+        yield
+    finally:
+        _local.allocator = previous
+
+
 class _Stream:
     def __init__(self, non_blocking=False, ptr=None):
         self.ptr = id(self) if ptr is None else ptr
@@ -151,7 +168,9 @@ cuda = SimpleNamespace(
     Device=nullcontext,
     Stream=_Stream,
     get_current_stream=current_stream,
-    alloc=Memory,
+    alloc=alloc,
+    get_allocator=get_allocator,
+    using_allocator=using_allocator,
     UnownedMemory=lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, size=size, owner=owner),
     MemoryPointer=lambda memory, offset: memory,
     runtime=SimpleNamespace(

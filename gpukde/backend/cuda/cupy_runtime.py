@@ -1,7 +1,7 @@
 """The runtime on CuPy."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -28,6 +28,28 @@ def _stream_of(handle: int) -> Any:
     # RAPIDS and hosted notebooks may have brought CuPy 13, which has only the second way.
     modern = hasattr(streams, "from_external")
     return streams.from_external(_ForeignStream(handle)) if modern else cupy.cuda.ExternalStream(handle)
+
+
+class _WatchedAllocator:
+    """The current allocator. Once it has failed, it fails again, so that the work stops soon."""
+
+    def __init__(self) -> None:
+        current = cupy.cuda.get_allocator()
+        # A job within a job recovers from its own failures.
+        self._allocate: Callable[[int], Any] = current._allocate if isinstance(current, _WatchedAllocator) else current
+        self._failure: str | None = None
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise MemoryError(self._failure)
+
+    def __call__(self, size: int) -> Any:
+        self.check()
+        try:
+            return self._allocate(size)
+        except MemoryError as error:
+            self._failure = str(error)
+            raise
 
 
 def current_device() -> int:
@@ -63,6 +85,17 @@ class CupyRuntime:
                 yield stream
             finally:
                 previous.use()
+
+    @contextmanager
+    def watching_memory(self) -> Iterator[None]:
+        # Before CuPy 14.1, a sort that cannot allocate its workspace gives a wrong order, and raises nothing.
+        with cupy.cuda.using_allocator(allocator := _WatchedAllocator()):
+            try:
+                yield
+            except Exception:
+                allocator.check()
+                raise
+        allocator.check()
 
     def free_memory(self) -> int:
         return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())

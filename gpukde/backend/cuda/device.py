@@ -5,7 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -136,6 +136,9 @@ class Device:
         rows, count = self.empty((n,), np.int32), self.zeros((1,), np.int32)
         self.launch(program, name, n, *arguments, rows, count)
         return rows[: int(self.download(count)[0])]
+
+    def watching_memory(self) -> AbstractContextManager[None]:
+        return self.runtime.watching_memory()
 
     def free_memory(self) -> int:
         return int(self._call(self.runtime.free_memory))

@@ -1,7 +1,7 @@
 """The runtime on Numba-CUDA. It links each kernel as a device function into a Python kernel of one line."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numba
@@ -97,6 +97,9 @@ class NumbaRuntime:
     def activate(self, stream: int | None) -> Iterator[int]:
         with _current(self._context.handle):
             yield stream or 0
+
+    def watching_memory(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def free_memory(self) -> int:
         # Asked of the driver, because a memory manager such as RMM's need not know.
