@@ -22,6 +22,9 @@ OLDEST := build/oldest
 demo: $(VENV)/.demo
 	$(BIN)/gpukde demo
 
+# The tests' workers fill the cores already, and OpenBLAS's threads would spin on them.
+test test-oldest: export OPENBLAS_NUM_THREADS = 1
+
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 

@@ -4,6 +4,7 @@ GPUKDE_TEST_BACKENDS, a list with commas, narrows them down.
 """
 
 import functools
+import gc
 import importlib.util
 import os
 import sys
@@ -49,6 +50,12 @@ def pytest_collection_modifyitems(items):
         return sum(values.setdefault(value, len(values)) for values, value in seen) % 2
 
     items[:] = [item for item in items if not is_left_out(item)]
+
+
+def pytest_collection_finish():
+    """The tests and the libraries that they import stay to the end, so the garbage collector need not walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 @functools.cache

@@ -61,7 +61,7 @@ def sanitized(*arguments):
     ]
     environment = {
         "LD_PRELOAD": " ".join(map(str.strip, libraries)),
-        "ASAN_OPTIONS": "detect_leaks=0:verify_asan_link_order=0:quarantine_size_mb=16",
+        "ASAN_OPTIONS": "detect_leaks=0:verify_asan_link_order=0:quarantine_size_mb=16:malloc_context_size=0",
         "GPUKDE_TEST_SANITIZE": "1",
         "GPUKDE_TEST_BACKENDS": "emulator",
     }

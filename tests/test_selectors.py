@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import gpukde
 from gpukde import select_bandwidth
@@ -209,7 +209,13 @@ def test_nodes_give_the_points_own_width(monkeypatch, rng, selector, d, options)
     assert (found.covariance != expected.covariance).any()
 
 
-def test_searches_that_overlap_or_fail_give_blas_its_threads_back():
+@pytest.fixture
+def two_blas_threads():
+    with threadpool_limits(2, "blas"):
+        yield
+
+
+def test_searches_that_overlap_or_fail_give_blas_its_threads_back(two_blas_threads):
     def threads():
         return {pool["num_threads"] for pool in threadpool_info() if pool["internal_api"] == "openblas"}
 
@@ -232,4 +238,4 @@ def test_searches_that_overlap_or_fail_give_blas_its_threads_back():
     first_is_out.set()
     other.join()
     assert seen == ({1} if before else set())
-    assert threads() == before
+    assert threads() == before != {1}

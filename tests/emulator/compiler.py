@@ -11,13 +11,17 @@ import threading
 from pathlib import Path
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 
 HEADER = Path(__file__).with_name("device.h")
 BUILD = Path(__file__).parents[2] / "build" / "emulator"
 SANITIZED = bool(os.environ.get("GPUKDE_TEST_SANITIZE"))
-FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
+FLAGS = ["-std=c++20", "-O0" if SANITIZED else "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
 # Else libraries for different terms would share the arrays that stand in for shared memory.
 FLAGS += ["-fno-gnu-unique"]
+if get_host_cpu_features().get("fma"):
+    # Else each explicit fma is a call into the C library.
+    FLAGS += ["-mfma"]
 if SANITIZED:
     # The address sanitizer cannot follow fibres from stack to stack; it still guards the heap and shared memory.
     FLAGS += ["-fsanitize=address,undefined,float-cast-overflow", "--param=asan-stack=0"]
@@ -31,21 +35,27 @@ class LaunchError(RuntimeError):
     pass
 
 
-@functools.cache
-def build(source):
-    exports = "".join(f"\nEXPORT({name})" for name in re.findall(r"^KERNEL (\w+)\(", source, re.MULTILINE))
-    text = HEADER.read_text() + source + exports
-    library = BUILD / f"{hashlib.sha256((text + str(FLAGS)).encode()).hexdigest()[:20]}.so"
-    if not library.exists():
+def _compiled(text, suffix, *options):
+    """The compiler's output for a text, which is kept for later runs."""
+    path = BUILD / (hashlib.sha256(str((text, FLAGS, options)).encode()).hexdigest()[:20] + suffix)
+    if not path.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-        command = ["g++", *FLAGS, "-x", "c++", "-", "-o", partial]
+        partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        command = ["g++", *FLAGS, *options, "/dev/stdin", "-o", partial]
         environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
         result = subprocess.run(command, input=text, text=True, capture_output=True, env=environment)
         if result.returncode:
             raise LaunchError(result.stderr)
-        partial.replace(library)
-    return ctypes.CDLL(str(library))
+        partial.replace(path)
+    return path
+
+
+@functools.cache
+def build(source):
+    exports = "".join(f"\nEXPORT({name})" for name in re.findall(r"^KERNEL (\w+)\(", source, re.MULTILINE))
+    # The header takes about as long to compile as a kernel, so it is precompiled.
+    header = _compiled(HEADER.read_text(), ".gch", "-x", "c++-header").with_suffix("")
+    return ctypes.CDLL(str(_compiled(source + exports, ".so", "-shared", "-include", str(header), "-x", "c++")))
 
 
 class Kernel:

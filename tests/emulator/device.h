@@ -3,7 +3,6 @@
 // It catches arguments of the wrong type, lanes that miss a warp-wide call, and, by running lanes in either
 // order, a missing __syncwarp. Sanitizers add bounds and alignment. It has no __syncthreads, which the kernels do
 // not use, and it does not see races between warps.
-#pragma once
 #include <math.h>
 #include <ucontext.h>
 
