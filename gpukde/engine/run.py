@@ -121,7 +121,7 @@ class _Batch:
     def _add_stages(
         self, job: Job, point_set: PointSet, targets: Targets, choice: Choice, report: Report, stage: int = 1
     ) -> None:
-        """Strips or lattices for as long as they pay, each on what the last one left, and then pairs."""
+        """Strips, a mixture or lattices for as long as they pay, each on what the last one left, and then pairs."""
         lattice, method = choice.stage, self._request.method
         if parts := self._regrouped(job, point_set, targets, choice, stage):
             for k, (own, part, plan) in enumerate(parts):

@@ -14,6 +14,7 @@ from gpukde.engine.planner.choice import Choice, choose
 from gpukde.engine.planner.lattice_costs import LatticeCost
 from gpukde.engine.planner.payload_choice import choose_sharing, typical_column
 from gpukde.engine.planner.payload_costs import most_numbers
+from gpukde.engine.planner.strip_costs import NODE_BYTES
 from gpukde.engine.request import LATTICE_DIMENSIONS, Request
 from gpukde.engine.sweeps.strips import StripMethod
 from gpukde.saving import Saved
@@ -170,7 +171,8 @@ def make_plan(request: Request, backend: Backend) -> Plan:
     memory: float = request.result_bytes + targets.size * location_bytes(points.d)
     if choice.lattice is not None and choice.by_lattice and isinstance(choice.lattice.method, StripMethod):
         method, precision = "pruned", choice.lattice.method.precision
-        memory += 48 * choice.lattice.nodes + held * (point_bytes(points.d) + choice.lattice.method.fit.terms(points.d))
+        memory += NODE_BYTES * choice.lattice.nodes
+        memory += held * (point_bytes(points.d) + choice.lattice.method.fit.terms(points.d))
     elif choice.lattice is not None and choice.by_lattice:
         method, precision = "lattice", "float64"
         memory += 32 * choice.lattice.nodes + held * point_bytes(points.d) / 4

@@ -46,7 +46,7 @@ _READER_LATENCIES = 8
 class LatticeCost(NamedTuple):
     """`certified` is the distance from a point, in bandwidths, out to which values should pass.
 
-    The `method` is a `LatticeMethod`, or for a compact kernel a `StripMethod`, which has no nodes.
+    The `method` is a `LatticeMethod`, a `MixtureMethod`, or a `StripMethod`, whose `nodes` are those of its remainder.
     Beyond dense edges, what a first lattice leaves may take much longer than its `total` allows for: its `tails`.
     """
 
@@ -157,8 +157,9 @@ def _banded_grid(job: Job, targets: Targets) -> GridTable | None:
     return grid if grid and max(map(len, grid.axes)) <= tuning.LONGEST_AXIS else None
 
 
-def _room(job: Job, rows: int) -> float:
-    return min(job.backend.room // 2, *(base + rows * more for base, more in tuning.LATTICE_BYTES))
+def lattice_room(job: Job, rows: int) -> int:
+    """The bytes that a lattice may take, in a job with so many points and locations."""
+    return min(job.backend.room // 2, *(int(base + rows * more) for base, more in tuning.LATTICE_BYTES))
 
 
 def _reaching(job: Job, point_set: PointSet, seen: Probe, gathers: bool, least: float) -> Splines:
@@ -179,8 +180,8 @@ def far_lattice_cost(
     menu = _reaching(job, point_set, seen, False, min(tuning.CORNER * seen.distances.max(), candidates.LONGEST_REACH))
     if grid is None or not len(menu.step):
         return None
-    sparse = Sparse(job, point_set, targets, seen, np.array(window.anchor), menu, _room(job, job.points.n + grid.n))
-    plan = sparse.around(grid, window, limit)
+    room = lattice_room(job, job.points.n + grid.n)
+    plan = Sparse(job, point_set, targets, seen, np.array(window.anchor), menu, room).around(grid, window, limit)
     return plan and LatticeCost(*plan)
 
 
@@ -263,7 +264,7 @@ def lattice_cost(
     score = fixed + rough_m * read + np.where(_useless(job, menu), _USELESS if forced else np.inf, 0)
     if forced:
         score += _LEFT_OUT * (2 - boxes.held - boxes.covered.mean(axis=1))[:, None]
-    room = _room(job, n + m)
+    room = lattice_room(job, n + m)
     score[memory > room] = np.inf
     box, best = np.unravel_index((score + by_point).argmin(), score.shape)
     if score[box, best] == np.inf:

@@ -12,7 +12,7 @@ from gpukde.engine.cache import chunk_rows
 from gpukde.engine.job import Job, PointSet, Targets
 from gpukde.engine.lattice.method import lattice_mesh
 from gpukde.engine.lattice.window import Window, whiten, whitened_box
-from gpukde.engine.planner.lattice_costs import LatticeCost
+from gpukde.engine.planner.lattice_costs import LatticeCost, lattice_room
 from gpukde.engine.planner.pair_costs import PairCost, Probe, rates
 from gpukde.engine.sweeps.polynomials import fit
 from gpukde.engine.sweeps.remainders import FINENESSES, Remainder, remainder_tolerance
@@ -33,7 +33,7 @@ _REMAINDER_ERRORS = {(1, False): (5.2, 3, 0.7), (3, False): (9, 4, 0.05), (3, Tr
 _REMAINDER_SHARE = 0.55
 # A remainder's node takes so many bytes, and so many times `Rates.node`. Its error at one cusp is about so much of a
 # typical term, over its fineness to that power of r.
-_NODE_BYTES, _TRANSFORMS, _CUSP = 48, 50, 3
+NODE_BYTES, _TRANSFORMS, _CUSP = 48, 50, 3
 # So many sampled points may lie beyond each end of its lattice. Each is tried in turn.
 _BEYOND = 2, 10, 50, 200
 # With a remainder, redoing sums in float64 takes so many times the work, and pairs take some of them.
@@ -83,7 +83,7 @@ def _remainder(seen: Probe, x: NDArray, needed: NDArray, room: int) -> Remainder
     x, fineness = np.sort(x, axis=0), next((each for each in FINENESSES if each >= typical), FINENESSES[-1])
     for beyond in _BEYOND:
         low, high = x[beyond] - BLOCK, x[-1 - beyond] + BLOCK
-        if np.prod(np.minimum((high - low) * UNITS + 2, room) * fineness) * _NODE_BYTES <= room:
+        if np.prod(np.minimum((high - low) * UNITS + 2, room) * fineness) * NODE_BYTES <= room:
             return Remainder(Window(*(tuple(values.tolist()) for values in (seen.middle, low, high))), fineness)
     return None
 
@@ -114,8 +114,7 @@ def strip_cost(
         return None
     d, n, rate, tolerance = job.points.d, point_set.n, rates(job), job.budget.tolerance
     fitted, window = fit(job.spec.profile, tolerance), _window(job, seen)
-    room = min(job.backend.room // 2, *(int(base + (n + m) * more) for base, more in tuning.LATTICE_BYTES))
-    terms = fitted.terms(d)
+    room, terms = lattice_room(job, n + m), fitted.terms(d)
     # Each term takes under a byte for each point.
     if terms > _MOST_TERMS or min(n, chunk_rows(job.backend, d)) * terms > max(room, job.backend.room // 8):
         return None
